@@ -1,0 +1,7 @@
+"""Text to tokens, tokens to rows, rows to training steps."""
+
+from datamodules.batching.chat import ChatFormat, Exchange
+from datamodules.batching.loader import Share, WindowLoader
+from datamodules.batching.tree import Layout, Packer, Rows, Targets, find_targets
+
+__all__ = ["ChatFormat", "Exchange", "Layout", "Packer", "Rows", "Share", "Targets", "WindowLoader", "find_targets"]

@@ -1,0 +1,31 @@
+"""Checksummed downloads of public data from the repositories of its makers."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pooch
+
+from datamodules.errors import InputError
+
+ORIGIN = "https://raw.githubusercontent.com"
+
+
+@dataclass(frozen=True)
+class PublishedFile:
+    repository: str
+    commit: str
+    path: str
+    sha256: str
+
+    def fetch(self) -> Path:
+        """Return the cached copy, downloading it first if it is missing or damaged."""
+        url = f"{os.environ.get('GLASSFIT_DATA_MIRROR', ORIGIN)}/{self.repository}/{self.commit}/{self.path}"
+        folder = Path(os.environ.get("GLASSFIT_CACHE") or pooch.os_cache("glassfit")) / self.repository / self.commit
+        mend = "Download it yourself and pass --data.path."
+        try:
+            return Path(pooch.retrieve(url, f"sha256:{self.sha256}", fname=Path(self.path).name, path=folder))
+        except OSError as error:
+            raise InputError(f"Cannot download {url} ({type(error).__name__}). {mend}") from error
+        except ValueError as error:
+            raise InputError(f"{url} does not have the published checksum. {mend}") from error

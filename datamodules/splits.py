@@ -1,0 +1,49 @@
+"""Training, validation and test sets that keep each group (a conversation, a story, a problem) on one side."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import AliasChoices, Field
+
+from datamodules.errors import InputError
+from datamodules.records import Files, Record
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+T = TypeVar("T")
+
+
+class _SplitFile(Record):
+    train: list[str]
+    val: list[str] = Field(validation_alias=AliasChoices("valid", "val", "validation", "dev"))
+    test: list[str]
+
+
+def read_sides(files: Files, path: Path) -> dict[str, Split]:
+    """Read `{"train": [ids], "valid": [ids], "test": [ids]}` as each group's side."""
+    sides: dict[str, Split] = {}
+    for _, listed in files.records(path, _SplitFile):
+        for split in SPLITS:
+            for group in getattr(listed, split):
+                if sides.setdefault(group, split) != split:
+                    raise InputError(f"{path}: {group!r} is in both {sides[group]} and {split}. Keep it on one side.")
+    return sides
+
+
+def draw_sides(groups: Iterable[str], val_fraction: float, test_fraction: float, seed: int) -> dict[str, Split]:
+    """Deal the groups out at random, whatever their order. A fraction above zero gets at least one while any remain."""
+    order = sorted(set(groups))
+    random.Random(seed).shuffle(order)
+    val, test = (max(round(share * len(order)), share > 0) for share in (val_fraction, test_fraction))
+    return {group: "test" if n < test else "val" if n < test + val else "train" for n, group in enumerate(order)}
+
+
+def divide(items: Iterable[T], group: Callable[[T], str], sides: Mapping[str, Split]) -> dict[Split, list[T]]:
+    divided: dict[Split, list[T]] = {split: [] for split in SPLITS}
+    for item in items:
+        if group(item) not in sides:
+            raise InputError(f"The file at --data.split_path does not list {group(item)!r}. Add it to one side.")
+        divided[sides[group(item)]].append(item)
+    return divided

@@ -1,0 +1,130 @@
+"""Questions as the two sets of rows that the bridge runs: the encoder's and the decoder's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.batching import ChatFormat, Exchange, Packer, Rows, Targets, find_targets
+from datamodules.errors import InputError
+from datamodules.tom.scene import Question, Scene
+
+
+class Query:
+    """A question on a scene, tokenised. Not a dataclass, which Lightning would search for tensors, token by token."""
+
+    def __init__(
+        self, scene: Scene, question: Question, exchange: Exchange, options: list[Exchange], room: int
+    ) -> None:
+        self.scene, self.question = scene, question
+        self.exchange = exchange  # with the right answer
+        self.options = options  # with each choice
+        self.room = room  # how many tokens a generated answer may have
+
+
+@dataclass
+class BridgeRows:
+    """The states at the encoder's `sources` replace those at the decoder's `placeholders`, pair by pair."""
+
+    encoder: Rows
+    decoder: Rows
+    sources: Tensor  # [dialogue tokens]
+    placeholders: Tensor  # [dialogue tokens]
+
+
+@dataclass
+class ReplyBatch:
+    """Replies whose likelihood is wanted."""
+
+    rows: BridgeRows
+    targets: Targets
+
+
+@dataclass
+class PromptBatch:
+    """Prompts to continue."""
+
+    rows: BridgeRows
+    tips: Tensor  # [prompts]: the decoder's slot of each last token
+
+
+@dataclass
+class Quiz:
+    """Queries to answer: by choosing where they have choices, and by generating where they have none."""
+
+    queries: list[Query]
+    options: ReplyBatch | None  # every choice of every query that has some
+    prompts: PromptBatch | None  # every other query
+
+
+@dataclass
+class Exam:
+    """A batch for evaluation. Each part is there only if the stage needs it."""
+
+    answers: ReplyBatch | None = None  # the right ones, for the loss
+    quiz: Quiz | None = None
+    swapped: Quiz | None = None  # the same questions, on other conversations' dialogues
+
+
+def encode_scenes(
+    scenes: Sequence[Scene], chat: ChatFormat, max_length: int, max_new_tokens: int, *, choices: bool = True
+) -> list[Query]:
+    """Tokenise every question, and refuse one that does not fit in `max_length` or in the model."""
+    limit = min(max_length, chat.max_length or max_length)
+    queries = []
+    for scene in scenes:
+        for question in scene.questions:
+            replies = [question.answer or "?", *(question.choices if choices else ())]
+            exchange, *options = encoded = chat.encode([(scene.dialogue, question.text, reply) for reply in replies])
+            if (length := max(len(each.ids) for each in encoded)) > limit:
+                mend = "raise --data.max_length" if limit != chat.max_length else "use a model with a longer context"
+                raise InputError(
+                    f"{scene.place}: the dialogue is too long. With a question and its answer it has {length} tokens, "
+                    f"and the limit is {limit}. Shorten it, or {mend}."
+                )
+            room = min(max(max_new_tokens, exchange.reply_length), limit - exchange.reply_start)
+            queries.append(Query(scene, question, exchange, options, room))
+    return queries
+
+
+@dataclass(frozen=True)
+class BridgePacker:
+    packer: Packer
+    placeholder_id: int
+
+    def replies(self, exchanges: Sequence[Exchange]) -> ReplyBatch:
+        rows, slots = self._pack(exchanges, [each.ids[:-1] for each in exchanges], to_continue=False)
+        starts = [each.reply_start for each in exchanges]
+        return ReplyBatch(rows, find_targets([each.ids for each in exchanges], starts, slots))
+
+    def prompts(self, exchanges: Sequence[Exchange]) -> PromptBatch:
+        rows, slots = self._pack(exchanges, [each.prompt for each in exchanges], to_continue=True)
+        return PromptBatch(rows, torch.tensor([path[-1] for path in slots]))
+
+    def quiz(self, queries: list[Query]) -> Quiz:
+        options = [option for query in queries for option in query.options]
+        prompts = [query.exchange for query in queries if not query.options]
+        return Quiz(queries, self.replies(options) if options else None, self.prompts(prompts) if prompts else None)
+
+    def _pack(
+        self, exchanges: Sequence[Exchange], sequences: list[tuple[int, ...]], to_continue: bool
+    ) -> tuple[BridgeRows, list[np.ndarray]]:
+        dialogues = list(dict.fromkeys(each.ids[: each.context.stop] for each in exchanges))
+        encoder, encoder_slots = self.packer.pack(dialogues)
+        read = dict(zip(dialogues, encoder_slots, strict=True))
+
+        # While packing, a dialogue's tokens are negative: they merge with equal dialogue tokens, but never with a
+        # question that happens to begin like the next turn. Then they are all blanked out.
+        marked = [
+            (*ids[: each.context.start], *(~token for token in ids[each.context]), *ids[each.context.stop :])
+            for each, ids in zip(exchanges, sequences, strict=True)
+        ]
+        decoder, slots = self.packer.pack(marked, to_continue=to_continue)
+        decoder.input_ids[decoder.input_ids < 0] = self.placeholder_id
+
+        sources = np.concatenate([read[each.ids[: each.context.stop]][each.context] for each in exchanges])
+        written = np.concatenate([path[each.context] for each, path in zip(exchanges, slots, strict=True)])
+        placeholders, first = np.unique(written, return_index=True)
+        return BridgeRows(encoder, decoder, torch.tensor(sources[first]), torch.tensor(placeholders)), slots

@@ -1,0 +1,94 @@
+"""Synthetic negotiation and persuasion dialogues, with exact labels and with false beliefs.
+
+In each, both speakers state a wish, the first says where or when to meet, and the second accepts, refuses or waits.
+Two places or days are always named, in the same phrases. Which one the listener believes depends only on the order of
+the turns and on what was said aside, so counting words cannot tell.
+"""
+
+import random
+from collections.abc import Iterable, Iterator
+from itertools import permutations, product
+from typing import TypeVar
+
+from datamodules.splits import Split
+from datamodules.tom.builtin_wording import (
+    ASIDE,
+    LEAVES,
+    NEGOTIATION,
+    PERSUASION,
+    RETURNS,
+    SMALL_TALK,
+    Setting,
+    Wording,
+)
+from datamodules.tom.scene import NAMES, Question, Scene
+
+T = TypeVar("T")
+
+
+def generate_scenes(split: Split, count: int, seed: int) -> list[Scene]:
+    """`count` dialogues in the split's own wording, half of each setting and half with a false belief."""
+    writers = [_Writer(setting, split, seed) for setting in (NEGOTIATION, PERSUASION)]
+    return [writers[number % 2].scene(f"{split}-{number}") for number in range(count)]
+
+
+class _Writer:
+    def __init__(self, setting: Setting, split: Split, seed: int) -> None:
+        self.setting, self.split = setting, split
+        self.random = random.Random(f"{seed}/{split}/{setting.roles[0]}")
+        self.casts = self._deck(permutations(NAMES))
+        self.wishes = self._deck(permutations(setting.wishes, 2))
+        self.moves = self._deck(setting.moves)
+        self.episodes = self._deck(product((self._absence, self._aside), (True, False), permutations(setting.facts, 2)))
+
+    def scene(self, name: str) -> Scene:
+        setting = self.setting
+        cast, wishes, move = next(self.casts), next(self.wishes), next(self.moves)
+        episode, false_belief, facts = next(self.episodes)
+        speaker, listener = cast
+        truth, other = facts
+
+        opening = [
+            f"{who}: {self._say(wording, wish)}"
+            for who, wording, wish in zip(cast, setting.wish_wording, wishes, strict=True)
+        ]
+        self.random.shuffle(opening)
+        statements = (self._say(setting.fact_wording, fact) for fact in facts)
+        middle = episode(speaker, listener, *statements, false_belief)
+        turns = (*opening, *middle, f"{listener}: {self._say(setting.moves[move])}")
+
+        named, believed = tuple(sorted(facts)), other if false_belief else truth
+        questions = (
+            *(
+                Question(f"What does {who} want?", wish, setting.wishes, "desire", role)
+                for who, wish, role in zip(cast, wishes, setting.roles, strict=True)
+            ),
+            Question(setting.fact_question.format(speaker), truth, named, "belief", setting.roles[0]),
+            Question(setting.fact_question.format(listener), believed, named, "belief", setting.roles[1], false_belief),
+            Question(f"What does {listener} intend?", move, tuple(setting.moves), "intention", setting.roles[1]),
+        )
+        return Scene(name, turns, questions, f"built-in dialogue {name}")
+
+    def _absence(self, speaker: str, listener: str, truth: str, outdated: str, missed: bool) -> list[str]:
+        """The plan changes, while the listener is away or present."""
+        leaves, returns = f"{listener}: {self._say(LEAVES)}", f"{listener}: {self._say(RETURNS)}"
+        turns = [f"{speaker}: {outdated}", leaves, returns]
+        turns.insert(2 if missed else self.random.choice((1, 3)), f"{speaker}: {truth}")
+        return turns
+
+    def _aside(self, speaker: str, listener: str, truth: str, lie: str, misled: bool) -> list[str]:
+        """The speaker lies, and then corrects it aloud, or tells the truth only aside."""
+        aside, small_talk = self._say(ASIDE), self._say(SMALL_TALK)
+        lines = self.random.sample([lie, f"{aside} {truth}"], 2) if misled else [lie, truth]
+        lines.insert(self.random.randrange(3), small_talk if misled else f"{aside} {small_talk}")
+        return [f"{speaker}: {line}" for line in lines]
+
+    def _say(self, wording: Wording, subject: str = "") -> str:
+        return self.random.choice(wording[self.split]).format(subject)
+
+    def _deck(self, cards: Iterable[T]) -> Iterator[T]:
+        """Every card once before any comes again, which keeps the answers balanced."""
+        deck = list(cards)
+        while True:
+            self.random.shuffle(deck)
+            yield from deck

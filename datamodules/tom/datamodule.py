@@ -1,0 +1,205 @@
+"""The data module for CoSToM: a source's scenes, split by conversation and packed for the bridge."""
+
+import random
+from collections.abc import Callable
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning import LightningDataModule
+
+from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
+from datamodules.errors import InputError, require_at_least
+from datamodules.records import Files
+from datamodules.splits import SPLITS, Split, divide, draw_sides, read_sides
+from datamodules.tom.batches import BridgePacker, Exam, Query, encode_scenes
+from datamodules.tom.builtin import generate_scenes
+from datamodules.tom.casino import read_casino
+from datamodules.tom.jsonl import read_jsonl
+from datamodules.tom.negotiation_tom import read_negotiation_tom
+from datamodules.tom.persuasive_tom import read_persuasive_tom
+from datamodules.tom.scene import Scene, by_conversation, swap_names
+from datamodules.tom.swapping import swap_dialogues
+
+Conversation = list[Query]
+
+
+class ToMDataModule(LightningDataModule):
+    """Dialogues and questions. An example is a whole conversation, so that one pass serves all its questions.
+
+    Args:
+        chat: The model's chat format.
+        source: The data set or format. `builtin` is synthetic.
+        path: A local file or folder for the source. Without it, negotiation_tom and casino are downloaded.
+        split_path: A JSON file that lists the conversations of `train`, `valid` and `test`.
+        val_fraction: The share of conversations for validation, where there is no other split.
+        test_fraction: Likewise for testing.
+        seed: Seeds the split, the built-in dialogues and the swapped control.
+        builtin_sizes: How many training, validation and test dialogues to generate.
+        batch_size: Conversations per device and step.
+        max_questions: Train on at most this many of a conversation's questions, drawn anew each epoch.
+        swap_names: Also train on each conversation with Alice and Bob exchanged, which doubles an epoch.
+        layout: `tree` computes shared prefixes once. `flat` gives the same numbers, with one question a row.
+        max_length: The most tokens in a dialogue with one question and its answer. More is refused.
+        max_row_tokens: Where a tree continues in a new row. The mask's memory is quadratic in this.
+        max_new_tokens: Where to cut a generated answer, unless the right one is longer.
+        max_archive_mb: The most MiB that an archive may unpack to.
+    """
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        source: Literal["builtin", "negotiation_tom", "casino", "persuasive_tom", "jsonl"] = "builtin",
+        path: str | None = None,
+        split_path: str | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.2,
+        seed: int = 0,
+        builtin_sizes: tuple[int, int, int] = (256, 16, 96),
+        batch_size: int = 1,
+        max_questions: int | None = None,
+        swap_names: bool = False,
+        layout: Layout = "tree",
+        max_length: int = 2048,
+        max_row_tokens: int = 4096,
+        max_new_tokens: int = 32,
+        max_archive_mb: float = 256,
+    ) -> None:
+        super().__init__()
+        require_at_least(1, "data", batch_size=batch_size, max_questions=max_questions, max_new_tokens=max_new_tokens)
+        require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens)
+        require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
+        require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
+        if val_fraction + test_fraction > 1:
+            raise InputError("--data.val_fraction and --data.test_fraction add up to more than 1.")
+        if source == "builtin" and (path or split_path):
+            raise InputError("The built-in dialogues read no file. Say what yours is, as in --data.source jsonl.")
+        if source in {"jsonl", "persuasive_tom"} and not path:
+            raise InputError(f"--data.source {source} needs --data.path.")
+        self.chat, self.source = chat, source
+        self.path, self.split_path = (Path(each).expanduser() if each else None for each in (path, split_path))
+        self.fractions, self.seed, self.builtin_sizes = (val_fraction, test_fraction), seed, builtin_sizes
+        self.batch_size, self.max_questions, self.swap_names = batch_size, max_questions, swap_names
+        self.max_length, self.max_new_tokens, self.max_archive_mb = max_length, max_new_tokens, max_archive_mb
+        self.packer = BridgePacker(Packer(layout if chat.takes_trees else "flat", max_row_tokens), chat.spell("?")[-1])
+        self.files = Files()
+        self.to_predict: list[Scene] | None = None  # by default, all of a user's own file, or else the test split
+        self._shuffle_seed = torch.initial_seed()
+        self._encoded: dict[str, Any] = {}
+
+    @cached_property
+    def scenes(self) -> dict[Split, list[Scene]]:
+        if self.source == "builtin":
+            sizes = zip(SPLITS, self.builtin_sizes, strict=True)
+            return {split: generate_scenes(split, count, self.seed) for split, count in sizes}
+        scenes, sides = self._read()
+        if self.split_path:
+            sides = read_sides(self.files, self.split_path)
+        sides = sides or draw_sides((scene.conversation for scene in scenes), *self.fractions, self.seed)
+        return divide((scene for scene in scenes if scene.questions), lambda scene: scene.conversation, sides)
+
+    @property
+    def has_test_split(self) -> bool:
+        return bool(self.scenes["test"])
+
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each file read, or of each generated split."""
+        if self.source == "builtin" and not self.to_predict:
+            return {f"builtin/{split}": sha256(repr(self.scenes[split]).encode()).hexdigest() for split in SPLITS}
+        return self.files.digests
+
+    def setup(self, stage: str) -> None:
+        """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
+        if stage == "predict":
+            self._encoded["predict"] = [self._encode(each) for each in by_conversation(self._scenes_to_predict())]
+            return
+        needed: Split = "train" if stage == "fit" else "val" if stage == "validate" else "test"
+        if not self.scenes[needed]:
+            sizes = ", ".join(f"{len(by_conversation(self.scenes[split]))} {split}" for split in SPLITS)
+            raise InputError(
+                f"There are no {needed} conversations ({sizes}). "
+                "Add some, or change --data.val_fraction, --data.test_fraction or the split."
+            )
+        for split in SPLITS if stage == "fit" else [needed]:
+            if split not in self._encoded:
+                self._encoded[split] = self._training_examples() if split == "train" else self._exam_examples(split)
+
+    def train_dataloader(self) -> WindowLoader:
+        trainer = self.trainer
+        return self._loader(
+            self._encoded["train"],
+            lambda batch: self.packer.replies([query.exchange for own in batch for query in own]),
+            count=_answer_tokens,
+            accumulation=trainer.accumulate_grad_batches if trainer else 1,
+            seed=self._shuffle_seed,
+            epoch=lambda: trainer.current_epoch if trainer else 0,
+            draw=self._draw_questions,
+        )
+
+    def val_dataloader(self) -> WindowLoader | list[WindowLoader]:
+        """While fitting, validation takes only the loss; on its own, it is scored like a test."""
+        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return self._exams("val", loss=True, quiz=not fitting) if self._encoded["val"] else []
+
+    def test_dataloader(self) -> WindowLoader:
+        return self._exams("test", loss=False, quiz=True)
+
+    def predict_dataloader(self) -> WindowLoader:
+        return self._loader(
+            self._encoded["predict"], lambda batch: self.packer.quiz([query for own in batch for query in own]), len
+        )
+
+    def _read(self) -> tuple[list[Scene], dict[str, Split] | None]:
+        if self.source == "negotiation_tom":
+            return read_negotiation_tom(self.files, self.path, self.max_archive_mb), None
+        if self.source == "casino":
+            return read_casino(self.files, self.path)
+        assert self.path is not None
+        return (read_jsonl if self.source == "jsonl" else read_persuasive_tom)(self.files, self.path), None
+
+    def _scenes_to_predict(self) -> list[Scene]:
+        if self.to_predict is not None:
+            return self.to_predict
+        if self.source == "jsonl" and self.path:
+            return read_jsonl(self.files, self.path, need_answers=False)
+        if not self.scenes["test"]:
+            raise InputError("There is no test split to predict. Pass --dialogue and --question, or a jsonl file.")
+        return self.scenes["test"]
+
+    def _encode(self, scenes: list[Scene], *, choices: bool = True) -> Conversation:
+        return encode_scenes(scenes, self.chat, self.max_length, self.max_new_tokens, choices=choices)
+
+    def _training_examples(self) -> list[Conversation]:
+        scenes = self.scenes["train"]
+        scenes = [*scenes, *map(swap_names, scenes)] if self.swap_names else scenes
+        return [self._encode(each, choices=False) for each in by_conversation(scenes)]
+
+    def _exam_examples(self, split: Split) -> list[tuple[Conversation, Conversation]]:
+        """Each conversation, beside its questions on another's dialogue if there is another."""
+        own = by_conversation(self.scenes[split])
+        swapped = swap_dialogues(own, self.seed) if len(own) > 1 else [[] for _ in own]
+        return list(zip(list(map(self._encode, own)), map(self._encode, swapped), strict=True))
+
+    def _draw_questions(self, conversation: Conversation, rng: random.Random) -> Conversation:
+        return rng.sample(conversation, min(len(conversation), self.max_questions or len(conversation)))
+
+    def _exams(self, split: Split, *, loss: bool, quiz: bool) -> WindowLoader:
+        def collate(batch: list[tuple[Conversation, Conversation]]) -> Exam:
+            own, swapped = ([query for each in side for query in each] for side in zip(*batch, strict=True))
+            return Exam(
+                answers=self.packer.replies([query.exchange for query in own]) if loss else None,
+                quiz=self.packer.quiz(own) if quiz else None,
+                swapped=self.packer.quiz(swapped) if quiz and swapped else None,
+            )
+
+        return self._loader(self._encoded[split], collate, lambda pair: _answer_tokens(pair[0]))
+
+    def _loader(self, examples: list, collate: Callable, count: Callable, **options: Any) -> WindowLoader:
+        rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return WindowLoader(examples, collate, count, self.batch_size, rank=rank, world_size=world_size, **options)
+
+
+def _answer_tokens(conversation: Conversation) -> int:
+    return sum(query.exchange.reply_length for query in conversation)

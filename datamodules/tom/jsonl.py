@@ -1,0 +1,78 @@
+"""Users' own dialogues and questions."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from datamodules.errors import InputError
+from datamodules.records import Files, Record, Text
+from datamodules.tom.scene import Question, Scene
+
+# A label becomes part of a result's key, such as test/<kind>/<agent>/accuracy.
+Label = Annotated[
+    str | None, BeforeValidator(lambda label: "_".join(str(label).lower().replace("/", " ").split()) or None)
+]
+
+
+class _Own(Record):
+    """Other keys are the user's business, unless one looks like a slip for a key that the row then lacks."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_slips(cls, row: Any) -> Any:
+        keys = {key.strip().lower() for key in row} if isinstance(row, dict) else set()
+        for key in sorted(keys - set(cls.model_fields)):
+            if meant := get_close_matches(key, set(cls.model_fields) - keys, n=1, cutoff=0.8):
+                raise ValueError(f"found the key {key!r}; rename it to {meant[0]!r}")
+        return row
+
+
+class _Question(_Own):
+    question: Text
+    answer: Text | None = None
+    choices: list[Text] = Field(default_factory=list)
+    kind: Label = None
+    agent: Label = None
+
+    @field_validator("kind", "agent")
+    @classmethod
+    def _not_reserved(cls, label: str | None) -> str | None:
+        if label in {"control", "true_belief", "false_belief"}:
+            raise ValueError(f"results already use the name {label!r}; choose another")
+        return label
+
+    @model_validator(mode="after")
+    def _answer_is_a_choice(self) -> "_Question":
+        self.choices = list(dict.fromkeys(self.choices))
+        if self.answer and self.choices and self.answer not in self.choices:
+            alike = [choice for choice in self.choices if choice.casefold() == self.answer.casefold()]
+            if len(alike) != 1:
+                raise ValueError(f"the answer {self.answer!r} is not among the choices")
+            self.answer = alike[0]
+        return self
+
+
+class _Row(_Own):
+    dialogue: list[Text] = Field(min_length=1)
+    questions: list[_Question] = Field(min_length=1)
+    conversation: str = ""
+
+
+def read_jsonl(files: Files, path: Path, *, need_answers: bool = True) -> list[Scene]:
+    """A row without `conversation` belongs to that of the shortest row whose dialogue it continues."""
+    rows = files.records(path, _Row)
+    names = {tuple(row.dialogue): row.conversation for _, row in rows if row.conversation}
+    for number, (_, row) in enumerate(rows, 1):
+        names.setdefault(tuple(row.dialogue), f"row {number}")
+    scenes = []
+    for place, row in rows:
+        unanswered = [n for n, each in enumerate(row.questions) if each.answer is None]
+        if need_answers and unanswered:
+            raise InputError(f"{place}: questions[{unanswered[0]}].answer: missing.")
+        turns = tuple(row.dialogue)
+        inherited = next(names[turns[:n]] for n in range(1, len(turns) + 1) if turns[:n] in names)
+        questions = tuple(Question(q.question, q.answer, tuple(q.choices), q.kind, q.agent) for q in row.questions)
+        scenes.append(Scene(row.conversation or inherited, turns, questions, place))
+    return scenes

@@ -1,0 +1,22 @@
+"""The control that asks each question of the wrong dialogue."""
+
+import random
+from dataclasses import replace
+
+from datamodules.tom.scene import Scene
+
+
+def swap_dialogues(conversations: list[list[Scene]], seed: int) -> list[list[Scene]]:
+    """Give every scene another conversation's turns. There must be at least two conversations.
+
+    The stand-in is the scene nearest in its number of turns, so the control keeps whatever length alone tells: early
+    in a negotiation, the answer is mostly "unknown".
+    """
+    order = random.Random(seed).sample(range(len(conversations)), len(conversations))
+    donors = dict(zip(order, order[1:] + order[:1], strict=True))
+
+    def swap(scene: Scene, others: list[Scene]) -> Scene:
+        donor = min(others, key=lambda other: abs(len(other.turns) - len(scene.turns)))
+        return replace(scene, turns=donor.turns, place=donor.place)
+
+    return [[swap(scene, conversations[donors[n]]) for scene in own] for n, own in enumerate(conversations)]

@@ -1,0 +1,56 @@
+"""A progress bar for a terminal, which becomes an occasional line in a log file."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+
+class Progress(ProgressBar):
+    """One line on standard error: the stage, how far it is, the time left and the latest losses."""
+
+    def __init__(self, log_every_seconds: float = 30) -> None:
+        super().__init__()
+        self.log_every_seconds = log_every_seconds
+        self._enabled, self._shown = True, 0.0
+        self._began: dict[str, tuple[float, int]] = {}
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
+        losses = "".join(f"  {name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
+        self._show(f"Epoch {trainer.current_epoch + 1}", index + 1, self.total_train_batches, losses)
+
+    def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
+        self._show("Validating", index + 1, trainer.num_val_batches[0] if not trainer.sanity_checking else 0)
+
+    def on_test_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
+        self._show("Testing", index + 1, trainer.num_test_batches[0])
+
+    def on_predict_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
+        self._show("Predicting", index + 1, trainer.num_predict_batches[0])
+
+    def _show(self, stage: str, done: int, total: float, extra: str = "") -> None:
+        if not self._enabled or total <= 1:
+            return
+        now, terminal, finished = time.monotonic(), sys.stderr.isatty(), done == total
+        began, first = self._began.setdefault(stage, (now, done))
+        if terminal or finished or now - self._shown >= self.log_every_seconds:
+            self._shown = now
+            if finished:
+                extra = f"  in {timedelta(seconds=round(now - began))}{extra}"
+            elif done > first:
+                extra = f"  {timedelta(seconds=round((now - began) / (done - first) * (total - done)))} left{extra}"
+            line = f"{stage}  {done}/{total}{extra}"
+            print(
+                f"\r\x1b[K{line}" if terminal else line, end="\n" if finished or not terminal else "", file=sys.stderr
+            )
+        if finished:
+            del self._began[stage]

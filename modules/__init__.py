@@ -1,0 +1,1 @@
+"""LightningModules, and the torch that they are made of."""

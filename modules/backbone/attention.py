@@ -1,0 +1,49 @@
+"""Attention that skips what a prefix tree's mask hides, for CPUs.
+
+A token sees only its ancestors, a small part of a long row, yet SDPA computes every pair and masks afterwards. Here
+each tile of queries attends to just the keys that one of them can see. The result is the same.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+TILED_SDPA = "glassfit_tiled"
+TILE = 64
+
+_tiles_by_mask = WeakIdKeyDictionary()  # every layer gets the same mask
+
+
+def tiled_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """[rows, heads, width, dim] in, [rows, width, heads, dim] out, as Hugging Face's attention functions do."""
+    mask = attention_mask
+    if mask is None or not mask.is_floating_point() or not query.is_cpu or query.shape[2] <= 2 * TILE:
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    if mask not in _tiles_by_mask:
+        _tiles_by_mask[mask] = [[_visible_part(tile) for tile in row.split(TILE, dim=2)] for row in mask.split(1)]
+    outputs = [
+        sdpa_attention_forward(module, tile, keys.index_select(2, seen), values.index_select(2, seen), part, **kwargs)[
+            0
+        ]
+        for queries, keys, values, tiles in zip(
+            query.split(1), key.split(1), value.split(1), _tiles_by_mask[mask], strict=True
+        )
+        for tile, (seen, part) in zip(queries.split(TILE, dim=2), tiles, strict=True)
+    ]
+    return torch.cat(outputs, dim=1).unflatten(1, (len(query), -1))[0], None
+
+
+def _visible_part(mask: Tensor) -> tuple[Tensor, Tensor]:
+    seen = (mask > torch.finfo(mask.dtype).min).flatten(0, 2).any(0).nonzero()[:, 0]
+    return seen, mask.index_select(3, seen)
+
+
+AttentionInterface.register(TILED_SDPA, tiled_attention)
+AttentionMaskInterface.register(TILED_SDPA, sdpa_mask)

@@ -1,0 +1,148 @@
+"""One copy of a causal LM's weights, with a LoRA adapter that can be switched off."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from datamodules.batching import Rows, Targets
+from modules.backbone.masks import tree_mask
+from modules.backbone.taps import Taps
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """An adapter on every linear map of blocks 0 to `last_layer`."""
+
+    last_layer: int
+    rank: int = 16
+    alpha: float = 32
+    dropout: float = 0.0
+
+
+class Backbone(nn.Module):
+    """Runs packed rows through a Hugging Face causal LM.
+
+    Args:
+        model: The base model. Its weights are frozen.
+        adapter: A new adapter's shape, or the folder of a saved one.
+        gradient_checkpointing: Recompute each block in the backward pass, in place of storing its activations.
+    """
+
+    def __init__(self, model: PreTrainedModel, adapter: LoRA | str, gradient_checkpointing: bool = False) -> None:
+        super().__init__()
+        self.taps = Taps(model)
+        self.gradient_checkpointing = gradient_checkpointing
+        if isinstance(adapter, LoRA):
+            self.peft = get_peft_model(model, _lora_config(model, self.taps.blocks[: adapter.last_layer + 1], adapter))
+        else:
+            self.peft = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+        self._adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        self._adapter_on = True
+        accepted = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+        self.train()  # Hugging Face loads a model in eval mode, and Lightning would leave it so
+
+    @property
+    def model(self) -> PreTrainedModel:
+        return self.peft.get_base_model()
+
+    @contextmanager
+    def adapter(self, on: bool) -> Iterator[None]:
+        """Run with or without the adapter. Unlike PEFT's own switch, this leaves `requires_grad` alone."""
+        before = self._adapter_on
+        self._switch_adapter(on)
+        try:
+            yield
+        finally:
+            self._switch_adapter(before)
+
+    def states(self, rows: Rows, layer: int) -> Tensor:
+        """[rows, width, hidden] at `layer`. No later block runs."""
+        with self.taps.stop_after(layer), self.taps.read([layer]) as states, self._checkpointed():
+            self.model.base_model(**self.inputs(rows), use_cache=False)
+        return states[layer]
+
+    def logits(self, rows: Rows, slots: Tensor) -> Tensor:
+        """[slots, vocabulary]. The output layer runs nowhere else."""
+        with self._only_at(slots), self._checkpointed():
+            return self.model(**self.inputs(rows), use_cache=False).logits[0]
+
+    def log_probs(self, rows: Rows, targets: Targets) -> Tensor:
+        """[tokens]: each target's log-probability, in at least single precision."""
+        logits = self.logits(rows, targets.slots)
+        precision = torch.promote_types(logits.dtype, torch.float32)
+        return logits.log_softmax(-1, dtype=precision)[targets.index, targets.tokens]
+
+    def extend(self, inputs: dict[str, Any], slots: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
+        """Run tokens that follow those in `cache`. Returns [slots, vocabulary] logits, and the longer cache."""
+        with self._only_at(slots):
+            output = self.model(**inputs, **{self._cache_name: cache}, use_cache=True)
+        return output.logits[0], getattr(output, self._cache_name)
+
+    def inputs(self, rows: Rows) -> dict[str, Any]:
+        """The model's keyword arguments for these rows."""
+        positions = rows.position_ids
+        if rows.layout == "flat":
+            mask: Any = (rows.subtree_ends > 0).long()
+        else:
+            mask = tree_mask(self.model.config, rows.visibility(), positions, positions, self.model.dtype)
+        return {"input_ids": rows.input_ids, "position_ids": positions, "attention_mask": mask}
+
+    def _switch_adapter(self, on: bool) -> None:
+        if on != self._adapter_on:
+            self._adapter_on = on
+            for layer in self._adapted:
+                layer._disable_adapters = not on
+
+    @contextmanager
+    def _only_at(self, slots: Tensor) -> Iterator[None]:
+        # Narrowing the head's input keeps whatever the model does to its logits afterwards, such as soft-capping.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[None, slots]):
+            yield
+
+    @contextmanager
+    def _checkpointed(self) -> Iterator[None]:
+        """Checkpoint each block's `forward`.
+
+        Recomputation happens in the backward pass, when the caller's contexts have ended. So it gets the adapter's
+        state of now; and taps, being hooks around `forward`, stay outside what is recomputed.
+        """
+        blocks = self.taps.blocks if self.gradient_checkpointing and torch.is_grad_enabled() else []
+        adapter_on = self._adapter_on
+
+        def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.adapter(adapter_on):
+                return forward(*args, **kwargs)
+
+        for block in blocks:
+            block.forward = partial(checkpoint, partial(run, block.forward), use_reentrant=False)
+        try:
+            yield
+        finally:
+            for block in blocks:
+                del block.forward
+
+
+def _lora_config(model: nn.Module, blocks: nn.Module, lora: LoRA) -> LoraConfig:
+    linear = {module for module in blocks.modules() if isinstance(module, nn.Linear | Conv1D)}
+    names = [name for name, module in model.named_modules() if module in linear]
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=names,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear),
+    )

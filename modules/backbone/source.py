@@ -1,0 +1,97 @@
+"""Where a model comes from: a hub id, a local folder, or an earlier run's export."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from peft import PeftConfig
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from datamodules import InputError
+from datamodules.batching import ChatFormat
+from modules.backbone.attention import TILED_SDPA
+from modules.backbone.masks import TREE_ARCHITECTURES
+
+EXPORT_FILE = "glassfit.json"
+EXPORT_FORMAT = 1
+
+
+class ModelSource:
+    """All that is known of a model before its weights are loaded, so that mistakes show before any long work."""
+
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        folder = Path(name).expanduser()
+        if (folder / "export").is_dir() and not (folder / "config.json").exists():
+            raise InputError(f"{name} is a run folder. Its model is {folder / 'export'}: pass that to --model.name.")
+        self.name = str(folder.resolve()) if folder.exists() else name
+        self.trust_remote_code = trust_remote_code
+        self.adapter = self.name if (folder / "adapter_config.json").is_file() else None
+        with _loading(name):
+            self.settings = _read_settings(folder / EXPORT_FILE)
+            self.base = (
+                str(PeftConfig.from_pretrained(self.name).base_model_name_or_path) if self.adapter else self.name
+            )
+        with _loading(self.base):
+            self.config = AutoConfig.from_pretrained(self.base, trust_remote_code=trust_remote_code)
+            if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
+                raise InputError(f"{name} is a {self.config.model_type} model. Name a causal language model.")
+            holder = self.name if (folder / "tokenizer_config.json").is_file() else self.base
+            tokenizer = AutoTokenizer.from_pretrained(holder, trust_remote_code=trust_remote_code)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"{name} has no tokenizer. Save one into the folder with tokenizer.save_pretrained.")
+        text_config = self.config.get_text_config()
+        max_length = getattr(text_config, "max_position_embeddings", None)
+        self.chat = ChatFormat(tokenizer, max_length, takes_trees=self.config.model_type in TREE_ARCHITECTURES)
+        self.depth: int = text_config.num_hidden_layers
+        self.revision: str | None = getattr(self.config, "_commit_hash", None)
+
+    def load_base(self, dtype: torch.dtype, *, qlora: bool = False) -> PreTrainedModel:
+        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+        if qlora:
+            if not find_spec("bitsandbytes"):
+                raise InputError('QLoRA needs bitsandbytes: pip install ".[qlora]", or pass --model.qlora false.')
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+            )
+        with _loading(self.base):
+            model = AutoModelForCausalLM.from_pretrained(self.base, **options)
+        if self.chat.takes_trees and model.config._attn_implementation == "sdpa":
+            model.set_attn_implementation(TILED_SDPA)
+        return model
+
+
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
+    """Store, beside an export's weights, what a recipe needs in order to use them."""
+    (folder / EXPORT_FILE).write_text(json.dumps({"format_version": EXPORT_FORMAT, **settings}, indent=2) + "\n")
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    if settings.pop("format_version", EXPORT_FORMAT) > EXPORT_FORMAT:
+        raise InputError(f"{path.parent} was exported by a newer glassfit. Upgrade to open it.")
+    return settings
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            cause = "it is gated. Accept its licence on the hub, then run `hf auth login`."
+        elif "trust_remote_code" in str(error):
+            cause = "it brings code of its own. If you trust that code, pass --model.trust_remote_code true."
+        elif Path(name).exists():
+            cause = str(error).strip().splitlines()[0]
+        else:
+            cause = "there is no such folder, and the hub has no such model or is out of reach. Check --model.name."
+        raise InputError(f"Cannot load the model {name!r}: {cause}") from error

@@ -1,0 +1,97 @@
+"""The LightningModule that trains and scores the bridge."""
+
+from dataclasses import replace
+from typing import Any
+
+from datamodules import InputError
+from datamodules.batching import Share
+from datamodules.tom.batches import Exam, Quiz, ReplyBatch
+from modules.costom.answering import answer_quiz
+from modules.costom.bridge import Bridge
+from modules.costom.scoring import Answered, Scorecard, score_answers
+from modules.evaluation import gather_in_order
+from modules.loss import Loss
+from modules.tuner import Tuner
+
+DEFAULT_READ_LAYER = 2
+
+
+class CoSToM(Tuner):
+    """An encoder's adapter, trained on the loss of a frozen decoder that sees the dialogue only through its states.
+
+    Args:
+        read_layer: The encoder's last block, counted from 0. Blocks up to it get the adapter. By default an export's
+            own, or else 2.
+        write_layer: The decoder's block whose output is patched. By default an export's own, or else 0.
+    """
+
+    def __init__(self, read_layer: int | None = None, write_layer: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        name, exported, last = self.hparams["name"], self.source.settings, self.source.depth - 1
+        if self.source.adapter and exported.get("recipe") != "costom":
+            raise InputError(f"{name} is an adapter, but not a bridge's. Merge it into its base model, and name that.")
+        if read_layer is not None and read_layer != exported.get("read_layer", read_layer):
+            raise InputError(f"{name} was trained with read layer {exported['read_layer']}. Drop --model.read_layer.")
+        self.read_layer = (
+            exported.get("read_layer", min(DEFAULT_READ_LAYER, last)) if read_layer is None else read_layer
+        )
+        self.write_layer = exported.get("write_layer", 0) if write_layer is None else write_layer
+        if not 0 <= self.read_layer <= last:
+            raise InputError(f"--model.read_layer {self.read_layer} is out of range: {name} has layers 0 to {last}.")
+        if not 0 <= self.write_layer < last:
+            raise InputError(
+                f"--model.write_layer {self.write_layer} is out of range: {name} has layers 0 to {last}, "
+                f"and a block must follow the patch to read it. Choose from 0 to {last - 1}."
+            )
+        self.scorecard: Scorecard | None = None  # of the latest `validate` or `test`
+        self._answers: list[list[Answered]] = []
+
+    @property
+    def bridge(self) -> Bridge:
+        return Bridge(self.backbone, self.read_layer, self.write_layer)
+
+    @property
+    def last_adapted_layer(self) -> int:
+        return self.read_layer
+
+    def export_settings(self) -> dict[str, Any]:
+        return {"recipe": "costom", "read_layer": self.read_layer, "write_layer": self.write_layer}
+
+    def loss(self, batch: ReplyBatch) -> Loss:
+        """Cross-entropy on each answer's tokens, and on the token that ends it."""
+        log_probs = self.bridge.log_probs(batch)
+        return Loss(-log_probs.sum(), len(log_probs))
+
+    def validation_step(self, share: Share[Exam]) -> None:
+        exam = share.batch
+        if exam.answers:
+            self.log_validation_loss(exam.answers, share.filler)
+        if exam.quiz:
+            answers = answer_quiz(self.bridge, exam.quiz, self.chat)
+            controls = {"untrained": (replace(self.bridge, trained=False), exam.quiz)}
+            if exam.swapped:
+                controls["swapped"] = (self.bridge, exam.swapped)
+            for name, (bridge, quiz) in controls.items():
+                for own, control in zip(answers, answer_quiz(bridge, quiz, self.chat), strict=True):
+                    own.controls[name] = control.answer
+            self._answers.append([] if share.filler else answers)
+
+    def test_step(self, share: Share[Exam]) -> None:
+        self.validation_step(share)
+
+    def predict_step(self, share: Share[Quiz]) -> list[Answered]:
+        answers = answer_quiz(self.bridge, share.batch, self.chat)
+        return [] if share.filler else answers
+
+    def on_validation_epoch_end(self) -> None:
+        self._score("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._score("test")
+
+    def _score(self, split: str) -> None:
+        batches, self._answers = self._answers, []
+        if batches:
+            training = self.trainer.datamodule.scenes["train"]  # type: ignore[attr-defined]
+            self.scorecard = score_answers(gather_in_order(batches), training)
+            self.log_dict(self.scorecard.results(split), sync_dist=True, reduce_fx="max")

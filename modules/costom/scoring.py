@@ -1,0 +1,99 @@
+"""Accuracy by kind and agent, each beside its controls on the same questions."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from datamodules.tom import Question, Scene
+from modules.evaluation import Accuracy, guess_by_majority, guess_from_words, measure_accuracy
+
+
+@dataclass
+class Answered:
+    scene: Scene
+    question: Question
+    answer: str
+    unfinished: bool = False  # generation reached its limit before the answer ended; that is never right
+    controls: dict[str, str] = field(default_factory=dict)  # each control's answer
+
+
+@dataclass(frozen=True)
+class Score:
+    accuracy: Accuracy
+    controls: dict[str, Accuracy]
+    chance: float | None  # of a uniform guess, if every question has choices
+    unfinished: int
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    """`scores` are named "" for all questions, and "belief", "belief/agent_1" or "false_belief" for a part."""
+
+    answers: list[Answered]
+    scores: dict[str, Score]
+
+    def results(self, split: str) -> dict[str, float]:
+        results: dict[str, float] = {}
+        for name, score in self.scores.items():
+            own = score.accuracy
+            figures = {"accuracy": own.value, "accuracy_low": own.low, "accuracy_high": own.high, "n": own.n}
+            figures |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
+            figures |= {"unfinished": score.unfinished} if score.chance is None else {"chance": score.chance}
+            results |= {"/".join(filter(None, [split, name, key])): value for key, value in figures.items()}
+        return results
+
+
+def score_answers(answers: list[Answered], training: Sequence[Scene]) -> Scorecard:
+    """Add the controls that are fitted on `training` to each answer, and score every part."""
+    _add_fitted_controls(answers, training)
+    parts = defaultdict(list)
+    for each in answers:
+        kind, agent, false_belief = each.question.kind, each.question.agent, each.question.false_belief
+        names = ["", *filter(None, [kind, agent and f"{kind or 'all'}/{agent}"])]
+        if false_belief is not None:
+            names.append("false_belief" if false_belief else "true_belief")
+        for name in names:
+            parts[name].append(each)
+    return Scorecard(answers, {name: _score(parts[name]) for name in sorted(parts, key=_listing_order)})
+
+
+def _listing_order(name: str) -> tuple[bool, str]:
+    return name in {"false_belief", "true_belief"}, name
+
+
+def _add_fitted_controls(answers: list[Answered], training: Sequence[Scene]) -> None:
+    def keys(question: Question) -> list[Hashable]:
+        return [("text", question.text), ("kind", question.kind), "any"]
+
+    known = [
+        (scene, question, question.answer) for scene in training for question in scene.questions if question.answer
+    ]
+    if known:
+        asked = [(keys(each.question), each.question.choices) for each in answers]
+        guesses = guess_by_majority([(keys(question), answer) for _, question, answer in known], asked)
+        for each, guess in zip(answers, guesses, strict=True):
+            each.controls = {"majority": guess, **each.controls}
+
+    # Fitted on false beliefs alone, the classifier has its best chance of finding words that give them away.
+    words = [(scene.dialogue + question.text, answer) for scene, question, answer in known if question.false_belief]
+    misled = [each for each in answers if each.question.false_belief]
+    if misled and len({answer for _, answer in words}) > 1:
+        texts = [(each.scene.dialogue + each.question.text, each.question.choices) for each in misled]
+        for each, guess in zip(misled, guess_from_words(words, texts), strict=True):
+            each.controls["bag_of_words"] = guess
+
+
+def _score(answers: list[Answered]) -> Score:
+    def accuracy(given: list[str]) -> Accuracy:
+        correct = [text == each.question.answer for text, each in zip(given, answers, strict=True)]
+        return measure_accuracy(correct, [each.scene.conversation for each in answers])
+
+    shared = [name for name in answers[0].controls if all(name in each.controls for each in answers)]
+    choices = [len(each.question.choices) for each in answers]
+    return Score(
+        accuracy=accuracy([each.answer for each in answers]),
+        controls={name: accuracy([each.controls[name] for each in answers]) for name in shared},
+        chance=fmean(1 / count for count in choices) if all(choices) else None,
+        unfinished=sum(each.unfinished for each in answers),
+    )

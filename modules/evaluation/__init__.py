@@ -1,0 +1,7 @@
+"""Scores with their intervals, and the baselines that could explain them away."""
+
+from modules.evaluation.accuracy import Accuracy, measure_accuracy
+from modules.evaluation.baselines import guess_by_majority, guess_from_words
+from modules.evaluation.gathering import gather_in_order
+
+__all__ = ["Accuracy", "gather_in_order", "guess_by_majority", "guess_from_words", "measure_accuracy"]

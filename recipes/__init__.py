@@ -1,0 +1,1 @@
+"""What users run, as `python -m recipes.<name> <subcommand>`."""

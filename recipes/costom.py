@@ -1,0 +1,60 @@
+"""`python -m recipes.costom`: train and question CoSToM's gradient bridge."""
+
+from typing import Any
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from datamodules import InputError
+from datamodules.tom import Question, Scene, ToMDataModule
+from modules.costom import CoSToM
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.answer_report import report_answers, report_scorecard
+
+
+class CoSToMRecipe(RecipeCLI):
+    """Teach an encoder, through a frozen decoder, to lay out what speakers believe, want and intend."""
+
+    recipe = "costom"
+    module_type = CoSToM
+    data_type = ToMDataModule
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "predict":
+            parser.add_argument("--dialogue", type=str, nargs="+", help='The turns, as in "Alice: Hi." "Bob: Hello."')
+            parser.add_argument("--question", type=str, help="What to ask about the dialogue.")
+            parser.add_argument(
+                "--choices", type=str, nargs="+", help="Answers to pick from. Without them, it writes one."
+            )
+        return parser
+
+    def before_predict(self) -> None:
+        dialogue, question, choices = self.settings.dialogue, self.settings.question, self.settings.choices
+        if not (dialogue or question or choices):
+            return
+        turns = tuple(line.strip() for turn in dialogue or () for line in turn.splitlines() if line.strip())
+        if not (turns and question and question.strip()):
+            raise InputError("To ask about a dialogue, pass both --dialogue and --question.")
+        asked = Question(question.strip(), choices=tuple(choice.strip() for choice in choices or ()))
+        self.datamodule.to_predict = [Scene("1", turns, (asked,), "--dialogue")]
+
+    def describe(self) -> str:
+        model, data = self.model, self.datamodule
+        source = "synthetic built-in dialogues" if data.source == "builtin" else data.source
+        untrained = self.subcommand != "fit" and not (model.source.adapter or self.checkpoint)
+        return (
+            f"CoSToM on {model.hparams['name']}, read at layer {model.read_layer} and written at {model.write_layer}. "
+            f"Data: {'--dialogue' if data.to_predict else source}. Precision: {self.trainer.precision}."
+            + (" This bridge is untrained: pass a run's export to --model.name." if untrained else "")
+        )
+
+    def findings(self) -> Findings | None:
+        if self.subcommand == "predict":
+            return report_answers(self.predictions)
+        split = "Validation" if self.subcommand == "validate" else "Test"
+        title = f"{split} accuracy{' on synthetic dialogues' if self.datamodule.source == 'builtin' else ''}"
+        return report_scorecard(title, self.model.scorecard) if self.model.scorecard else None
+
+
+if __name__ == "__main__":
+    CoSToMRecipe.main()

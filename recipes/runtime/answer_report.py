@@ -1,0 +1,96 @@
+"""A bridge's answers and scores, as tables and plots."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from modules.costom import Answered, Score, Scorecard
+from recipes.runtime.report import Findings, Plot, Table
+
+SAMPLES = 12
+_CONTROLS = {
+    "majority": "the commonest training answer to that question",
+    "untrained": "the same bridge with its adapter off",
+    "swapped": "the trained bridge, given the states of another conversation at the same turn",
+    "bag_of_words": "logistic regression on word counts, fitted on the training false beliefs",
+}
+
+
+def report_scorecard(title: str, card: Scorecard) -> Findings:
+    scores = {name or "all": score for name, score in card.scores.items()}
+    main = {name: score for name, score in scores.items() if "/" not in name}
+    controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
+    headings = [name.replace("bag_of_", "") for name in controls]
+
+    def figures(score: Score, intervals: bool) -> list[str]:
+        found = [score.controls.get(name) for name in controls]
+        rest = ["" if each is None else str(each) if intervals else f"{each.value:.3f}" for each in found]
+        return [str(score.accuracy.n), str(score.accuracy), *rest]
+
+    brief = [[name, *figures(score, False)] for name, score in main.items()]
+    full = [
+        [name, *figures(score, True), "" if score.chance is None else f"{score.chance:.3f}", str(score.unfinished)]
+        for name, score in scores.items()
+    ]
+    note = " ".join(
+        [
+            "In brackets, 95% intervals that allow for questions on one conversation being alike.",
+            *(f"{heading.capitalize()}: {_CONTROLS[name]}." for name, heading in zip(controls, headings, strict=True)),
+            "Unfinished: generated answers that reached the token limit, which count as wrong.",
+        ]
+    )
+    sample = random.Random(0).sample(card.answers, min(SAMPLES, len(card.answers)))
+    sections: list[Table | Plot] = [
+        Plot(title, lambda axes: _draw_bars(axes, main, controls)),
+        Table("By kind and agent", ["questions", "n", "accuracy", *headings, "chance", "unfinished"], full, note),
+        _answer_table("A random sample of answers", sample),
+    ]
+    summary = Table(title, ["", "n", "accuracy (95%)", *headings], brief)
+    return Findings(summary, sections, [_record(each) for each in card.answers])
+
+
+def report_answers(answers: Sequence[Answered]) -> Findings:
+    shown = answers[:SAMPLES]
+    title = "Answers" if len(shown) == len(answers) else f"The first {SAMPLES} of {len(answers)} answers"
+    summary = Table(title, ["question", "answer"], [[each.question.text, each.answer] for each in shown])
+    return Findings(summary, [_answer_table(title, shown)], [_record(each) for each in answers])
+
+
+def _answer_table(title: str, answers: Sequence[Answered]) -> Table:
+    rows = [
+        [each.scene.dialogue.strip(), each.question.text, each.answer, each.question.answer or ""] for each in answers
+    ]
+    return Table(title, ["dialogue", "question", "answer", "right answer"], rows, "All are in predictions.jsonl.")
+
+
+def _record(each: Answered) -> dict[str, Any]:
+    return {
+        "conversation": each.scene.conversation,
+        "turns": len(each.scene.turns),
+        "question": each.question.text,
+        "kind": each.question.kind,
+        "agent": each.question.agent,
+        "answer": each.question.answer,
+        "prediction": each.answer,
+        "controls": each.controls,
+    }
+
+
+def _draw_bars(axes: Axes, scores: dict[str, Score], controls: list[str]) -> None:
+    names = ["trained bridge", *controls]
+    colours = ["#1f6fb2", "#d5d9de", "#a9b1bb", "#78828f", "#e0b060"]
+    width = 0.8 / len(names)
+    for offset, (name, colour) in enumerate(zip(names, colours, strict=False)):
+        found = [score.controls.get(name) if offset else score.accuracy for score in scores.values()]
+        bars = {place + (offset + 0.5) * width - 0.4: each for place, each in enumerate(found) if each}
+        errors = [
+            [max(0, each.value - each.low) for each in bars.values()],
+            [max(0, each.high - each.value) for each in bars.values()],
+        ]
+        heights = [each.value for each in bars.values()]
+        axes.bar(list(bars), heights, width, yerr=errors, color=colour, label=name, error_kw={"linewidth": 0.7})
+    axes.set_xticks(range(len(scores)), list(scores))
+    axes.set(ylabel="accuracy", ylim=(0, 1))
+    axes.legend(ncols=len(names), loc="lower center", bbox_to_anchor=(0.5, 1))

@@ -1,0 +1,66 @@
+"""`metrics.csv`. Lightning's own CSV logger deletes the earlier rows when a run carries on."""
+
+import csv
+import io
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from recipes.runtime.run_folder import RunFolder
+
+FILE = "metrics.csv"
+SAVE_EVERY_SECONDS = 10
+
+
+class MetricsLog(Logger):
+    """One row per step. Steps that a resumed run repeats are overwritten."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self.folder, self._saved = folder, time.monotonic()
+        self.rows: dict[int, dict[str, float]] = {}
+        if (folder.path / FILE).exists():
+            with (folder.path / FILE).open(encoding="utf-8", newline="") as file:
+                for row in csv.DictReader(file):
+                    step = int(row.pop("step"))
+                    self.rows[step] = {name: float(cell) for name, cell in row.items() if cell}
+
+    @property
+    def name(self) -> str:
+        return "metrics"
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    def series(self, name: str) -> list[tuple[int, float]]:
+        return sorted((step, row[name]) for step, row in self.rows.items() if name in row)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in `config.yaml`."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.rows.setdefault(step or 0, {}).update(metrics)
+        if time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
+            self.flush()
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        self.flush()
+
+    def finalize(self, status: str) -> None:
+        self.flush()
+
+    @rank_zero_only
+    def flush(self) -> None:
+        if not self.rows:
+            return
+        text = io.StringIO()
+        writer = csv.DictWriter(text, ["step", *dict.fromkeys(name for row in self.rows.values() for name in row)])
+        writer.writeheader()
+        writer.writerows({"step": step, **self.rows[step]} for step in sorted(self.rows))
+        self.folder.write_text(FILE, text.getvalue())
+        self._saved = time.monotonic()

@@ -1,0 +1,75 @@
+"""Tables and plots, as one offline HTML file."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+import rich.box
+import rich.table
+from jinja2 import Environment, PackageLoader
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from rich.text import Text
+
+_STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "text.parse_math": False}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+    def __rich__(self) -> rich.table.Table:
+        table = rich.table.Table(
+            title=Text(self.title), title_justify="left", box=rich.box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+        )
+        for column in self.columns:
+            table.add_column(column, overflow="fold")
+        for row in self.rows:
+            table.add_row(*map(Text, row))  # as Text, brackets in users' words are not markup
+        return table
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    draw: Callable[[Axes], None]
+    note: str = ""
+
+    def data_uri(self) -> str:
+        with matplotlib.rc_context(_STYLE):
+            figure = Figure(figsize=(9, 3.2), layout="constrained")
+            self.draw(figure.subplots())
+            figure.savefig(svg := io.BytesIO(), format="svg")
+        return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a recipe has to say at the end of a run."""
+
+    summary: Table  # for the terminal
+    sections: Sequence[Table | Plot] = ()  # for the report
+    records: Sequence[dict[str, Any]] = field(default=())  # for predictions.jsonl
+
+
+def plot_series(title: str, series: dict[str, list[tuple[int, float]]]) -> Plot:
+    def draw(axes: Axes) -> None:
+        for name, points in series.items():
+            sparse = len(points) < 30
+            axes.plot(*zip(*points, strict=True), label=name, marker="o" if sparse else "", linewidth=1)
+        axes.set(xlabel="step", ylim=(0, None))
+        axes.legend()
+
+    return Plot(title, draw)
+
+
+def render_report(title: str, lead: str, sections: Sequence[Table | Plot], listings: dict[str, str]) -> str:
+    """All text is escaped. `listings` are shown verbatim, folded away at the end."""
+    template = Environment(loader=PackageLoader("recipes.runtime", ""), autoescape=True).get_template("report.html")
+    return template.render(title=title, lead=lead, sections=sections, listings=listings)

@@ -1,0 +1,84 @@
+"""The folder that holds all of a run. Its files appear whole or not at all."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from datamodules import InputError
+
+RUN_FORMAT = 1
+LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def new(cls, path: str | None, recipe: str) -> "RunFolder":
+        """A folder with no files to overwrite. It is made at the first write."""
+        if path is None:
+            return cls(Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"))
+        folder = Path(path).expanduser()
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            mend = "Choose another --run_dir"
+            mend += ", or carry on there with --ckpt_path last" if (folder / LAST_CHECKPOINT).exists() else ""
+            raise InputError(f"{folder} is not an empty folder. {mend}.")
+        return cls(folder)
+
+    @classmethod
+    def earlier(cls, path: str | None) -> "RunFolder":
+        """The folder of a run to carry on."""
+        if path is None:
+            raise InputError("--ckpt_path last needs the --run_dir of the run to carry on.")
+        folder = Path(path).expanduser()
+        if not (folder / LAST_CHECKPOINT).is_file():
+            raise InputError(
+                f"There is no {folder / LAST_CHECKPOINT}. Check --run_dir, or start anew without --ckpt_path."
+            )
+        if json.loads((folder / "run.json").read_bytes())["format_version"] > RUN_FORMAT:
+            raise InputError(f"{folder} was made by a newer glassfit. Upgrade to open it.")
+        return cls(folder)
+
+    def subfolder(self, name: str) -> "RunFolder":
+        """The first of name-1, name-2, ... that is free."""
+        return RunFolder(next(path for n in count(1) if not (path := self.path / f"{name}-{n}").exists()))
+
+    def write_text(self, name: str, text: str) -> None:
+        with self.staged(name) as path, path.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+    @contextmanager
+    def staged(self, name: str) -> Iterator[Path]:
+        """Yield a path at which to make a file or a folder. It takes the place of `name` only once it is complete."""
+        target, partial, old = self.path / name, self.path / f".{name}.partial", self.path / f".{name}.old"
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            _remove(partial)
+            yield partial
+            if target.is_dir():
+                _remove(old)
+                target.rename(old)
+            partial.replace(target)
+            _remove(old)
+        finally:
+            _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

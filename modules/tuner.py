@@ -1,6 +1,8 @@
 """What every module that tunes a language model shares: loading, optimising, checkpoints and export."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +18,11 @@ from modules.loss import LossModule
 
 CHECKPOINT_FORMAT = 1
 _WEIGHT_TYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "muon": partial(torch.optim.Muon, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    "sgd": torch.optim.SGD,
+}
 
 
 class Tuner(LossModule):
@@ -46,7 +53,7 @@ class Tuner(LossModule):
         lora_dropout: float = 0.0,
         qlora: bool = False,
         gradient_checkpointing: bool = False,
-        optimizer: Literal["adamw", "sgd"] = "adamw",
+        optimizer: Literal["adamw", "muon", "sgd"] = "adamw",
         lr: float = 1e-3,
         weight_decay: float = 0.0,
         warmup: float = 0.05,
@@ -90,9 +97,9 @@ class Tuner(LossModule):
         if not 0 <= steps < float("inf"):
             raise InputError("The learning rate's schedule needs an end. Set --trainer.max_epochs or max_steps.")
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        common = {"lr": settings["lr"], "weight_decay": settings["weight_decay"]}
-        sgd = settings["optimizer"] == "sgd"
-        optimizer = torch.optim.SGD(weights, **common) if sgd else torch.optim.AdamW(weights, fused=True, **common)
+        optimizer = _OPTIMIZERS[settings["optimizer"]](
+            weights, lr=settings["lr"], weight_decay=settings["weight_decay"]
+        )
         schedule = settings["schedule"].replace("constant", "constant_with_warmup")
         scheduler = get_scheduler(schedule, optimizer, int(settings["warmup"] * steps), int(steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

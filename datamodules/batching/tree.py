@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Literal
 
 import numpy as np
@@ -64,7 +63,7 @@ class Packer:
         order = sorted(range(len(sequences)), key=lambda n: tuple(sequences[n]))
         ordered = [tuple(sequences[n]) for n in order]
         # In sorted order, the longest prefix shared with any earlier sequence is the one shared with the previous.
-        shared = [0, *(len(commonprefix(pair)) for pair in pairwise(ordered))]
+        shared = [0, *(_shared_length(*pair) for pair in pairwise(ordered))]
         spans = self._break_into_rows([len(sequence) for sequence in ordered], shared)
         width = max(size for _, size in spans)
 
@@ -104,6 +103,11 @@ class Packer:
         widths = range(max(lengths), max(*lengths, self.max_row_tokens) + 1)
         fewest = len(fill(widths[-1]))
         return fill(widths[bisect_left(widths, True, key=lambda width: len(fill(width)) <= fewest)])
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def find_targets(sequences: Sequence[Sequence[int]], starts: Sequence[int], slots: Sequence[np.ndarray]) -> Targets:

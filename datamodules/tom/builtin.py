@@ -14,10 +14,12 @@ from datamodules.splits import Split
 from datamodules.tom.builtin_wording import (
     ASIDE,
     LEAVES,
+    MOVE_QUESTION,
     NEGOTIATION,
     PERSUASION,
     RETURNS,
     SMALL_TALK,
+    WISH_QUESTION,
     Setting,
     Wording,
 )
@@ -30,6 +32,20 @@ def generate_scenes(split: Split, count: int, seed: int) -> list[Scene]:
     """`count` dialogues in the split's own wording, half of each setting and half with a false belief."""
     writers = [_Writer(setting, split, seed) for setting in (NEGOTIATION, PERSUASION)]
     return [writers[number % 2].scene(f"{split}-{number}") for number in range(count)]
+
+
+def _ask(
+    forms: tuple[str, str],
+    who: str,
+    right: str,
+    options: Iterable[str],
+    kind: str,
+    role: str,
+    false: bool | None = None,
+) -> Question:
+    question, answer = forms
+    choices = tuple(answer.format(who, option) for option in options)
+    return Question(question.format(who), answer.format(who, right), choices, kind, role, false)
 
 
 class _Writer:
@@ -57,15 +73,15 @@ class _Writer:
         middle = episode(speaker, listener, *statements, false_belief)
         turns = (*opening, *middle, f"{listener}: {self._say(setting.moves[move])}")
 
-        named, believed = tuple(sorted(facts)), other if false_belief else truth
+        named, believed = sorted(facts), other if false_belief else truth
         questions = (
             *(
-                Question(f"What does {who} want?", wish, setting.wishes, "desire", role)
+                _ask(WISH_QUESTION, who, wish, setting.wishes, "desire", role)
                 for who, wish, role in zip(cast, wishes, setting.roles, strict=True)
             ),
-            Question(setting.fact_question.format(speaker), truth, named, "belief", setting.roles[0]),
-            Question(setting.fact_question.format(listener), believed, named, "belief", setting.roles[1], false_belief),
-            Question(f"What does {listener} intend?", move, tuple(setting.moves), "intention", setting.roles[1]),
+            _ask(setting.fact_question, speaker, truth, named, "belief", setting.roles[0]),
+            _ask(setting.fact_question, listener, believed, named, "belief", setting.roles[1], false_belief),
+            _ask(MOVE_QUESTION, listener, move, setting.moves, "intention", setting.roles[1]),
         )
         return Scene(name, turns, questions, f"built-in dialogue {name}")
 

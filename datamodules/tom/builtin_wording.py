@@ -20,9 +20,13 @@ class Setting:
     wish_wording: tuple[Wording, Wording]  # for each role
     facts: tuple[str, ...]
     fact_wording: Wording
-    fact_question: str
+    fact_question: tuple[str, str]
     moves: dict[str, Wording]
 
+
+# A question, and the form of its answer.
+WISH_QUESTION = ("What does {} want?", "{} wants {}")
+MOVE_QUESTION = ("What will {} do?", "{} will {}")
 
 _NEED = _wording(
     "I need {}.|I want {}.|Give me the {}.|I am short of {}.|Can I have {}?|My camp lacks {}.|The {} matters most.",
@@ -45,7 +49,7 @@ NEGOTIATION = Setting(
         "Find me at the {}.|The {} is where we meet.",
         "I will be at the {}.|Our spot is the {}.|Head for the {}.",
     ),
-    fact_question="Where does {} think it is?",
+    fact_question=("Where does {} expect it?", "{} expects the {}"),
     moves={
         "accept": _wording(
             "It is a deal.|Yes, agreed.|That works for me.|Good, I will take it.|Fine by me.|Sure, done.|A fair trade.",
@@ -63,17 +67,17 @@ NEGOTIATION = Setting(
 
 PERSUASION = Setting(
     roles=("persuader", "persuadee"),
-    wishes=("swim", "dance", "cook", "paint", "sing", "run"),
+    wishes=("tennis", "chess", "yoga", "golf", "soccer", "ballet"),
     wish_wording=(
         _wording(
-            "Come and {} with me.|We should {}.|Let us {}.|It is fun to {}.|Why not {} together?",
-            "Join me to {}.|You would love to {}.",
-            "Please {} with us.|I urge you to {}.|Shall we {}?",
+            "Come to {} with me.|We should try {}.|Let us do {}.|I say {} is best.|Why not take up {}?",
+            "Join me for {}.|You would love {}.",
+            "Please give {} a go.|I urge you toward {}.|How about {}?",
         ),
         _wording(
-            "I would rather {}.|I prefer to {}.|I like to {}.|My plan was to {}.|I only want to {}.",
-            "I meant to {}.|I love to {}.",
-            "I had hoped to {}.|My wish is to {}.|I am keen to {}.",
+            "I would rather do {}.|I prefer {}.|I like {}.|My plan was {}.|I only want {}.",
+            "I meant to start {}.|I love {}.",
+            "I had hoped for {}.|My heart is set on {}.|I am keen on {}.",
         ),
     ),
     facts=("Monday", "Tuesday", "Friday", "Sunday"),
@@ -82,7 +86,7 @@ PERSUASION = Setting(
         "The date is {}.|{} is when we meet.",
         "See you on {}.|The class falls on {}.|Keep {} free.",
     ),
-    fact_question="When does {} think it is?",
+    fact_question=("When does {} expect it?", "{} expects {}"),
     moves={
         "accept": _wording(
             "Yes, I will come.|Count me in.|You convinced me.|Sure, sounds fun.|Good, I am going.|Gladly.|Fine by me.",

@@ -14,16 +14,24 @@ def write_turn(agent: int, text: str) -> str:
 
 
 def ask_desire(agent: int, ranking: Iterable[str]) -> Question:
-    """The answer names the items from high to low priority, so it is right only with all three slots right."""
-    return Question(f"{NAMES[agent]} needs what?", " ".join(ranking), kind="desire", agent=AGENTS[agent])
+    return Question(f"What does {NAMES[agent]} need?", _needs(agent, ranking), kind="desire", agent=AGENTS[agent])
 
 
 def ask_belief(agent: int, ranking: Iterable[str]) -> Question:
-    text = f"{NAMES[agent]} thinks {NAMES[1 - agent]} needs what?"
-    return Question(text, " ".join(ranking), kind="belief", agent=AGENTS[agent])
+    text = f"What does {NAMES[agent]} think {NAMES[1 - agent]} needs?"
+    return Question(text, _needs(1 - agent, ranking), kind="belief", agent=AGENTS[agent])
 
 
 def ask_intention(agent: int, labels: Iterable[str], *, latest: bool = True) -> Question:
     """About the agent's latest turn, or their one before. The answer names every label, in alphabetical order."""
-    text = f"{NAMES[agent]} {'intends' if latest else 'earlier intended'} what?"
-    return Question(text, " ".join(sorted(set(labels))), kind="intention", agent=AGENTS[agent])
+    text = f"What does {NAMES[agent]} intend{'' if latest else ' one turn earlier'}?"
+    answer = f"{NAMES[agent]} intends {' '.join(sorted(set(labels)))}"
+    return Question(text, answer, kind="intention", agent=AGENTS[agent])
+
+
+def _needs(agent: int, ranking: Iterable[str]) -> str:
+    """The items from high to low priority, so that an answer is right only with all three slots right.
+
+    Starting with the name puts it right before the items, where the frozen decoder can use it to look them up.
+    """
+    return f"{NAMES[agent]} needs {' '.join(ranking)}"

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -65,6 +66,8 @@ class RecipeCLI(LightningCLI, ABC):
         """Run, and end a user's mistake in one line."""
         for name in ("lightning.pytorch", "lightning.fabric"):  # banners and tips; warnings still show
             logging.getLogger(name).setLevel(logging.WARNING)
+        # Lightning 2.6 itself makes this deprecated call, for any loader at all.
+        warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         try:

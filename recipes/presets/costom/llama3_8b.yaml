@@ -1,0 +1,18 @@
+# The paper's set-up, as reported second-hand. Needs a GPU and the qlora extra.
+model:
+  name: meta-llama/Meta-Llama-3-8B-Instruct
+  read_layer: 2                 # our choice, within the layers 0 to 3 that the paper favours
+  write_layer: 0
+  qlora: true                   # a quarter of the memory for frozen weights, and slower steps
+  gradient_checkpointing: true  # one stored state per block, for about half as much time again
+  lora_rank: 16
+  lora_alpha: 32
+  lr: 1.0e-4
+data:
+  source: negotiation_tom
+  batch_size: 2                 # our choice: about 70 questions a step
+trainer:
+  max_epochs: 10
+  callbacks:
+    - class_path: lightning.pytorch.callbacks.EarlyStopping
+      init_args: {monitor: val/loss, patience: 3}

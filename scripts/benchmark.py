@@ -1,0 +1,21 @@
+"""Time a part of glassfit against its reference: `python scripts/benchmark.py <name>`, with nothing else running.
+
+The last line of output is JSON with a `ratio`. Higher is better for glassfit.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from jsonargparse import auto_cli
+
+sys.path.insert(1, str(Path(__file__).parents[1]))  # time this checkout, not an installed copy
+
+from benchmarks.costom import costom
+from datamodules import InputError
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(auto_cli({"costom": costom})))
+    except InputError as error:
+        sys.exit(f"error: {error}")

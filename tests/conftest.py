@@ -1,0 +1,46 @@
+import functools
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from datamodules.batching import ChatFormat
+from tests.tiny import CONFIGS, make_tokenizer, save_model
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model of an architecture."""
+    return functools.cache(lambda architecture="llama": save_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(params=CONFIGS)
+def any_model(request, tiny):
+    return tiny(request.param)
+
+
+@pytest.fixture(scope="session")
+def chat():
+    return ChatFormat(make_tokenizer(), takes_trees=True)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("GLASSFIT_TEST_DATA"):
+        pytest.skip("GLASSFIT_TEST_DATA does not name a folder of public data")
+    return Path(os.environ["GLASSFIT_TEST_DATA"])
+
+
+@pytest.fixture
+def write_rows(tmp_path):
+    def write(rows, name="rows.jsonl"):
+        path = tmp_path / name
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        return path
+
+    return write

@@ -1,0 +1,225 @@
+import csv
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from datamodules.batching import Packer
+from recipes.costom import CoSToMRecipe
+from recipes.runtime.arguments import find_presets
+
+ROOT = Path(__file__).parents[2]
+SMALL = ["--data.builtin_sizes=[7,3,3]", "--model.read_layer=1", "--trainer.accelerator=cpu"]
+
+
+def run(subcommand, folder, *flags):
+    return CoSToMRecipe([subcommand, f"--run_dir={folder}", *map(str, flags)])
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def adapter(folder):
+    return load_file(folder / "export" / "adapter_model.safetensors")
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text("utf-8").splitlines()]
+
+
+@pytest.fixture(scope="module")
+def fitted(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    return folder, run("fit", folder, *SMALL, "--model.name", tiny(), "--model.lr=0.01")
+
+
+def test_fit_fills_the_run_folder(fitted):
+    folder, _ = fitted
+    names = {"config.yaml", "run.json", "results.json", "metrics.csv", "report.html", "predictions.jsonl"}
+    assert {path.name for path in folder.iterdir()} == names | {"checkpoints", "export", "tensorboard"}
+    figures = ("accuracy", "control/majority", "control/untrained", "control/swapped")
+    keys = {f"test/{kind}{figure}" for kind in ("", "belief/", "desire/", "intention/") for figure in figures}
+    assert results(folder).keys() >= keys | {"val/loss", "test/false_belief/control/bag_of_words"}
+    assert not {"run_dir", "ckpt_path"} & yaml.safe_load((folder / "config.yaml").read_text()).keys()
+    with (folder / "metrics.csv").open() as file:
+        assert sum(bool(row["train/loss"]) for row in csv.DictReader(file)) == 7
+    assert "synthetic" in (folder / "report.html").read_text("utf-8")
+    assert all(
+        "lora_" in name for name in torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
+    )
+
+
+def test_the_accuracy_is_that_of_the_written_predictions(fitted):
+    records, figures = predictions(fitted[0]), results(fitted[0])
+    assert figures["test/n"] == len(records) == 15
+    assert figures["test/accuracy"] == pytest.approx(sum(r["prediction"] == r["answer"] for r in records) / 15)
+    assert figures["test/control/swapped"] == pytest.approx(
+        sum(r["controls"]["swapped"] == r["answer"] for r in records) / 15
+    )
+
+
+def test_only_encoder_adapters_up_to_the_read_layer_change(any_model, tmp_path):
+    flags = ["--model.name", any_model, "--data.builtin_sizes=[3,0,0]", "--model.weight_decay=0.1"]
+    trained = run("fit", tmp_path, *SMALL, *flags).model.backbone.model.state_dict()
+    base = {name.replace(".base_layer", ""): weight for name, weight in trained.items() if "lora_" not in name}
+    torch.testing.assert_close(base, AutoModelForCausalLM.from_pretrained(any_model).state_dict(), rtol=0, atol=0)
+    assert {re.search(r"\.(\d+)\.", name)[1] for name in trained if "lora_" in name} == {"0", "1"}
+    assert all(weight.any() for name, weight in trained.items() if "lora_B" in name)
+
+
+@torch.no_grad()
+def test_plain_peft_loads_the_export(fitted):
+    folder, recipe = fitted
+    rows, [slots] = Packer().pack([range(10, 30)])
+    expected = recipe.model.backbone.eval().logits(rows, torch.tensor(slots))
+    torch.testing.assert_close(
+        AutoPeftModelForCausalLM.from_pretrained(folder / "export")(rows.input_ids).logits[0], expected
+    )
+
+
+def test_the_saved_configuration_repeats_the_run(fitted, tmp_path):
+    run("fit", tmp_path, "--config", fitted[0] / "config.yaml")
+    assert results(tmp_path) == results(fitted[0])
+    torch.testing.assert_close(adapter(tmp_path), adapter(fitted[0]), rtol=0, atol=0)
+
+
+def test_an_export_and_a_checkpoint_score_as_the_run_did(fitted, tmp_path):
+    folder, _ = fitted
+    run("test", tmp_path / "export", SMALL[0], "--model.name", folder / "export")
+    run("validate", tmp_path / "checkpoint", SMALL[0], "--ckpt_path", folder / "checkpoints/last.ckpt")
+    assert predictions(tmp_path / "export") == predictions(folder)
+    assert results(tmp_path / "checkpoint")["val/loss"] == pytest.approx(results(folder)["val/loss"])
+    assert "val/control/swapped" in results(tmp_path / "checkpoint")
+
+
+def test_a_bridge_learns_to_carry_what_the_controls_cannot_know(tiny, write_rows, tmp_path):
+    items = ("water", "rope", "salt")
+    rows = [
+        {
+            "dialogue": [f"Bob: {n}.", f"Alice: I need {items[n % 3]}."],
+            "questions": [{"question": "What?", "answer": items[n % 3], "choices": items}],
+        }
+        for n in range(90)
+    ]
+    flags = ["--data.source=jsonl", "--data.path", write_rows(rows), "--data.batch_size=8", "--trainer.max_epochs=12"]
+    run("fit", tmp_path / "run", *SMALL, "--model.name", tiny(), "--model.lr=0.01", *flags)
+    found = results(tmp_path / "run")
+    assert found["test/accuracy"] >= 0.9
+    assert max(found[f"test/control/{name}"] for name in ("majority", "untrained", "swapped")) <= 0.6
+
+
+@pytest.fixture(scope="module")
+def sgd(tiny, tmp_path_factory):
+    """SGD without clipping, since Adam and clipping both hide a wrong scale."""
+    flags = [*SMALL, "--model.name", tiny(), "--model.optimizer=sgd", "--model.lr=0.3", "--trainer.gradient_clip_val=0"]
+    flags.append("--trainer.max_epochs=2")
+    run("fit", folder := tmp_path_factory.mktemp("sgd"), *flags, "--data.batch_size=6")
+    return folder, flags
+
+
+def assert_same_run(found, expected):
+    torch.testing.assert_close(adapter(found), adapter(expected), rtol=1e-4, atol=1e-5)
+    assert results(found) == pytest.approx(results(expected), rel=1e-5)
+    assert predictions(found) == predictions(expected)
+
+
+def test_accumulation_and_layout_leave_the_result_alone(sgd, tmp_path):
+    expected, flags = sgd
+    run("fit", tmp_path, *flags, "--data.batch_size=2", "--trainer.accumulate_grad_batches=3", "--data.layout=flat")
+    assert_same_run(tmp_path, expected)
+
+
+def test_two_ranks_agree_with_one_and_print_no_warnings(sgd, tmp_path):
+    expected, flags = sgd
+    ranks = ["--data.batch_size=3", "--trainer.strategy=ddp", "--trainer.devices=2", f"--run_dir={tmp_path}"]
+    command = [sys.executable, "-m", "recipes.costom", "fit", *flags, *ranks]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "site-packages" not in done.stderr
+    assert_same_run(tmp_path, expected)
+
+
+@pytest.mark.parametrize("steps", [3, 4])  # within an epoch, and at its end
+def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, steps):
+    flags = [*SMALL, "--model.name", tiny("gpt2"), "--model.lora_dropout=0.2", "--model.schedule=constant"]
+    flags += [
+        "--model.warmup=0",
+        "--trainer.max_epochs=2",
+        "--trainer.accumulate_grad_batches=2",
+        "--data.max_questions=3",
+    ]
+    run("fit", tmp_path / "whole", *flags)
+    run("fit", tmp_path / "broken", *flags, f"--trainer.max_steps={steps}")
+    run("fit", tmp_path / "broken", "--ckpt_path=last", "--trainer.max_steps=-1")
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    whole, broken = (
+        [row["train/loss"] for row in csv.DictReader((tmp_path / name / "metrics.csv").read_text().splitlines())]
+        for name in ("whole", "broken")
+    )
+    assert list(filter(None, broken)) == list(filter(None, whole))
+
+
+def test_predict_answers_from_flags_and_keeps_users_text_as_text(fitted, tmp_path, capsys):
+    turn, question = "Ana: <script>alert(1)</script>", "Why [/b]: so?"
+    run(
+        "predict",
+        tmp_path,
+        "--model.name",
+        fitted[0] / "export",
+        "--dialogue",
+        turn,
+        "Bo: 1",
+        "--question",
+        question,
+        "--choices",
+        "yes",
+        "2",
+    )
+    [record] = predictions(tmp_path)
+    assert (record["question"], record["turns"]) == (question, 2)
+    assert record["prediction"] in {"yes", "2"}
+    assert question in capsys.readouterr().out
+    assert "Ana: &lt;script&gt;" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_predict_answers_every_row_of_a_file_without_answers(fitted, write_rows, tmp_path):
+    path = write_rows({"dialogue": [f"Ana: {n}"], "questions": [{"question": f"Why {n}?"}]} for n in range(3))
+    run("predict", tmp_path / "run", "--model.name", fitted[0] / "export", "--data.source=jsonl", "--data.path", path)
+    assert [record["question"] for record in predictions(tmp_path / "run")] == ["Why 0?", "Why 1?", "Why 2?"]
+
+
+@pytest.mark.parametrize("preset", find_presets("costom"))
+def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
+    flags = ["--model.name", tiny(), "--model.qlora=false", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
+    recipe = run("fit", tmp_path, *flags, "--preset", preset)
+    assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("costom")[preset].read_text())["model"]["lr"]
+    assert any(weight.any() for name, weight in adapter(tmp_path).items() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    "command",
+    sorted(
+        {
+            command
+            for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+            for command in re.findall(
+                r"python -m recipes\.costom ([a-z][^`\n#]*)", page.read_text("utf-8").replace("\\\n", "")
+            )
+        }
+    ),
+)
+def test_every_documented_command_parses(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        CoSToMRecipe([*shlex.split(command.replace("--ckpt_path last", "")), "--print_config"])
+    assert stop.value.code == 0
+    assert "read_layer" in capsys.readouterr().out

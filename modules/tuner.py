@@ -35,7 +35,7 @@ class Tuner(LossModule):
         lora_dropout: Dropout on the adapter's input.
         qlora: Hold the frozen weights in 4-bit NF4. Needs the qlora extra.
         gradient_checkpointing: Store one state per block and recompute the rest, for about half as much time again.
-        optimizer: The optimiser.
+        optimizer: Muon learns most in a run of a few hundred steps. Its learning rate is on AdamW's scale.
         lr: The peak learning rate.
         weight_decay: Decay of the trained weights.
         warmup: The share of all steps over which the learning rate rises.
@@ -53,8 +53,8 @@ class Tuner(LossModule):
         lora_dropout: float = 0.0,
         qlora: bool = False,
         gradient_checkpointing: bool = False,
-        optimizer: Literal["adamw", "muon", "sgd"] = "adamw",
-        lr: float = 1e-3,
+        optimizer: Literal["adamw", "muon", "sgd"] = "muon",
+        lr: float = 4e-3,
         weight_decay: float = 0.0,
         warmup: float = 0.05,
         schedule: Literal["linear", "cosine", "constant"] = "linear",
@@ -104,19 +104,31 @@ class Tuner(LossModule):
         scheduler = get_scheduler(schedule, optimizer, int(settings["warmup"] * steps), int(steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def on_train_start(self) -> None:
+        # Counting the steps above builds the loader before a checkpoint is restored, and Lightning then never gives it
+        # its saved place.
+        self.trainer.fit_loop._load_combined_loader_states()
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained_shapes()}
         checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, **self._identity()}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.configure_model()
-        stored = dict(checkpoint.get("glassfit", {}))
-        if stored.pop("format_version", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
+    def check_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint of another model or adapter. This needs no weights."""
+        stored = checkpoint.get("glassfit")
+        if stored is None:
+            raise InputError("The checkpoint was not saved by glassfit.")
+        if stored["format_version"] > CHECKPOINT_FORMAT:
             raise InputError("The checkpoint was saved by a newer glassfit. Upgrade to open it.")
-        if stored != self._identity():
-            raise InputError(f"The checkpoint is of {stored or 'another program'}, but this run is {self._identity()}.")
+        for key, value in self._identity().items():
+            if stored.get(key) != value:
+                raise InputError(f"The checkpoint has {key} {stored.get(key)}, not {value}. Keep its --model flags.")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_checkpoint(checkpoint)
+        self.configure_model()
         if {name: weight.shape for name, weight in checkpoint["state_dict"].items()} != self._trained_shapes():
-            raise InputError("The checkpoint's adapter has another shape. Use the --model flags that it was made with.")
+            raise InputError(f"The checkpoint's weights do not fit {self.source.name}. Has that model changed?")
 
     def export(self, folder: Path) -> None:
         """Write a PEFT adapter and its tokenizer, which plain `peft` loads and `--model.name` accepts."""
@@ -126,7 +138,8 @@ class Tuner(LossModule):
         write_settings(folder, self.export_settings())
 
     def _identity(self) -> dict[str, Any]:
-        return {"base": self.source.base, **self.export_settings()}
+        settings = {key: self.hparams[key] for key in ("lora_rank", "lora_alpha")}
+        return {"base": self.source.base, **settings, **self.export_settings()}
 
     def _trained_shapes(self) -> dict[str, torch.Size]:
         return {name: weight.shape for name, weight in self.named_parameters() if weight.requires_grad}

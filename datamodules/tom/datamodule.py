@@ -39,7 +39,7 @@ class ToMDataModule(LightningDataModule):
         seed: Seeds the split, the built-in dialogues and the swapped control.
         builtin_sizes: How many training, validation and test dialogues to generate.
         batch_size: Conversations per device and step.
-        max_questions: Train on at most this many of a conversation's questions, drawn anew each epoch.
+        max_rounds: Train on the questions of at most this many of a conversation's rounds, drawn anew each epoch.
         swap_names: Also train on each conversation with Alice and Bob exchanged, which doubles an epoch.
         layout: `tree` computes shared prefixes once. `flat` gives the same numbers, with one question a row.
         max_length: The most tokens in a dialogue with one question and its answer. More is refused.
@@ -57,9 +57,9 @@ class ToMDataModule(LightningDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         seed: int = 0,
-        builtin_sizes: tuple[int, int, int] = (256, 16, 96),
+        builtin_sizes: tuple[int, int, int] = (192, 8, 80),
         batch_size: int = 1,
-        max_questions: int | None = None,
+        max_rounds: int | None = None,
         swap_names: bool = False,
         layout: Layout = "tree",
         max_length: int = 2048,
@@ -68,7 +68,7 @@ class ToMDataModule(LightningDataModule):
         max_archive_mb: float = 256,
     ) -> None:
         super().__init__()
-        require_at_least(1, "data", batch_size=batch_size, max_questions=max_questions, max_new_tokens=max_new_tokens)
+        require_at_least(1, "data", batch_size=batch_size, max_rounds=max_rounds, max_new_tokens=max_new_tokens)
         require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens)
         require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
         require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
@@ -81,7 +81,7 @@ class ToMDataModule(LightningDataModule):
         self.chat, self.source = chat, source
         self.path, self.split_path = (Path(each).expanduser() if each else None for each in (path, split_path))
         self.fractions, self.seed, self.builtin_sizes = (val_fraction, test_fraction), seed, builtin_sizes
-        self.batch_size, self.max_questions, self.swap_names = batch_size, max_questions, swap_names
+        self.batch_size, self.max_rounds, self.swap_names = batch_size, max_rounds, swap_names
         self.max_length, self.max_new_tokens, self.max_archive_mb = max_length, max_new_tokens, max_archive_mb
         self.packer = BridgePacker(Packer(layout if chat.takes_trees else "flat", max_row_tokens), chat.spell("?")[-1])
         self.files = Files()
@@ -100,9 +100,8 @@ class ToMDataModule(LightningDataModule):
         sides = sides or draw_sides((scene.conversation for scene in scenes), *self.fractions, self.seed)
         return divide((scene for scene in scenes if scene.questions), lambda scene: scene.conversation, sides)
 
-    @property
-    def has_test_split(self) -> bool:
-        return bool(self.scenes["test"])
+    def has_split(self, split: Split) -> bool:
+        return bool(self.scenes[split])
 
     def digests(self) -> dict[str, str]:
         """The SHA-256 of each file read, or of each generated split."""
@@ -135,13 +134,13 @@ class ToMDataModule(LightningDataModule):
             accumulation=trainer.accumulate_grad_batches if trainer else 1,
             seed=self._shuffle_seed,
             epoch=lambda: trainer.current_epoch if trainer else 0,
-            draw=self._draw_questions,
+            draw=self._draw_rounds,
         )
 
-    def val_dataloader(self) -> WindowLoader | list[WindowLoader]:
+    def val_dataloader(self) -> WindowLoader:
         """While fitting, validation takes only the loss; on its own, it is scored like a test."""
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        return self._exams("val", loss=True, quiz=not fitting) if self._encoded["val"] else []
+        return self._exams("val", loss=True, quiz=not fitting)
 
     def test_dataloader(self) -> WindowLoader:
         return self._exams("test", loss=False, quiz=True)
@@ -182,8 +181,10 @@ class ToMDataModule(LightningDataModule):
         swapped = swap_dialogues(own, self.seed) if len(own) > 1 else [[] for _ in own]
         return list(zip(list(map(self._encode, own)), map(self._encode, swapped), strict=True))
 
-    def _draw_questions(self, conversation: Conversation, rng: random.Random) -> Conversation:
-        return rng.sample(conversation, min(len(conversation), self.max_questions or len(conversation)))
+    def _draw_rounds(self, conversation: Conversation, rng: random.Random) -> Conversation:
+        rounds = sorted({len(query.scene.turns) for query in conversation})
+        drawn = rng.sample(rounds, min(len(rounds), self.max_rounds or len(rounds)))
+        return [query for query in conversation if len(query.scene.turns) in drawn]
 
     def _exams(self, split: Split, *, loss: bool, quiz: bool) -> WindowLoader:
         def collate(batch: list[tuple[Conversation, Conversation]]) -> Exam:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 NAMES = ("Alice", "Bob")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Question:
     text: str
     answer: str | None = None  # None only when predicting
@@ -19,7 +19,7 @@ class Question:
     false_belief: bool | None = None  # set where a belief was put to the test: whether it ended up false
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scene:
     """A conversation as far as some turn, and the questions on it at that point."""
 

@@ -26,23 +26,23 @@ def tiled_attention(
     mask = attention_mask
     if mask is None or not mask.is_floating_point() or not query.is_cpu or query.shape[2] <= 2 * TILE:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    exact = torch.promote_types(query.dtype, torch.float32)  # the CPU kernel's backward pass is slower in bf16
     if mask not in _tiles_by_mask:
-        _tiles_by_mask[mask] = [[_visible_part(tile) for tile in row.split(TILE, dim=2)] for row in mask.split(1)]
-    outputs = [
-        sdpa_attention_forward(module, tile, keys.index_select(2, seen), values.index_select(2, seen), part, **kwargs)[
-            0
-        ]
-        for queries, keys, values, tiles in zip(
-            query.split(1), key.split(1), value.split(1), _tiles_by_mask[mask], strict=True
-        )
-        for tile, (seen, part) in zip(queries.split(TILE, dim=2), tiles, strict=True)
-    ]
-    return torch.cat(outputs, dim=1).unflatten(1, (len(query), -1))[0], None
+        _tiles_by_mask[mask] = [[_visible_part(tile, exact) for tile in row.split(TILE, 2)] for row in mask.split(1)]
+
+    outputs = []
+    rows = zip(*(each.to(exact).split(1) for each in (query, key, value)), _tiles_by_mask[mask], strict=True)
+    with torch.autocast("cpu", enabled=False):
+        for queries, keys, values, tiles in rows:
+            for tile, (seen, part) in zip(queries.split(TILE, 2), tiles, strict=True):
+                visible = keys.index_select(2, seen), values.index_select(2, seen)
+                outputs.append(sdpa_attention_forward(module, tile, *visible, part, **kwargs)[0])
+    return torch.cat(outputs, dim=1)[0].unflatten(0, (len(query), -1)).to(query.dtype), None
 
 
-def _visible_part(mask: Tensor) -> tuple[Tensor, Tensor]:
+def _visible_part(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     seen = (mask > torch.finfo(mask.dtype).min).flatten(0, 2).any(0).nonzero()[:, 0]
-    return seen, mask.index_select(3, seen)
+    return seen, mask.index_select(3, seen).to(dtype)
 
 
 AttentionInterface.register(TILED_SDPA, tiled_attention)

@@ -13,7 +13,7 @@ from modules.evaluation import gather_in_order
 from modules.loss import Loss
 from modules.tuner import Tuner
 
-DEFAULT_READ_LAYER = 2
+DEFAULT_READ_LAYER = 4
 
 
 class CoSToM(Tuner):
@@ -21,7 +21,7 @@ class CoSToM(Tuner):
 
     Args:
         read_layer: The encoder's last block, counted from 0. Blocks up to it get the adapter. By default an export's
-            own, or else 2.
+            own, or else 4.
         write_layer: The decoder's block whose output is patched. By default an export's own, or else 0.
     """
 

@@ -8,10 +8,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 import transformers
 from lightning import Callback, LightningDataModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -23,6 +22,7 @@ from datamodules import InputError
 from modules.evaluation import gather_in_order
 from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets
+from recipes.runtime.checkpoints import LastCheckpoint, peek_at_checkpoint
 from recipes.runtime.machine import describe_machine, fitting_precision
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Findings, plot_series, render_report
@@ -76,6 +76,11 @@ class RecipeCLI(LightningCLI, ABC):
             print(f"error: {error}", file=sys.stderr)
             raise SystemExit(2) from error
 
+    @property
+    def settings(self) -> Any:
+        """The subcommand's part of the configuration."""
+        return self.config[self.config.subcommand]
+
     @abstractmethod
     def describe(self) -> str:
         """A sentence or two on what is being run."""
@@ -98,18 +103,17 @@ class RecipeCLI(LightningCLI, ABC):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.arguments)
-        self.settings = settings = self.config[self.config.subcommand]
+        settings = self.settings
         if settings.preset and not any(argument.startswith("--preset") for argument in self.arguments):
             raise InputError("A configuration file cannot name a preset. Pass --preset on the command line.")
-        self.checkpoint, self.resuming = settings.ckpt_path, settings.ckpt_path == "last"
-        if self.resuming:
+        self.checkpoint = settings.ckpt_path
+        if self.checkpoint == "last":
             earlier = RunFolder.earlier(settings.run_dir)
             self.checkpoint = earlier.path / LAST_CHECKPOINT
             self.folder = earlier if self.config.subcommand == "fit" else earlier.subfolder(self.config.subcommand)
         else:  # other ranks write nothing, and start when the first has already begun to
             self.folder = RunFolder.new(settings.run_dir if rank_zero_only.rank == 0 else None, self.recipe)
-        if self.checkpoint:
-            _check_readable(Path(self.checkpoint))
+        self._stored = peek_at_checkpoint(Path(self.checkpoint)) if self.checkpoint else None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self._get(self.config_init, "trainer")
@@ -118,16 +122,11 @@ class RecipeCLI(LightningCLI, ABC):
         loggers = [self.metrics, *([] if given.logger is False else [tensorboard]), *_listed(given.logger, Logger)]
         callbacks = _listed(given.callbacks, Callback)
         if given.enable_checkpointing is not False:
-            callbacks.append(
-                ModelCheckpoint(
-                    self.folder.path / LAST_CHECKPOINT.parent,
-                    LAST_CHECKPOINT.stem,
-                    enable_version_counter=False,
-                    save_on_train_epoch_end=True,
-                )
-            )
+            callbacks.append(LastCheckpoint(self.folder, self.metrics))
         if given.enable_progress_bar is not False and not _listed(callbacks, ProgressBar):
             callbacks.append(Progress())
+        if any(name in str(given.strategy).lower() for name in ("deepspeed", "fsdp", "spawn", "fork")):
+            raise InputError("--trainer.strategy: only one process and ddp are supported.")
         precision = given.precision or fitting_precision(given.accelerator, self.settings.cpu_bf16)
         self.settings.trainer.precision = precision
         try:
@@ -143,7 +142,7 @@ class RecipeCLI(LightningCLI, ABC):
         if self.trainer.is_global_zero:
             with self.folder.staged("export") as path:
                 self.model.export(path)
-        if self.datamodule.has_test_split:
+        if self.datamodule.has_split("test"):
             self.results |= self.trainer.test(self.model, datamodule=self.datamodule, verbose=False)[0]
         self._finish()
 
@@ -160,7 +159,12 @@ class RecipeCLI(LightningCLI, ABC):
         self._finish()
 
     def _run(self, stage: str, **options: Any) -> Any:
-        self.datamodule.setup(stage)  # before any file is written, so that bad data leaves no folder behind
+        # Both checks come before any file is written, so that a mistake leaves no folder behind and alters none.
+        if self._stored is not None:
+            self.model.check_checkpoint(self._stored)
+        self.datamodule.setup(stage)
+        if stage == "fit" and not self.datamodule.has_split("val"):
+            self.trainer.limit_val_batches = 0
         self._begin()
         run = getattr(self.trainer, stage)
         return run(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, weights_only=True, **options)
@@ -202,12 +206,3 @@ class RecipeCLI(LightningCLI, ABC):
 
 def _listed(value: Any, kind: type) -> list[Any]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, kind)]
-
-
-def _check_readable(checkpoint: Path) -> None:
-    if not checkpoint.is_file():
-        raise InputError(f"There is no checkpoint at {checkpoint}. Check --ckpt_path.")
-    try:
-        torch.load(checkpoint, map_location="meta", weights_only=True)
-    except Exception as error:  # unpickling fails in many ways
-        raise InputError(f"{checkpoint} is damaged, or is not a checkpoint of tensors and plain values.") from error

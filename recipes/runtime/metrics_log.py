@@ -48,9 +48,6 @@ class MetricsLog(Logger):
         if time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
             self.flush()
 
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        self.flush()
-
     def finalize(self, status: str) -> None:
         self.flush()
 

@@ -103,16 +103,17 @@ def test_a_split_file_must_put_each_conversation_on_one_side(chat, write_rows, s
         data.setup("fit")
 
 
-def test_training_draws_other_questions_each_epoch(chat):
-    data = ToMDataModule(chat, builtin_sizes=(6, 0, 0), max_questions=2, swap_names=True)
+def test_training_draws_other_rounds_each_epoch(chat, write_rows):
+    rounds = [ROW | {"conversation": n // 5, "dialogue": ["Alice: So."] * (1 + n % 5)} for n in range(15)]
+    options = {"val_fraction": 0, "test_fraction": 0, "max_rounds": 2, "swap_names": True}
+    data = ToMDataModule(chat, "jsonl", str(write_rows(rounds)), **options)
     data.setup("fit")
     loader = data.train_dataloader()
-    epochs = []
+    lengths = []
     for epoch in (0, 1):
         loader.epoch = lambda epoch=epoch: epoch
         shares = list(loader)
-        assert len(shares) == 12
-        assert all(share.batch.targets.owners.max() == 1 for share in shares)
+        assert [share.batch.targets.owners.unique().tolist() for share in shares] == [[0, 1]] * 6
         assert all(len(share.batch.targets.tokens) == share.window_count for share in shares)
-        epochs.append(sorted(share.batch.targets.tokens.tolist() for share in shares))
-    assert epochs[0] != epochs[1]
+        lengths.append(sorted(len(share.batch.rows.sources) for share in shares))
+    assert lengths[0] != lengths[1]

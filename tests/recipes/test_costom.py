@@ -49,7 +49,7 @@ def test_fit_fills_the_run_folder(fitted):
     assert {path.name for path in folder.iterdir()} == names | {"checkpoints", "export", "tensorboard"}
     figures = ("accuracy", "control/majority", "control/untrained", "control/swapped")
     keys = {f"test/{kind}{figure}" for kind in ("", "belief/", "desire/", "intention/") for figure in figures}
-    assert results(folder).keys() >= keys | {"val/loss", "test/false_belief/control/bag_of_words"}
+    assert results(folder).keys() >= keys | {"val/loss", "test/false_belief/accuracy"}
     assert not {"run_dir", "ckpt_path"} & yaml.safe_load((folder / "config.yaml").read_text()).keys()
     with (folder / "metrics.csv").open() as file:
         assert sum(bool(row["train/loss"]) for row in csv.DictReader(file)) == 7
@@ -156,7 +156,6 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, steps):
         "--model.warmup=0",
         "--trainer.max_epochs=2",
         "--trainer.accumulate_grad_batches=2",
-        "--data.max_questions=3",
     ]
     run("fit", tmp_path / "whole", *flags)
     run("fit", tmp_path / "broken", *flags, f"--trainer.max_steps={steps}")

@@ -7,6 +7,7 @@ model:
   gradient_checkpointing: true  # one stored state per block, for about half as much time again
   lora_rank: 16
   lora_alpha: 32
+  optimizer: adamw              # our choice
   lr: 1.0e-4
 data:
   source: negotiation_tom

@@ -1,0 +1,2 @@
+cpu_bf16: true
+model: {lr: 0.004}

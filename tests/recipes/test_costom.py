@@ -18,7 +18,7 @@ from recipes.costom import CoSToMRecipe
 from recipes.runtime.arguments import find_presets
 
 ROOT = Path(__file__).parents[2]
-SMALL = ["--data.builtin_sizes=[7,3,3]", "--model.read_layer=1", "--trainer.accelerator=cpu"]
+SMALL = ["--data.builtin_sizes=[7,3,7]", "--model.read_layer=1", "--trainer.accelerator=cpu"]
 
 
 def run(subcommand, folder, *flags):
@@ -61,10 +61,10 @@ def test_fit_fills_the_run_folder(fitted):
 
 def test_the_accuracy_is_that_of_the_written_predictions(fitted):
     records, figures = predictions(fitted[0]), results(fitted[0])
-    assert figures["test/n"] == len(records) == 15
-    assert figures["test/accuracy"] == pytest.approx(sum(r["prediction"] == r["answer"] for r in records) / 15)
+    assert figures["test/n"] == len(records) == 35
+    assert figures["test/accuracy"] == pytest.approx(sum(r["prediction"] == r["answer"] for r in records) / 35)
     assert figures["test/control/swapped"] == pytest.approx(
-        sum(r["controls"]["swapped"] == r["answer"] for r in records) / 15
+        sum(r["controls"]["swapped"] == r["answer"] for r in records) / 35
     )
 
 

@@ -69,8 +69,8 @@ class _Writer:
             for who, wording, wish in zip(cast, setting.wish_wording, wishes, strict=True)
         ]
         self.random.shuffle(opening)
-        statements = (self._say(setting.fact_wording, fact) for fact in facts)
-        middle = episode(speaker, listener, *statements, false_belief)
+        true_claim, other_claim = (self._say(setting.fact_wording, fact) for fact in facts)
+        middle = episode(speaker, listener, true_claim, other_claim, false_belief)
         turns = (*opening, *middle, f"{listener}: {self._say(setting.moves[move])}")
 
         named, believed = sorted(facts), other if false_belief else truth

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -39,6 +39,8 @@ class Backbone(nn.Module):
         gradient_checkpointing: Recompute each block in the backward pass, in place of storing its activations.
     """
 
+    peft: PeftModel
+
     def __init__(self, model: PreTrainedModel, adapter: LoRA | str, gradient_checkpointing: bool = False) -> None:
         super().__init__()
         self.taps = Taps(model)
@@ -55,7 +57,7 @@ class Backbone(nn.Module):
 
     @property
     def model(self) -> PreTrainedModel:
-        return self.peft.get_base_model()
+        return cast(PreTrainedModel, self.peft.get_base_model())
 
     @contextmanager
     def adapter(self, on: bool) -> Iterator[None]:
@@ -119,7 +121,7 @@ class Backbone(nn.Module):
         Recomputation happens in the backward pass, when the caller's contexts have ended. So it gets the adapter's
         state of now; and taps, being hooks around `forward`, stay outside what is recomputed.
         """
-        blocks = self.taps.blocks if self.gradient_checkpointing and torch.is_grad_enabled() else []
+        blocks = list(self.taps.blocks) if self.gradient_checkpointing and torch.is_grad_enabled() else []
         adapter_on = self._adapter_on
 
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

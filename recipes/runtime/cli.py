@@ -112,7 +112,8 @@ class RecipeCLI(LightningCLI, ABC):
             self.checkpoint = earlier.path / LAST_CHECKPOINT
             self.folder = earlier if self.config.subcommand == "fit" else earlier.subfolder(self.config.subcommand)
         else:  # other ranks write nothing, and start when the first has already begun to
-            self.folder = RunFolder.new(settings.run_dir if rank_zero_only.rank == 0 else None, self.recipe)
+            first = getattr(rank_zero_only, "rank", 0) == 0
+            self.folder = RunFolder.new(settings.run_dir if first else None, self.recipe)
         self._stored = peek_at_checkpoint(Path(self.checkpoint)) if self.checkpoint else None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:

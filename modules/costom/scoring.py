@@ -63,17 +63,15 @@ def _listing_order(name: str) -> tuple[bool, str]:
 
 
 def _add_fitted_controls(answers: list[Answered], training: Sequence[Scene]) -> None:
-    def keys(question: Question) -> list[Hashable]:
-        return [("text", question.text), ("kind", question.kind), "any"]
+    def keys(scene: Scene, question: Question) -> list[Hashable]:
+        return [(len(scene.turns), question.text), ("text", question.text), ("kind", question.kind), "any"]
 
-    known = [
-        (scene, question, question.answer) for scene in training for question in scene.questions if question.answer
-    ]
-    if known:
-        asked = [(keys(each.question), each.question.choices) for each in answers]
-        guesses = guess_by_majority([(keys(question), answer) for _, question, answer in known], asked)
+    known = [(scene, each, each.answer) for scene in training for each in scene.questions if each.answer]
+    for name, first in (("majority", 1), ("majority_at_turn", 0)) if known else ():
+        asked = [(keys(each.scene, each.question)[first:], each.question.choices) for each in answers]
+        guesses = guess_by_majority([(keys(scene, question), answer) for scene, question, answer in known], asked)
         for each, guess in zip(answers, guesses, strict=True):
-            each.controls = {"majority": guess, **each.controls}
+            each.controls[name] = guess
 
     # Fitted on false beliefs alone, the classifier has its best chance of finding words that give them away.
     words = [(scene.dialogue + question.text, answer) for scene, question, answer in known if question.false_belief]

@@ -12,6 +12,7 @@ from recipes.runtime.report import Findings, Plot, Table
 SAMPLES = 12
 _CONTROLS = {
     "majority": "the commonest training answer to that question",
+    "majority_at_turn": "the same, among training dialogues with as many turns",
     "untrained": "the same bridge with its adapter off",
     "swapped": "the trained bridge, given the states of another conversation at the same turn",
     "bag_of_words": "logistic regression on word counts, fitted on the training false beliefs",
@@ -22,7 +23,7 @@ def report_scorecard(title: str, card: Scorecard) -> Findings:
     scores = {name or "all": score for name, score in card.scores.items()}
     main = {name: score for name, score in scores.items() if "/" not in name}
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
-    headings = [name.replace("bag_of_", "") for name in controls]
+    headings = [name.removeprefix("bag_of_").replace("majority_at_", "at ") for name in controls]
 
     def figures(score: Score, intervals: bool) -> list[str]:
         found = [score.controls.get(name) for name in controls]
@@ -80,7 +81,7 @@ def _record(each: Answered) -> dict[str, Any]:
 
 def _draw_bars(axes: Axes, scores: dict[str, Score], controls: list[str]) -> None:
     names = ["trained bridge", *controls]
-    colours = ["#1f6fb2", "#d5d9de", "#a9b1bb", "#78828f", "#e0b060"]
+    colours = ["#1f6fb2", "#e2e5e9", "#c6ccd3", "#a9b1bb", "#78828f", "#e0b060"]
     width = 0.8 / len(names)
     for offset, (name, colour) in enumerate(zip(names, colours, strict=False)):
         found = [score.controls.get(name) if offset else score.accuracy for score in scores.values()]

@@ -10,5 +10,5 @@ data:
   max_rounds: 2         # 12 questions a step in place of about 36; later rounds mostly repeat their labels
   max_new_tokens: 8     # the untrained control writes on until it is cut
 trainer:
-  max_epochs: 2
+  max_epochs: 1
   limit_val_batches: 8  # the loss on 8 of the validation conversations; pass 1.0 to `validate` for all

@@ -9,6 +9,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
+from datamodules import InputError
 from datamodules.batching import Share
 
 
@@ -20,6 +21,11 @@ class Loss:
     @property
     def mean(self) -> Tensor:
         return self.total / self.count
+
+
+def require_finite(values: Tensor, what: str) -> None:
+    if not values.isfinite().all():
+        raise InputError(f"{what} is not finite. Lower --model.lr, or use a wider --trainer.precision.")
 
 
 class LossModule(LightningModule, ABC):
@@ -47,7 +53,12 @@ class LossModule(LightningModule, ABC):
         # The parts should add up, but Lightning averages over accumulation and DDP over ranks.
         return part * accumulation * self.trainer.world_size
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (loss := self.trainer.callback_metrics.get("train/loss")) is not None:
+            require_finite(loss, f"The loss at step {self.global_step}")
+
     def log_validation_loss(self, batch: Any, filler: bool) -> None:
         """Add a batch to `val/loss`: the sum of all totals over the sum of all counts."""
         loss = self.loss(batch)
+        require_finite(loss.total, "The validation loss")
         self.log("val/loss", loss.mean, batch_size=0 if filler else loss.count, prog_bar=True, sync_dist=True)

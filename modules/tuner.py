@@ -14,7 +14,7 @@ from datamodules.batching import ChatFormat
 from datamodules.errors import InputError, require_at_least
 from modules.backbone import Backbone, LoRA, ModelSource
 from modules.backbone.source import write_settings
-from modules.loss import LossModule
+from modules.loss import LossModule, require_finite
 
 CHECKPOINT_FORMAT = 1
 _WEIGHT_TYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -33,7 +33,7 @@ class Tuner(LossModule):
         lora_rank: The rank of a new adapter. An export keeps its own rank, alpha and dropout.
         lora_alpha: The adapter's update is scaled by alpha / rank.
         lora_dropout: Dropout on the adapter's input.
-        qlora: Hold the frozen weights in 4-bit NF4. Needs the qlora extra.
+        qlora: Hold the frozen weights in 4-bit NF4. Needs the qlora extra. By default only if an export did.
         gradient_checkpointing: Store one state per block and recompute the rest, for about half as much time again.
         optimizer: Muon learns most in a run of a few hundred steps. Its learning rate is on AdamW's scale.
         lr: The peak learning rate.
@@ -51,7 +51,7 @@ class Tuner(LossModule):
         lora_rank: int = 16,
         lora_alpha: float = 32,
         lora_dropout: float = 0.0,
-        qlora: bool = False,
+        qlora: bool | None = None,
         gradient_checkpointing: bool = False,
         optimizer: Literal["adamw", "muon", "sgd"] = "muon",
         lr: float = 4e-3,
@@ -66,6 +66,7 @@ class Tuner(LossModule):
         if max(warmup, lora_dropout) > 1:
             raise InputError("--model.warmup and --model.lora_dropout are shares, from 0 to 1.")
         self.source = ModelSource(name, trust_remote_code)
+        self.qlora = self.source.settings.get("qlora", False) if qlora is None else qlora
         self.save_hyperparameters(logger=False)
         self.strict_loading = False  # checkpoints hold no frozen weights; on_load_checkpoint checks the rest
 
@@ -77,9 +78,9 @@ class Tuner(LossModule):
     @abstractmethod
     def last_adapted_layer(self) -> int: ...
 
-    @abstractmethod
     def export_settings(self) -> dict[str, Any]:
         """What the export needs besides its weights."""
+        return {"qlora": self.qlora}
 
     def configure_model(self) -> None:
         """Load the weights. Lightning calls this once the data has been read and checked."""
@@ -89,7 +90,7 @@ class Tuner(LossModule):
         # Frozen weights are held at the precision of the computation, so autocast has nothing to convert at each step.
         dtype = _WEIGHT_TYPES.get(self._trainer.precision if self._trainer else "", torch.float32)
         lora = LoRA(self.last_adapted_layer, settings["lora_rank"], settings["lora_alpha"], settings["lora_dropout"])
-        base = self.source.load_base(dtype, qlora=settings["qlora"])
+        base = self.source.load_base(dtype, qlora=self.qlora)
         self.backbone = Backbone(base, self.source.adapter or lora, settings["gradient_checkpointing"])
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -111,6 +112,8 @@ class Tuner(LossModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained_shapes()}
+        for weight in checkpoint["state_dict"].values():
+            require_finite(weight, "A trained weight")  # and so the last good checkpoint stays
         checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, **self._identity()}
 
     def check_checkpoint(self, checkpoint: dict[str, Any]) -> None:

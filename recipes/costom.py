@@ -51,9 +51,9 @@ class CoSToMRecipe(RecipeCLI):
     def findings(self) -> Findings | None:
         if self.subcommand == "predict":
             return report_answers(self.predictions)
-        split = "Validation" if self.subcommand == "validate" else "Test"
-        title = f"{split} accuracy{' on synthetic dialogues' if self.datamodule.source == 'builtin' else ''}"
-        return report_scorecard(title, self.model.scorecard) if self.model.scorecard else None
+        split, name = ("val", "Validation") if self.subcommand == "validate" else ("test", "Test")
+        title = f"{name} accuracy{' on synthetic dialogues' if self.datamodule.source == 'builtin' else ''}"
+        return report_scorecard(title, self.model.scorecard, split) if self.model.scorecard else None
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class ToMDataModule(LightningDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         seed: int = 0,
-        builtin_sizes: tuple[int, int, int] = (192, 8, 80),
+        builtin_sizes: tuple[int, int, int] = (192, 32, 80),
         batch_size: int = 1,
         max_rounds: int | None = None,
         swap_names: bool = False,

@@ -61,9 +61,14 @@ class _Row(_Own):
 
 
 def read_jsonl(files: Files, path: Path, *, need_answers: bool = True) -> list[Scene]:
-    """A row without `conversation` belongs to that of the shortest row whose dialogue it continues."""
+    """A row without `conversation` joins that of a row which it continues, or which continues it."""
     rows = files.records(path, _Row)
-    names = {tuple(row.dialogue): row.conversation for _, row in rows if row.conversation}
+    names = {}
+    unnamed = {tuple(row.dialogue) for _, row in rows if not row.conversation}
+    for _, row in rows:
+        if row.conversation:
+            starts = (tuple(row.dialogue[:n]) for n in range(1, len(row.dialogue)))
+            names |= dict.fromkeys([*unnamed.intersection(starts), tuple(row.dialogue)], row.conversation)
     for number, (_, row) in enumerate(rows, 1):
         names.setdefault(tuple(row.dialogue), f"row {number}")
     scenes = []

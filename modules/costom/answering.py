@@ -6,6 +6,7 @@ from datamodules.batching import ChatFormat
 from datamodules.tom.batches import Query, Quiz
 from modules.costom.bridge import Bridge
 from modules.costom.scoring import Answered
+from modules.loss import require_finite
 
 CUT_MARK = " [unfinished]"
 
@@ -19,6 +20,7 @@ def answer_quiz(bridge: Bridge, quiz: Quiz, chat: ChatFormat) -> list[Answered]:
         sizes = [len(query.options) for query in closed]
         log_probs = bridge.log_probs(quiz.options)
         totals = log_probs.new_zeros(sum(sizes)).index_add_(0, quiz.options.targets.owners, log_probs)
+        require_finite(totals, "The likelihood of a choice")
         for query, options in zip(closed, totals.cpu().split(sizes), strict=True):
             answers[query] = Answered(query.scene, query.question, query.question.choices[int(options.argmax())])
     if quiz.prompts:

@@ -55,7 +55,8 @@ class CoSToM(Tuner):
         return self.read_layer
 
     def export_settings(self) -> dict[str, Any]:
-        return {"recipe": "costom", "read_layer": self.read_layer, "write_layer": self.write_layer}
+        layers = {"read_layer": self.read_layer, "write_layer": self.write_layer}
+        return {"recipe": "costom", **layers, **super().export_settings()}
 
     def loss(self, batch: ReplyBatch) -> Loss:
         """Cross-entropy on each answer's tokens, and on the token that ends it."""

@@ -19,7 +19,7 @@ _CONTROLS = {
 }
 
 
-def report_scorecard(title: str, card: Scorecard) -> Findings:
+def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     scores = {name or "all": score for name, score in card.scores.items()}
     main = {name: score for name, score in scores.items() if "/" not in name}
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
@@ -49,7 +49,7 @@ def report_scorecard(title: str, card: Scorecard) -> Findings:
         _answer_table("A random sample of answers", sample),
     ]
     summary = Table(title, ["", "n", "accuracy (95%)", *headings], brief)
-    return Findings(summary, sections, [_record(each) for each in card.answers])
+    return Findings(summary, sections, [_record(each) for each in card.answers], card.results(split))
 
 
 def report_answers(answers: Sequence[Answered]) -> Findings:

@@ -11,17 +11,20 @@ from datamodules import InputError
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.run_folder import LAST_CHECKPOINT, RunFolder
 
+EVERY_N_STEPS = 100
+
 
 class LastCheckpoint(Checkpoint):
-    """Saves after each epoch, and at the step where `max_steps` or `max_time` cuts one short."""
+    """Saves after each epoch, every so many steps, and where `max_steps` or `max_time` cuts an epoch short."""
 
     def __init__(self, folder: RunFolder, metrics: MetricsLog) -> None:
         self.folder, self.metrics = RunFolder(folder.path / LAST_CHECKPOINT.parent), metrics
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
-        # Lightning closes an epoch that was cut short as if it were whole, so the place in it must be saved before that.
+        # Lightning closes an epoch that was cut short as if it were whole, so the place in it is saved before that.
         stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if stopping and not trainer.is_last_batch and (index + 1) % trainer.accumulate_grad_batches == 0:
+        due = stopping or trainer.global_step % EVERY_N_STEPS == 0
+        if due and not trainer.is_last_batch and (index + 1) % trainer.accumulate_grad_batches == 0:
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:

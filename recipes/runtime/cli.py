@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
 from callbacks import Progress
-from datamodules import InputError
+from datamodules.errors import InputError, require_at_least
 from modules.evaluation import gather_in_order
 from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets
@@ -48,7 +48,6 @@ class RecipeCLI(LightningCLI, ABC):
 
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = expand_arguments(arguments, self.recipe)
-        self.results: dict[str, float] = {}
         self.predictions: list[Any] = []
         super().__init__(
             self.module_type,
@@ -118,7 +117,8 @@ class RecipeCLI(LightningCLI, ABC):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self._get(self.config_init, "trainer")
-        self.metrics = MetricsLog(self.folder)
+        require_at_least(1, "trainer", accumulate_grad_batches=given.accumulate_grad_batches)
+        self.metrics = MetricsLog(self.folder, (self._stored or {}).get("global_step", 0))
         tensorboard = TensorBoardLogger(self.folder.path, name="tensorboard", version="", default_hp_metric=False)
         loggers = [self.metrics, *([] if given.logger is False else [tensorboard]), *_listed(given.logger, Logger)]
         callbacks = _listed(given.callbacks, Callback)
@@ -139,20 +139,19 @@ class RecipeCLI(LightningCLI, ABC):
 
     def fit(self, **kwargs: Any) -> None:
         self._run("fit")
-        self.results |= {name: float(value) for name, value in self.trainer.callback_metrics.items()}
         if self.trainer.is_global_zero:
             with self.folder.staged("export") as path:
                 self.model.export(path)
         if self.datamodule.has_split("test"):
-            self.results |= self.trainer.test(self.model, datamodule=self.datamodule, verbose=False)[0]
+            self.trainer.test(self.model, datamodule=self.datamodule, verbose=False)
         self._finish()
 
     def validate(self, **kwargs: Any) -> None:
-        self.results |= self._run("validate", verbose=False)[0]
+        self._run("validate", verbose=False)
         self._finish()
 
     def test(self, **kwargs: Any) -> None:
-        self.results |= self._run("test", verbose=False)[0]
+        self._run("test", verbose=False)
         self._finish()
 
     def predict(self, **kwargs: Any) -> None:
@@ -175,6 +174,11 @@ class RecipeCLI(LightningCLI, ABC):
         settings = self.settings.clone()
         for key in ("preset", "run_dir", "ckpt_path", "weights_only", "verbose", "return_predictions"):
             settings.pop(key, None)
+        for key, value in self.model.export_settings().items():  # such as layers that were left to their defaults
+            if key in settings.model:
+                settings.model[key] = value
+        config = self._parser(self.subcommand).dump(settings, skip_validation=True)
+        self.folder.require_same_run(config, self.datamodule.digests())
         source = self.model.source
         run = {
             "format_version": RUN_FORMAT,
@@ -184,20 +188,22 @@ class RecipeCLI(LightningCLI, ABC):
             "model": {"name": source.name, "base": source.base, "revision": source.revision},
             "data": self.datamodule.digests(),
         }
-        self.folder.write_text("config.yaml", self._parser(self.subcommand).dump(settings, skip_validation=True))
+        self.folder.write_text("config.yaml", config)
         self.folder.write_json("run.json", run)
         print(f"{self.describe()}\nRun folder: {self.folder.path}", file=sys.stderr)
 
     @rank_zero_only
     def _finish(self) -> None:
         findings = self.findings()
-        self.folder.write_json("results.json", self.results)
+        losses = {name: points for name in ("train/loss", "val/loss") if (points := self.metrics.series(name))}
+        latest = {name: points[-1][1] for name, points in losses.items()}
+        self.folder.write_json("results.json", latest | (findings.results if findings else {}))
         sections = [*(findings.sections if findings else ())]
         if findings:
             lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in findings.records)
             self.folder.write_text("predictions.jsonl", "".join(lines))
             Console().print(findings.summary)
-        if losses := {name: points for name in ("train/loss", "val/loss") if (points := self.metrics.series(name))}:
+        if "train/loss" in losses:
             sections.insert(len(sections) - 1, plot_series("Loss per token", losses))
         listings = {name: (self.folder.path / name).read_text("utf-8") for name in ("config.yaml", "run.json")}
         title = f"glassfit: {self.recipe} {self.subcommand}"

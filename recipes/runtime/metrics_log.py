@@ -16,17 +16,17 @@ SAVE_EVERY_SECONDS = 10
 
 
 class MetricsLog(Logger):
-    """One row per step. Steps that a resumed run repeats are overwritten."""
+    """One row per step. A run that carries on keeps the rows before `first_step`."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, first_step: int = 0) -> None:
         super().__init__()
         self.folder, self._saved = folder, time.monotonic()
         self.rows: dict[int, dict[str, float]] = {}
         if (folder.path / FILE).exists():
             with (folder.path / FILE).open(encoding="utf-8", newline="") as file:
                 for row in csv.DictReader(file):
-                    step = int(row.pop("step"))
-                    self.rows[step] = {name: float(cell) for name, cell in row.items() if cell}
+                    if (step := int(row.pop("step"))) < first_step:
+                        self.rows[step] = {name: float(cell) for name, cell in row.items() if cell}
 
     @property
     def name(self) -> str:

@@ -56,6 +56,7 @@ class Findings:
     summary: Table  # for the terminal
     sections: Sequence[Table | Plot] = ()  # for the report
     records: Sequence[dict[str, Any]] = field(default=())  # for predictions.jsonl
+    results: dict[str, float] = field(default_factory=dict)  # for results.json
 
 
 def plot_series(title: str, series: dict[str, list[tuple[int, float]]]) -> Plot:

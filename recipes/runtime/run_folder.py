@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from datamodules import InputError
 
 RUN_FORMAT = 1
@@ -47,6 +49,20 @@ class RunFolder:
             raise InputError(f"{folder} was made by a newer glassfit. Upgrade to open it.")
         return cls(folder)
 
+    def require_same_run(self, config: str, digests: dict[str, str]) -> None:
+        """Refuse to carry on with another model, optimiser, seed or data: the folder would describe neither run."""
+        if not (self.path / "config.yaml").exists():
+            return
+        old, new = (
+            _defining(yaml.safe_load(text)) for text in ((self.path / "config.yaml").read_text("utf-8"), config)
+        )
+        mend = "or start a new run from this one's export"
+        for flag, value in old.items():
+            if new.get(flag) != value:
+                raise InputError(f"This run has --{flag} {value}, not {new.get(flag)}. Keep it, {mend}.")
+        if sorted(json.loads((self.path / "run.json").read_bytes())["data"].values()) != sorted(digests.values()):
+            raise InputError(f"The data has changed since this run began. Restore it, {mend}.")
+
     def subfolder(self, name: str) -> "RunFolder":
         """The first of name-1, name-2, ... that is free."""
         return RunFolder(next(path for n in count(1) if not (path := self.path / f"{name}-{n}").exists()))
@@ -75,6 +91,14 @@ class RunFolder:
             _remove(old)
         finally:
             _remove(partial)
+
+
+def _defining(config: dict[str, Any]) -> dict[str, Any]:
+    flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
+    flags["trainer.accumulate_grad_batches"] = config["trainer"]["accumulate_grad_batches"]
+    flags["seed_everything"] = config["seed_everything"]
+    free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.path", "data.split_path"}
+    return {flag: value for flag, value in flags.items() if flag not in free}
 
 
 def _remove(path: Path) -> None:

@@ -22,8 +22,8 @@ from modules.costom import CoSToM
 def costom(
     path: str | None = None,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    read_layer: int = 2,
-    conversations: int = 3,
+    read_layer: int | None = None,
+    conversations: int = 2,
     seed: int = 0,
 ) -> dict[str, float]:
     """Train on NegotiationToM in float32: the same questions and optimiser steps, with glassfit and the plain way.
@@ -31,7 +31,7 @@ def costom(
     Args:
         path: NegotiationToM.zip. By default the one under GLASSFIT_TEST_DATA or ../shared/data, or else a download.
         model: The model.
-        read_layer: The encoder's last adapted block.
+        read_layer: The encoder's last adapted block. By default the recipe's.
         conversations: How many to draw at random. Each is one optimiser step.
         seed: Seeds the draw.
     """
@@ -46,7 +46,7 @@ def costom(
     ours.configure_model()
     with tempfile.TemporaryDirectory() as folder:
         ours.export(Path(folder))
-        plain = PlainBridge(model, folder, read_layer, ours.write_layer, data.packer.placeholder_id)
+        plain = PlainBridge(model, folder, ours.read_layer, ours.write_layer, data.packer.placeholder_id)
 
     # The reference batches a round's questions, which are nearly of one length, and so pads next to nothing.
     sides = {

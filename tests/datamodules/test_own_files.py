@@ -80,6 +80,11 @@ def test_unnamed_rows_that_continue_one_another_are_one_conversation(write_rows)
     assert first.conversation == third.conversation != second.conversation
 
 
+def test_an_unnamed_row_joins_the_named_one_that_continues_it(write_rows):
+    path = write_rows([{"dialogue": ROW["dialogue"][:1], "questions": ROW["questions"]}, ROW])
+    assert [scene.conversation for scene in read_jsonl(Files(), path)] == ["7", "7"]
+
+
 def test_the_split_keeps_conversations_whole_whatever_the_order_of_rows(chat, write_rows):
     def sides(rows, seed=0):
         scenes = ToMDataModule(chat, "jsonl", str(write_rows(rows)), seed=seed).scenes

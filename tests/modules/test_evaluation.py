@@ -37,6 +37,16 @@ def test_counting_words_finds_an_answer_that_words_give_away():
     assert guess_from_words(known, [("hill ahead", ("wet", "dry")), ("the lake", ())]) == ["dry", "wet"]
 
 
+def test_the_majority_at_a_turn_follows_the_dialogues_length():
+    def scene(turns, answer):
+        return Scene("1", ("Bob: So.",) * turns, (Question("Wants?", answer),), "here")
+
+    late = scene(4, "food")
+    answered = Answered(late, late.questions[0], "food")
+    score_answers([answered], [scene(2, "unknown"), scene(2, "unknown"), late])
+    assert answered.controls == {"majority": "unknown", "majority_at_turn": "food"}
+
+
 def test_results_match_a_case_worked_out_on_paper():
     desire = Question("Wants?", "food water firewood", kind="desire", agent="agent_1")
     belief = Question("Thinks?", "lake", ("lake", "hill"), "belief", "agent_2")

@@ -168,6 +168,19 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, steps):
     assert list(filter(None, broken)) == list(filter(None, whole))
 
 
+def test_a_run_that_crashed_carries_on_under_the_default_schedule(fitted, tmp_path, monkeypatch):
+    def crash(module, batch, index):
+        if index == 5:
+            raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("recipes.runtime.checkpoints.EVERY_N_STEPS", 2)
+        patch.setattr("modules.costom.CoSToM.on_train_batch_start", crash)
+        run("fit", tmp_path, "--config", fitted[0] / "config.yaml")
+    run("fit", tmp_path, "--ckpt_path=last")
+    assert_same_run(tmp_path, fitted[0])
+
+
 def test_predict_answers_from_flags_and_keeps_users_text_as_text(fitted, tmp_path, capsys):
     turn, question = "Ana: <script>alert(1)</script>", "Why [/b]: so?"
     run(
@@ -200,7 +213,7 @@ def test_predict_answers_every_row_of_a_file_without_answers(fitted, write_rows,
 @pytest.mark.parametrize("preset", find_presets("costom"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
     flags = ["--model.name", tiny(), "--model.qlora=false", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
-    recipe = run("fit", tmp_path, *flags, "--preset", preset)
+    recipe = run("fit", tmp_path, *flags, "--model.write_layer=0", "--preset", preset)
     assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("costom")[preset].read_text())["model"]["lr"]
     assert any(weight.any() for name, weight in adapter(tmp_path).items() if "lora_B" in name)
 

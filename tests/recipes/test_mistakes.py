@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from datamodules import InputError
 from recipes.costom import CoSToMRecipe
 from recipes.runtime.run_folder import RunFolder
 
@@ -91,6 +92,8 @@ def finished(tiny, tmp_path_factory):
         ("--run_dir {}", "carry on there with --ckpt_path last"),
         ("--run_dir {} --ckpt_path last --model.read_layer 2", "has read_layer 1, not 2"),
         ("--run_dir {} --ckpt_path last --model.lora_rank 3", "has lora_rank 16, not 3"),
+        ("--run_dir {} --ckpt_path last --model.optimizer adamw", "has --model.optimizer muon, not adamw"),
+        ("--run_dir {} --ckpt_path last --data.seed 1", "has --data.seed 0, not 1"),
         ("--ckpt_path {}/config.yaml", "damaged"),
         ("--model.name {}", "is a run folder"),
         ("--model.name {}/export --model.read_layer 2", "trained with read layer 1"),
@@ -107,6 +110,22 @@ def test_a_mistake_about_an_earlier_run_leaves_its_files_alone(refusal, finished
     before = contents()
     assert message in refusal(*flags.format(finished).split())
     assert contents() == before
+
+
+def test_a_run_does_not_carry_on_with_changed_data(refusal, tiny, write_rows):
+    rows = [ROW | {"conversation": n} for n in range(4)]
+    CoSToMRecipe(
+        ["fit", "--model.name", tiny("gpt2"), "--data.source=jsonl", f"--data.path={write_rows(rows)}", "--run_dir=a"]
+    )
+    write_rows(rows[:3])
+    assert "The data has changed" in refusal("--run_dir=a", "--ckpt_path=last")
+
+
+def test_a_run_that_diverges_is_neither_scored_nor_exported(tiny, tmp_path):
+    flags = ["--model.optimizer=sgd", "--model.lr=1e30", "--data.builtin_sizes=[4,0,2]", f"--run_dir={tmp_path}"]
+    with pytest.raises(InputError, match="not finite"):
+        CoSToMRecipe(["fit", "--model.name", tiny("gpt2"), *flags])
+    assert not {"results.json", "export"} & {path.name for path in tmp_path.iterdir()}
 
 
 def test_an_export_from_a_newer_release_is_refused(refusal, finished, tmp_path):

@@ -63,7 +63,7 @@ class _Row(_Own):
 def read_jsonl(files: Files, path: Path, *, need_answers: bool = True) -> list[Scene]:
     """A row without `conversation` joins that of a row which it continues, or which continues it."""
     rows = files.records(path, _Row)
-    names = {}
+    names: dict[tuple[str, ...], str] = {}
     unnamed = {tuple(row.dialogue) for _, row in rows if not row.conversation}
     for _, row in rows:
         if row.conversation:

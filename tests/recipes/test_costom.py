@@ -112,7 +112,7 @@ def test_a_bridge_learns_to_carry_what_the_controls_cannot_know(tiny, write_rows
         for n in range(90)
     ]
     flags = ["--data.source=jsonl", "--data.path", write_rows(rows), "--data.batch_size=8", "--trainer.max_epochs=12"]
-    run("fit", tmp_path / "run", *SMALL, "--model.name", tiny(), "--model.lr=0.01", *flags)
+    run("fit", tmp_path / "run", *SMALL, "--model.name", tiny(), "--model.lr=0.01", "--model.optimizer=adamw", *flags)
     found = results(tmp_path / "run")
     assert found["test/accuracy"] >= 0.9
     assert max(found[f"test/control/{name}"] for name in ("majority", "untrained", "swapped")) <= 0.6

@@ -16,9 +16,6 @@ class Accuracy:
     high: float
     n: int
 
-    def __str__(self) -> str:
-        return f"{self.value:.3f} ({self.low:.2f} to {self.high:.2f})"
-
 
 def measure_accuracy(correct: Sequence[bool], groups: Sequence[Hashable]) -> Accuracy:
     """Wilson's interval, widened because items of one group (a conversation) tend to be right or wrong together.

@@ -25,14 +25,22 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
     headings = [name.removeprefix("bag_of_").replace("majority_at_", "at ") for name in controls]
 
-    def figures(score: Score, intervals: bool) -> list[str]:
-        found = [score.controls.get(name) for name in controls]
-        rest = ["" if each is None else str(each) if intervals else f"{each.value:.3f}" for each in found]
-        return [str(score.accuracy.n), str(score.accuracy), *rest]
+    def cells(score: Score) -> list[str]:
+        found = [score.accuracy, *(score.controls.get(name) for name in controls)]
+        return [f"{each.value:.3f}\n({each.low:.2f} to {each.high:.2f})" if each else "" for each in found]
 
-    brief = [[name, *figures(score, False)] for name, score in main.items()]
+    brief = []
+    for name, score in main.items():
+        own, *others = cells(score)
+        brief.append([name, str(score.accuracy.n), own.replace("\n", " "), *(cell.split("\n")[0] for cell in others)])
     full = [
-        [name, *figures(score, True), "" if score.chance is None else f"{score.chance:.3f}", str(score.unfinished)]
+        [
+            name,
+            str(score.accuracy.n),
+            *cells(score),
+            f"{score.chance:.3f}" if score.chance else "",
+            str(score.unfinished),
+        ]
         for name, score in scores.items()
     ]
     note = " ".join(

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
-import rich.box
 import rich.table
 from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 from rich.text import Text
 
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "text.parse_math": False}
@@ -25,9 +25,7 @@ class Table:
     note: str = ""
 
     def __rich__(self) -> rich.table.Table:
-        table = rich.table.Table(
-            title=Text(self.title), title_justify="left", box=rich.box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
-        )
+        table = rich.table.Table(title=Text(self.title), title_justify="left", box=None, padding=(0, 1, 0, 0))
         for column in self.columns:
             table.add_column(column, overflow="fold")
         for row in self.rows:
@@ -64,7 +62,9 @@ def plot_series(title: str, series: dict[str, list[tuple[int, float]]]) -> Plot:
         for name, points in series.items():
             sparse = len(points) < 30
             axes.plot(*zip(*points, strict=True), label=name, marker="o" if sparse else "", linewidth=1)
-        axes.set(xlabel="step", ylim=(0, None))
+        axes.set(xlabel="step", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter())
         axes.legend()
 
     return Plot(title, draw)

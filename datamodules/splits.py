@@ -7,11 +7,12 @@ from typing import Literal, TypeVar
 
 from pydantic import AliasChoices, Field
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, require_at_least
 from datamodules.records import Files, Record
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+STAGE_SPLITS: dict[str, Split] = {"fit": "train", "validate": "val", "test": "test"}
 T = TypeVar("T")
 
 
@@ -34,6 +35,9 @@ def read_sides(files: Files, path: Path) -> dict[str, Split]:
 
 def draw_sides(groups: Iterable[str], val_fraction: float, test_fraction: float, seed: int) -> dict[str, Split]:
     """Deal the groups out at random, whatever their order. A fraction above zero gets at least one while any remain."""
+    require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
+    if val_fraction + test_fraction > 1:
+        raise InputError("--data.val_fraction and --data.test_fraction add up to more than 1.")
     order = sorted(set(groups))
     random.Random(seed).shuffle(order)
     val, test = (max(round(share * len(order)), share > 0) for share in (val_fraction, test_fraction))

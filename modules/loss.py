@@ -1,5 +1,6 @@
 """The loss contract: a module says what its loss on a batch is, as a sum and a count."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.batching import Share
+from modules.ranks import gather_in_order
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,11 @@ class Loss:
         return self.total / self.count
 
 
-def require_finite(values: Tensor, what: str) -> None:
-    if not values.isfinite().all():
-        raise InputError(f"{what} is not finite. Lower --model.lr, or use a wider --trainer.precision.")
+class NotFinite(InputError):
+    """Training has diverged. All ranks raise this together."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} is not finite. Lower --model.lr, or use a wider --trainer.precision.")
 
 
 class LossModule(LightningModule, ABC):
@@ -35,9 +39,15 @@ class LossModule(LightningModule, ABC):
         super().__init__()
         self._seed = torch.initial_seed()
         self._window_loss: Tensor | float = 0.0
+        self._evaluated: list[list[tuple[float, int, int]]] = []
 
     @abstractmethod
     def loss(self, batch: Any) -> Loss: ...
+
+    def on_train_start(self) -> None:
+        batches, accumulation = self.trainer.num_training_batches, self.trainer.accumulate_grad_batches
+        if batches % accumulation and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            raise InputError(f"--trainer.limit_train_batches must give a multiple of {accumulation}, not {batches}.")
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Dropout then depends only on the place in training, and a resumed run needs no saved random state.
@@ -50,15 +60,33 @@ class LossModule(LightningModule, ABC):
         self._window_loss = part.detach() + (self._window_loss if batch_idx % accumulation else 0.0)
         if (batch_idx + 1) % accumulation == 0:
             self.log("train/loss", self._window_loss, prog_bar=True, sync_dist=True, reduce_fx="sum", batch_size=1)
-        # The parts should add up, but Lightning averages over accumulation and DDP over ranks.
+        # The parts should add up, but Lightning averages over accumulation, and DDP and ZeRO over ranks.
         return part * accumulation * self.trainer.world_size
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (loss := self.trainer.callback_metrics.get("train/loss")) is not None:
-            require_finite(loss, f"The loss at step {self.global_step}")
+        self.require_finite_loss()
 
-    def log_validation_loss(self, batch: Any, filler: bool) -> None:
-        """Add a batch to `val/loss`: the sum of all totals over the sum of all counts."""
+    def require_finite_loss(self) -> None:
+        if (loss := self.trainer.callback_metrics.get("train/loss")) is not None and not loss.isfinite():
+            raise NotFinite(f"The loss at step {self.global_step}")
+
+    def evaluate_loss(self, batch: Any, size: int) -> None:
+        """Add a batch of `size` examples, or a filler of none, to what `log_evaluated_loss` reports."""
         loss = self.loss(batch)
-        require_finite(loss.total, "The validation loss")
-        self.log("val/loss", loss.mean, batch_size=0 if filler else loss.count, prog_bar=True, sync_dist=True)
+        self._evaluated.append([(loss.total.item(), loss.count, size)] if size else [])
+
+    def log_evaluated_loss(self, split: str) -> None:
+        """Log the sum of all totals over the sum of all counts. A sanity check of all batches gives `loss_start`."""
+        batches, self._evaluated = self._evaluated, []
+        if not batches:
+            return
+        total, count, size = map(sum, zip(*gather_in_order(batches), strict=True))
+        if not math.isfinite(total):
+            raise NotFinite(f"{split}/loss")
+        if not self.trainer.sanity_checking:
+            figures = {f"{split}/tokens": count, f"{split}/examples": size}
+            self.log_dict({name: float(value) for name, value in figures.items()}, sync_dist=True, reduce_fx="max")
+            self.log(f"{split}/loss", total / count, prog_bar=True, sync_dist=True, reduce_fx="max")
+        elif self.trainer.num_sanity_val_steps == math.inf:
+            for logger in self.loggers:
+                logger.log_metrics({f"{split}/loss_start": total / count}, step=0)

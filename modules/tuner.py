@@ -1,22 +1,27 @@
 """What every module that tunes a language model shares: loading, optimising, checkpoints and export."""
 
-from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
+from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
 from transformers import get_scheduler
 
 from datamodules.batching import ChatFormat
 from datamodules.errors import InputError, require_at_least
 from modules.backbone import Backbone, LoRA, ModelSource
+from modules.backbone.saving import save_network
 from modules.backbone.source import write_settings
-from modules.loss import LossModule, require_finite
+from modules.loss import LossModule, NotFinite
+from modules.ranks import on_any_rank
 
 CHECKPOINT_FORMAT = 1
+MERGE_FIRST = "Merge it with `export --merge true`, and name the result."
+Optimizer = Literal["adamw", "muon", "sgd"]
 _WEIGHT_TYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -26,14 +31,15 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 class Tuner(LossModule):
-    """A backbone with a LoRA adapter to train.
+    """A backbone to train.
 
     Args:
         name: A hub id, a local model folder, or an earlier run's export.
+        tuning: `qlora` holds the frozen weights in 4-bit NF4, and needs the qlora extra. By default an adapter export's
+            own, or else `lora`.
         lora_rank: The rank of a new adapter. An export keeps its own rank, alpha and dropout.
         lora_alpha: The adapter's update is scaled by alpha / rank.
         lora_dropout: Dropout on the adapter's input.
-        qlora: Hold the frozen weights in 4-bit NF4. Needs the qlora extra. By default only if an export did.
         gradient_checkpointing: Store one state per block and recompute the rest, for about half as much time again.
         optimizer: Muon learns most in a run of a few hundred steps. Its learning rate is on AdamW's scale.
         lr: The peak learning rate.
@@ -44,16 +50,18 @@ class Tuner(LossModule):
     """
 
     backbone: Backbone
+    recipe: ClassVar[str]
+    mergeable: ClassVar[bool] = True  # whether the adapter still does its job once merged into the model
 
     def __init__(
         self,
         name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        tuning: Literal["lora", "qlora", "full"] | None = None,
         lora_rank: int = 16,
         lora_alpha: float = 32,
         lora_dropout: float = 0.0,
-        qlora: bool | None = None,
         gradient_checkpointing: bool = False,
-        optimizer: Literal["adamw", "muon", "sgd"] = "muon",
+        optimizer: Optimizer = "muon",
         lr: float = 4e-3,
         weight_decay: float = 0.0,
         warmup: float = 0.05,
@@ -66,8 +74,13 @@ class Tuner(LossModule):
         if max(warmup, lora_dropout) > 1:
             raise InputError("--model.warmup and --model.lora_dropout are shares, from 0 to 1.")
         self.source = ModelSource(name, trust_remote_code)
-        self.qlora = self.source.settings.get("qlora", False) if qlora is None else qlora
+        self.tuning = tuning or (self.source.settings.get("tuning", "lora") if self.source.adapter else "lora")
+        if self.tuning == "full" and self.source.adapter:
+            raise InputError(f"{name} is an adapter, and full tuning needs a whole model. {MERGE_FIRST}")
+        if self.tuning == "full" and optimizer == "muon":
+            raise InputError("Muon takes only an adapter's matrices. For full tuning, pass --model.optimizer adamw.")
         self.save_hyperparameters(logger=False)
+        self.hparams.update(tuning=self.tuning, lr=lr)
         self.strict_loading = False  # checkpoints hold no frozen weights; on_load_checkpoint checks the rest
 
     @property
@@ -75,23 +88,38 @@ class Tuner(LossModule):
         return self.source.chat
 
     @property
-    @abstractmethod
-    def last_adapted_layer(self) -> int: ...
+    def last_adapted_layer(self) -> int:
+        return self.source.depth - 1
 
     def export_settings(self) -> dict[str, Any]:
         """What the export needs besides its weights."""
-        return {"qlora": self.qlora}
+        return {"recipe": self.recipe, "tuning": self.tuning}
+
+    def resolved_settings(self) -> dict[str, Any]:
+        """The values of arguments that may have been left open."""
+        return {key: value for key, value in self.export_settings().items() if key != "recipe"} | {
+            "lr": self.hparams["lr"]
+        }
 
     def configure_model(self) -> None:
         """Load the weights. Lightning calls this once the data has been read and checked."""
         if hasattr(self, "backbone"):
             return
-        settings = self.hparams
         # Frozen weights are held at the precision of the computation, so autocast has nothing to convert at each step.
-        dtype = _WEIGHT_TYPES.get(self._trainer.precision if self._trainer else "", torch.float32)
+        # Trained ones need float32, unless DeepSpeed keeps a master copy.
+        precision = self._trainer.precision if self._trainer else ""
+        mixed = "mixed" in precision and not isinstance(self.trainer.precision_plugin, DeepSpeedPrecision)
+        self.load_backbone(
+            torch.float32 if mixed and self.tuning == "full" else _WEIGHT_TYPES.get(precision, torch.float32)
+        )
+
+    def load_backbone(self, dtype: torch.dtype) -> None:
+        settings = self.hparams
+        with torch.random.fork_rng(devices=[]):  # so that an adapter starts the same however the model was loaded
+            base = self.source.load_base(dtype, quantised=self.tuning == "qlora")
         lora = LoRA(self.last_adapted_layer, settings["lora_rank"], settings["lora_alpha"], settings["lora_dropout"])
-        base = self.source.load_base(dtype, qlora=self.qlora)
-        self.backbone = Backbone(base, self.source.adapter or lora, settings["gradient_checkpointing"])
+        adapter = None if self.tuning == "full" else self.source.adapter or lora
+        self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, steps = self.hparams, self.trainer.estimated_stepping_batches
@@ -106,24 +134,37 @@ class Tuner(LossModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         # Counting the steps above builds the loader before a checkpoint is restored, and Lightning then never gives it
         # its saved place.
         self.trainer.fit_loop._load_combined_loader_states()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained_shapes()}
-        for weight in checkpoint["state_dict"].values():
-            require_finite(weight, "A trained weight")  # and so the last good checkpoint stays
-        checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, **self._identity()}
+        """Leave out frozen weights, and save nothing that has diverged, so that the last good checkpoint stays."""
+        self.require_finite_loss()
+        weights = checkpoint["state_dict"] = self._trained(checkpoint["state_dict"])
+        if on_any_rank(not all(weight.isfinite().all() for weight in weights.values()), self.device):
+            raise NotFinite(f"A weight at step {self.global_step}")
+        checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, "name": self.source.name, **self._identity()}
 
-    def check_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint of another model or adapter. This needs no weights."""
-        stored = checkpoint.get("glassfit")
-        if stored is None:
-            raise InputError("The checkpoint was not saved by glassfit.")
-        if stored["format_version"] > CHECKPOINT_FORMAT:
-            raise InputError("The checkpoint was saved by a newer glassfit. Upgrade to open it.")
-        for key, value in self._identity().items():
+    @classmethod
+    def settings_in(cls, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that make the checkpoint's module."""
+        stored = _own_part(checkpoint)
+        if stored["recipe"] != cls.recipe:
+            raise InputError(f"The checkpoint is another recipe's. Use `python -m recipes.{stored['recipe']}`.")
+        settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if key[0] != "_"}
+        return settings | {"name": stored["name"]}
+
+    def check_checkpoint(self, checkpoint: dict[str, Any], resuming: bool = False) -> None:
+        """Refuse a checkpoint of another model or adapter, or to resume, of another optimiser. It needs no weights."""
+        stored, own = _own_part(checkpoint), self._identity()
+        if resuming:
+            if "optimizer_states" not in checkpoint:
+                raise InputError("This checkpoint holds weights alone. Run `export` on it, and train that model.")
+            stored = checkpoint["hyper_parameters"] | stored
+            own |= {key: self.hparams[key] for key in ("optimizer", "lr", "weight_decay")}
+        for key, value in own.items():
             if stored.get(key) != value:
                 raise InputError(f"The checkpoint has {key} {stored.get(key)}, not {value}. Keep its --model flags.")
 
@@ -133,16 +174,36 @@ class Tuner(LossModule):
         if {name: weight.shape for name, weight in checkpoint["state_dict"].items()} != self._trained_shapes():
             raise InputError(f"The checkpoint's weights do not fit {self.source.name}. Has that model changed?")
 
-    def export(self, folder: Path) -> None:
-        """Write a PEFT adapter and its tokenizer, which plain `peft` loads and `--model.name` accepts."""
-        self.backbone.peft.save_pretrained(str(folder), save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card, with every field blank
+    def export(self, folder: Path, state: Mapping[str, Tensor] | None = None) -> None:
+        """Write an adapter or a whole model, with its tokenizer. Plain `peft` or `transformers` loads it.
+
+        Args:
+            folder: Where to.
+            state: Weights to write in place of the module's own: a checkpoint's, or those that a strategy gathered.
+        """
+        weights = self._trained(self.state_dict() if state is None else state)
+        save_network(
+            self.backbone.network, {name.removeprefix("backbone.network."): weights[name] for name in weights}, folder
+        )
         self.chat.tokenizer.save_pretrained(folder)
         write_settings(folder, self.export_settings())
 
     def _identity(self) -> dict[str, Any]:
         settings = {key: self.hparams[key] for key in ("lora_rank", "lora_alpha")}
-        return {"base": self.source.base, **settings, **self.export_settings()}
+        return {**self.export_settings(), "base": self.source.base, **settings}
+
+    def _trained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Under ZeRO, only the first rank has any."""
+        return {name: state[name] for name in self._trained_shapes() if name in state}
 
     def _trained_shapes(self) -> dict[str, torch.Size]:
-        return {name: weight.shape for name, weight in self.named_parameters() if weight.requires_grad}
+        trained = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
+        return {name: getattr(weight, "ds_shape", weight.shape) for name, weight in trained}
+
+
+def _own_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if "glassfit" not in checkpoint:
+        raise InputError("The checkpoint was not saved by glassfit.")
+    if checkpoint["glassfit"]["format_version"] > CHECKPOINT_FORMAT:
+        raise InputError("The checkpoint was saved by a newer glassfit. Upgrade to open it.")
+    return dict(checkpoint["glassfit"])

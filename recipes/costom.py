@@ -14,7 +14,6 @@ from recipes.runtime.answer_report import report_answers, report_scorecard
 class CoSToMRecipe(RecipeCLI):
     """Teach an encoder, through a frozen decoder, to lay out what speakers believe, want and intend."""
 
-    recipe = "costom"
     module_type = CoSToM
     data_type = ToMDataModule
 

@@ -1,13 +1,36 @@
-"""A message and its reply, in the tokens that a model expects."""
+"""Text in the tokens that a model expects."""
 
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from datamodules.errors import InputError
 
+TYPED = "\ud800"  # stands before a control token's name that a user typed; no valid text holds a lone surrogate
 _MESSAGE, _REPLY = "\ue000message\ue000", "\ue000reply\ue000"
+_PLAIN_TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'assistant' %}Answer: {{ m.content }}{{ eos_token }}{% else %}{{ m.content }}\n{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}Answer:{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Each id, with the characters of the text at which it starts and ends."""
+
+    ids: list[int]
+    starts: list[int]
+    ends: list[int]
+
+    def within(self, characters: int) -> int:
+        """How many tokens lie wholly within the first `characters`."""
+        return bisect_right(self.ends, characters)
 
 
 @dataclass(frozen=True)
@@ -28,7 +51,10 @@ class Exchange:
 
 
 class ChatFormat:
-    """Wraps text in the model's chat template, or as "<message>\\nAnswer: <reply><eos>" if it has none.
+    """Wraps text in the model's chat template. A tokenizer without one is given "<message>\\nAnswer: <reply><eos>".
+
+    Texts are tokenised whole, so their ids are the template's own, with one exception: the name of a control token in
+    text that went through `escape` is spelled out.
 
     Args:
         tokenizer: The model's tokenizer.
@@ -40,75 +66,82 @@ class ChatFormat:
         self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, takes_trees: bool = False
     ) -> None:
         self.tokenizer, self.max_length, self.takes_trees = tokenizer, max_length, takes_trees
+        if tokenizer.eos_token is None:
+            raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end token. Set its eos_token.")
+        if not tokenizer.chat_template:
+            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN_TEMPLATE
         added = tokenizer.added_tokens_decoder
         self._controls = {*tokenizer.all_special_ids, *(index for index in added if added[index].special)}
-        if tokenizer.chat_template:
-            turns = [{"role": "user", "content": _MESSAGE}, {"role": "assistant", "content": _REPLY}]
-            text = str(tokenizer.apply_chat_template(turns, tokenize=False))
-        else:
-            text = f"{_MESSAGE}\nAnswer: {_REPLY}"
+        names = sorted(tokenizer.convert_ids_to_tokens(list(self._controls)), key=len, reverse=True)
+        self.control_names = re.compile("|".join(map(re.escape, names)))
+
+        text = self.render([{"role": "user", "content": _MESSAGE}, {"role": "assistant", "content": _REPLY}])
         self._opening, _, rest = text.partition(_MESSAGE)
-        self._handover, found, self._closing = rest.partition(_REPLY)
+        self._handover, found, closing = rest.partition(_REPLY)
         if not found:
             raise InputError(f"The chat template of {tokenizer.name_or_path} drops the user's or the assistant's text.")
-        if not self._controls.intersection(tokenizer.encode(self._closing, add_special_tokens=False)):
-            if tokenizer.eos_token is None:
-                raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end token. Set its eos_token.")
-            self._closing = tokenizer.eos_token
-        end_of_turn = self.encode([("", "?", "?")])[0].ids[-1]
-        self.stop_ids = frozenset({end_of_turn, tokenizer.eos_token_id} - {None})
+        end = self.control_names.search(closing)
+        self.ends_replies = bool(end)  # if not, the end token does
+        self._closing = closing[: end.end()] if end else str(tokenizer.eos_token)
+        self.stop_ids = frozenset({self.encode([("", "?", "?")])[0].ids[-1], tokenizer.eos_token_id})
+
+    def escape(self, text: str) -> str:
+        return self.control_names.sub(lambda name: TYPED + name[0], text)
+
+    def render(self, messages: Sequence[dict[str, Any]], **options: Any) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the model's chat template refuses these messages: {error}") from error
+
+    def tokenize(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[Tokens]:
+        if not texts:
+            return []
+        bare = [text.replace(TYPED, "") for text in texts]
+        found = self.tokenizer(bare, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
+        return [
+            self._spell_typed(*each) for each in zip(texts, found["input_ids"], found["offset_mapping"], strict=True)
+        ]
 
     def encode(self, exchanges: Sequence[tuple[str, str, str]]) -> list[Exchange]:
-        """Tokenise (context, request, reply) triples. The user's message is the context followed by the request.
-
-        Each exchange is tokenised whole, so its ids are the template's own, with one exception: the name of a control
-        token inside the three texts is spelled out as plain text.
-        """
-        if not exchanges:
-            return []
-        texts = [
-            f"{self._opening}{context}{request}{self._handover}{reply}{self._closing}"
+        """Tokenise (context, request, reply) triples. The user's message is the context followed by the request."""
+        framed = [
+            (self._opening + self.escape(context), self.escape(request) + self._handover, self.escape(reply))
             for context, request, reply in exchanges
         ]
-        encoded = self.tokenizer(
-            texts, add_special_tokens=not self.tokenizer.chat_template, return_offsets_mapping=True, verbose=False
-        )
-        tokens = zip(texts, encoded["input_ids"], encoded["offset_mapping"], exchanges, strict=True)
-        return [self._locate(text, ids, offsets, *parts) for text, ids, offsets, parts in tokens]
+        encoded = []
+        for (through_context, rest, _), tokens in zip(
+            framed, self.tokenize(["".join(parts) + self._closing for parts in framed]), strict=True
+        ):
+            start = tokens.within(len(self._opening))
+            context = slice(start, max(start, bisect_left(tokens.starts, len(through_context))))
+            encoded.append(Exchange(tuple(tokens.ids), context, tokens.within(len(through_context) + len(rest))))
+        return encoded
 
     def spell(self, text: str) -> list[int]:
         """Tokenise bare text, with no template and no control tokens."""
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)).strip()
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _locate(
-        self, text: str, tokens: list[int], offsets: list[tuple[int, int]], context: str, request: str, reply: str
-    ) -> Exchange:
-        context_start = len(self._opening)
-        context_end = context_start + len(context)
-        message_end = context_end + len(request)
-        reply_start = message_end + len(self._handover)
-        reply_end = reply_start + len(reply)
+    def read_reply(self, ids: Sequence[int]) -> tuple[str, bool]:
+        """A generated reply's text, and whether it ended before its limit."""
+        finished = ids[-1] in self.stop_ids
+        return self.decode(ids[: len(ids) - finished]).strip(), finished
 
-        ids: list[int] = []
-        before_context = through_context = before_reply = 0
-        for token, (start, end) in zip(tokens, offsets, strict=True):
-            control = token in self._controls
-            typed = (end > context_start and start < message_end) or (end > reply_start and start < reply_end)
-            # A control token may swallow the space beside it, so it is the user's only if its name lies in their text.
-            if control and typed and text[start:end].strip() in f"{context}{request}\n{reply}":
-                ids += self.spell(text[start:end])
-                control = False
-            else:
-                ids.append(token)
-            if end <= context_start:
-                before_context = len(ids)
-            if start < context_end:
-                through_context = len(ids)
-            if end <= reply_start:
-                before_reply = len(ids)
-            elif control:
-                break
-        return Exchange(tuple(ids), slice(before_context, max(before_context, through_context)), before_reply)
+    def _spell_typed(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
+        """`offsets` are into `text` without its marks; the result's are into `text`."""
+        marks = [mark.start() - n for n, mark in enumerate(re.finditer(TYPED, text))]
+        tokens, last = Tokens([], [], []), 0
+        for token, (start, end) in zip(ids, offsets, strict=True):
+            if marks:
+                start, end = start + bisect_left(marks, start), end + bisect_left(marks, end)
+            typed = marks and token in self._controls and TYPED in text[start:end]
+            last = max(last, end)  # a token that the tokenizer appends has no characters of its own
+            for each in self.spell(text[start:end].replace(TYPED, "")) if typed else [token]:
+                tokens.ids.append(each)
+                tokens.starts.append(start)
+                tokens.ends.append(last)
+        return tokens

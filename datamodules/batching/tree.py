@@ -25,6 +25,7 @@ class Rows:
     position_ids: Tensor  # [rows, width]: depth in the tree
     subtree_ends: Tensor  # [rows, width]: one past the column of the last descendant; 0 for padding
     layout: Layout
+    padded_left: bool = False
 
     def visibility(self) -> Tensor:
         """[rows, query, key]: whether the key is the query or its ancestor. Padding sees only itself."""
@@ -50,10 +51,12 @@ class Packer:
     Args:
         layout: "tree" shares prefixes; "flat" gives each sequence a row.
         max_row_tokens: Where a tree continues in a new row. A longer sequence gets a row of its own length.
+        least_saving: Go flat unless a tree has this share fewer slots. Flat rows need no mask, and so attend faster.
     """
 
     layout: Layout = "tree"
     max_row_tokens: int = 4096
+    least_saving: float | None = None
 
     def pack(self, sequences: Sequence[Sequence[int]], *, to_continue: bool = False) -> tuple[Rows, list[np.ndarray]]:
         """Return the rows, and for each sequence the slots of its tokens.
@@ -64,13 +67,13 @@ class Packer:
         ordered = [tuple(sequences[n]) for n in order]
         # In sorted order, the longest prefix shared with any earlier sequence is the one shared with the previous.
         shared = [0, *(_shared_length(*pair) for pair in pairwise(ordered))]
-        spans = self._break_into_rows([len(sequence) for sequence in ordered], shared)
-        width = max(size for _, size in spans)
+        layout, spans = self._lay_out([len(sequence) for sequence in ordered], shared)
+        width, padded_left = max(size for _, size in spans), to_continue and layout == "flat"
 
         input_ids, position_ids, subtree_ends = np.zeros((3, len(spans), width), dtype=np.int64)
         slots: dict[int, np.ndarray] = {}
         for row, (members, size) in enumerate(spans):
-            free = width - size if to_continue and self.layout == "flat" else 0
+            free = width - size if padded_left else 0
             path = np.arange(0)
             for n in members:
                 kept = path[: shared[n]]
@@ -80,13 +83,22 @@ class Packer:
                 position_ids[row, new] = np.arange(len(kept), len(path))
                 subtree_ends[row, path] = free
                 slots[order[n]] = row * width + path
-        rows = Rows(torch.tensor(input_ids), torch.tensor(position_ids), torch.tensor(subtree_ends), self.layout)
+        rows = Rows(
+            torch.tensor(input_ids), torch.tensor(position_ids), torch.tensor(subtree_ends), layout, padded_left
+        )
         return rows, [slots[n] for n in range(len(sequences))]
 
+    def _lay_out(self, lengths: list[int], shared: list[int]) -> tuple[Layout, list[tuple[list[int], int]]]:
+        """Each row's sequences and size."""
+        if self.layout == "tree":
+            spans = self._break_into_rows(lengths, shared)
+            saving = 1 - len(spans) * max(size for _, size in spans) / (len(lengths) * max(lengths))
+            if self.least_saving is None or saving >= self.least_saving:
+                return "tree", spans
+        return "flat", [([n], length) for n, length in enumerate(lengths)]
+
     def _break_into_rows(self, lengths: list[int], shared: list[int]) -> list[tuple[list[int], int]]:
-        """Each row's sequences and size: the fewest rows that the limit allows, as even as they can be."""
-        if self.layout == "flat":
-            return [([n], length) for n, length in enumerate(lengths)]
+        """The fewest rows that the limit allows, as even as they can be."""
 
         def fill(width: int) -> list[tuple[list[int], int]]:
             members: list[list[int]] = []
@@ -110,13 +122,15 @@ def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def find_targets(sequences: Sequence[Sequence[int]], starts: Sequence[int], slots: Sequence[np.ndarray]) -> Targets:
-    """Aim at `sequence[start:]` of each. Nothing is predicted from a last token, so it need not have been packed."""
-    sources = [path[start - 1 : len(ids) - 1] for ids, start, path in zip(sequences, starts, slots, strict=True)]
+def find_targets(
+    sequences: Sequence[Sequence[int]], places: Sequence[np.ndarray], slots: Sequence[np.ndarray]
+) -> Targets:
+    """Aim at the tokens at `places` in each. A last token predicts nothing, so it need not have been packed."""
+    sources = [path[own - 1] for own, path in zip(places, slots, strict=True)]
     distinct, index = np.unique(np.concatenate(sources), return_inverse=True)
     return Targets(
         slots=torch.tensor(distinct),
         index=torch.tensor(index),
-        tokens=torch.tensor([token for ids, start in zip(sequences, starts, strict=True) for token in ids[start:]]),
-        owners=torch.repeat_interleave(torch.tensor([len(source) for source in sources])),
+        tokens=torch.tensor([ids[n] for ids, own in zip(sequences, places, strict=True) for n in own]),
+        owners=torch.repeat_interleave(torch.tensor([len(own) for own in places])),
     )

@@ -24,6 +24,9 @@ class Query:
         self.room = room  # how many tokens a generated answer may have
 
 
+Conversation = list[Query]
+
+
 @dataclass
 class BridgeRows:
     """The states at the encoder's `sources` replace those at the decoder's `placeholders`, pair by pair."""
@@ -96,17 +99,32 @@ class BridgePacker:
 
     def replies(self, exchanges: Sequence[Exchange]) -> ReplyBatch:
         rows, slots = self._pack(exchanges, [each.ids[:-1] for each in exchanges], to_continue=False)
-        starts = [each.reply_start for each in exchanges]
-        return ReplyBatch(rows, find_targets([each.ids for each in exchanges], starts, slots))
+        places = [np.arange(each.reply_start, len(each.ids)) for each in exchanges]
+        return ReplyBatch(rows, find_targets([each.ids for each in exchanges], places, slots))
 
     def prompts(self, exchanges: Sequence[Exchange]) -> PromptBatch:
         rows, slots = self._pack(exchanges, [each.prompt for each in exchanges], to_continue=True)
         return PromptBatch(rows, torch.tensor([path[-1] for path in slots]))
 
-    def quiz(self, queries: list[Query]) -> Quiz:
-        options = [option for query in queries for option in query.options]
-        prompts = [query.exchange for query in queries if not query.options]
+    def lesson(self, conversations: list[Conversation]) -> ReplyBatch:
+        return self.replies([query.exchange for own in conversations for query in own])
+
+    def quiz(self, conversations: list[Conversation], *, both: bool = False) -> Quiz:
+        """With `both`, a part that no query needs holds a stand-in, so that all ranks run the same passes."""
+        queries = [query for own in conversations for query in own]
+        stand_in = [queries[0].exchange] if both else []
+        options = [option for query in queries for option in query.options] or stand_in
+        prompts = [query.exchange for query in queries if not query.options] or stand_in
         return Quiz(queries, self.replies(options) if options else None, self.prompts(prompts) if prompts else None)
+
+    def exam(self, pairs: list[tuple[Conversation, Conversation]], *, loss: bool, quiz: bool, both: bool) -> Exam:
+        """Each conversation comes with its questions on another's dialogue, or with none."""
+        own, swapped = map(list, zip(*pairs, strict=True))
+        return Exam(
+            answers=self.lesson(own) if loss else None,
+            quiz=self.quiz(own, both=both) if quiz else None,
+            swapped=self.quiz(swapped, both=both) if quiz and any(swapped) else None,
+        )
 
     def _pack(
         self, exchanges: Sequence[Exchange], sequences: list[tuple[int, ...]], to_continue: bool

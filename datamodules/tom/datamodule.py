@@ -1,20 +1,17 @@
 """The data module for CoSToM: a source's scenes, split by conversation and packed for the bridge."""
 
 import random
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from lightning import LightningDataModule
-
-from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
+from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
 from datamodules.records import Files
-from datamodules.splits import SPLITS, Split, divide, draw_sides, read_sides
-from datamodules.tom.batches import BridgePacker, Exam, Query, encode_scenes
+from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides, read_sides
+from datamodules.tom.batches import BridgePacker, Conversation, encode_scenes
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.casino import read_casino
 from datamodules.tom.jsonl import read_jsonl
@@ -23,10 +20,8 @@ from datamodules.tom.persuasive_tom import read_persuasive_tom
 from datamodules.tom.scene import Scene, by_conversation, swap_names
 from datamodules.tom.swapping import swap_dialogues
 
-Conversation = list[Query]
 
-
-class ToMDataModule(LightningDataModule):
+class ToMDataModule(WindowDataModule):
     """Dialogues and questions. An example is a whole conversation, so that one pass serves all its questions.
 
     Args:
@@ -39,6 +34,7 @@ class ToMDataModule(LightningDataModule):
         seed: Seeds the split, the built-in dialogues and the swapped control.
         builtin_sizes: How many training, validation and test dialogues to generate.
         batch_size: Conversations per device and step.
+        num_workers: Processes per device that pack batches ahead.
         max_rounds: Train on the questions of at most this many of a conversation's rounds, drawn anew each epoch.
         swap_names: Also train on each conversation with Alice and Bob exchanged, which doubles an epoch.
         layout: `tree` computes shared prefixes once. `flat` gives the same numbers, with one question a row.
@@ -59,6 +55,7 @@ class ToMDataModule(LightningDataModule):
         seed: int = 0,
         builtin_sizes: tuple[int, int, int] = (192, 32, 80),
         batch_size: int = 1,
+        num_workers: int = 0,
         max_rounds: int | None = None,
         swap_names: bool = False,
         layout: Layout = "tree",
@@ -67,13 +64,10 @@ class ToMDataModule(LightningDataModule):
         max_new_tokens: int = 32,
         max_archive_mb: float = 256,
     ) -> None:
-        super().__init__()
-        require_at_least(1, "data", batch_size=batch_size, max_rounds=max_rounds, max_new_tokens=max_new_tokens)
+        super().__init__(batch_size, num_workers)
+        require_at_least(1, "data", max_rounds=max_rounds, max_new_tokens=max_new_tokens)
         require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens)
-        require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
         require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
-        if val_fraction + test_fraction > 1:
-            raise InputError("--data.val_fraction and --data.test_fraction add up to more than 1.")
         if source == "builtin" and (path or split_path):
             raise InputError("The built-in dialogues read no file. Say what yours is, as in --data.source jsonl.")
         if source in {"jsonl", "persuasive_tom"} and not path:
@@ -81,12 +75,11 @@ class ToMDataModule(LightningDataModule):
         self.chat, self.source = chat, source
         self.path, self.split_path = (Path(each).expanduser() if each else None for each in (path, split_path))
         self.fractions, self.seed, self.builtin_sizes = (val_fraction, test_fraction), seed, builtin_sizes
-        self.batch_size, self.max_rounds, self.swap_names = batch_size, max_rounds, swap_names
+        self.max_rounds, self.swap_names = max_rounds, swap_names
         self.max_length, self.max_new_tokens, self.max_archive_mb = max_length, max_new_tokens, max_archive_mb
         self.packer = BridgePacker(Packer(layout if chat.takes_trees else "flat", max_row_tokens), chat.spell("?")[-1])
         self.files = Files()
         self.to_predict: list[Scene] | None = None  # by default, all of a user's own file, or else the test split
-        self._shuffle_seed = torch.initial_seed()
         self._encoded: dict[str, Any] = {}
 
     @cached_property
@@ -104,7 +97,6 @@ class ToMDataModule(LightningDataModule):
         return bool(self.scenes[split])
 
     def digests(self) -> dict[str, str]:
-        """The SHA-256 of each file read, or of each generated split."""
         if self.source == "builtin" and not self.to_predict:
             return {f"builtin/{split}": sha256(repr(self.scenes[split]).encode()).hexdigest() for split in SPLITS}
         return self.files.digests
@@ -114,7 +106,7 @@ class ToMDataModule(LightningDataModule):
         if stage == "predict":
             self._encoded["predict"] = [self._encode(each) for each in by_conversation(self._scenes_to_predict())]
             return
-        needed: Split = "train" if stage == "fit" else "val" if stage == "validate" else "test"
+        needed = STAGE_SPLITS[stage]
         if not self.scenes[needed]:
             sizes = ", ".join(f"{len(by_conversation(self.scenes[split]))} {split}" for split in SPLITS)
             raise InputError(
@@ -126,16 +118,7 @@ class ToMDataModule(LightningDataModule):
                 self._encoded[split] = self._training_examples() if split == "train" else self._exam_examples(split)
 
     def train_dataloader(self) -> WindowLoader:
-        trainer = self.trainer
-        return self._loader(
-            self._encoded["train"],
-            lambda batch: self.packer.replies([query.exchange for own in batch for query in own]),
-            count=_answer_tokens,
-            accumulation=trainer.accumulate_grad_batches if trainer else 1,
-            seed=self._shuffle_seed,
-            epoch=lambda: trainer.current_epoch if trainer else 0,
-            draw=self._draw_rounds,
-        )
+        return self.training_loader(self._encoded["train"], self.packer.lesson, _answer_tokens, draw=self._draw_rounds)
 
     def val_dataloader(self) -> WindowLoader:
         """While fitting, validation takes only the loss; on its own, it is scored like a test."""
@@ -146,9 +129,8 @@ class ToMDataModule(LightningDataModule):
         return self._exams("test", loss=False, quiz=True)
 
     def predict_dataloader(self) -> WindowLoader:
-        return self._loader(
-            self._encoded["predict"], lambda batch: self.packer.quiz([query for own in batch for query in own]), len
-        )
+        conversations = self._encoded["predict"]
+        return self.loader(conversations, partial(self.packer.quiz, both=self._ranks_could_differ(conversations)), len)
 
     def _read(self) -> tuple[list[Scene], dict[str, Split] | None]:
         if self.source == "negotiation_tom":
@@ -187,19 +169,15 @@ class ToMDataModule(LightningDataModule):
         return [query for query in conversation if len(query.scene.turns) in drawn]
 
     def _exams(self, split: Split, *, loss: bool, quiz: bool) -> WindowLoader:
-        def collate(batch: list[tuple[Conversation, Conversation]]) -> Exam:
-            own, swapped = ([query for each in side for query in each] for side in zip(*batch, strict=True))
-            return Exam(
-                answers=self.packer.replies([query.exchange for query in own]) if loss else None,
-                quiz=self.packer.quiz(own) if quiz else None,
-                swapped=self.packer.quiz(swapped) if quiz and swapped else None,
-            )
+        pairs = self._encoded[split]
+        collate = partial(
+            self.packer.exam, loss=loss, quiz=quiz, both=self._ranks_could_differ(own for own, _ in pairs)
+        )
+        return self.loader(pairs, collate, lambda pair: _answer_tokens(pair[0]))
 
-        return self._loader(self._encoded[split], collate, lambda pair: _answer_tokens(pair[0]))
-
-    def _loader(self, examples: list, collate: Callable, count: Callable, **options: Any) -> WindowLoader:
-        rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return WindowLoader(examples, collate, count, self.batch_size, rank=rank, world_size=world_size, **options)
+    def _ranks_could_differ(self, conversations: Iterable[Conversation]) -> bool:
+        """Whether one might only choose while another only generates. Under ZeRO-3 they would then wait for ever."""
+        return self.world_size > 1 and len({bool(query.options) for own in conversations for query in own}) > 1
 
 
 def _answer_tokens(conversation: Conversation) -> int:

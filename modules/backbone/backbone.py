@@ -1,10 +1,9 @@
-"""One copy of a causal LM's weights, with a LoRA adapter that can be switched off."""
+"""One copy of a causal LM's weights, trained whole or through a LoRA adapter that can be switched off."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,8 +15,13 @@ from transformers import Cache, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from datamodules.batching import Rows, Targets
-from modules.backbone.masks import tree_mask
+from modules.backbone.forwards import replaced_forwards
+from modules.backbone.head import chunked_log_probs, pick_log_probs
+from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.taps import Taps
+
+# These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
+_PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}
 
 
 @dataclass(frozen=True)
@@ -34,21 +38,24 @@ class Backbone(nn.Module):
     """Runs packed rows through a Hugging Face causal LM.
 
     Args:
-        model: The base model. Its weights are frozen.
-        adapter: A new adapter's shape, or the folder of a saved one.
+        model: The base model.
+        adapter: A new adapter's shape, or the folder of a saved one. Either freezes the model; with None, all trains.
         gradient_checkpointing: Recompute each block in the backward pass, in place of storing its activations.
     """
 
-    peft: PeftModel
+    network: PeftModel | PreTrainedModel
 
-    def __init__(self, model: PreTrainedModel, adapter: LoRA | str, gradient_checkpointing: bool = False) -> None:
+    def __init__(
+        self, model: PreTrainedModel, adapter: LoRA | str | None, gradient_checkpointing: bool = False
+    ) -> None:
         super().__init__()
         self.taps = Taps(model)
         self.gradient_checkpointing = gradient_checkpointing
         if isinstance(adapter, LoRA):
-            self.peft = get_peft_model(model, _lora_config(model, self.taps.blocks[: adapter.last_layer + 1], adapter))
+            blocks = self.taps.blocks[: adapter.last_layer + 1]
+            self.network = get_peft_model(model, _lora_config(model, blocks, adapter))
         else:
-            self.peft = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+            self.network = PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
         self._adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
         self._adapter_on = True
         accepted = inspect.signature(model.forward).parameters
@@ -57,7 +64,13 @@ class Backbone(nn.Module):
 
     @property
     def model(self) -> PreTrainedModel:
-        return cast(PreTrainedModel, self.peft.get_base_model())
+        network = self.network
+        return cast(PreTrainedModel, network.get_base_model()) if isinstance(network, PeftModel) else network
+
+    @property
+    def sharded(self) -> bool:
+        """Whether ZeRO-3 holds the weights, in which case all ranks must run the same passes."""
+        return hasattr(next(self.parameters()), "ds_id")
 
     @contextmanager
     def adapter(self, on: bool) -> Iterator[None]:
@@ -82,9 +95,13 @@ class Backbone(nn.Module):
 
     def log_probs(self, rows: Rows, targets: Targets) -> Tensor:
         """[tokens]: each target's log-probability, in at least single precision."""
-        logits = self.logits(rows, targets.slots)
-        precision = torch.promote_types(logits.dtype, torch.float32)
-        return logits.log_softmax(-1, dtype=precision)[targets.index, targets.tokens]
+        model = self.model
+        if model.config.model_type not in _PLAIN_HEADS:
+            return pick_log_probs(self.logits(rows, targets.slots), targets.index, targets.tokens)
+        with self._checkpointed():
+            hidden = model.base_model(**self.inputs(rows), use_cache=False).last_hidden_state
+        soft_cap = getattr(model.config, "final_logit_softcapping", None)
+        return chunked_log_probs(model.get_output_embeddings(), hidden.flatten(0, 1)[targets.slots], targets, soft_cap)
 
     def extend(self, inputs: dict[str, Any], slots: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         """Run tokens that follow those in `cache`. Returns [slots, vocabulary] logits, and the longer cache."""
@@ -95,6 +112,8 @@ class Backbone(nn.Module):
     def inputs(self, rows: Rows) -> dict[str, Any]:
         """The model's keyword arguments for these rows."""
         positions = rows.position_ids
+        if rows.layout == "flat" and not rows.padded_left:
+            return {"input_ids": rows.input_ids}  # no token sees what follows it, so trailing padding needs no mask
         if rows.layout == "flat":
             mask: Any = (rows.subtree_ends > 0).long()
         else:
@@ -114,8 +133,7 @@ class Backbone(nn.Module):
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[None, slots]):
             yield
 
-    @contextmanager
-    def _checkpointed(self) -> Iterator[None]:
+    def _checkpointed(self) -> AbstractContextManager[None]:
         """Checkpoint each block's `forward`.
 
         Recomputation happens in the backward pass, when the caller's contexts have ended. So it gets the adapter's
@@ -128,13 +146,12 @@ class Backbone(nn.Module):
             with self.adapter(adapter_on):
                 return forward(*args, **kwargs)
 
-        for block in blocks:
-            block.forward = partial(checkpoint, partial(run, block.forward), use_reentrant=False)
-        try:
-            yield
-        finally:
-            for block in blocks:
-                del block.forward
+        def checkpointed(*args: Any, **kwargs: Any) -> Any:
+            # Stopping early leaves a module by an exception, and the check fails on weights that ZeRO-3 has released.
+            options: Any = {"early_stop": False, "determinism_check": "none"} if self.sharded else {}
+            return checkpoint(run, *args, use_reentrant=False, **options, **kwargs)
+
+        return replaced_forwards(blocks, checkpointed)
 
 
 def _lora_config(model: nn.Module, blocks: nn.Module, lora: LoRA) -> LoraConfig:

@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from datamodules.batching import Rows
 from modules.backbone.backbone import Backbone
 from modules.backbone.masks import tree_mask
+from modules.ranks import on_any_rank
 
 
 @torch.no_grad()
@@ -43,14 +44,19 @@ def generate_greedy(
     position, key_positions = rows.position_ids.flatten()[tips], rows.position_ids
     sees = rows.visibility().flatten(0, 1)[tips]  # [open replies, keys]
     replies: list[list[int]] = [[] for _ in limits]
+    open_replies = set(range(len(limits)))
     while True:
-        token, going = logits.argmax(-1), []
+        token = logits.argmax(-1)
         for n, new in zip(prompt.tolist(), token.tolist(), strict=True):
-            replies[n].append(new)
-            going.append(new not in stop_ids and len(replies[n]) < limits[n])
-        if not any(going):
+            if n in open_replies:
+                replies[n].append(new)
+                if new in stop_ids or len(replies[n]) == limits[n]:
+                    open_replies.remove(n)
+        if not (on_any_rank(bool(open_replies), token.device) if backbone.sharded else open_replies):
             return replies
-        prompt, row, position, sees, token = (each[going] for each in (prompt, row, position + 1, sees, token))
+        if open_replies:  # otherwise this rank treads water, since the others need its shards of the weights
+            going = [n in open_replies for n in prompt.tolist()]
+            prompt, row, position, sees, token = (each[going] for each in (prompt, row, position + 1, sees, token))
 
         # Each open reply takes a new column in its row, where it sees its own past and itself.
         column = one_hot(row, height).cumsum(0).gather(1, row[:, None])[:, 0] - 1

@@ -52,11 +52,11 @@ class ModelSource:
         self.depth: int = text_config.num_hidden_layers
         self.revision: str | None = getattr(self.config, "_commit_hash", None)
 
-    def load_base(self, dtype: torch.dtype, *, qlora: bool = False) -> PreTrainedModel:
+    def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
-        if qlora:
+        if quantised:
             if not find_spec("bitsandbytes"):
-                raise InputError('QLoRA needs bitsandbytes: pip install ".[qlora]", or pass --model.qlora false.')
+                raise InputError('QLoRA needs bitsandbytes: pip install ".[qlora]", or pass --model.tuning lora.')
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )

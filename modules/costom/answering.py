@@ -2,11 +2,11 @@
 
 import torch
 
+from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.tom.batches import Query, Quiz
 from modules.costom.bridge import Bridge
 from modules.costom.scoring import Answered
-from modules.loss import require_finite
 
 CUT_MARK = " [unfinished]"
 
@@ -19,15 +19,16 @@ def answer_quiz(bridge: Bridge, quiz: Quiz, chat: ChatFormat) -> list[Answered]:
         closed = [query for query in quiz.queries if query.options]
         sizes = [len(query.options) for query in closed]
         log_probs = bridge.log_probs(quiz.options)
-        totals = log_probs.new_zeros(sum(sizes)).index_add_(0, quiz.options.targets.owners, log_probs)
-        require_finite(totals, "The likelihood of a choice")
-        for query, options in zip(closed, totals.cpu().split(sizes), strict=True):
+        owners = quiz.options.targets.owners
+        totals = log_probs.new_zeros(max(1, sum(sizes))).index_add_(0, owners, log_probs).cpu()
+        if not totals.isfinite().all():
+            raise InputError("The likelihood of a choice is not finite. Use a wider --trainer.precision.")
+        for query, options in zip(closed, totals.split(sizes or 1), strict=False):  # a stand-in answers no query
             answers[query] = Answered(query.scene, query.question, query.question.choices[int(options.argmax())])
     if quiz.prompts:
         opened = [query for query in quiz.queries if not query.options]
-        replies = bridge.generate(quiz.prompts, [query.room for query in opened], chat.stop_ids)
-        for query, reply in zip(opened, replies, strict=True):
-            unfinished = reply[-1] not in chat.stop_ids
-            text = chat.decode(reply) + CUT_MARK if unfinished else chat.decode(reply[:-1])
-            answers[query] = Answered(query.scene, query.question, text, unfinished)
+        replies = bridge.generate(quiz.prompts, [query.room for query in opened] or [1], chat.stop_ids)
+        for query, reply in zip(opened, replies, strict=False):
+            text, finished = chat.read_reply(reply)
+            answers[query] = Answered(query.scene, query.question, text if finished else text + CUT_MARK, not finished)
     return [answers[query] for query in quiz.queries]

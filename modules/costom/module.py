@@ -9,9 +9,9 @@ from datamodules.tom.batches import Exam, Quiz, ReplyBatch
 from modules.costom.answering import answer_quiz
 from modules.costom.bridge import Bridge
 from modules.costom.scoring import Answered, Scorecard, score_answers
-from modules.evaluation import gather_in_order
 from modules.loss import Loss
-from modules.tuner import Tuner
+from modules.ranks import gather_in_order
+from modules.tuner import MERGE_FIRST, Tuner
 
 DEFAULT_READ_LAYER = 4
 
@@ -25,11 +25,16 @@ class CoSToM(Tuner):
         write_layer: The decoder's block whose output is patched. By default an export's own, or else 0.
     """
 
+    recipe = "costom"
+    mergeable = False  # the decoder runs with the adapter off
+
     def __init__(self, read_layer: int | None = None, write_layer: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         name, exported, last = self.hparams["name"], self.source.settings, self.source.depth - 1
-        if self.source.adapter and exported.get("recipe") != "costom":
-            raise InputError(f"{name} is an adapter, but not a bridge's. Merge it into its base model, and name that.")
+        if self.source.adapter and exported.get("recipe") != self.recipe:
+            raise InputError(f"{name} is an adapter, but not a bridge's. {MERGE_FIRST}")
+        if self.tuning == "full":
+            raise InputError("The bridge's decoder is the frozen model, so --model.tuning must be lora or qlora.")
         if read_layer is not None and read_layer != exported.get("read_layer", read_layer):
             raise InputError(f"{name} was trained with read layer {exported['read_layer']}. Drop --model.read_layer.")
         self.read_layer = (
@@ -55,8 +60,7 @@ class CoSToM(Tuner):
         return self.read_layer
 
     def export_settings(self) -> dict[str, Any]:
-        layers = {"read_layer": self.read_layer, "write_layer": self.write_layer}
-        return {"recipe": "costom", **layers, **super().export_settings()}
+        return {**super().export_settings(), "read_layer": self.read_layer, "write_layer": self.write_layer}
 
     def loss(self, batch: ReplyBatch) -> Loss:
         """Cross-entropy on each answer's tokens, and on the token that ends it."""
@@ -66,7 +70,7 @@ class CoSToM(Tuner):
     def validation_step(self, share: Share[Exam]) -> None:
         exam = share.batch
         if exam.answers:
-            self.log_validation_loss(exam.answers, share.filler)
+            self.evaluate_loss(exam.answers, share.size)
         if exam.quiz:
             answers = answer_quiz(self.bridge, exam.quiz, self.chat)
             controls = {"untrained": (replace(self.bridge, trained=False), exam.quiz)}
@@ -91,6 +95,7 @@ class CoSToM(Tuner):
         self._score("test")
 
     def _score(self, split: str) -> None:
+        self.log_evaluated_loss(split)
         batches, self._answers = self._answers, []
         if batches:
             training = self.trainer.datamodule.scenes["train"]  # type: ignore[attr-defined]

@@ -2,6 +2,5 @@
 
 from modules.evaluation.accuracy import Accuracy, measure_accuracy
 from modules.evaluation.baselines import guess_by_majority, guess_from_words
-from modules.evaluation.gathering import gather_in_order
 
-__all__ = ["Accuracy", "gather_in_order", "guess_by_majority", "guess_from_words", "measure_accuracy"]
+__all__ = ["Accuracy", "guess_by_majority", "guess_from_words", "measure_accuracy"]

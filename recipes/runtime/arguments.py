@@ -1,14 +1,18 @@
 """The flags that stand for a configuration file, and short messages for mistaken ones."""
 
 import argparse
+import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
-from recipes.runtime.run_folder import RunFolder
+from modules.tuner import Tuner
+from recipes.runtime.checkpoints import open_checkpoint
+from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 
 _PRESETS = Path(__file__).parents[1] / "presets"
 
@@ -23,22 +27,32 @@ class Parser(LightningArgumentParser):
         raise InputError(f"{text.rstrip('.')}. See --help.") from ex
 
 
+def function_parser(function: partial, name: str | None = None) -> Parser:
+    """A flag for each argument that `function` leaves open."""
+    parser = Parser(prog=name, description=(function.func.__doc__ or "").partition("\n")[0])
+    parser.add_function_arguments(function.func, as_group=False, skip={len(function.args)} if function.args else None)
+    return parser
+
+
 def find_presets(recipe: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((_PRESETS / recipe).glob("*.yaml"))}
 
 
-def expand_arguments(arguments: list[str], recipe: str) -> list[str]:
-    """Put the configuration of a run that carries on, then the preset's, before all flags, so that any flag wins."""
+def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str]:
+    """Put a run's or a checkpoint's configuration, then the preset's, before all flags, so that any flag wins."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    arguments = [each for each in arguments if not each.startswith("--local_rank=")]  # the deepspeed launcher adds it
     for flag in ("--preset", "--run_dir", "--ckpt_path"):
         finder.add_argument(flag, nargs="?")
     found, _ = finder.parse_known_args(arguments[1:])
 
-    files = []
-    if found.ckpt_path == "last":
+    files: list[Path | str] = []
+    if found.ckpt_path in NAMED_CHECKPOINTS:
         files.append(RunFolder.earlier(found.run_dir).path / "config.yaml")
+    elif found.ckpt_path and found.ckpt_path != "null":
+        files.append(json.dumps({"model": module_type.settings_in(open_checkpoint(Path(found.ckpt_path)))}))
     if found.preset:
-        presets = find_presets(recipe)
+        presets = find_presets(module_type.recipe)
         if found.preset not in presets:
             raise InputError(f"There is no preset {found.preset!r}. Choose from {', '.join(presets)}.")
         files.append(presets[found.preset])

@@ -1,49 +1,159 @@
-"""Writing a run's `last.ckpt`, and opening a checkpoint safely."""
+"""When a run saves `last.ckpt` and `best.ckpt`, when it stops early, and opening a checkpoint safely."""
 
+import math
+import signal
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from datamodules import InputError
+from datamodules.errors import InputError, require_at_least
+from modules.ranks import on_any_rank
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.run_folder import LAST_CHECKPOINT, RunFolder
-
-EVERY_N_STEPS = 100
+from recipes.runtime.run_folder import CHECKPOINTS, RunFolder
 
 
-class LastCheckpoint(Checkpoint):
-    """Saves after each epoch, every so many steps, and where `max_steps` or `max_time` cuts an epoch short."""
+@dataclass
+class CheckpointOptions:
+    """Saving and stopping.
 
-    def __init__(self, folder: RunFolder, metrics: MetricsLog) -> None:
-        self.folder, self.metrics = RunFolder(folder.path / LAST_CHECKPOINT.parent), metrics
+    Args:
+        every_n_train_steps: Optimiser steps between saves, besides those after each epoch and on SIGTERM. 0 for none.
+        export: The weights to test and export. `best` has the lowest validation loss.
+        patience: Stop after this many validations in a row with no lower loss.
+    """
+
+    every_n_train_steps: int = 100
+    export: Literal["last", "best"] = "last"
+    patience: int | None = None
+
+
+class Terminated(Exception):
+    """Training has saved and stopped on SIGTERM. All ranks raise this together."""
+
+    def __init__(self, step: int, folder: RunFolder) -> None:
+        super().__init__(f"Saved step {step} on SIGTERM. Carry on with: fit --run_dir {folder.path} --ckpt_path last")
+
+
+class Checkpoints(Checkpoint):
+    """Saves only between windows, and after any validation that is due, so that resuming skips and repeats nothing."""
+
+    def __init__(self, folder: RunFolder, metrics: MetricsLog, options: CheckpointOptions) -> None:
+        require_at_least(0, "checkpoint", every_n_train_steps=options.every_n_train_steps)
+        require_at_least(1, "checkpoint", patience=1 if options.patience is None else options.patience)
+        self.folder, self.metrics, self.options = folder, metrics, options
+        self.best_step: int | None = None
+        self.best_loss, self.waited = math.inf, 0
+        self._signalled = False
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.waited >= (self.options.patience or math.inf)
+
+    @property
+    def exports_best(self) -> bool:
+        return self.options.export == "best" and self.best_step is not None
+
+    def check_options(self, trainer: Trainer) -> None:
+        watching = self.options.export == "best" or self.options.patience
+        if watching and not (trainer.limit_val_batches and self in trainer.checkpoint_callbacks):
+            raise InputError("--checkpoint.patience and --checkpoint.export best need validation data and checkpoints.")
+
+    def describe_ending(self, trainer: Trainer) -> str:
+        step, stale = trainer.global_step, f"{self.waited} validation{'s' * (self.waited != 1)} with no lower loss"
+        stopped = f"Stopped early at step {step}, after {stale}. " if self.out_of_patience else ""
+        best = f"The export and its scores are from step {self.best_step} of {step}, the best on validation."
+        return (stopped + (best if self.exports_best else "")).strip()
+
+    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._listen()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._listen()
+        trainer.should_stop |= self.out_of_patience
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        # This numbers what is logged. Lightning restores it one short from a checkpoint saved after validation.
+        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
-        # Lightning closes an epoch that was cut short as if it were whole, so the place in it is saved before that.
-        stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
-        due = stopping or trainer.global_step % EVERY_N_STEPS == 0
-        if due and not trainer.is_last_batch and (index + 1) % trainer.accumulate_grad_batches == 0:
-            self._save(trainer)
+        loop = trainer.fit_loop
+        if not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
+            self._save_if_due(trainer)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            return
+        loss = float(trainer.callback_metrics["val/loss"])
+        self.waited += 1
+        if loss < self.best_loss:
+            self.best_loss, self.best_step, self.waited = loss, trainer.global_step, 0
+            if self.options.export == "best" or self.options.patience:
+                self._save(trainer, "best")
+        trainer.should_stop |= self.out_of_patience
+        self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_last_batch:
-            self._save(trainer)
+            self._save(trainer, "last")
+            if on_any_rank(self._signalled, module.device):
+                raise Terminated(trainer.global_step, self.folder)
 
-    def _save(self, trainer: Trainer) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_loss": self.best_loss, "best_step": self.best_step, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.folder.checkpoint("best").is_file():  # or this is another folder, which must find its own best
+            self.best_loss, self.best_step, self.waited = state["best_loss"], state["best_step"], state["waited"]
+
+    def on_save_checkpoint(self, trainer: Any, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        accumulation = trainer.accumulate_grad_batches
+        size = trainer.datamodule.batch_size * accumulation * trainer.world_size
+        checkpoint["window"] = {"size": size, "accumulation": accumulation}
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Lightning counts batches, and a window may now be cut into another number of them."""
+        if trainer.state.fn != "fit":
+            return
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        for counts in (progress["total"], progress["current"]):
+            shift = counts["ready"] // checkpoint["window"]["accumulation"] * trainer.accumulate_grad_batches
+            shift -= counts["ready"]
+            counts.update({name: count + shift for name, count in counts.items()})
+
+    def _listen(self) -> None:
+        # Lightning's handler stops each rank where it is, in mid-window. It puts back the original when it ends.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        if trainer.is_last_batch or trainer.fit_loop.epoch_loop._should_accumulate():
+            return
+        terminated = on_any_rank(self._signalled, trainer.strategy.root_device)
+        # Lightning closes an epoch that was cut short as if it were whole, so the place in it is saved before that.
+        stopping = terminated or trainer.should_stop or trainer.global_step == trainer.max_steps
+        every = self.options.every_n_train_steps
+        if stopping or (every and trainer.global_step % every == 0):
+            self._save(trainer, "last")
+        if terminated:
+            raise Terminated(trainer.global_step, self.folder)
+
+    def _save(self, trainer: Trainer, which: str) -> None:
+        path, weights_only = self.folder.checkpoint(which), which == "best"
         if not trainer.is_global_zero:  # takes part, but writes nothing
-            return trainer.save_checkpoint(self.folder.path / LAST_CHECKPOINT.name, weights_only=False)
-        with self.folder.staged(LAST_CHECKPOINT.name) as path:
-            trainer.save_checkpoint(path, weights_only=False)  # here this means: with the optimiser's state
-        self.metrics.flush()
+            return trainer.save_checkpoint(path, weights_only)
+        with RunFolder(self.folder.path / CHECKPOINTS).staged(path.name) as partial:
+            trainer.save_checkpoint(partial, weights_only)
+            self.metrics.flush()  # first, so that no step before the checkpoint is ever missing
 
 
-def peek_at_checkpoint(path: Path) -> dict[str, Any]:
-    """Load a checkpoint's plain values, and of its tensors only the shapes."""
+def open_checkpoint(path: Path) -> dict[str, Any]:
+    """A checkpoint's plain values. Its tensors are read only when used."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint at {path}. Check --ckpt_path.")
     try:
-        return dict(torch.load(path, map_location="meta", weights_only=True))
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
     except Exception as error:  # unpickling fails in many ways
         raise InputError(f"{path} is damaged, or is not a checkpoint of tensors and plain values.") from error

@@ -1,58 +1,51 @@
 """The command line that every recipe shares: `fit`, `validate`, `test` and `predict`, each into a run folder."""
 
 import json
-import logging
 import sys
-import warnings
 from abc import ABC, abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import transformers
-from lightning import Callback, LightningDataModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
-from callbacks import Progress
-from datamodules.errors import InputError, require_at_least
-from modules.evaluation import gather_in_order
+from datamodules.batching import WindowDataModule
+from datamodules.errors import InputError
+from modules.ranks import gather_in_order
 from modules.tuner import Tuner
-from recipes.runtime.arguments import Parser, expand_arguments, find_presets
-from recipes.runtime.checkpoints import LastCheckpoint, peek_at_checkpoint
-from recipes.runtime.machine import describe_machine, fitting_precision
+from recipes.runtime.arguments import Parser, expand_arguments, find_presets, function_parser
+from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
+from recipes.runtime.export import export
+from recipes.runtime.machine import describe_machine
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Findings, plot_series, render_report
-from recipes.runtime.run_folder import LAST_CHECKPOINT, RUN_FORMAT, RunFolder
+from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RUN_FORMAT, RunFolder
+from recipes.runtime.scaling import keep_global_batch
+from recipes.runtime.terminal import plain_terminal, say
+from recipes.runtime.trainer import TRAINER_DEFAULTS, trainer_arguments
+from recipes.runtime.zero import ZeRO
 
-_TRAINER_DEFAULTS = {
-    "devices": 1,
-    "max_epochs": 1,
-    "gradient_clip_val": 1.0,
-    "log_every_n_steps": 1,
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-    "use_distributed_sampler": False,  # the loaders deal out their own rows, and repeat none
-}
+_PLOTTED: tuple[str, ...] = ("train/loss", "val/loss")
 
 
 class RecipeCLI(LightningCLI, ABC):
     """A recipe names its module and data module, and says what a run has found."""
 
-    recipe: ClassVar[str]
     module_type: ClassVar[type[Tuner]]
-    data_type: ClassVar[type[LightningDataModule]]
+    data_type: ClassVar[type[WindowDataModule]]
+    defaults: ClassVar[dict[str, Any]] = {}  # the recipe's own, for the trainer
 
     def __init__(self, arguments: list[str]) -> None:
-        self.arguments = expand_arguments(arguments, self.recipe)
+        self.recipe = self.module_type.recipe
+        self.arguments = expand_arguments(arguments, self.module_type)
         self.predictions: list[Any] = []
         super().__init__(
             self.module_type,
             self.data_type,
-            trainer_defaults=_TRAINER_DEFAULTS,
+            trainer_defaults=TRAINER_DEFAULTS | self.defaults,
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
@@ -62,18 +55,19 @@ class RecipeCLI(LightningCLI, ABC):
 
     @classmethod
     def main(cls, arguments: list[str] | None = None) -> None:
-        """Run, and end a user's mistake in one line."""
-        for name in ("lightning.pytorch", "lightning.fabric"):  # banners and tips; warnings still show
-            logging.getLogger(name).setLevel(logging.WARNING)
-        # Lightning 2.6 itself makes this deprecated call, for any loader at all.
-        warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
-        if not sys.stderr.isatty():
-            transformers.logging.disable_progress_bar()
-        try:
-            cls(sys.argv[1:] if arguments is None else arguments)
-        except (InputError, MisconfigurationException, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise SystemExit(2) from error
+        """Run any subcommand, and end a user's mistake in one line."""
+        arguments = sys.argv[1:] if arguments is None else arguments
+        with plain_terminal():
+            if arguments and (function := cls.functions().get(arguments[0])):
+                parser = function_parser(function, f"python -m recipes.{cls.module_type.recipe} {arguments[0]}")
+                function(**parser.parse_args(arguments[1:]))
+            else:
+                cls(arguments)
+
+    @classmethod
+    def functions(cls) -> dict[str, partial]:
+        """The subcommands that are typed functions."""
+        return {"export": partial(export, cls.module_type)}
 
     @property
     def settings(self) -> Any:
@@ -88,6 +82,22 @@ class RecipeCLI(LightningCLI, ABC):
     def findings(self) -> Findings | None:
         """What was scored or predicted, if anything."""
 
+    def introduce(self) -> None:
+        """Say what is about to happen. The data has been read by now."""
+        say(f"{self.describe()}\nRun folder: {self.folder.path}")
+
+    def score(self) -> None:
+        """What follows training."""
+        if self.datamodule.has_split("test"):
+            self.run_stage("test")
+
+    def run_stage(self, stage: str) -> None:
+        options = {"fit": {}, "predict": {"return_predictions": True}}.get(stage, {"verbose": False})
+        run = getattr(self.trainer, stage)
+        outputs = run(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, weights_only=True, **options)
+        if stage == "predict":
+            self.predictions = gather_in_order(outputs)
+
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         presets = ", ".join(find_presets(self.recipe))
         parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
@@ -98,87 +108,101 @@ class RecipeCLI(LightningCLI, ABC):
             default=False,
             help="On a CPU with AVX-512 BF16, default to bf16-mixed. On a GPU that has bf16, it is the default anyway.",
         )
+        parser.add_argument("--checkpoint", type=CheckpointOptions, default=CheckpointOptions())
         parser.link_arguments("model.chat", "data.chat", apply_on="instantiate")
+
+    def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
+        super()._add_subcommands(parser, **kwargs)
+        for name, function in self.functions().items():  # only so that --help lists them
+            parser._subcommands_action.add_subcommand(name, own := function_parser(function), help=own.description)
+
+    def _parse_ckpt_path(self) -> None:
+        """`expand_arguments` has done this, in a way that lets flags win."""
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.arguments)
-        settings = self.settings
+        subcommand, settings = self.config.subcommand, self.settings
         if settings.preset and not any(argument.startswith("--preset") for argument in self.arguments):
             raise InputError("A configuration file cannot name a preset. Pass --preset on the command line.")
-        self.checkpoint = settings.ckpt_path
-        if self.checkpoint == "last":
+        self.checkpoint: Path | None = Path(settings.ckpt_path) if settings.ckpt_path else None
+        if settings.ckpt_path not in NAMED_CHECKPOINTS:
+            self.folder = RunFolder.new(settings.run_dir, self.recipe)
+        else:
             earlier = RunFolder.earlier(settings.run_dir)
-            self.checkpoint = earlier.path / LAST_CHECKPOINT
-            self.folder = earlier if self.config.subcommand == "fit" else earlier.subfolder(self.config.subcommand)
-        else:  # other ranks write nothing, and start when the first has already begun to
-            first = getattr(rank_zero_only, "rank", 0) == 0
-            self.folder = RunFolder.new(settings.run_dir if first else None, self.recipe)
-        self._stored = peek_at_checkpoint(Path(self.checkpoint)) if self.checkpoint else None
+            self.folder = earlier if subcommand == "fit" else earlier.subfolder(subcommand)
+            afresh = subcommand == "fit" and earlier.ended_before_saving
+            self.checkpoint = None if afresh else earlier.find_checkpoint(settings.ckpt_path)
+        self._stored = open_checkpoint(self.checkpoint) if self.checkpoint else {}
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self.metrics = MetricsLog(self.folder, self._stored.get("global_step", 0))
+        self.saver = Checkpoints(self.folder, self.metrics, self._get(self.config_init, "checkpoint"))
         given = self._get(self.config_init, "trainer")
-        require_at_least(1, "trainer", accumulate_grad_batches=given.accumulate_grad_batches)
-        self.metrics = MetricsLog(self.folder, (self._stored or {}).get("global_step", 0))
-        tensorboard = TensorBoardLogger(self.folder.path, name="tensorboard", version="", default_hp_metric=False)
-        loggers = [self.metrics, *([] if given.logger is False else [tensorboard]), *_listed(given.logger, Logger)]
-        callbacks = _listed(given.callbacks, Callback)
-        if given.enable_checkpointing is not False:
-            callbacks.append(LastCheckpoint(self.folder, self.metrics))
-        if given.enable_progress_bar is not False and not _listed(callbacks, ProgressBar):
-            callbacks.append(Progress())
-        if any(name in str(given.strategy).lower() for name in ("deepspeed", "fsdp", "spawn", "fork")):
-            raise InputError("--trainer.strategy: only one process and ddp are supported.")
-        precision = given.precision or fitting_precision(given.accelerator, self.settings.cpu_bf16)
-        self.settings.trainer.precision = precision
+        arguments = trainer_arguments(given, self.settings.cpu_bf16, self.metrics, self.saver)
+        for key in arguments.keys() & {"precision", "devices", "num_nodes"}:
+            self.settings.trainer[key] = arguments[key]
         try:
-            return super().instantiate_trainer(
-                logger=loggers, callbacks=callbacks, precision=precision, default_root_dir=self.folder.path, **kwargs
-            )
+            trainer = super().instantiate_trainer(**arguments | kwargs)
         except ValueError as error:
             raise InputError(f"--trainer: {error}") from error
+        # Only the first rank can tell: the others may start when it has begun to write.
+        if trainer.is_global_zero and self.settings.ckpt_path not in NAMED_CHECKPOINTS:
+            self.folder.require_empty()
+        return trainer
 
     def fit(self, **kwargs: Any) -> None:
         self._run("fit")
+        strategy, best = self.trainer.strategy, self.saver.exports_best
+        self.checkpoint = Path(strategy.broadcast(str(self.folder.checkpoint("best")))) if best else None
+        state = open_checkpoint(self.checkpoint)["state_dict"] if self.checkpoint else None
+        state = state or strategy.lightning_module_state_dict()  # all ranks take part
         if self.trainer.is_global_zero:
             with self.folder.staged("export") as path:
-                self.model.export(path)
-        if self.datamodule.has_split("test"):
-            self.trainer.test(self.model, datamodule=self.datamodule, verbose=False)
+                self.model.export(path, state)
+        del state
+        self.score()
         self._finish()
 
     def validate(self, **kwargs: Any) -> None:
-        self._run("validate", verbose=False)
+        self._run("validate")
         self._finish()
 
     def test(self, **kwargs: Any) -> None:
-        self._run("test", verbose=False)
+        self._run("test")
         self._finish()
 
     def predict(self, **kwargs: Any) -> None:
-        self.predictions = gather_in_order(self._run("predict", return_predictions=True))
+        self._run("predict")
         self._finish()
 
-    def _run(self, stage: str, **options: Any) -> Any:
-        # Both checks come before any file is written, so that a mistake leaves no folder behind and alters none.
-        if self._stored is not None:
-            self.model.check_checkpoint(self._stored)
-        self.datamodule.setup(stage)
-        if stage == "fit" and not self.datamodule.has_split("val"):
-            self.trainer.limit_val_batches = 0
+    def _run(self, stage: str) -> None:
+        # All checks come before any file is written, so that a mistake leaves no folder behind and alters none.
+        trainer, data = self.trainer, self.datamodule
+        if self._stored:
+            self.model.check_checkpoint(self._stored, resuming=stage == "fit")
+        data.setup(stage)
+        if stage == "fit":
+            if not data.has_split("val"):
+                trainer.limit_val_batches = 0
+            self.saver.check_options(trainer)
+            if self._stored:
+                keep_global_batch(trainer, data, self._stored["window"]["size"])
+        if isinstance(trainer.strategy, ZeRO):
+            trainer.strategy.settle(trainer, data.batch_size)
         self._begin()
-        run = getattr(self.trainer, stage)
-        return run(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, weights_only=True, **options)
+        self.run_stage(stage)
 
     @rank_zero_only
     def _begin(self) -> None:
-        settings = self.settings.clone()
+        settings, trainer, data = self.settings.clone(), self.trainer, self.datamodule
         for key in ("preset", "run_dir", "ckpt_path", "weights_only", "verbose", "return_predictions"):
             settings.pop(key, None)
-        for key, value in self.model.export_settings().items():  # such as layers that were left to their defaults
-            if key in settings.model:
-                settings.model[key] = value
+        for key, value in self.model.resolved_settings().items():
+            settings.model[key] = value
+        settings.data.batch_size = data.batch_size
+        settings.trainer.accumulate_grad_batches = trainer.accumulate_grad_batches
         config = self._parser(self.subcommand).dump(settings, skip_validation=True)
-        self.folder.require_same_run(config, self.datamodule.digests())
+        self.folder.require_same_run(config, data.digests())
         source = self.model.source
         run = {
             "format_version": RUN_FORMAT,
@@ -186,30 +210,38 @@ class RecipeCLI(LightningCLI, ABC):
             "subcommand": self.subcommand,
             **describe_machine(),
             "model": {"name": source.name, "base": source.base, "revision": source.revision},
-            "data": self.datamodule.digests(),
+            "data": data.digests(),
         }
-        self.folder.write_text("config.yaml", config)
         self.folder.write_json("run.json", run)
-        print(f"{self.describe()}\nRun folder: {self.folder.path}", file=sys.stderr)
+        self.folder.write_text("config.yaml", config)  # last, since it marks a run that has begun
+        self.introduce()
+        if self.subcommand == "fit" and self.settings.ckpt_path:
+            shares = f"{trainer.world_size} x {data.batch_size} x {trainer.accumulate_grad_batches}"
+            say(
+                f"Carrying on after step {self._stored['global_step']}, with the optimiser's state and the place in "
+                f"the data. Ranks x batch size x accumulation: {shares}."
+                if self._stored
+                else "The run ended before its first checkpoint, so it starts over."
+            )
 
     @rank_zero_only
     def _finish(self) -> None:
-        findings = self.findings()
-        losses = {name: points for name in ("train/loss", "val/loss") if (points := self.metrics.series(name))}
-        latest = {name: points[-1][1] for name, points in losses.items()}
-        self.folder.write_json("results.json", latest | (findings.results if findings else {}))
+        findings, results = self.findings(), self.latest_figures()
+        self.folder.write_json("results.json", results | (findings.results if findings else {}))
         sections = [*(findings.sections if findings else ())]
         if findings:
             lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in findings.records)
             self.folder.write_text("predictions.jsonl", "".join(lines))
             Console().print(findings.summary)
-        if "train/loss" in losses:
+        if "train/loss" in results:
+            losses = {name: self.metrics.series(name) for name in _PLOTTED if name in results}
             sections.insert(len(sections) - 1, plot_series("Loss per token", losses))
+        lead = " ".join(filter(None, [self.describe(), ending := self.saver.describe_ending(self.trainer)]))
         listings = {name: (self.folder.path / name).read_text("utf-8") for name in ("config.yaml", "run.json")}
         title = f"glassfit: {self.recipe} {self.subcommand}"
-        self.folder.write_text("report.html", render_report(title, self.describe(), sections, listings))
-        print(f"Report: {self.folder.path / 'report.html'}")
+        self.folder.write_text("report.html", render_report(title, lead, sections, listings))
+        print(f"{ending}\nReport: {self.folder.path / 'report.html'}".lstrip())
 
-
-def _listed(value: Any, kind: type) -> list[Any]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, kind)]
+    def latest_figures(self) -> dict[str, float]:
+        """The last of each logged series. `val/loss` is that of the exported weights."""
+        return self.metrics.latest() | ({"val/loss": self.saver.best_loss} if self.saver.exports_best else {})

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ("glassfit", "torch", "lightning", "transformers", "tokenizers", "peft", "scikit-learn", "bitsandbytes")
+_PACKAGES = (
+    "glassfit", "torch", "lightning", "transformers", "tokenizers", "peft", "scikit-learn", "bitsandbytes", "deepspeed",
+)  # fmt: skip
 
 
 def fitting_precision(accelerator: Any, cpu_bf16: bool) -> str:

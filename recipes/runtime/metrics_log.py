@@ -22,7 +22,7 @@ class MetricsLog(Logger):
         super().__init__()
         self.folder, self._saved = folder, time.monotonic()
         self.rows: dict[int, dict[str, float]] = {}
-        if (folder.path / FILE).exists():
+        if first_step and (folder.path / FILE).exists():
             with (folder.path / FILE).open(encoding="utf-8", newline="") as file:
                 for row in csv.DictReader(file):
                     if (step := int(row.pop("step"))) < first_step:
@@ -38,6 +38,9 @@ class MetricsLog(Logger):
 
     def series(self, name: str) -> list[tuple[int, float]]:
         return sorted((step, row[name]) for step, row in self.rows.items() if name in row)
+
+    def latest(self) -> dict[str, float]:
+        return {name: value for step in sorted(self.rows) for name, value in self.rows[step].items() if name != "epoch"}
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in `config.yaml`."""

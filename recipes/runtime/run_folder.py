@@ -16,7 +16,8 @@ import yaml
 from datamodules import InputError
 
 RUN_FORMAT = 1
-LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
+CHECKPOINTS = "checkpoints"
+NAMED_CHECKPOINTS = ("last", "best")
 
 
 class RunFolder:
@@ -25,29 +26,40 @@ class RunFolder:
 
     @classmethod
     def new(cls, path: str | None, recipe: str) -> "RunFolder":
-        """A folder with no files to overwrite. It is made at the first write."""
+        """The folder is made at the first write."""
         if path is None:
             return cls(Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"))
-        folder = Path(path).expanduser()
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            mend = "Choose another --run_dir"
-            mend += ", or carry on there with --ckpt_path last" if (folder / LAST_CHECKPOINT).exists() else ""
-            raise InputError(f"{folder} is not an empty folder. {mend}.")
-        return cls(folder)
+        return cls(Path(path).expanduser())
 
     @classmethod
     def earlier(cls, path: str | None) -> "RunFolder":
-        """The folder of a run to carry on."""
+        """The folder of a run that has begun."""
         if path is None:
-            raise InputError("--ckpt_path last needs the --run_dir of the run to carry on.")
+            raise InputError("--ckpt_path last or best needs the --run_dir of the run.")
         folder = Path(path).expanduser()
-        if not (folder / LAST_CHECKPOINT).is_file():
-            raise InputError(
-                f"There is no {folder / LAST_CHECKPOINT}. Check --run_dir, or start anew without --ckpt_path."
-            )
+        if not (folder / "config.yaml").is_file():
+            raise InputError(f"There is no run in {folder}. Check --run_dir, or start anew without --ckpt_path.")
         if json.loads((folder / "run.json").read_bytes())["format_version"] > RUN_FORMAT:
             raise InputError(f"{folder} was made by a newer glassfit. Upgrade to open it.")
         return cls(folder)
+
+    def require_empty(self, flag: str = "--run_dir") -> None:
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            carry_on = ", or carry on there with --ckpt_path last" if self.checkpoint("last").exists() else ""
+            raise InputError(f"{self.path} is not an empty folder. Choose another {flag}{carry_on}.")
+
+    def checkpoint(self, which: str) -> Path:
+        return self.path / CHECKPOINTS / f"{which}.ckpt"
+
+    def find_checkpoint(self, which: str) -> Path:
+        if not (path := self.checkpoint(which)).is_file():
+            why = "It is kept with --checkpoint.export best" if which == "best" else "The run has saved none"
+            raise InputError(f"There is no {path}. {why}.")
+        return path
+
+    @property
+    def ended_before_saving(self) -> bool:
+        return not (self.checkpoint("last").exists() or (self.path / "results.json").exists())
 
     def require_same_run(self, config: str, digests: dict[str, str]) -> None:
         """Refuse to carry on with another model, optimiser, seed or data: the folder would describe neither run."""
@@ -95,10 +107,9 @@ class RunFolder:
 
 def _defining(config: dict[str, Any]) -> dict[str, Any]:
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
-    flags["trainer.accumulate_grad_batches"] = config["trainer"]["accumulate_grad_batches"]
     flags["seed_everything"] = config["seed_everything"]
-    free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.path", "data.split_path"}
-    return {flag: value for flag, value in flags.items() if flag not in free}
+    free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}
+    return {flag: value for flag, value in flags.items() if flag not in free and not flag.endswith("path")}
 
 
 def _remove(path: Path) -> None:

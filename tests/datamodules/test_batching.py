@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -35,7 +36,7 @@ def test_rows_are_even_when_a_tree_overflows():
 def test_choices_share_the_logits_of_their_common_prompt():
     options = [[5, 6, 7, 1], [5, 6, 8, 1]]
     _, slots = Packer().pack([each[:-1] for each in options])
-    targets = find_targets(options, [2, 2], slots)
+    targets = find_targets(options, [np.array([2, 3])] * 2, slots)
     assert targets.slots.tolist() == [1, 2, 3]
     assert targets.index.tolist() == [0, 1, 0, 2]
     assert targets.tokens.tolist() == [7, 1, 8, 1]

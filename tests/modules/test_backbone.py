@@ -113,7 +113,7 @@ def test_a_quantised_base_passes_gradients_to_the_adapter(tiny):
     rows, _ = Packer().pack([TRUNK])
     found = []
     for qlora in (True, False):
-        base = ModelSource(tiny()).load_base(torch.float32, qlora=qlora)
+        base = ModelSource(tiny()).load_base(torch.float32, quantised=qlora)
         torch.manual_seed(0)
         backbone = Backbone(base, LoRA(last_layer=0))
         backbone.states(rows, 0).square().mean().backward()

@@ -98,7 +98,7 @@ def test_answers_equal_those_of_the_plain_reference_without_a_cache(any_model, t
     plain, chat = setup.plain(tmp_path), setup.module.chat
     limits = [1 + 3 * n % 7 for n in range(len(setup.queries))]  # replies end at different steps
     replies = setup.module.bridge.generate(setup.packer.prompts(setup.exchanges), limits, chat.stop_ids)
-    answers = answer_quiz(setup.module.bridge, setup.packer.quiz(setup.queries), chat)
+    answers = answer_quiz(setup.module.bridge, setup.packer.quiz([setup.queries]), chat)
 
     for query, limit, reply, answered in zip(setup.queries, limits, replies, answers, strict=True):
         ids = list(query.exchange.prompt)

@@ -174,9 +174,8 @@ def test_a_run_that_crashed_carries_on_under_the_default_schedule(fitted, tmp_pa
             raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("recipes.runtime.checkpoints.EVERY_N_STEPS", 2)
         patch.setattr("modules.costom.CoSToM.on_train_batch_start", crash)
-        run("fit", tmp_path, "--config", fitted[0] / "config.yaml")
+        run("fit", tmp_path, "--config", fitted[0] / "config.yaml", "--checkpoint.every_n_train_steps=2")
     run("fit", tmp_path, "--ckpt_path=last")
     assert_same_run(tmp_path, fitted[0])
 
@@ -212,7 +211,7 @@ def test_predict_answers_every_row_of_a_file_without_answers(fitted, write_rows,
 
 @pytest.mark.parametrize("preset", find_presets("costom"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
-    flags = ["--model.name", tiny(), "--model.qlora=false", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
+    flags = ["--model.name", tiny(), "--model.tuning=lora", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
     recipe = run("fit", tmp_path, *flags, "--model.write_layer=0", "--preset", preset)
     assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("costom")[preset].read_text())["model"]["lr"]
     assert any(weight.any() for name, weight in adapter(tmp_path).items() if "lora_B" in name)

@@ -3,7 +3,7 @@ model:
   name: Qwen/Qwen2.5-7B-Instruct
   read_layer: 2                 # our choice, within the layers 0 to 3 that the paper favours
   write_layer: 0
-  qlora: true                   # a quarter of the memory for frozen weights, and slower steps
+  tuning: qlora                 # a quarter of the memory for frozen weights, and slower steps
   gradient_checkpointing: true  # one stored state per block, for about half as much time again
   lora_rank: 16
   lora_alpha: 32
@@ -14,6 +14,6 @@ data:
   batch_size: 2                 # our choice: about 70 questions a step
 trainer:
   max_epochs: 10
-  callbacks:
-    - class_path: lightning.pytorch.callbacks.EarlyStopping
-      init_args: {monitor: val/loss, patience: 3}
+checkpoint:
+  patience: 3
+  export: best

@@ -1,0 +1,60 @@
+"""What every data module shares: loaders that know their rank, their window and their epoch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from lightning import LightningDataModule
+
+from datamodules.batching.loader import WindowLoader
+from datamodules.errors import require_at_least
+from datamodules.splits import Split
+
+
+class WindowDataModule(LightningDataModule, ABC):
+    def __init__(self, batch_size: int, num_workers: int) -> None:
+        super().__init__()
+        require_at_least(1, "data", batch_size=batch_size)
+        require_at_least(0, "data", num_workers=num_workers)
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self._shuffle_seed = torch.initial_seed()
+
+    @abstractmethod
+    def has_split(self, split: Split) -> bool: ...
+
+    @abstractmethod
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each file read, or of each generated split."""
+
+    @property
+    def world_size(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
+
+    def loader(self, examples: Sequence, collate: Callable, count: Callable, **options: Any) -> WindowLoader:
+        """In order, as evaluation wants. Workers need a `collate` that can be pickled."""
+        rank = self.trainer.global_rank if self.trainer else 0
+        return WindowLoader(
+            examples,
+            collate,
+            count,
+            self.batch_size,
+            rank=rank,
+            world_size=self.world_size,
+            workers=self.num_workers,
+            **options,
+        )
+
+    def training_loader(self, examples: Sequence, collate: Callable, count: Callable, **options: Any) -> WindowLoader:
+        trainer = self.trainer
+        if trainer is None:
+            return self.loader(examples, collate, count, seed=self._shuffle_seed, **options)
+        return self.loader(
+            examples,
+            collate,
+            count,
+            accumulation=trainer.accumulate_grad_batches,
+            seed=trainer.strategy.broadcast(self._shuffle_seed),  # unseeded ranks would each have their own
+            epoch=lambda: trainer.current_epoch,
+            **options,
+        )

@@ -1,0 +1,6 @@
+"""Data for supervised fine-tuning: conversations and plain text, in the usual formats."""
+
+from datamodules.sft.datamodule import SFTDataModule
+from datamodules.sft.example import Conversation, Example, Passage
+
+__all__ = ["Conversation", "Example", "Passage", "SFTDataModule"]

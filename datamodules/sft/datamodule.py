@@ -1,0 +1,207 @@
+"""The data module for supervised fine-tuning."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Literal
+
+from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
+from datamodules.errors import InputError, require_at_least
+from datamodules.records import Files
+from datamodules.sft.batches import pack_prompts, pack_texts
+from datamodules.sft.builtin import generate_examples
+from datamodules.sft.encoding import Encoded, Encoder
+from datamodules.sft.example import Example
+from datamodules.sft.reading import read_examples
+from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides
+
+Source = Literal[
+    "auto", "builtin", "jsonl", "json", "csv", "parquet", "hub",
+    "messages", "prompt_completion", "text", "alpaca", "sharegpt",
+]  # fmt: skip
+
+
+@dataclass
+class Census:
+    """What became of a split's rows."""
+
+    rows: int = 0  # kept, whole or truncated
+    tokens: int = 0
+    trained_tokens: int = 0
+    truncated: int = 0
+    dropped: int = 0
+    empty_replies: int = 0
+    control_names: int = 0  # rows that hold the name of a control token
+
+
+class SFTDataModule(WindowDataModule):
+    """Conversations or text, with a loss on the replies.
+
+    Args:
+        chat: The model's chat format.
+        source: With `auto`, a file's suffix tells its kind and a row's keys its format. Name either to insist. Without
+            any path, the data is `builtin`, which is synthetic.
+        path: A JSON Lines, JSON, CSV or Parquet file; or a hub id or folder, as name, name:split or name:subset:split.
+        val_path: Likewise, for validation. Without it, `val_fraction` of `path` is held out.
+        test_path: Likewise, for testing.
+        val_fraction: The share of `path` for validation. Rows with one prompt stay on one side.
+        test_fraction: Likewise for testing.
+        seed: Seeds the split and the built-in rows.
+        builtin_sizes: How many training, validation and test rows to generate.
+        batch_size: Rows per device and step.
+        num_workers: Processes per device that pack batches ahead.
+        train_on_prompts: Put the loss on every token, not only on completions and the assistant's turns.
+        keep_control_tokens: Take a name such as <|im_end|> in the data for that token, as text already in a chat
+            format needs. By default it is spelled out.
+        max_length: The most tokens in a row.
+        too_long: `truncate` keeps a longer row's start, and drops it if that has nothing to learn. All are counted.
+        layout: `tree` computes shared prefixes once and pads next to nothing. `flat` gives the same numbers.
+        max_row_tokens: Where a tree continues in a new row. The mask's memory is quadratic in this.
+        max_new_tokens: Where to cut a generated reply.
+    """
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        source: Source = "auto",
+        path: str | None = None,
+        val_path: str | None = None,
+        test_path: str | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.0,
+        seed: int = 0,
+        builtin_sizes: tuple[int, int, int] = (256, 32, 32),
+        batch_size: int = 8,
+        num_workers: int = 0,
+        train_on_prompts: bool = False,
+        keep_control_tokens: bool = False,
+        max_length: int = 2048,
+        too_long: Literal["truncate", "drop", "refuse"] = "truncate",
+        layout: Layout = "tree",
+        max_row_tokens: int = 4096,
+        max_new_tokens: int = 64,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens, max_new_tokens=max_new_tokens)
+        require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
+        self.paths: dict[Split, str | None] = {"train": path, "val": val_path, "test": test_path}
+        self.synthetic = not any(self.paths.values())
+        if source != "auto" and self.synthetic != (source == "builtin"):
+            raise InputError(f"--data.source {source} {'needs' if self.synthetic else 'takes no'} --data.path.")
+        self.fractions = (0 if val_path else val_fraction, 0 if test_path else test_fraction)
+        self.chat, self.source, self.seed, self.builtin_sizes = chat, source, seed, builtin_sizes
+        self.max_length = min(max_length, chat.max_length or max_length)
+        self.too_long, self.max_new_tokens = too_long, max_new_tokens
+        self.encoder = Encoder(chat, train_on_prompts, keep_control_tokens)
+        self.packer = Packer(layout if chat.takes_trees else "flat", max_row_tokens, least_saving=0.05)
+        self.files = Files()
+        self.encoded: dict[Split, list[Encoded]] = {}
+        self.census: dict[Split, Census] = {}
+        self.to_predict: list[Example] | None = None  # by default, all of `test_path`, or else all of `path`
+        self._prompts: list[tuple[list[int], int]] = []
+
+    @cached_property
+    def examples(self) -> dict[Split, list[Example]]:
+        if self.synthetic:
+            sizes = zip(SPLITS, self.builtin_sizes, strict=True)
+            return {split: generate_examples(split, count, self.seed) for split, count in sizes}
+        read = {split: self._read(path) for split, path in self.paths.items()}
+        sides = draw_sides((each.opening for each in read["train"]), *self.fractions, self.seed)
+        drawn = divide(read["train"], lambda each: each.opening, sides)
+        return {"train": drawn["train"], "val": read["val"] or drawn["val"], "test": read["test"] or drawn["test"]}
+
+    def has_split(self, split: Split) -> bool:
+        return bool(self.examples[split])
+
+    def digests(self) -> dict[str, str]:
+        if self.synthetic and not self.to_predict:
+            return {f"builtin/{split}": sha256(repr(self.examples[split]).encode()).hexdigest() for split in SPLITS}
+        return self.files.digests
+
+    def setup(self, stage: str) -> None:
+        """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
+        if stage == "predict":
+            return self._encode_prompts()
+        needed = STAGE_SPLITS[stage]
+        if not self.examples[needed]:
+            sizes = ", ".join(f"{len(self.examples[split])} {split}" for split in SPLITS)
+            flags = "path, or lower --data.val" if needed == "train" else f"{needed}_path, or raise --data.{needed}"
+            raise InputError(f"There are no {needed} rows ({sizes}). Give some to --data.{flags}_fraction.")
+        for split in SPLITS if stage == "fit" else [needed]:
+            if split not in self.encoded and self.examples[split]:
+                self.encoded[split], self.census[split] = self._encode(split)
+
+    def train_dataloader(self) -> WindowLoader:
+        return self.training_loader(self.encoded["train"], partial(pack_texts, self.packer), _trained_tokens)
+
+    def val_dataloader(self) -> WindowLoader:
+        return self.loader(self.encoded.get("val", []), partial(pack_texts, self.packer), _trained_tokens)
+
+    def test_dataloader(self) -> WindowLoader:
+        return self.loader(self.encoded["test"], partial(pack_texts, self.packer), _trained_tokens)
+
+    def predict_dataloader(self) -> WindowLoader:
+        return self.loader(self._prompts, partial(pack_prompts, self.packer), lambda _: 1)
+
+    def pick_samples(self, count: int) -> list[Example]:
+        """The first held-out rows that have a prompt and room for a reply."""
+        held_out = [each for each in (self.examples["test"] or self.examples["val"])[: 10 * count] if each.prompt]
+        prompts = zip(held_out, self.encoder.encode_prompts(held_out), strict=True)
+        return [each for each, ids in prompts if len(ids) < self.max_length][:count]
+
+    def _read(self, path: str | None) -> list[Example]:
+        return read_examples(self.files, path, self.source) if path else []
+
+    def _encode(self, split: Split) -> tuple[list[Encoded], Census]:
+        kept, census, examples = [], Census(), self.examples[split]
+        for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
+            if not len(whole.trained):
+                raise InputError(f"{example.place}: there is no token to learn.")
+            too_long, row = len(whole.ids) > self.max_length, whole.cut(self.max_length)
+            if too_long and self.too_long == "refuse":
+                raise self._over_limit(example, len(whole.ids), "pass --data.too_long truncate or drop")
+            if not len(row.trained) or (too_long and self.too_long == "drop"):
+                census.dropped += 1
+                continue
+            kept.append(row)
+            census.rows += 1
+            census.tokens += len(row.ids)
+            census.trained_tokens += len(row.trained)
+            census.truncated += too_long
+            census.empty_replies += example.has_empty_reply
+            census.control_names += any(map(self.chat.control_names.search, example.texts))
+        if not kept:
+            raise InputError(
+                f"All {len(examples)} {split} rows are too long for {self.max_length} tokens. {self._mend}."
+            )
+        return kept, census
+
+    def _encode_prompts(self) -> None:
+        if self.to_predict is None:
+            path = self.paths["test"] or self.paths["train"] or self.paths["val"]
+            self.to_predict = self._read(path) or self.examples["test"]
+        if not self.to_predict:
+            raise InputError("There is nothing to predict. Pass --prompt, or a file to --data.path.")
+        self._prompts = []
+        for example, ids in zip(self.to_predict, self.encoder.encode_prompts(self.to_predict), strict=True):
+            if len(ids) >= self.max_length:
+                raise self._over_limit(example, len(ids) + 1, "shorten it")
+            room = (self.chat.max_length or len(ids) + self.max_new_tokens) - len(ids)
+            self._prompts.append((ids, min(self.max_new_tokens, room)))
+
+    def _over_limit(self, example: Example, length: int, mend: str) -> InputError:
+        return InputError(
+            f"{example.place}: {length} tokens, and the limit is {self.max_length}. {self._mend}, or {mend}."
+        )
+
+    @property
+    def _mend(self) -> str:
+        return (
+            "Use a model with a longer context"
+            if self.max_length == self.chat.max_length
+            else "Raise --data.max_length"
+        )
+
+
+def _trained_tokens(row: Encoded) -> int:
+    return len(row.trained)

@@ -1,0 +1,66 @@
+"""What every format is read into."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages for the model's chat template. Those at the indices in `replies` are the ones to learn."""
+
+    place: str
+    messages: list[dict[str, Any]]
+    replies: tuple[int, ...]
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def asked(self) -> list[dict[str, Any]]:
+        """The messages that a prediction replies to: all but a last one by the assistant."""
+        return self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
+
+    @property
+    def prompt(self) -> str:
+        return "\n".join(f"{message['role']}: {message['content']}" for message in self.asked)
+
+    @property
+    def completion(self) -> str | None:
+        return self.messages[-1]["content"] if len(self.asked) < len(self.messages) else None
+
+    @property
+    def opening(self) -> str:
+        """The same for other replies to this prompt, and for longer cuts of this conversation."""
+        return repr([message["content"] for message in self.asked if message["role"] != "system"][:3])
+
+    @property
+    def texts(self) -> list[str]:
+        return [message["content"] for message in self.messages]
+
+    @property
+    def has_empty_reply(self) -> bool:
+        return any(
+            not (self.messages[n]["content"].strip() or self.messages[n].get("tool_calls")) for n in self.replies
+        )
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Text that gets no template. Running text is a completion without a prompt."""
+
+    place: str
+    prompt: str
+    completion: str | None
+
+    @property
+    def opening(self) -> str:
+        return self.prompt or self.completion or ""
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.prompt, self.completion or ""]
+
+    @property
+    def has_empty_reply(self) -> bool:
+        return not (self.completion or "").strip()
+
+
+Example = Conversation | Passage

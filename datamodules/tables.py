@@ -1,0 +1,86 @@
+"""The rows of JSON, JSON Lines, CSV and Parquet files, each with its place, such as "a.jsonl, line 3"."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from datamodules.errors import InputError
+
+PlacedRows = Iterator[tuple[str, Any]]
+_SPACE = re.compile(r"\s*")
+
+
+def json_rows(content: bytes, name: str) -> PlacedRows:
+    text = decode_text(content, name)
+    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = f"{error.msg}: line {error.lineno}, column {error.colno}"
+            raise InputError(f"{name}, line {line}: not valid JSON ({where}).") from error
+        except RecursionError as error:
+            raise InputError(f"{name}, line {line}: the JSON is nested too deeply.") from error
+        if isinstance(value, list):
+            yield from ((f"{name}, row {number}", row) for number, row in enumerate(value, 1))
+        else:
+            yield f"{name}, line {line}", value
+
+
+def csv_rows(content: bytes, name: str) -> PlacedRows:
+    """The header says whether commas, semicolons or tabs divide the cells."""
+    text = decode_text(content, name)
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+    header: list[str] = []
+    place = f"{name}, line 1"
+    try:
+        for cells in reader:
+            if not "".join(cells).strip():
+                pass
+            elif not header:
+                header = [cell.strip().lower() for cell in cells]
+                if twice := [column for column in header if column and header.count(column) > 1]:
+                    raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
+            elif len(cells) != len(header):
+                mend = f"Put quotes around a cell that holds {delimiter!r} or a line break"
+                raise InputError(f"{place}: {len(cells)} cells, but the header has {len(header)}. {mend}.")
+            else:
+                yield place, dict(zip(header, cells, strict=True))
+            place = f"{name}, line {reader.line_num + 1}"
+    except csv.Error as error:
+        raise InputError(f"{place}: not valid CSV ({error}). Check its quotes.") from error
+
+
+def parquet_rows(content: bytes, name: str) -> PlacedRows:
+    try:
+        rows = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name} is damaged, or is not a Parquet file.") from error
+    yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+READERS: dict[str, Callable[[bytes, str], PlacedRows]] = {
+    "jsonl": json_rows,
+    "ndjson": json_rows,
+    "json": json_rows,
+    "csv": csv_rows,
+    "tsv": csv_rows,
+    "parquet": parquet_rows,
+}
+
+
+def decode_text(content: bytes, name: str) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error

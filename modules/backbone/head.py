@@ -1,0 +1,42 @@
+"""Log-probabilities from the output layer, in chunks of slots, so that a large vocabulary costs little memory."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from datamodules.batching import Targets
+from modules.backbone.forwards import replaced_forwards
+
+LOGITS_AT_ONCE = 2**25
+
+
+def pick_log_probs(logits: Tensor, index: Tensor, tokens: Tensor) -> Tensor:
+    return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))[index, tokens]
+
+
+def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Targets, soft_cap: float | None) -> Tensor:
+    """[tokens], from the final states at the targets' slots, [slots, hidden].
+
+    The chunks run inside one call of the head. ZeRO-3 gathers its weights at each call, on all ranks together, and
+    ranks differ in their numbers of chunks.
+    """
+
+    def of_chunk(forward: Callable[[Tensor], Tensor], states: Tensor, index: Tensor, tokens: Tensor) -> Tensor:
+        logits = forward(states)
+        return pick_log_probs(torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits, index, tokens)
+
+    def of_all(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        size = max(1, LOGITS_AT_ONCE // head.out_features)
+        if len(states) <= size:
+            return of_chunk(forward, states, targets.index, targets.tokens)
+        index, order = targets.index.sort(stable=True)
+        counts = (index // size).bincount().tolist()
+        chunks = zip(states.split(size), (index % size).split(counts), targets.tokens[order].split(counts), strict=True)
+        run = partial(checkpoint, of_chunk, forward, use_reentrant=False, determinism_check="none")
+        return torch.cat([run(*chunk) for chunk in chunks])[order.argsort()]
+
+    with replaced_forwards([head], of_all):
+        return head(hidden)

@@ -1,0 +1,32 @@
+"""Folders that plain `peft` or `transformers` loads."""
+
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from modules.backbone.source import ModelSource, write_settings
+
+
+def save_network(network: PeftModel | PreTrainedModel, trained: dict[str, Tensor], folder: Path) -> None:
+    """Write `trained` in the network's form. Its own parameters, which may be sharded, are not read."""
+    if isinstance(network, PeftModel):
+        network.save_pretrained(str(folder), state_dict=trained, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card, with every field blank
+        return
+    state = network.state_dict()
+    buffers = {name: buffer for name, buffer in network.named_buffers() if name in state}
+    weights = {name: weight.to(state[name].dtype) for name, weight in trained.items()}
+    network.save_pretrained(folder, state_dict=weights | buffers)
+
+
+def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
+    """Add an exported adapter into the weights that it was trained on, which for QLoRA are the quantised ones."""
+    quantised = source.settings["tuning"] == "qlora"
+    base = source.load_base(torch.float32, quantised=quantised)
+    merged = PeftModel.from_pretrained(base.dequantize() if quantised else base, source.name).merge_and_unload()
+    merged.to(dtype).save_pretrained(folder)
+    source.chat.tokenizer.save_pretrained(folder)
+    write_settings(folder, source.settings)

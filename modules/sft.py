@@ -1,0 +1,52 @@
+"""Supervised fine-tuning."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from datamodules.batching import Share
+from datamodules.sft.batches import PromptBatch, TextBatch
+from modules.backbone import generate_greedy
+from modules.loss import Loss
+from modules.tuner import Optimizer, Tuner
+
+
+@dataclass
+class Reply:
+    text: str
+    finished: bool  # it ended before its limit
+
+
+class SFT(Tuner):
+    """Cross-entropy on the tokens that the data marks.
+
+    Args:
+        optimizer: Muon takes adapters only. Its learning rate is on AdamW's scale.
+        lr: The peak learning rate. By default 5e-4 for an adapter, and 2e-5 for full tuning.
+    """
+
+    recipe = "sft"
+
+    def __init__(self, optimizer: Optimizer = "adamw", lr: float | None = None, **kwargs: Any) -> None:
+        default = 2e-5 if kwargs.get("tuning") == "full" else 5e-4
+        super().__init__(optimizer=optimizer, lr=default if lr is None else lr, **kwargs)
+
+    def loss(self, batch: TextBatch) -> Loss:
+        log_probs = self.backbone.log_probs(batch.rows, batch.targets)
+        return Loss(-log_probs.sum(), len(log_probs))
+
+    def validation_step(self, share: Share[TextBatch]) -> None:
+        self.evaluate_loss(share.batch, share.size)
+
+    def test_step(self, share: Share[TextBatch]) -> None:
+        self.evaluate_loss(share.batch, share.size)
+
+    def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
+        batch = share.batch
+        replies = generate_greedy(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids)
+        return [Reply(*self.chat.read_reply(ids)) for ids in replies[: share.size]]
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_evaluated_loss("val")
+
+    def on_test_epoch_end(self) -> None:
+        self.log_evaluated_loss("test")

@@ -1,0 +1,45 @@
+"""What a command prints besides its results, and how it ends."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import transformers
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from datamodules import InputError
+from modules.loss import NotFinite
+from recipes.runtime.checkpoints import Terminated
+
+
+@rank_zero_only
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+@contextmanager
+def plain_terminal() -> Iterator[None]:
+    """Leave out the libraries' banners, and end a user's mistake in one line."""
+    for name in ("lightning.pytorch", "lightning.fabric"):  # warnings still show
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Lightning 2.6 itself makes this deprecated call, for any loader at all.
+    warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (NotFinite, Terminated) as stop:
+        # All ranks raise these. If any but the first failed, its launcher would kill the rest before they could speak.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            say(f"error: {stop}" if isinstance(stop, NotFinite) else str(stop))
+            raise SystemExit(2 if isinstance(stop, NotFinite) else 128 + signal.SIGTERM) from stop
+    except SIGTERMException as stop:  # outside training. It would exit with 0
+        raise SystemExit(128 + signal.SIGTERM) from stop
+    except (InputError, MisconfigurationException, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from error

@@ -1,0 +1,48 @@
+"""From the `--trainer.*` flags to the trainer's arguments."""
+
+from typing import Any
+
+from lightning import Callback
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from callbacks import Progress
+from datamodules.errors import require_at_least
+from recipes.runtime.checkpoints import Checkpoints
+from recipes.runtime.machine import fitting_precision
+from recipes.runtime.metrics_log import MetricsLog
+from recipes.runtime.scaling import choose_strategy, launched_ranks
+
+TRAINER_DEFAULTS = {
+    "devices": 1,
+    "max_epochs": 1,
+    "gradient_clip_val": 1.0,
+    "log_every_n_steps": 1,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    "use_distributed_sampler": False,  # the loaders deal out their own rows, and repeat none
+    "inference_mode": False,  # ZeRO-3 cannot train on weights that were gathered under it
+}
+
+
+def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Checkpoints) -> dict[str, Any]:
+    """What takes the place of, or joins, the `given` ones."""
+    require_at_least(1, "trainer", accumulate_grad_batches=given.accumulate_grad_batches)
+    tensorboard = TensorBoardLogger(metrics.folder.path, name="tensorboard", version="", default_hp_metric=False)
+    callbacks = _listed(given.callbacks, Callback)
+    if given.enable_checkpointing is not False:
+        callbacks.append(saver)
+    if given.enable_progress_bar is not False and not _listed(callbacks, ProgressBar):
+        callbacks.append(Progress())
+    return {
+        "logger": [metrics, *([] if given.logger is False else [tensorboard]), *_listed(given.logger, Logger)],
+        "callbacks": callbacks,
+        "precision": given.precision or fitting_precision(given.accelerator, cpu_bf16),
+        "default_root_dir": metrics.folder.path,
+        "strategy": choose_strategy(given.strategy, given.accelerator),
+        **({} if given.plugins else launched_ranks(given.num_nodes)),
+    }
+
+
+def _listed(value: Any, kind: type) -> list[Any]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, kind)]

@@ -1,0 +1,66 @@
+"""`python -m recipes.sft`: supervised fine-tuning on conversations or text."""
+
+from typing import Any, ClassVar
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from datamodules import InputError
+from datamodules.sft import Conversation, SFTDataModule
+from modules.sft import SFT
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.sft_report import describe_data, report_replies, report_tuning
+from recipes.runtime.terminal import say
+
+SAMPLES = 4
+
+
+class SFTRecipe(RecipeCLI):
+    """Fine-tune a language model on the replies in your data, whole or through an adapter."""
+
+    module_type = SFT
+    data_type = SFTDataModule
+    defaults: ClassVar = {"num_sanity_val_steps": -1}  # gives val/loss_start, the control for val/loss
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "predict":
+            parser.add_argument("--prompt", type=str, nargs="+", help="A user's message to reply to, or several.")
+            parser.add_argument("--system", type=str, help="A system message to put before each.")
+        return parser
+
+    def before_predict(self) -> None:
+        prompts, system = self.settings.prompt or [], self.settings.system
+        if not all(prompt.strip() for prompt in prompts) or (system and not prompts):
+            raise InputError("Give --prompt some text to reply to.")
+        opening = [{"role": "system", "content": system}] if system else []
+        asked = [Conversation("--prompt", [*opening, {"role": "user", "content": text}], ()) for text in prompts]
+        self.datamodule.to_predict = asked or None
+
+    def describe(self) -> str:
+        model, data = self.model, self.datamodule
+        source = ", ".join(filter(None, data.paths.values())) or "synthetic built-in requests"
+        tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "Full tuning"}[model.tuning]
+        name = model.hparams["name"]
+        subject = f"{tuning} on {name}" if self.subcommand == "fit" else f"Model: {self.checkpoint or name}"
+        source = "--prompt" if self.settings.get("prompt") else source
+        return f"{subject}. Data: {source}. Precision: {self.trainer.precision}."
+
+    def introduce(self) -> None:
+        super().introduce()
+        if self.subcommand != "predict":
+            say(describe_data(self.datamodule))
+
+    def score(self) -> None:
+        super().score()
+        self.datamodule.to_predict = self.datamodule.pick_samples(SAMPLES)
+        if self.datamodule.to_predict and self.trainer.limit_predict_batches:
+            self.run_stage("predict")
+
+    def findings(self) -> Findings:
+        if self.subcommand == "predict":
+            return report_replies(self.datamodule.to_predict, self.predictions)
+        return report_tuning(self.datamodule, self.latest_figures(), self.predictions)
+
+
+if __name__ == "__main__":
+    SFTRecipe.main()

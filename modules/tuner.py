@@ -129,6 +129,7 @@ class Tuner(LossModule):
         optimizer = _OPTIMIZERS[settings["optimizer"]](
             weights, lr=settings["lr"], weight_decay=settings["weight_decay"]
         )
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]  # or Lightning refuses to clip it
         schedule = settings["schedule"].replace("constant", "constant_with_warmup")
         scheduler = get_scheduler(schedule, optimizer, int(settings["warmup"] * steps), int(steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

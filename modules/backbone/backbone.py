@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from lightning_utilities import apply_to_collection
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
@@ -146,10 +147,15 @@ class Backbone(nn.Module):
             with self.adapter(adapter_on):
                 return forward(*args, **kwargs)
 
+        def run_sharded(*args: Any, **kwargs: Any) -> Any:
+            # This product sets off recomputation before the backward pass enters any module of the block. Later,
+            # ZeRO-3 would release that module's weights under it.
+            return apply_to_collection(run(*args, **kwargs), Tensor, lambda output: output * output.new_ones(()))
+
         def checkpointed(*args: Any, **kwargs: Any) -> Any:
-            # Stopping early leaves a module by an exception, and the check fails on weights that ZeRO-3 has released.
-            options: Any = {"early_stop": False, "determinism_check": "none"} if self.sharded else {}
-            return checkpoint(run, *args, use_reentrant=False, **options, **kwargs)
+            if self.sharded:  # the check fails on weights that ZeRO-3 has released
+                return checkpoint(run_sharded, *args, use_reentrant=False, determinism_check="none", **kwargs)
+            return checkpoint(run, *args, use_reentrant=False, **kwargs)
 
         return replaced_forwards(blocks, checkpointed)
 

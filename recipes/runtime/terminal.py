@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -29,6 +30,9 @@ def plain_terminal() -> Iterator[None]:
         logging.getLogger(name).setLevel(logging.WARNING)
     # Lightning 2.6 itself makes this deprecated call, for any loader at all.
     warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+_tensor` is deprecated")  # DeepSpeed's calls
+    if not torch.cuda.is_available():  # or DeepSpeed warns of it, even when only imported by `save_pretrained`
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:

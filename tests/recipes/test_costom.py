@@ -1,40 +1,22 @@
 import csv
-import json
 import re
-import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from datamodules.batching import Packer
 from recipes.costom import CoSToMRecipe
 from recipes.runtime.arguments import find_presets
+from tests.runs import assert_same_run, predictions, results, weights
 
-ROOT = Path(__file__).parents[2]
 SMALL = ["--data.builtin_sizes=[7,3,7]", "--model.read_layer=1", "--trainer.accelerator=cpu"]
 
 
 def run(subcommand, folder, *flags):
     return CoSToMRecipe([subcommand, f"--run_dir={folder}", *map(str, flags)])
-
-
-def results(folder):
-    return json.loads((folder / "results.json").read_text())
-
-
-def adapter(folder):
-    return load_file(folder / "export" / "adapter_model.safetensors")
-
-
-def predictions(folder):
-    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text("utf-8").splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +72,7 @@ def test_plain_peft_loads_the_export(fitted):
 def test_the_saved_configuration_repeats_the_run(fitted, tmp_path):
     run("fit", tmp_path, "--config", fitted[0] / "config.yaml")
     assert results(tmp_path) == results(fitted[0])
-    torch.testing.assert_close(adapter(tmp_path), adapter(fitted[0]), rtol=0, atol=0)
+    torch.testing.assert_close(weights(tmp_path), weights(fitted[0]), rtol=0, atol=0)
 
 
 def test_an_export_and_a_checkpoint_score_as_the_run_did(fitted, tmp_path):
@@ -116,37 +98,6 @@ def test_a_bridge_learns_to_carry_what_the_controls_cannot_know(tiny, write_rows
     found = results(tmp_path / "run")
     assert found["test/accuracy"] >= 0.9
     assert max(found[f"test/control/{name}"] for name in ("majority", "untrained", "swapped")) <= 0.6
-
-
-@pytest.fixture(scope="module")
-def sgd(tiny, tmp_path_factory):
-    """SGD without clipping, since Adam and clipping both hide a wrong scale."""
-    flags = [*SMALL, "--model.name", tiny(), "--model.optimizer=sgd", "--model.lr=0.3", "--trainer.gradient_clip_val=0"]
-    flags.append("--trainer.max_epochs=2")
-    run("fit", folder := tmp_path_factory.mktemp("sgd"), *flags, "--data.batch_size=6")
-    return folder, flags
-
-
-def assert_same_run(found, expected):
-    torch.testing.assert_close(adapter(found), adapter(expected), rtol=1e-4, atol=1e-5)
-    assert results(found) == pytest.approx(results(expected), rel=1e-5)
-    assert predictions(found) == predictions(expected)
-
-
-def test_accumulation_and_layout_leave_the_result_alone(sgd, tmp_path):
-    expected, flags = sgd
-    run("fit", tmp_path, *flags, "--data.batch_size=2", "--trainer.accumulate_grad_batches=3", "--data.layout=flat")
-    assert_same_run(tmp_path, expected)
-
-
-def test_two_ranks_agree_with_one_and_print_no_warnings(sgd, tmp_path):
-    expected, flags = sgd
-    ranks = ["--data.batch_size=3", "--trainer.strategy=ddp", "--trainer.devices=2", f"--run_dir={tmp_path}"]
-    command = [sys.executable, "-m", "recipes.costom", "fit", *flags, *ranks]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert "site-packages" not in done.stderr
-    assert_same_run(tmp_path, expected)
 
 
 @pytest.mark.parametrize("steps", [3, 4])  # within an epoch, and at its end
@@ -214,23 +165,4 @@ def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
     flags = ["--model.name", tiny(), "--model.tuning=lora", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
     recipe = run("fit", tmp_path, *flags, "--model.write_layer=0", "--preset", preset)
     assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("costom")[preset].read_text())["model"]["lr"]
-    assert any(weight.any() for name, weight in adapter(tmp_path).items() if "lora_B" in name)
-
-
-@pytest.mark.parametrize(
-    "command",
-    sorted(
-        {
-            command
-            for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-            for command in re.findall(
-                r"python -m recipes\.costom ([a-z][^`\n#]*)", page.read_text("utf-8").replace("\\\n", "")
-            )
-        }
-    ),
-)
-def test_every_documented_command_parses(command, capsys):
-    with pytest.raises(SystemExit) as stop:
-        CoSToMRecipe([*shlex.split(command.replace("--ckpt_path last", "")), "--print_config"])
-    assert stop.value.code == 0
-    assert "read_layer" in capsys.readouterr().out
+    assert any(weight.any() for name, weight in weights(tmp_path).items() if "lora_B" in name)

@@ -1,0 +1,112 @@
+"""Starting recipes, alone or on several ranks, and reading what they leave."""
+
+import csv
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from recipes.costom import CoSToMRecipe
+from recipes.sft import SFTRecipe
+
+ROOT = Path(__file__).parents[1]
+RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe}
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+
+
+def command(recipe, subcommand, folder, *flags):
+    return [recipe, subcommand, f"--run_dir={folder}", "--trainer.accelerator=cpu", *map(str, flags)]
+
+
+def run(*arguments):
+    recipe, *rest = command(*arguments)
+    return RECIPES[recipe](rest)
+
+
+def start(*arguments, **variables):
+    """A Python process that leads a group of its own."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | variables
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, **options)
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=600)
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        raise
+    assert process.returncode == status, output[max(0, output.find("Traceback")) :][:15000]
+    return output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def run_on_two_ranks(commands):
+    """One after another in the same processes, since starting those takes longer than any of the runs."""
+    launcher = [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2"]
+    return finish(start(*launcher, "-m", "tests.runs", json.dumps(commands)))
+
+
+def zero_config(folder, stage, **settings):
+    """DeepSpeed would leave weights as small as these unsharded."""
+    path = folder / f"zero{stage}{''.join(settings)}.json"
+    sharding = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 5000, **settings}
+    path.write_text(json.dumps({"zero_optimization": sharding, "train_batch_size": "auto"}))
+    return f"--trainer.strategy={path}"
+
+
+def uneven_files(folder):
+    """The flags for 14, 5 and 7 rows under one system message, with one or two replies of 1 to 40 words."""
+    rng, flags = random.Random(0), []
+    for flag, count in {"path": 14, "val_path": 5, "test_path": 7}.items():
+        rows = []
+        for _ in range(count):
+            roles = ["user", "assistant"] * rng.randint(1, 2)
+            texts = [" ".join(rng.choices(["rope", "salt", "needs", "the"], k=rng.choice([1, 5, 40]))) for _ in roles]
+            turns = zip(["system", *roles], ["Bob needs the water.", *texts], strict=True)
+            rows.append({"messages": [{"role": role, "content": text} for role, text in turns]})
+        (folder / f"{flag}.json").write_text(json.dumps(rows))
+        flags.append(f"--data.{flag}={folder / flag}.json")
+    return flags
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def weights(folder, export="export"):
+    [path] = (folder / export).glob("*.safetensors")
+    return load_file(path)
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text("utf-8").splitlines()]
+
+
+def series(folder, name="train/loss"):
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    return {int(row["step"]): float(row[name]) for row in rows if row[name]}
+
+
+def assert_same_run(found, expected, tolerance=1e-4):
+    torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=tolerance)
+    for name in {"train/loss", "val/loss"} & results(expected).keys():
+        assert series(found, name) == pytest.approx(series(expected, name), abs=tolerance)
+    assert results(found) == pytest.approx(results(expected), abs=tolerance)
+    assert predictions(found) == predictions(expected)
+
+
+if __name__ == "__main__":
+    for recipe, *arguments in json.loads(sys.argv[1]):
+        RECIPES[recipe].main(arguments)

@@ -1,0 +1,57 @@
+"""Callbacks that tests put into other processes, through --trainer.callbacks."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+from lightning import Callback
+
+from modules.backbone import ModelSource
+
+
+class HeldAtLoad(Callback):
+    """Writes how many numbers a rank holds just as the model has loaded, before any engine exists."""
+
+    def __init__(self, folder: str):
+        self.folder = Path(folder)
+
+    def setup(self, trainer, module, stage):
+        def load(*args, **kwargs):
+            model = ModelSource.load_base(module.source, *args, **kwargs)
+            held = sum(each.numel() + getattr(each, "ds_tensor", torch.empty(0)).numel() for each in model.parameters())
+            (self.folder / f"held-{trainer.global_rank}").write_text(str(held))
+            return model
+
+        module.source.load_base = load
+
+
+class Signal(Callback):
+    """Signals every process of the run, loader workers too, in mid-window or half way through a save."""
+
+    def __init__(self, name: str, step: int, saving: bool = False):
+        self.number, self.step, self.saving = signal.Signals[name], step, saving
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.is_global_zero and trainer.global_step == self.step and index % 2 and not self.saving:
+            os.killpg(0, self.number)
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        def save_half(checkpoint, path, **options):
+            torch.save(checkpoint, path)
+            os.truncate(path, path.stat().st_size // 2)
+            os.killpg(0, self.number)
+
+        if self.saving and trainer.global_step == self.step:
+            trainer.strategy.checkpoint_io.save_checkpoint = save_half
+
+
+class Poison(Callback):
+    """Makes the last rank's loss NaN, once `step` steps are done."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.global_step == self.step and trainer.global_rank == trainer.world_size - 1:
+            module.backbone.model.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * torch.nan)

@@ -12,10 +12,11 @@ from jsonargparse import auto_cli
 sys.path.insert(1, str(Path(__file__).parents[1]))  # time this checkout, not an installed copy
 
 from benchmarks.costom import costom
+from benchmarks.sft import sft
 from datamodules import InputError
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(auto_cli({"costom": costom})))
+        print(json.dumps(auto_cli({"costom": costom, "sft": sft})))
     except InputError as error:
         sys.exit(f"error: {error}")

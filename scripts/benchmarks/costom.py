@@ -1,6 +1,5 @@
 """CoSToM's training step against the plain two-model one."""
 
-import os
 import random
 import tempfile
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from benchmarks import public_file
 from benchmarks.plain_bridge import PlainBridge
 from datamodules.batching import Exchange
 from datamodules.tom import ToMDataModule
@@ -35,10 +35,8 @@ def costom(
         conversations: How many to draw at random. Each is one optimiser step.
         seed: Seeds the draw.
     """
-    shared = Path(os.environ.get("GLASSFIT_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
-    local = shared / "negotiation_tom" / "NegotiationToM.zip"
     ours = CoSToM(read_layer=read_layer, name=model)
-    data = ToMDataModule(ours.chat, "negotiation_tom", path or (str(local) if local.exists() else None))
+    data = ToMDataModule(ours.chat, "negotiation_tom", path or public_file("negotiation_tom/NegotiationToM.zip"))
     drawn = random.Random(seed).sample(by_conversation(data.scenes["train"]), conversations)
     steps = [[query.exchange for query in encode_scenes(scenes, ours.chat, data.max_length, 1)] for scenes in drawn]
 

@@ -167,7 +167,15 @@ def test_two_nodes_on_loopback_train_together(job, unbroken, tmp_path, launcher)
             world = "eyJhIjogWzBdLCAiYiI6IFswXX0="  # {"a": [0], "b": [0]}
             place = [f"--world_info={world}", f"--node_rank={rank}", "--master_addr=127.0.0.1", f"--master_port={port}"]
             return start("-m", "deepspeed.launcher.launch", *place, "--module", *program)
-        task = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "NNODES": 2, "PROCID": rank, "NODEID": rank, "LOCALID": 0, "JOB_ID": 1}
+        task = {
+            "NTASKS": 2,
+            "STEP_NUM_TASKS": 2,
+            "NNODES": 2,
+            "PROCID": rank,
+            "NODEID": rank,
+            "LOCALID": 0,
+            "JOB_ID": 1,
+        }
         variables = {f"SLURM_{name}": str(value) for name, value in task.items()}  # as srun sets them
         return start("-m", *program, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), **variables)
 

@@ -1,0 +1,21 @@
+import re
+import shlex
+
+import pytest
+
+from recipes.runtime.arguments import function_parser
+from tests.runs import RECIPES, ROOT
+
+PAGES = [page.read_text("utf-8").replace("\\\n", "") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+COMMANDS = {found for page in PAGES for found in re.findall(r"(?:-m|--module) recipes\.(\w+) ([a-z][^`\n#]*)", page)}
+
+
+@pytest.mark.parametrize(("name", "command"), sorted(COMMANDS))
+def test_every_documented_command_parses(name, command, capsys):
+    subcommand, *flags = shlex.split(re.sub(r"--ckpt_path \S+", "", command))
+    if function := RECIPES[name].functions().get(subcommand):
+        assert function_parser(function).parse_args(flags)
+        return
+    with pytest.raises(SystemExit, match="0"):
+        RECIPES[name]([subcommand, *flags, "--print_config"])
+    assert "lora_rank" in capsys.readouterr().out

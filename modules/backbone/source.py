@@ -62,6 +62,10 @@ class ModelSource:
             )
         with _loading(self.base):
             model = AutoModelForCausalLM.from_pretrained(self.base, **options)
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                # Or the first evaluation on such a CPU repacks the weights for good, for a kernel with no gradient.
+                module.support_avx512bf16_for_cpu = False
         if self.chat.takes_trees and model.config._attn_implementation == "sdpa":
             model.set_attn_implementation(TILED_SDPA)
         return model

@@ -28,6 +28,7 @@ def plain_terminal() -> Iterator[None]:
     """Leave out the libraries' banners, and end a user's mistake in one line."""
     for name in ("lightning.pytorch", "lightning.fabric"):  # warnings still show
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it misses a kernel that is never used
     # Lightning 2.6 itself makes this deprecated call, for any loader at all.
     warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+_tensor` is deprecated")  # DeepSpeed's calls

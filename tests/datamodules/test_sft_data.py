@@ -14,9 +14,7 @@ from datamodules.sft import SFTDataModule
 from tests.tiny import make_tokenizer
 
 PAIRS = [('Say "hi", twice;\nthen stop.', " hi,\n\nhi "), ("Übersetze 猫", "007"), ("=1+1", "NA")]
-SHOWN = [
-    f"<s><|im_start|>user\n{ask}<|im_end|>\n<|im_start|>assistant\n⟦{reply}<|im_end|>\n⟧" for ask, reply in PAIRS
-]
+SHOWN = [f"<s><|im_start|>user\n{ask}<|im_end|>\n<|im_start|>assistant\n⟦{reply}<|im_end|>\n⟧" for ask, reply in PAIRS]
 
 
 def turns(*texts, keys=("role", "content"), roles=("user", "assistant")):
@@ -34,7 +32,9 @@ FORMATS = {
 def as_csv(rows, delimiter=","):
     writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=delimiter)
     writer.writeheader()
-    writer.writerows({key: cell if isinstance(cell, str) else json.dumps(cell) for key, cell in row.items()} for row in rows)
+    writer.writerows(
+        {key: cell if isinstance(cell, str) else json.dumps(cell) for key, cell in row.items()} for row in rows
+    )
     return text.getvalue()
 
 
@@ -42,7 +42,9 @@ FILES = {
     "a.jsonl": lambda path, rows: path.write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), "utf-8"),
     "a.JSON": lambda path, rows: path.write_text(json.dumps(rows, indent=2, ensure_ascii=False), "utf-8"),
     "a.csv": lambda path, rows: path.write_bytes(as_csv(rows).encode()),
-    "excel.csv": lambda path, rows: path.write_bytes((as_csv(rows, ";") + ";;\r\n").encode("utf-8-sig")),
+    "excel.csv": lambda path, rows: path.write_bytes(
+        (as_csv(rows, ";") + ";" * (len(rows[0]) - 1) + "\r\n").encode("utf-8-sig")
+    ),
     "a.parquet": lambda path, rows: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path),
 }
 

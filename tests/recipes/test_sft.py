@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 import yaml
@@ -33,7 +31,9 @@ ROWS = {
 @pytest.fixture(scope="module")
 def fitted(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fitted")
-    return run("sft", "fit", folder / "run", *uneven_files(folder), "--model.name", tiny(), "--model.lr=0.02").folder.path
+    return run(
+        "sft", "fit", folder / "run", *uneven_files(folder), "--model.name", tiny(), "--model.lr=0.02"
+    ).folder.path
 
 
 @pytest.mark.parametrize("form", ROWS)

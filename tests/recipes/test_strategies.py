@@ -36,7 +36,14 @@ JOBS = {
     "checkpointed": [*COSTOM, *SGD, "--model.gradient_checkpointing=true"],
     "muon": [*COSTOM, "--model.lr=0.002"],
     "bf16": [*SFT, *ADAMW, "--trainer.precision=bf16-mixed"],
-    "best": [*SFT, *ADAMW, "--model.lr=2", "--model.warmup=1", "--checkpoint.export=best", "--trainer.val_check_interval=0.34"],
+    "best": [
+        *SFT,
+        *ADAMW,
+        "--model.lr=2",
+        "--model.warmup=1",
+        "--checkpoint.export=best",
+        "--trainer.val_check_interval=0.34",
+    ],
 }
 MAIN = ("sft-sgd", "sft-adamw", "costom-sgd", "costom-adamw")
 STRATEGIES = ("ddp", "zero1", "zero2", "zero3")

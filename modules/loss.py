@@ -87,6 +87,6 @@ class LossModule(LightningModule, ABC):
             figures = {f"{split}/tokens": count, f"{split}/examples": size}
             self.log_dict({name: float(value) for name, value in figures.items()}, sync_dist=True, reduce_fx="max")
             self.log(f"{split}/loss", total / count, prog_bar=True, sync_dist=True, reduce_fx="max")
-        elif self.trainer.num_sanity_val_steps == math.inf:
+        elif self.trainer.num_sanity_val_steps == math.inf and not self.global_step:
             for logger in self.loggers:
                 logger.log_metrics({f"{split}/loss_start": total / count}, step=0)

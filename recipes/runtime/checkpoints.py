@@ -136,6 +136,8 @@ class Checkpoints(Checkpoint):
         stopping = terminated or trainer.should_stop or trainer.global_step == trainer.max_steps
         every = self.options.every_n_train_steps
         if stopping or (every and trainer.global_step % every == 0):
+            if trainer.training:  # Lightning would log this step only after the save
+                trainer._logger_connector.update_train_step_metrics()
             self._save(trainer, "last")
         if terminated:
             raise Terminated(trainer.global_step, self.folder)

@@ -186,6 +186,7 @@ class RecipeCLI(LightningCLI, ABC):
                 trainer.limit_val_batches = 0
             self.saver.check_options(trainer)
             if self._stored:
+                trainer.num_sanity_val_steps = 0
                 keep_global_batch(trainer, data, self._stored["window"]["size"])
         if isinstance(trainer.strategy, ZeRO):
             trainer.strategy.settle(trainer, data.batch_size)

@@ -41,6 +41,8 @@ def launched_ranks(num_nodes: int) -> dict[str, Any]:
         variables["NODE_RANK"] = variables["CROSS_RANK"]
         return _ranks(variables["WORLD_SIZE"], int(variables["LOCAL_SIZE"]), environment)
     if int(tasks := variables.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        if "SLURM_NTASKS_PER_NODE" not in variables:
+            raise InputError("Give Slurm --ntasks-per-node, with one task for each device.")
         # Lightning's requeueing would save from inside a signal handler, to a file of its own.
         return _ranks(tasks, int(tasks) // int(variables["SLURM_NNODES"]), SLURMEnvironment(auto_requeue=False))
     if num_nodes > 1 and "MASTER_ADDR" not in variables:

@@ -171,6 +171,7 @@ def test_two_nodes_on_loopback_train_together(job, unbroken, tmp_path, launcher)
             "NTASKS": 2,
             "STEP_NUM_TASKS": 2,
             "NNODES": 2,
+            "NTASKS_PER_NODE": 1,
             "PROCID": rank,
             "NODEID": rank,
             "LOCALID": 0,

@@ -29,7 +29,10 @@ class NotFinite(InputError):
     """Training has diverged. All ranks raise this together."""
 
     def __init__(self, what: str) -> None:
-        super().__init__(f"{what} is not finite. Lower --model.lr, or use a wider --trainer.precision.")
+        super().__init__(
+            f"{what} is not finite. Start anew, or from the last checkpoint's `export`, with a lower --model.lr or a "
+            "wider --trainer.precision."
+        )
 
 
 class LossModule(LightningModule, ABC):

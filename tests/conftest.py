@@ -9,6 +9,7 @@ from hypothesis import settings
 from datamodules.batching import ChatFormat
 from tests.tiny import CONFIGS, make_tokenizer, save_model
 
+pytest.register_assert_rewrite("tests.runs")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -102,7 +102,8 @@ def series(folder, name="train/loss"):
 def assert_same_run(found, expected, tolerance=1e-4):
     torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=tolerance)
     for name in {"train/loss", "val/loss"} & results(expected).keys():
-        assert series(found, name) == pytest.approx(series(expected, name), abs=tolerance)
+        own, other = series(found, name), series(expected, name)  # a run that stopped has validated there too
+        assert {step: own.get(step) for step in other} == pytest.approx(other, abs=tolerance)
     assert results(found) == pytest.approx(results(expected), abs=tolerance)
     assert predictions(found) == predictions(expected)
 

@@ -32,6 +32,7 @@ class Census:
     dropped: int = 0
     empty_replies: int = 0
     control_names: int = 0  # rows that hold the name of a control token
+    seen_prompts: int = 0  # held-out rows whose prompt is also a training row's
 
 
 class SFTDataModule(WindowDataModule):
@@ -154,6 +155,7 @@ class SFTDataModule(WindowDataModule):
 
     def _encode(self, split: Split) -> tuple[list[Encoded], Census]:
         kept, census, examples = [], Census(), self.examples[split]
+        seen = set() if split == "train" else {each.opening for each in self.examples["train"]}
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
             if not len(whole.trained):
                 raise InputError(f"{example.place}: there is no token to learn.")
@@ -168,6 +170,7 @@ class SFTDataModule(WindowDataModule):
             census.tokens += len(row.ids)
             census.trained_tokens += len(row.trained)
             census.truncated += too_long
+            census.seen_prompts += example.opening in seen
             census.empty_replies += example.has_empty_reply
             census.control_names += any(map(self.chat.control_names.search, example.texts))
         if not kept:

@@ -114,7 +114,7 @@ class _Alpaca(_Row):
 
 class _Pair(_Verbatim):
     prompt: Text
-    completion: str | None = None
+    completion: str | None = Field(None, validation_alias=AliasChoices("completion", "response"))
 
     def example(self, place: str) -> Example:
         return Passage(place, self.prompt, self.completion)
@@ -146,6 +146,8 @@ def read_example(place: str, row: Any, only: str | None = None) -> Example:
     cells = check_row(place, row, _Anything).model_extra or {}
     name = only or next((name for name, (key, _) in FORMATS.items() if cells.get(key, "") != ""), None)
     if name is None:
+        if empty := [key for key, _ in FORMATS.values() if key in cells]:
+            raise InputError(f"{place}: {empty[0]} is empty. Remove such rows.")
         keys = ", ".join(key for key, _ in FORMATS.values())
         raise InputError(f"{place}: expected a value for one of {keys}. The row has {', '.join(cells) or 'no keys'}.")
     schema = _ChatPair if name == "prompt_completion" and _holds_messages(cells.get("prompt")) else FORMATS[name][1]

@@ -23,7 +23,7 @@ def read_examples(files: Files, location: str, source: str = "auto") -> list[Exa
     elif kind in READERS:
         rows = READERS[kind](files.read(path), str(path))
     else:
-        raise InputError(f"Cannot tell what kind of file {path} is. Pass --data.source jsonl, csv or parquet.")
+        raise InputError(f"Cannot tell what kind of file {path} is. Unpack it, or pass --data.source jsonl or csv.")
     examples = [read_example(place, row, source if source in FORMATS else None) for place, row in rows]
     if not examples:
         raise InputError(f"{location} holds no rows.")
@@ -44,7 +44,8 @@ def _dataset_rows(files: Files, location: str) -> PlacedRows:
         dataset = datasets.load_dataset(name, parts["subset"], split=parts["split"] or "train")
     except Exception as error:  # it raises the errors of the hub, the network and each file parser
         cause = " ".join(str(error.__cause__ or error).split())[:200]
-        raise InputError(f"Cannot load the data set {location}: {cause}") from error
+        tried = "" if folder.is_dir() else " is no folder, and as a hub id"
+        raise InputError(f"The data set {location}{tried} does not load: {cause}") from error
     digest = hashlib.sha256()
     for number, row in enumerate(dataset, 1):
         digest.update(repr(row).encode())

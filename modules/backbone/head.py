@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from datamodules.batching import Targets
 from modules.backbone.forwards import replaced_forwards
 
-LOGITS_AT_ONCE = 2**25
+LOGITS_AT_ONCE = 2**25  # on a CPU; a GPU takes eight times as many
 
 
 def pick_log_probs(logits: Tensor, index: Tensor, tokens: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Targets, soft_ca
         return pick_log_probs(torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits, index, tokens)
 
     def of_all(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        size = max(1, LOGITS_AT_ONCE // head.out_features)
+        size = max(1, LOGITS_AT_ONCE * (1 if states.is_cpu else 8) // head.out_features)
         if len(states) <= size:
             return of_chunk(forward, states, targets.index, targets.tokens)
         index, order = targets.index.sort(stable=True)

@@ -6,6 +6,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from modules.backbone.source import ModelSource, write_settings
 
@@ -24,9 +25,21 @@ def save_network(network: PeftModel | PreTrainedModel, trained: dict[str, Tensor
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
     """Add an exported adapter into the weights that it was trained on, which for QLoRA are the quantised ones."""
-    quantised = source.settings["tuning"] == "qlora"
-    base = source.load_base(torch.float32, quantised=quantised)
-    merged = PeftModel.from_pretrained(base.dequantize() if quantised else base, source.name).merge_and_unload()
+    base = source.load_base(torch.float32)
+    if source.settings["tuning"] == "qlora":
+        _take_quantised_weights(base, source.load_base(torch.float32, quantised=True))
+    merged = PeftModel.from_pretrained(base, source.name, torch_device="cpu").merge_and_unload()
     merged.to(dtype).save_pretrained(folder)
     source.chat.tokenizer.save_pretrained(folder)
     write_settings(folder, source.settings)
+
+
+@torch.no_grad()
+def _take_quantised_weights(model: PreTrainedModel, quantised: PreTrainedModel) -> None:
+    """One matrix at a time, since `quantised` is on the GPU if there is one."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    for name, packed in quantised.named_parameters():
+        if state := getattr(packed, "quant_state", None):
+            weight, owner = dequantize_4bit(packed.data, state), model.get_submodule(name.rpartition(".")[0])
+            model.get_parameter(name).copy_(weight.T if isinstance(owner, Conv1D) else weight)

@@ -49,6 +49,8 @@ def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str
     files: list[Path | str] = []
     if found.ckpt_path in NAMED_CHECKPOINTS:
         files.append(RunFolder.earlier(found.run_dir).path / "config.yaml")
+        if arguments[0] != "fit":  # the cluster that trained it may be gone
+            files.append(json.dumps({"trainer": {"strategy": "auto", "devices": 1, "num_nodes": 1}}))
     elif found.ckpt_path and found.ckpt_path != "null":
         files.append(json.dumps({"model": module_type.settings_in(open_checkpoint(Path(found.ckpt_path)))}))
     if found.preset:

@@ -1,6 +1,7 @@
 """When a run saves `last.ckpt` and `best.ckpt`, when it stops early, and opening a checkpoint safely."""
 
 import math
+import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Literal
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from datamodules.errors import InputError, require_at_least
 from modules.ranks import on_any_rank
@@ -38,6 +40,17 @@ class Terminated(Exception):
         super().__init__(f"Saved step {step} on SIGTERM. Carry on with: fit --run_dir {folder.path} --ckpt_path last")
 
 
+class StraightToDisk(TorchCheckpointIO):
+    """Lightning's own makes a second copy in memory, and a third in the temporary folder."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with Path(path).open("wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+
 class Checkpoints(Checkpoint):
     """Saves only between windows, and after any validation that is due, so that resuming skips and repeats nothing."""
 
@@ -47,7 +60,7 @@ class Checkpoints(Checkpoint):
         self.folder, self.metrics, self.options = folder, metrics, options
         self.best_step: int | None = None
         self.best_loss, self.waited = math.inf, 0
-        self._signalled = False
+        self._signalled = self._stop_wanted = False
 
     @property
     def out_of_patience(self) -> bool:
@@ -61,6 +74,8 @@ class Checkpoints(Checkpoint):
         watching = self.options.export == "best" or self.options.patience
         if watching and not (trainer.limit_val_batches and self in trainer.checkpoint_callbacks):
             raise InputError("--checkpoint.patience and --checkpoint.export best need validation data and checkpoints.")
+        if trainer._val_check_time_interval and trainer.world_size > 1:
+            raise InputError("Ranks' clocks differ. Give --trainer.val_check_interval in batches, not as a time.")
 
     def describe_ending(self, trainer: Trainer) -> str:
         step, stale = trainer.global_step, f"{self.waited} validation{'s' * (self.waited != 1)} with no lower loss"
@@ -81,6 +96,10 @@ class Checkpoints(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
         loop = trainer.fit_loop
+        last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        self._stop_between_windows(trainer, last or trainer.global_step == trainer.max_steps)
+        if trainer.should_stop and trainer.check_val_every_n_epoch:
+            trainer.check_val_every_n_epoch = 1  # Lightning then validates the weights that the run ends with
         if not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
             self._save_if_due(trainer)
 
@@ -93,7 +112,7 @@ class Checkpoints(Checkpoint):
             self.best_loss, self.best_step, self.waited = loss, trainer.global_step, 0
             if self.options.export == "best" or self.options.patience:
                 self._save(trainer, "best")
-        trainer.should_stop |= self.out_of_patience
+        self._stop_between_windows(trainer, self.out_of_patience)
         self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -113,6 +132,7 @@ class Checkpoints(Checkpoint):
         accumulation = trainer.accumulate_grad_batches
         size = trainer.datamodule.batch_size * accumulation * trainer.world_size
         checkpoint["window"] = {"size": size, "accumulation": accumulation}
+        checkpoint["data"] = sorted(trainer.datamodule.digests().values())
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Lightning counts batches, and a window may now be cut into another number of them."""
@@ -128,14 +148,17 @@ class Checkpoints(Checkpoint):
         # Lightning's handler stops each rank where it is, in mid-window. It puts back the original when it ends.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
 
+    def _stop_between_windows(self, trainer: Trainer, wanted: bool) -> None:
+        self._stop_wanted |= wanted or trainer.should_stop
+        trainer.should_stop = self._stop_wanted and not trainer.fit_loop.epoch_loop._should_accumulate()
+
     def _save_if_due(self, trainer: Trainer) -> None:
         if trainer.is_last_batch or trainer.fit_loop.epoch_loop._should_accumulate():
             return
         terminated = on_any_rank(self._signalled, trainer.strategy.root_device)
         # Lightning closes an epoch that was cut short as if it were whole, so the place in it is saved before that.
-        stopping = terminated or trainer.should_stop or trainer.global_step == trainer.max_steps
         every = self.options.every_n_train_steps
-        if stopping or (every and trainer.global_step % every == 0):
+        if terminated or trainer.should_stop or (every and trainer.global_step % every == 0):
             if trainer.training:  # Lightning would log this step only after the save
                 trainer._logger_connector.update_train_step_metrics()
             self._save(trainer, "last")

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rich.console import Console
 
 from datamodules.batching import WindowDataModule
@@ -22,7 +23,7 @@ from recipes.runtime.export import export
 from recipes.runtime.machine import describe_machine
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Findings, plot_series, render_report
-from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RUN_FORMAT, RunFolder
+from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RUN_FORMAT, START_ANEW, RunFolder
 from recipes.runtime.scaling import keep_global_batch
 from recipes.runtime.terminal import plain_terminal, say
 from recipes.runtime.trainer import TRAINER_DEFAULTS, trainer_arguments
@@ -143,7 +144,7 @@ class RecipeCLI(LightningCLI, ABC):
             self.settings.trainer[key] = arguments[key]
         try:
             trainer = super().instantiate_trainer(**arguments | kwargs)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise InputError(f"--trainer: {error}") from error
         # Only the first rank can tell: the others may start when it has begun to write.
         if trainer.is_global_zero and self.settings.ckpt_path not in NAMED_CHECKPOINTS:
@@ -176,7 +177,7 @@ class RecipeCLI(LightningCLI, ABC):
         self._finish()
 
     def _run(self, stage: str) -> None:
-        # All checks come before any file is written, so that a mistake leaves no folder behind and alters none.
+        # These checks come before any file is written, so that a mistake leaves no folder behind and alters none.
         trainer, data = self.trainer, self.datamodule
         if self._stored:
             self.model.check_checkpoint(self._stored, resuming=stage == "fit")
@@ -186,12 +187,22 @@ class RecipeCLI(LightningCLI, ABC):
                 trainer.limit_val_batches = 0
             self.saver.check_options(trainer)
             if self._stored:
+                if self._stored["data"] != sorted(data.digests().values()):
+                    raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
                 trainer.num_sanity_val_steps = 0
                 keep_global_batch(trainer, data, self._stored["window"]["size"])
         if isinstance(trainer.strategy, ZeRO):
             trainer.strategy.settle(trainer, data.batch_size)
+        undo = self.folder.snapshot()
         self._begin()
-        self.run_stage(stage)
+        try:
+            self.run_stage(stage)
+        except (InputError, MisconfigurationException, ValueError) as error:  # Lightning checks some flags this late
+            if trainer.is_global_zero and trainer.global_step in (0, self._stored.get("global_step")):
+                undo()
+            if "`val_check_interval`" in str(error):
+                raise InputError(f"--trainer: {str(error).strip().partition('. ')[0]}.") from error
+            raise
 
     @rank_zero_only
     def _begin(self) -> None:
@@ -200,10 +211,13 @@ class RecipeCLI(LightningCLI, ABC):
             settings.pop(key, None)
         for key, value in self.model.resolved_settings().items():
             settings.model[key] = value
+        for key, value in settings.items():  # so that the run carries on from any working folder
+            if key.endswith(("path", "model.name", ".strategy")) and isinstance(value, str) and Path(value).exists():
+                settings[key] = str(Path(value).absolute())
         settings.data.batch_size = data.batch_size
         settings.trainer.accumulate_grad_batches = trainer.accumulate_grad_batches
         config = self._parser(self.subcommand).dump(settings, skip_validation=True)
-        self.folder.require_same_run(config, data.digests())
+        self.folder.require_same_run(config)
         source = self.model.source
         run = {
             "format_version": RUN_FORMAT,

@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -18,6 +18,7 @@ from datamodules import InputError
 RUN_FORMAT = 1
 CHECKPOINTS = "checkpoints"
 NAMED_CHECKPOINTS = ("last", "best")
+START_ANEW = "or start a new run from this one's export"
 
 
 class RunFolder:
@@ -61,19 +62,29 @@ class RunFolder:
     def ended_before_saving(self) -> bool:
         return not (self.checkpoint("last").exists() or (self.path / "results.json").exists())
 
-    def require_same_run(self, config: str, digests: dict[str, str]) -> None:
-        """Refuse to carry on with another model, optimiser, seed or data: the folder would describe neither run."""
+    def require_same_run(self, config: str) -> None:
+        """Refuse to carry on with another model, optimiser, seed or split: the folder would describe neither run."""
         if not (self.path / "config.yaml").exists():
             return
         old, new = (
             _defining(yaml.safe_load(text)) for text in ((self.path / "config.yaml").read_text("utf-8"), config)
         )
-        mend = "or start a new run from this one's export"
         for flag, value in old.items():
             if new.get(flag) != value:
-                raise InputError(f"This run has --{flag} {value}, not {new.get(flag)}. Keep it, {mend}.")
-        if sorted(json.loads((self.path / "run.json").read_bytes())["data"].values()) != sorted(digests.values()):
-            raise InputError(f"The data has changed since this run began. Restore it, {mend}.")
+                raise InputError(f"This run has --{flag} {value}, not {new.get(flag)}. Keep it, {START_ANEW}.")
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns a function that takes back what a run writes before its first step."""
+        there = set(self.path.glob("*"))
+        texts = {path.name: path.read_text("utf-8") for path in there if path.name in ("config.yaml", "run.json")}
+
+        def undo() -> None:
+            for path in {self.path / name for name in ("config.yaml", "run.json", "metrics.csv", "tensorboard")} - there:
+                _remove(path)
+            for name, text in texts.items():
+                self.write_text(name, text)
+
+        return undo
 
     def subfolder(self, name: str) -> "RunFolder":
         """The first of name-1, name-2, ... that is free."""

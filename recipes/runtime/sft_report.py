@@ -21,6 +21,8 @@ def describe_data(data: SFTDataModule) -> str:
             f"{split}: {census.rows:,} rows, {census.tokens:,} tokens, {census.trained_tokens:,} of them trained. "
             f"Over {data.max_length:,} tokens: {census.truncated:,} truncated, {census.dropped:,} dropped."
         )
+        if census.seen_prompts:
+            lines.append(f"  Rows whose prompt is also in training, which flatter the loss: {census.seen_prompts:,}.")
         if census.empty_replies:
             lines.append(f"  Rows with an empty reply, which teach the model to say nothing: {census.empty_replies:,}.")
         if census.control_names and not data.encoder.keep_control_tokens:

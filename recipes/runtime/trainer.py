@@ -5,17 +5,18 @@ from typing import Any
 from lightning import Callback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSync, Precision
 
 from callbacks import Progress
 from datamodules.errors import require_at_least
-from recipes.runtime.checkpoints import Checkpoints
+from recipes.runtime.checkpoints import Checkpoints, StraightToDisk
 from recipes.runtime.machine import fitting_precision
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.scaling import choose_strategy, launched_ranks
+from recipes.runtime.terminal import say
 
 TRAINER_DEFAULTS = {
     "devices": 1,
-    "max_epochs": 1,
     "gradient_clip_val": 1.0,
     "log_every_n_steps": 1,
     "num_sanity_val_steps": 0,
@@ -34,15 +35,24 @@ def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Ch
         callbacks.append(saver)
     if given.enable_progress_bar is not False and not _listed(callbacks, ProgressBar):
         callbacks.append(Progress())
+    precision = str(given.precision or fitting_precision(given.accelerator, cpu_bf16))
+    if precision in ("bf16-true", "16-true"):
+        precision = precision.replace("true", "mixed")
+        say(f"Using {precision}: {given.precision} would round away small updates, and distort rotary positions.")
+    plugins = _listed(given.plugins, CheckpointIO | ClusterEnvironment | LayerSync | Precision)
+    ranks = {} if _listed(plugins, ClusterEnvironment) else launched_ranks(given.num_nodes)
+    plugins += [*ranks.pop("plugins", []), *([] if _listed(plugins, CheckpointIO) else [StraightToDisk()])]
     return {
+        "max_epochs": (1 if given.max_steps < 0 else -1) if given.max_epochs is None else given.max_epochs,
         "logger": [metrics, *([] if given.logger is False else [tensorboard]), *_listed(given.logger, Logger)],
         "callbacks": callbacks,
-        "precision": given.precision or fitting_precision(given.accelerator, cpu_bf16),
+        "precision": precision,
         "default_root_dir": metrics.folder.path,
         "strategy": choose_strategy(given.strategy, given.accelerator),
-        **({} if given.plugins else launched_ranks(given.num_nodes)),
+        "plugins": plugins,
+        **ranks,
     }
 
 
-def _listed(value: Any, kind: type) -> list[Any]:
+def _listed(value: Any, kind: Any) -> list[Any]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, kind)]

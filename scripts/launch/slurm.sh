@@ -16,4 +16,5 @@ shift 2
 if [ -f "$run_dir/config.yaml" ]; then
   set -- "$@" --ckpt_path last
 fi
-exec srun python -m "recipes.$recipe" fit --run_dir "$run_dir" --trainer.strategy deepspeed_stage_3 "$@"
+exec srun --kill-on-bad-exit=1 python -m "recipes.$recipe" fit --run_dir "$run_dir" \
+  --trainer.strategy deepspeed_stage_3 "$@"

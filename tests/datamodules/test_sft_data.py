@@ -144,12 +144,15 @@ def test_the_split_is_seeded_and_keeps_a_prompt_on_one_side(chat, write_rows):
     assert (len(prompts("train")), len(prompts("val"))) == (16, 4)
     assert not prompts("train") & prompts("val")
     assert prompts("val") == prompts("val", rows[::-1]) != prompts("val", seed=1)
+    own = load(chat, write_rows(rows[:3]), val_path=str(write_rows(rows[21:26], "val.jsonl")))
+    assert own.census["val"].seen_prompts == 2
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": "a}\n', "line 2: not valid JSON"),
+        ("a.jsonl", b'{"text": ""}', "text is empty"),
         ("a.jsonl", b'{"question": "a"}', "The row has question"),
         ("a.jsonl", b'{"prompt": "a", "chosen": "b"}', "line 1: completion: missing"),
         ("a.jsonl", b'{"messages": [{"role": "cat", "content": "a"}]}', r"messages\[0\].role: expected system"),

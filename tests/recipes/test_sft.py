@@ -6,6 +6,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from datamodules import InputError
 from datamodules.batching import Packer
 from recipes.runtime.arguments import find_presets
 from recipes.sft import SFTRecipe
@@ -71,9 +72,10 @@ def test_every_architecture_exports_what_it_trained(any_model, tmp_path, tuning)
         torch.testing.assert_close(logits, backbone.logits(rows, torch.tensor(slots)), rtol=0, atol=1e-4)
 
 
-def test_a_merged_qlora_model_scores_as_the_quantised_one_did(tiny, tmp_path):
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_merged_qlora_model_scores_as_the_quantised_one_did(tiny, tmp_path, architecture):
     pytest.importorskip("bitsandbytes")
-    run("sft", "fit", tmp_path / "run", *SMALL, "--preset=qlora_8b", "--model.name", tiny(), "--model.lr=0.01")
+    run("sft", "fit", tmp_path / "run", *SMALL, "--preset=qlora_8b", "--model.name", tiny(architecture), "--model.lr=0.01")
     SFTRecipe.main(["export", f"--run_dir={tmp_path / 'run'}", "--merge=true", f"--output={tmp_path / 'merged'}"])
     for name, model in {"a": "merged", "b": "run/export"}.items():
         run("sft", "test", tmp_path / name, *SMALL, "--model.name", tmp_path / model)
@@ -85,6 +87,45 @@ def test_the_saved_configuration_is_resolved_and_repeats_the_run(fitted, tmp_pat
     assert yaml.safe_load((fitted / "config.yaml").read_text())["model"]["tuning"] == "lora"
     run("sft", "fit", tmp_path, "--config", fitted / "config.yaml")
     assert_same_run(tmp_path, fitted, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("--trainer.max_epochs=3 --trainer.check_val_every_n_epoch=2", 6),
+        ("--trainer.max_steps=5 --trainer.val_check_interval=3", 5),
+        ("--trainer.max_steps=1 --checkpoint.export=best", 1),
+        ("--trainer.max_time=00:00:00:00", 1),
+    ],
+)
+def test_a_run_ends_on_a_whole_step_that_is_saved_and_validated(tiny, tmp_path, monkeypatch, flags, steps):
+    monkeypatch.setattr("lightning.pytorch.callbacks.Timer.on_fit_start", lambda *_: None)  # time is up in mid-window
+    shares = ["--data.batch_size=2", "--trainer.accumulate_grad_batches=2"]
+    run("sft", "fit", tmp_path, *SMALL, "--model.name", tiny(), *shares, *flags.split())
+    assert torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["global_step"] == steps
+    run("sft", "validate", tmp_path, "--ckpt_path=last")
+    assert results(tmp_path)["val/loss"] == results(tmp_path / "validate-1")["val/loss"]
+
+
+def test_a_flag_that_lightning_refuses_late_spoils_no_folder(tiny, tmp_path):
+    for flags in ([*SMALL, "--model.name", tiny()], ["--ckpt_path=last", "--trainer.max_epochs=2"]):
+        before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+        with pytest.raises(InputError, match="val_check_interval"):
+            run("sft", "fit", tmp_path, *flags, "--trainer.val_check_interval=100")
+        assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+        run("sft", "fit", tmp_path, *flags)
+
+
+def test_bf16_true_keeps_positions_and_trained_weights_exact(tiny, tmp_path):
+    model = run("sft", "fit", tmp_path, *SMALL, "--model.name", tiny(), "--trainer.precision=bf16-true").model
+    exact = [*model.buffers(), *(weight for weight in model.parameters() if weight.requires_grad)]
+    assert {each.dtype for each in exact} == {torch.float32}
+    assert model.backbone.model.get_input_embeddings().weight.dtype == torch.bfloat16
+
+
+def test_a_checkpoint_does_not_carry_on_with_other_data(fitted, tmp_path):
+    with pytest.raises(InputError, match="The data has changed"):
+        run("sft", "fit", tmp_path, f"--ckpt_path={fitted / 'checkpoints/last.ckpt'}")
 
 
 def test_predict_writes_what_transformers_writes(fitted, tmp_path):
@@ -116,6 +157,8 @@ def test_fit_shows_the_trained_tokens_and_counts_long_rows(tiny, write_rows, tmp
     [
         ("fit --trainer.strategy fsdp", "deepspeed_stage_3"),
         ("fit --trainer.num_nodes 2", "need a launcher"),
+        ("fit --trainer.devices -1", "--trainer: "),
+        ("fit --trainer.devices 2 --trainer.val_check_interval 00:00:00:01", "in batches"),
         ("fit --checkpoint.patience 0", "--checkpoint.patience must be at least 1"),
         ("fit --checkpoint.export best --data.builtin_sizes [2,0,0]", "need validation data"),
         ("fit --model.tuning full --model.optimizer muon", "Muon takes only"),

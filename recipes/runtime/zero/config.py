@@ -27,7 +27,7 @@ def settle_config(
         raise InputError("DeepSpeed needs zero_optimization.stage 1, 2 or 3. Without sharding, use the strategy ddp.")
     if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_optimizer", "offload_param")):
         raise InputError("Offload to NVMe is not supported. Offload to the CPU.")
-    if precision not in ("32-true", "bf16-mixed", "bf16-true") or config.get("fp16", {}).get("enabled"):
+    if precision not in ("32-true", "bf16-mixed") or config.get("fp16", {}).get("enabled"):
         raise InputError("DeepSpeed runs here in bf16 or float32. Pass --trainer.precision bf16-mixed or 32-true.")
     for section in ("optimizer", "scheduler"):
         if config.pop(section, {}).get("params"):

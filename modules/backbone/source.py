@@ -65,7 +65,7 @@ class ModelSource:
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 # Or the first evaluation on such a CPU repacks the weights for good, for a kernel with no gradient.
-                module.support_avx512bf16_for_cpu = False
+                module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         if self.chat.takes_trees and model.config._attn_implementation == "sdpa":
             model.set_attn_implementation(TILED_SDPA)
         return model

@@ -70,7 +70,7 @@ class Checkpoints(Checkpoint):
     def exports_best(self) -> bool:
         return self.options.export == "best" and self.best_step is not None
 
-    def check_options(self, trainer: Trainer) -> None:
+    def check_options(self, trainer: Any) -> None:
         watching = self.options.export == "best" or self.options.patience
         if watching and not (trainer.limit_val_batches and self in trainer.checkpoint_callbacks):
             raise InputError("--checkpoint.patience and --checkpoint.export best need validation data and checkpoints.")

@@ -187,8 +187,6 @@ class RecipeCLI(LightningCLI, ABC):
                 trainer.limit_val_batches = 0
             self.saver.check_options(trainer)
             if self._stored:
-                if self._stored["data"] != sorted(data.digests().values()):
-                    raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
                 trainer.num_sanity_val_steps = 0
                 keep_global_batch(trainer, data, self._stored["window"]["size"])
         if isinstance(trainer.strategy, ZeRO):
@@ -218,6 +216,8 @@ class RecipeCLI(LightningCLI, ABC):
         settings.trainer.accumulate_grad_batches = trainer.accumulate_grad_batches
         config = self._parser(self.subcommand).dump(settings, skip_validation=True)
         self.folder.require_same_run(config)
+        if self.subcommand == "fit" and self._stored and self._stored["data"] != sorted(data.digests().values()):
+            raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
         source = self.model.source
         run = {
             "format_version": RUN_FORMAT,

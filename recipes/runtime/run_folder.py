@@ -75,11 +75,12 @@ class RunFolder:
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that takes back what a run writes before its first step."""
-        there = set(self.path.glob("*"))
-        texts = {path.name: path.read_text("utf-8") for path in there if path.name in ("config.yaml", "run.json")}
+        paths = [self.path / name for name in ("config.yaml", "run.json", "metrics.csv", "tensorboard")]
+        absent = [path for path in paths if not path.exists()]
+        texts = {path.name: path.read_bytes().decode() for path in paths if path.is_file()}
 
         def undo() -> None:
-            for path in {self.path / name for name in ("config.yaml", "run.json", "metrics.csv", "tensorboard")} - there:
+            for path in absent:
                 _remove(path)
             for name, text in texts.items():
                 self.write_text(name, text)

@@ -75,7 +75,16 @@ def test_every_architecture_exports_what_it_trained(any_model, tmp_path, tuning)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_a_merged_qlora_model_scores_as_the_quantised_one_did(tiny, tmp_path, architecture):
     pytest.importorskip("bitsandbytes")
-    run("sft", "fit", tmp_path / "run", *SMALL, "--preset=qlora_8b", "--model.name", tiny(architecture), "--model.lr=0.01")
+    run(
+        "sft",
+        "fit",
+        tmp_path / "run",
+        *SMALL,
+        "--preset=qlora_8b",
+        "--model.name",
+        tiny(architecture),
+        "--model.lr=0.01",
+    )
     SFTRecipe.main(["export", f"--run_dir={tmp_path / 'run'}", "--merge=true", f"--output={tmp_path / 'merged'}"])
     for name, model in {"a": "merged", "b": "run/export"}.items():
         run("sft", "test", tmp_path / name, *SMALL, "--model.name", tmp_path / model)

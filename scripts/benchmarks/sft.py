@@ -44,7 +44,7 @@ def sft(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     rows: int | None = None,
     bf16: bool | None = None,
-    arrangements: tuple[Arrangement, ...] = ("padded", "by_length", "padding_free", "packed"),
+    arrangements: tuple[Arrangement, ...] = ("by_length", "padding_free", "packed"),
 ) -> dict[str, Any]:
     """Train a rank-16 adapter with AdamW on a CPU: on short instructions, a tenth of those, and long unshared text.
 
@@ -54,6 +54,7 @@ def sft(
         rows: How many to draw from the file. By default all.
         bf16: For both sides. By default if the CPU has it, since both are then faster with it.
         arrangements: TRL's ways of batching. The fastest sets the time to beat, and the smallest the memory.
+            `padded`, its own default, only pads more than `by_length`.
     """
     if not (path := path or public_file("preferences/instruction-data-with-preference.json")):
         raise InputError("Pass --path a file of instructions.")

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 T = TypeVar("T")
 
@@ -25,6 +25,19 @@ def on_any_rank(holds: bool, device: torch.device) -> bool:
         return holds
     distributed.all_reduce(count := torch.tensor(int(holds), device=device))
     return bool(count)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """In place. NCCL takes a host tensor by way of the GPU."""
+    if _distributed():
+        carried = tensor.cuda() if distributed.get_backend() == "nccl" else tensor
+        distributed.all_reduce(carried)
+        tensor.copy_(carried)
+    return tensor
+
+
+def rank_and_count() -> tuple[int, int]:
+    return (distributed.get_rank(), distributed.get_world_size()) if _distributed() else (0, 1)
 
 
 def _distributed() -> bool:

@@ -14,8 +14,8 @@ from transformers import get_scheduler
 from datamodules.batching import ChatFormat
 from datamodules.errors import InputError, require_at_least
 from modules.backbone import Backbone, LoRA, ModelSource
-from modules.backbone.saving import save_network
-from modules.backbone.source import write_settings
+from modules.backbone.saving import load_merged, save_network
+from modules.backbone.source import DEFAULT_MODEL, write_settings
 from modules.loss import LossModule, NotFinite
 from modules.ranks import on_any_rank
 
@@ -55,7 +55,7 @@ class Tuner(LossModule):
 
     def __init__(
         self,
-        name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        name: str = DEFAULT_MODEL,
         tuning: Literal["lora", "qlora", "full"] | None = None,
         lora_rank: int = 16,
         lora_alpha: float = 32,
@@ -120,6 +120,12 @@ class Tuner(LossModule):
         lora = LoRA(self.last_adapted_layer, settings["lora_rank"], settings["lora_alpha"], settings["lora_dropout"])
         adapter = None if self.tuning == "full" else self.source.adapter or lora
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
+
+    def load_merged(self, dtype: torch.dtype) -> None:
+        """In place of `load_backbone`: whole weights, with any adapter added in, and none of them frozen."""
+        self.backbone = Backbone(load_merged(self.source), None)
+        for weight in self.parameters():  # buffers, such as rotary frequencies, keep their precision
+            weight.requires_grad_().data = weight.data.to(dtype)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, steps = self.hparams, self.trainer.estimated_stepping_batches

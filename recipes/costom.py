@@ -1,6 +1,6 @@
 """`python -m recipes.costom`: train and question CoSToM's gradient bridge."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -16,6 +16,13 @@ class CoSToMRecipe(RecipeCLI):
 
     module_type = CoSToM
     data_type = ToMDataModule
+    monitor_defaults: ClassVar = {
+        "curvature.every_n_steps": 64,
+        "curvature.batches": 1,
+        "curvature.batch_size": 1,
+        "curvature.tolerance": 0.01,
+        "probes.every_n_steps": 48,
+    }
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)

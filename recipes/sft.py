@@ -38,11 +38,10 @@ class SFTRecipe(RecipeCLI):
 
     def describe(self) -> str:
         model, data = self.model, self.datamodule
-        source = ", ".join(filter(None, data.paths.values())) or "synthetic built-in requests"
         tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "Full tuning"}[model.tuning]
         name = model.hparams["name"]
         subject = f"{tuning} on {name}" if self.subcommand == "fit" else f"Model: {self.checkpoint or name}"
-        source = "--prompt" if self.settings.get("prompt") else source
+        source = "--prompt" if self.settings.get("prompt") else data.describe()
         return f"{subject}. Data: {source}. Precision: {self.trainer.precision}."
 
     def introduce(self) -> None:

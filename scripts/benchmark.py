@@ -12,11 +12,13 @@ from jsonargparse import auto_cli
 sys.path.insert(1, str(Path(__file__).parents[1]))  # time this checkout, not an installed copy
 
 from benchmarks.costom import costom
+from benchmarks.curvature import curvature
+from benchmarks.probes import probes
 from benchmarks.sft import sft
 from datamodules import InputError
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(auto_cli({"costom": costom, "sft": sft})))
+        print(json.dumps(auto_cli({"costom": costom, "sft": sft, "curvature": curvature, "probes": probes})))
     except InputError as error:
         sys.exit(f"error: {error}")

@@ -18,6 +18,7 @@ from recipes.sft import SFTRecipe
 
 ROOT = Path(__file__).parents[1]
 RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe}
+UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
 

@@ -1,5 +1,6 @@
 """What every data module shares: loaders that know their rank, their window and their epoch."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,13 @@ from lightning import LightningDataModule
 
 from datamodules.batching.loader import WindowLoader
 from datamodules.errors import require_at_least
+from datamodules.probing import ProbeSet
 from datamodules.splits import Split
 
 
 class WindowDataModule(LightningDataModule, ABC):
+    probing_hint = "Use data with labels"  # for when `probe_set` has none
+
     def __init__(self, batch_size: int, num_workers: int) -> None:
         super().__init__()
         require_at_least(1, "data", batch_size=batch_size)
@@ -26,6 +30,20 @@ class WindowDataModule(LightningDataModule, ABC):
     @abstractmethod
     def digests(self) -> dict[str, str]:
         """The SHA-256 of each file read, or of each generated split."""
+
+    @abstractmethod
+    def loss_examples(self) -> tuple[Sequence, Callable]:
+        """The validation examples, or with none the training ones, and what makes of some a batch for the loss."""
+
+    def loss_batches(self, count: int, size: int) -> list[Any]:
+        """Batches that depend on neither the ranks nor the order of a file, which may be sorted by kind."""
+        examples, collate = self.loss_examples()
+        drawn = random.Random(0).sample(list(examples), len(examples))[: count * size]
+        return [collate(drawn[start : start + size]) for start in range(0, len(drawn), size)]
+
+    def probe_set(self) -> ProbeSet | None:
+        """What `LayerProbes` should probe, if anything."""
+        return None
 
     @property
     def world_size(self) -> int:

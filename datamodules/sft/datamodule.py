@@ -1,5 +1,6 @@
 """The data module for supervised fine-tuning."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import sha256
@@ -7,6 +8,8 @@ from typing import Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
+from datamodules.probing import ProbeSet
+from datamodules.sft.probes import read_probe_set
 from datamodules.records import Files
 from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
@@ -45,6 +48,7 @@ class SFTDataModule(WindowDataModule):
         path: A JSON Lines, JSON, CSV or Parquet file; or a hub id or folder, as name, name:split or name:subset:split.
         val_path: Likewise, for validation. Without it, `val_fraction` of `path` is held out.
         test_path: Likewise, for testing.
+        probe_path: Likewise, rows with a `label` to probe for while training.
         val_fraction: The share of `path` for validation. Rows with one prompt stay on one side.
         test_fraction: Likewise for testing.
         seed: Seeds the split and the built-in rows.
@@ -61,6 +65,8 @@ class SFTDataModule(WindowDataModule):
         max_new_tokens: Where to cut a generated reply.
     """
 
+    probing_hint = "Give --data.probe_path a labelled file"
+
     def __init__(
         self,
         chat: ChatFormat,
@@ -68,6 +74,7 @@ class SFTDataModule(WindowDataModule):
         path: str | None = None,
         val_path: str | None = None,
         test_path: str | None = None,
+        probe_path: str | None = None,
         val_fraction: float = 0.1,
         test_fraction: float = 0.0,
         seed: int = 0,
@@ -95,7 +102,8 @@ class SFTDataModule(WindowDataModule):
         self.too_long, self.max_new_tokens = too_long, max_new_tokens
         self.encoder = Encoder(chat, train_on_prompts, keep_control_tokens)
         self.packer = Packer(layout if chat.takes_trees else "flat", max_row_tokens, least_saving=0.05)
-        self.files = Files()
+        self.files, self.probe_path = Files(), probe_path
+        self._probe_set: ProbeSet | None = None
         self.encoded: dict[Split, list[Encoded]] = {}
         self.census: dict[Split, Census] = {}
         self.to_predict: list[Example] | None = None  # by default, all of `test_path`, or else all of `path`
@@ -111,12 +119,16 @@ class SFTDataModule(WindowDataModule):
         drawn = divide(read["train"], lambda each: each.opening, sides)
         return {"train": drawn["train"], "val": read["val"] or drawn["val"], "test": read["test"] or drawn["test"]}
 
+    def describe(self) -> str:
+        return ", ".join(filter(None, self.paths.values())) or "synthetic built-in requests"
+
     def has_split(self, split: Split) -> bool:
         return bool(self.examples[split])
 
     def digests(self) -> dict[str, str]:
         if self.synthetic and not self.to_predict:
-            return {f"builtin/{split}": sha256(repr(self.examples[split]).encode()).hexdigest() for split in SPLITS}
+            made = {f"builtin/{split}": sha256(repr(self.examples[split]).encode()).hexdigest() for split in SPLITS}
+            return made | self.files.digests
         return self.files.digests
 
     def setup(self, stage: str) -> None:
@@ -131,6 +143,8 @@ class SFTDataModule(WindowDataModule):
         for split in SPLITS if stage == "fit" else [needed]:
             if split not in self.encoded and self.examples[split]:
                 self.encoded[split], self.census[split] = self._encode(split)
+        if stage == "fit":
+            self.probe_set()
 
     def train_dataloader(self) -> WindowLoader:
         return self.training_loader(self.encoded["train"], partial(pack_texts, self.packer), _trained_tokens)
@@ -143,6 +157,14 @@ class SFTDataModule(WindowDataModule):
 
     def predict_dataloader(self) -> WindowLoader:
         return self.loader(self._prompts, partial(pack_prompts, self.packer), lambda _: 1)
+
+    def loss_examples(self) -> tuple[Sequence, Callable]:
+        return self.encoded.get("val") or self.encoded["train"], partial(pack_texts, self.packer)
+
+    def probe_set(self) -> ProbeSet | None:
+        if self.probe_path and not self._probe_set:
+            self._probe_set = read_probe_set(self.files, self.probe_path, self.encoder, self.max_length)
+        return self._probe_set
 
     def pick_samples(self, count: int) -> list[Example]:
         """The first held-out rows that have a prompt and room for a reply."""

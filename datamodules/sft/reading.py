@@ -16,18 +16,21 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 def read_examples(files: Files, location: str, source: str = "auto") -> list[Example]:
     """`source` may name the kind of file, in place of its suffix, or the rows' format, in place of their keys."""
-    path = Path(location).expanduser()
-    kind = source if source in READERS else path.suffix.lower().removeprefix(".")
-    if source == "hub" or (not path.is_file() and kind not in READERS):
-        rows = _dataset_rows(files, location)
-    elif kind in READERS:
-        rows = READERS[kind](files.read(path), str(path))
-    else:
-        raise InputError(f"Cannot tell what kind of file {path} is. Unpack it, or pass --data.source jsonl or csv.")
-    examples = [read_example(place, row, source if source in FORMATS else None) for place, row in rows]
+    only = source if source in FORMATS else None
+    examples = [read_example(place, row, only) for place, row in read_rows(files, location, source)]
     if not examples:
         raise InputError(f"{location} holds no rows.")
     return examples
+
+
+def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
+    path = Path(location).expanduser()
+    kind = source if source in READERS else path.suffix.lower().removeprefix(".")
+    if source == "hub" or (not path.is_file() and kind not in READERS):
+        return _dataset_rows(files, location)
+    if kind not in READERS:
+        raise InputError(f"Cannot tell what kind of file {path} is. Unpack it, or pass --data.source jsonl or csv.")
+    return READERS[kind](files.read(path), str(path))
 
 
 def _dataset_rows(files: Files, location: str) -> PlacedRows:

@@ -1,7 +1,7 @@
 """The data module for CoSToM: a source's scenes, split by conversation and packed for the bridge."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
+from datamodules.probing import ProbeSet
+from datamodules.tom.probes import label_scenes
 from datamodules.records import Files
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides, read_sides
 from datamodules.tom.batches import BridgePacker, Conversation, encode_scenes
@@ -43,6 +45,8 @@ class ToMDataModule(WindowDataModule):
         max_new_tokens: Where to cut a generated answer, unless the right one is longer.
         max_archive_mb: The most MiB that an archive may unpack to.
     """
+
+    probing_hint = "Probes need answers that recur in training and validation. Add such conversations"
 
     def __init__(
         self,
@@ -131,6 +135,12 @@ class ToMDataModule(WindowDataModule):
     def predict_dataloader(self) -> WindowLoader:
         conversations = self._encoded["predict"]
         return self.loader(conversations, partial(self.packer.quiz, both=self._ranks_could_differ(conversations)), len)
+
+    def loss_examples(self) -> tuple[Sequence, Callable]:
+        return [own for own, _ in self._encoded["val"]] or self._encoded["train"], self.packer.lesson
+
+    def probe_set(self) -> ProbeSet | None:
+        return label_scenes(self.scenes["train"], self.scenes["val"], self.chat)
 
     def _read(self) -> tuple[list[Scene], dict[str, Split] | None]:
         if self.source == "negotiation_tom":

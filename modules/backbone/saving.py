@@ -23,13 +23,18 @@ def save_network(network: PeftModel | PreTrainedModel, trained: dict[str, Tensor
     network.save_pretrained(folder, state_dict=weights | buffers)
 
 
-def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
-    """Add an exported adapter into the weights that it was trained on, which for QLoRA are the quantised ones."""
+def load_merged(source: ModelSource) -> PreTrainedModel:
+    """In float32, with any adapter added into the weights that it was trained on: for QLoRA, the quantised ones."""
     base = source.load_base(torch.float32)
-    if source.settings["tuning"] == "qlora":
+    if not source.adapter:
+        return base
+    if source.settings.get("tuning") == "qlora":
         _take_quantised_weights(base, source.load_base(torch.float32, quantised=True))
-    merged = PeftModel.from_pretrained(base, source.name, torch_device="cpu").merge_and_unload()
-    merged.to(dtype).save_pretrained(folder)
+    return PeftModel.from_pretrained(base, source.name, torch_device="cpu").merge_and_unload()
+
+
+def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
+    load_merged(source).to(dtype).save_pretrained(folder)  # type: ignore[arg-type]
     source.chat.tokenizer.save_pretrained(folder)
     write_settings(folder, source.settings)
 

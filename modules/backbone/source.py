@@ -19,14 +19,20 @@ from datamodules.batching import ChatFormat
 from modules.backbone.attention import TILED_SDPA
 from modules.backbone.masks import TREE_ARCHITECTURES
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORT_FILE = "glassfit.json"
 EXPORT_FORMAT = 1
 
 
 class ModelSource:
-    """All that is known of a model before its weights are loaded, so that mistakes show before any long work."""
+    """All that is known of a model before its weights are loaded, so that mistakes show before any long work.
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+    Args:
+        name: A hub id, a local model folder, or an earlier run's export.
+        trust_remote_code: Let the model's repository run code of its own.
+    """
+
+    def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False) -> None:
         folder = Path(name).expanduser()
         if (folder / "export").is_dir() and not (folder / "config.json").exists():
             raise InputError(f"{name} is a run folder. Its model is {folder / 'export'}: pass that to --model.name.")

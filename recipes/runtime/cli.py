@@ -22,6 +22,7 @@ from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_che
 from recipes.runtime.export import export
 from recipes.runtime.machine import describe_machine
 from recipes.runtime.metrics_log import MetricsLog
+from recipes.runtime.monitors import Monitors
 from recipes.runtime.report import Findings, plot_series, render_report
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RUN_FORMAT, START_ANEW, RunFolder
 from recipes.runtime.scaling import keep_global_batch
@@ -38,6 +39,7 @@ class RecipeCLI(LightningCLI, ABC):
     module_type: ClassVar[type[Tuner]]
     data_type: ClassVar[type[WindowDataModule]]
     defaults: ClassVar[dict[str, Any]] = {}  # the recipe's own, for the trainer
+    monitor_defaults: ClassVar[dict[str, Any]] = {"curvature.every_n_steps": 0}
 
     def __init__(self, arguments: list[str]) -> None:
         self.recipe = self.module_type.recipe
@@ -110,6 +112,7 @@ class RecipeCLI(LightningCLI, ABC):
             help="On a CPU with AVX-512 BF16, default to bf16-mixed. On a GPU that has bf16, it is the default anyway.",
         )
         parser.add_argument("--checkpoint", type=CheckpointOptions, default=CheckpointOptions())
+        Monitors.add_arguments(parser, self.monitor_defaults)
         parser.link_arguments("model.chat", "data.chat", apply_on="instantiate")
 
     def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
@@ -138,8 +141,10 @@ class RecipeCLI(LightningCLI, ABC):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.metrics = MetricsLog(self.folder, self._stored.get("global_step", 0))
         self.saver = Checkpoints(self.folder, self.metrics, self._get(self.config_init, "checkpoint"))
+        self.monitors = Monitors(self._get(self.config_init, "curvature"), self._get(self.config_init, "probes"))
         given = self._get(self.config_init, "trainer")
         arguments = trainer_arguments(given, self.settings.cpu_bf16, self.metrics, self.saver)
+        arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes]
         for key in arguments.keys() & {"precision", "devices", "num_nodes"}:
             self.settings.trainer[key] = arguments[key]
         try:
@@ -160,6 +165,7 @@ class RecipeCLI(LightningCLI, ABC):
         if self.trainer.is_global_zero:
             with self.folder.staged("export") as path:
                 self.model.export(path, state)
+            self.monitors.save(self.folder)
         del state
         self.score()
         self._finish()
@@ -186,6 +192,7 @@ class RecipeCLI(LightningCLI, ABC):
             if not data.has_split("val"):
                 trainer.limit_val_batches = 0
             self.saver.check_options(trainer)
+            self.monitors.check(self.model, data, self.arguments)
             if self._stored:
                 trainer.num_sanity_val_steps = 0
                 keep_global_batch(trainer, data, self._stored["window"]["size"])
@@ -218,17 +225,7 @@ class RecipeCLI(LightningCLI, ABC):
         self.folder.require_same_run(config)
         if self.subcommand == "fit" and self._stored and self._stored["data"] != sorted(data.digests().values()):
             raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
-        source = self.model.source
-        run = {
-            "format_version": RUN_FORMAT,
-            "recipe": self.recipe,
-            "subcommand": self.subcommand,
-            **describe_machine(),
-            "model": {"name": source.name, "base": source.base, "revision": source.revision},
-            "data": data.digests(),
-        }
-        self.folder.write_json("run.json", run)
-        self.folder.write_text("config.yaml", config)  # last, since it marks a run that has begun
+        self.folder.begin(self.recipe, self.subcommand, self.model.source, data.digests(), config)
         self.introduce()
         if self.subcommand == "fit" and self.settings.ckpt_path:
             shares = f"{trainer.world_size} x {data.batch_size} x {trainer.accumulate_grad_batches}"
@@ -250,11 +247,11 @@ class RecipeCLI(LightningCLI, ABC):
             Console().print(findings.summary)
         if "train/loss" in results:
             losses = {name: self.metrics.series(name) for name in _PLOTTED if name in results}
-            sections.insert(len(sections) - 1, plot_series("Loss per token", losses))
+            sections[-1:-1] = [plot_series("Loss per token", losses), *self.monitors.sections(self.metrics)]
+        if summary := self.monitors.summarise(results):
+            print(summary)
         lead = " ".join(filter(None, [self.describe(), ending := self.saver.describe_ending(self.trainer)]))
-        listings = {name: (self.folder.path / name).read_text("utf-8") for name in ("config.yaml", "run.json")}
-        title = f"glassfit: {self.recipe} {self.subcommand}"
-        self.folder.write_text("report.html", render_report(title, lead, sections, listings))
+        self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, sections)
         print(f"{ending}\nReport: {self.folder.path / 'report.html'}".lstrip())
 
     def latest_figures(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +12,10 @@ import rich.table
 from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator
 from rich.text import Text
 
+_PANELS_ACROSS = 5
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "text.parse_math": False}
 
 
@@ -36,13 +38,17 @@ class Table:
 @dataclass(frozen=True)
 class Plot:
     title: str
-    draw: Callable[[Axes], None]
+    draw: Callable[[Any], None]  # takes the axes, or with several panels a list of them
     note: str = ""
+    panels: int = 1
+    height: float = 3.2
 
     def data_uri(self) -> str:
         with matplotlib.rc_context(_STYLE):
-            figure = Figure(figsize=(9, 3.2), layout="constrained")
-            self.draw(figure.subplots())
+            rows, columns = math.ceil(self.panels / _PANELS_ACROSS), min(self.panels, _PANELS_ACROSS)
+            figure = Figure(figsize=(9, self.height * rows), layout="constrained")
+            axes = [figure.add_subplot(rows, columns, n + 1) for n in range(self.panels)]
+            self.draw(axes if self.panels > 1 else axes[0])
             figure.savefig(svg := io.BytesIO(), format="svg")
         return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
@@ -57,17 +63,20 @@ class Findings:
     results: dict[str, float] = field(default_factory=dict)  # for results.json
 
 
-def plot_series(title: str, series: dict[str, list[tuple[int, float]]]) -> Plot:
+def plot_series(title: str, series: dict[str, list[tuple[int, float]]], note: str = "", log: bool = True) -> Plot:
     def draw(axes: Axes) -> None:
         for name, points in series.items():
             sparse = len(points) < 30
             axes.plot(*zip(*points, strict=True), label=name, marker="o" if sparse else "", linewidth=1)
-        axes.set(xlabel="step", yscale="log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(LogFormatter())
+        axes.set(xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if log:
+            axes.set(yscale="log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(LogFormatter())
         axes.legend()
 
-    return Plot(title, draw)
+    return Plot(title, draw, note)
 
 
 def render_report(title: str, lead: str, sections: Sequence[Table | Plot], listings: dict[str, str]) -> str:

@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -14,6 +14,9 @@ from typing import Any
 import yaml
 
 from datamodules import InputError
+from modules.backbone import ModelSource
+from recipes.runtime.machine import describe_machine
+from recipes.runtime.report import Plot, Table, render_report
 
 RUN_FORMAT = 1
 CHECKPOINTS = "checkpoints"
@@ -87,6 +90,16 @@ class RunFolder:
 
         return undo
 
+    def begin(self, recipe: str, subcommand: str, model: ModelSource, digests: dict[str, str], config: str) -> None:
+        run = {"format_version": RUN_FORMAT, "recipe": recipe, "subcommand": subcommand, **describe_machine()}
+        run |= {"model": {"name": model.name, "base": model.base, "revision": model.revision}, "data": digests}
+        self.write_json("run.json", run)
+        self.write_text("config.yaml", config)  # last, since it marks a run that has begun
+
+    def write_report(self, title: str, lead: str, sections: Sequence[Table | Plot]) -> None:
+        listings = {name: (self.path / name).read_text("utf-8") for name in ("config.yaml", "run.json")}
+        self.write_text("report.html", render_report(title, lead, sections, listings))
+
     def subfolder(self, name: str) -> "RunFolder":
         """The first of name-1, name-2, ... that is free."""
         return RunFolder(next(path for n in count(1) if not (path := self.path / f"{name}-{n}").exists()))
@@ -99,6 +112,9 @@ class RunFolder:
 
     def write_json(self, name: str, content: Any) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+    def write_numbers(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
+        self.write_text(name, "".join(",".join(map(str, row)) + "\n" for row in [columns, *rows]))
 
     @contextmanager
     def staged(self, name: str) -> Iterator[Path]:

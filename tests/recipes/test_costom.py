@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from datamodules.batching import Packer
 from recipes.costom import CoSToMRecipe
 from recipes.runtime.arguments import find_presets
-from tests.runs import assert_same_run, predictions, results, weights
+from tests.runs import UNWATCHED, assert_same_run, predictions, results, weights
 
-SMALL = ["--data.builtin_sizes=[7,3,7]", "--model.read_layer=1", "--trainer.accelerator=cpu"]
+SMALL = ["--data.builtin_sizes=[7,3,7]", "--model.read_layer=1", "--trainer.accelerator=cpu", *UNWATCHED]
 
 
 def run(subcommand, folder, *flags):

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from datamodules.batching import Packer
 from recipes.sft import SFTRecipe
 from tests.runs import (
+    UNWATCHED,
     assert_same_run,
     command,
     results,
@@ -24,7 +25,7 @@ from tests.runs import (
 pytest.importorskip("deepspeed")
 
 SFT = ["sft", "--data.max_new_tokens=5"]
-COSTOM = ["costom", "--model.read_layer=1"]
+COSTOM = ["costom", "--model.read_layer=1", *UNWATCHED]
 SGD = ["--model.optimizer=sgd", "--model.lr=0.1", "--trainer.gradient_clip_val=0"]  # Adam and clipping hide a scale
 ADAMW = ["--model.optimizer=adamw", "--model.lr=0.002", "--model.weight_decay=0.1", "--trainer.gradient_clip_val=0.5"]
 JOBS = {

@@ -17,3 +17,7 @@ trainer:
 checkpoint:
   patience: 3
   export: best
+curvature:
+  every_n_steps: 0      # in float32 it takes a 32 GB copy of the weights
+probes:
+  every_n_steps: 400

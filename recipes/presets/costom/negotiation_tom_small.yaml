@@ -12,3 +12,7 @@ data:
 trainer:
   max_epochs: 1
   limit_val_batches: 8  # the loss on 8 of the validation conversations; pass 1.0 to `validate` for all
+curvature:
+  every_n_steps: 0      # each measurement would take as long as 100 steps
+probes:
+  every_n_steps: 400

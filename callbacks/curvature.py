@@ -1,0 +1,104 @@
+"""Hessian eigenvalues during training."""
+
+import copy
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader
+
+from callbacks.instrument import Instrument
+from datamodules.batching import WindowDataModule
+from datamodules.errors import InputError, require_at_least
+from modules.curvature import Curvature, Gauge, LossFunction
+from modules.curvature.memory import Memory
+from modules.loss import LossModule
+
+
+class HessianMonitor(Instrument):
+    """Logs the ends of the loss's Hessian spectrum under `curvature/`, for any LightningModule.
+
+    Args:
+        every_n_steps: Optimiser steps between measurements. 0 for none.
+        loss: `loss(module, batch)` gives the mean loss. By default, that of a glassfit module.
+        batches: How many to fix from the validation data. In Python, also a list of batches, the same on
+            all ranks, which share them out.
+        batch_size: Examples in each, from a glassfit data module. It is apart from training's, so that the figures do
+            not depend on the number of devices.
+        time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
+    """
+
+    name = "curvature"
+
+    def __init__(
+        self,
+        every_n_steps: int = 100,
+        loss: LossFunction | None = None,
+        batches: int | Sequence[Any] = 2,
+        batch_size: int = 4,
+        time_budget: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(every_n_steps, time_budget)
+        require_at_least(1, self.name, batches=batches if isinstance(batches, int) else len(batches))
+        require_at_least(1, self.name, batch_size=batch_size)
+        self.loss, self.batches, self.batch_size = loss or contract_loss, batches, batch_size
+        self.gauge = Gauge(**kwargs)
+        self.memory = Memory()  # what a measurement needs, once training has started
+        self.latest: Curvature | None = None
+        self._own_batches: list[Any] = []
+        self._graphs_to_keep = 0
+
+    def prepare(self, trainer: Trainer, module: LightningModule) -> None:
+        batches = self._fix_batches(trainer, self.batches) if isinstance(self.batches, int) else self.batches
+        self._own_batches = [
+            trainer.strategy.batch_to_device(module._on_before_batch_transfer(copy.deepcopy(batch)))
+            for batch in islice(batches, trainer.global_rank, None, trainer.world_size)
+        ]
+        # The gradients and two moments are yet to be allocated.
+        reserved = 3 * sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
+        self.memory, self._graphs_to_keep = self.gauge.plan(
+            module, self.loss, self._own_batches, trainer.num_devices, reserved
+        )
+        self.latest = None
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        guesses, step = self.latest.eigenpairs.vectors if self.latest else None, trainer.global_step
+        try:
+            with self.gauge.hessian(module, self.loss, self._own_batches, self._graphs_to_keep) as hessian:
+                self.latest = self.gauge.measure(hessian, guesses, seed=step)
+        except FloatingPointError as error:
+            rank_zero_warn(f"No curvature is logged at step {step}: {error}.")
+            return {}
+        if not self.latest.eigenpairs.converged and self.gauge.estimator == "lanczos":
+            rank_zero_warn(
+                f"The curvature at step {step} has not converged: its residual is {self.latest.eigenpairs.residual:.2g}"
+                ". Raise --curvature.max_products or --curvature.tolerance."
+            )
+        return self.latest.results()
+
+    def _fix_batches(self, trainer: Trainer, count: int) -> list[Any]:
+        if isinstance(data := getattr(trainer, "datamodule", None), WindowDataModule):
+            return data.loss_batches(count, self.batch_size)
+        source = trainer.fit_loop.epoch_loop.val_loop._data_source
+        loader: Any = source.dataloader() if source.is_defined() else []
+        if isinstance(loader, list | tuple | dict):
+            inner = list(loader.values() if isinstance(loader, dict) else loader)
+            loader = inner[0] if inner and isinstance(inner[0], DataLoader) else loader
+        # A loader's own generator may be training's too, and its persistent workers are seeded as they start.
+        generator = getattr(loader, "generator", None)
+        state = generator.get_state() if generator else None
+        batches = list(islice(copy.copy(loader), count))
+        if generator:
+            generator.set_state(state)
+        if not batches:
+            raise InputError("There is no validation data to measure curvature on. Give HessianMonitor batches=[...].")
+        return batches
+
+
+def contract_loss(module: Any, batch: Any) -> Any:
+    if not isinstance(module, LossModule):
+        raise InputError("Give HessianMonitor a loss, as in loss=lambda module, batch: F.mse_loss(...).")
+    return module.loss(batch)

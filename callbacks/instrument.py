@@ -1,0 +1,82 @@
+"""When an instrument measures, and where its figures go."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+
+from datamodules.errors import InputError, require_at_least
+from modules.isolation import undisturbed
+from modules.ranks import on_any_rank
+
+
+class Instrument(Callback, ABC):
+    """Measures before the first step, then at intervals, and after the last step.
+
+    What is logged at step n is of the weights after n optimiser steps, as the training loss logged there is.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, every_n_steps: int, time_budget: float | None) -> None:
+        require_at_least(0, self.name, every_n_steps=every_n_steps)
+        if time_budget is not None and not 0 < time_budget < 1:
+            raise InputError(f"--{self.name}.time_budget is a share of the time, such as 0.05, not {time_budget}.")
+        self.every_n_steps, self.time_budget = every_n_steps, time_budget
+        self.history: dict[int, dict[str, float]] = {}  # each measurement's figures, by step
+        self._prepared, self._seen, self._measured, self._resting_until = False, -1, -1, 0.0
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.every_n_steps or self.time_budget)
+
+    @abstractmethod
+    def prepare(self, trainer: Trainer, module: LightningModule) -> None:
+        """Fix the data, and refuse what cannot work, before the first step."""
+
+    @abstractmethod
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        """All ranks call this together. It must leave no trace."""
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._prepared, self._measured, self._resting_until = False, -1, 0.0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._seen = trainer.global_step - 1
+        if self.enabled:
+            with undisturbed(module):
+                self.prepare(trainer, module)
+            self._prepared = True
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        step, seen, self._seen = trainer.global_step, self._seen, trainer.global_step
+        if not self.enabled or step == seen:  # in mid-window
+            return
+        if self.time_budget:
+            due = not on_any_rank(time.monotonic() < self._resting_until, trainer.strategy.root_device)
+        else:
+            due = step // self.every_n_steps > seen // self.every_n_steps  # two optimisers count two steps a batch
+        if due:
+            self._record(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.enabled and trainer.global_step != self._measured:
+            self._record(trainer, module)
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.enabled and not self._prepared and trainer.global_step:  # it was resumed with no step left to take
+            trainer.strategy.model_to_device()
+            self.on_train_start(trainer, module)
+            self.on_train_end(trainer, module)
+
+    def _record(self, trainer: Trainer, module: LightningModule) -> None:
+        began, step = time.monotonic(), trainer.global_step
+        self._measured = step
+        if figures := self.measure(trainer, module):
+            self.history[step] = figures
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=step)
+        self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)

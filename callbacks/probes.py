@@ -1,0 +1,90 @@
+"""Linear probes on every layer during training."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from callbacks.instrument import Instrument
+from datamodules.errors import InputError, require_at_least
+from datamodules.probing import ProbeSet
+from modules.isolation import undisturbed
+from modules.probing import Method, Probes, read_states, survey_layers
+from modules.probing.states import Forward, choose_layers
+from modules.probing.survey import guess_without_states
+
+
+class LayerProbes(Instrument):
+    """Logs how well each layer's states tell each label, under `probes/`, for any LightningModule.
+
+    Args:
+        every_n_steps: Optimiser steps between measurements. 0 for none.
+        data: What to probe. By default, what `probe_set()` of the data module or of the module returns.
+        layers: The blocks to read, by default all that train. In a module of your own, also names of submodules.
+        forward: In a module of your own, `forward(module, inputs)`, if calling it will not do.
+        method: L2 logistic regression, or the nearest class mean.
+        c: The inverse of the L2 penalty, as scikit-learn's C.
+        standardise: Give each unit a variance of 1 before the logistic fit.
+        folds: Cross-validate over this many folds of groups. 1 holds out a quarter of them.
+        pca: For each k, a control that sees only the first k principal components.
+        seed: Seeds the split and the permuted labels.
+        batch_size: Examples in a forward pass.
+        time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
+    """
+
+    name = "probes"
+
+    def __init__(
+        self,
+        every_n_steps: int = 100,
+        data: ProbeSet | None = None,
+        layers: list[int] | list[str] | None = None,
+        forward: Forward | None = None,
+        method: Method = "logistic",
+        c: float = 1.0,
+        standardise: bool = True,
+        folds: int = 1,
+        pca: Sequence[int] = (10,),
+        seed: int = 0,
+        batch_size: int = 16,
+        time_budget: float | None = None,
+    ) -> None:
+        super().__init__(every_n_steps, time_budget)
+        require_at_least(1, self.name, folds=folds, batch_size=batch_size, pca=min(pca, default=None))
+        require_at_least(1e-12, self.name, c=c)
+        if method not in ("logistic", "mean_difference"):
+            raise InputError(f"The probes' method is logistic or mean_difference, not {method}.")
+        self.data, self.layers, self.forward, self.batch_size = data, layers, forward, batch_size
+        self.settings: dict[str, Any] = {"method": method, "c": c, "standardise": standardise, "pca": [*pca]}
+        self.split = {"folds": folds, "seed": seed}
+        self.probes: Probes | None = None  # the latest
+        self._untrained: dict[str, float] = {}
+
+    def prepare(self, trainer: Trainer, module: LightningModule) -> None:
+        owners = [each for each in (getattr(trainer, "datamodule", None), module) if hasattr(each, "probe_set")]
+        data = self.data or (owners[0].probe_set() if owners else None)  # type: ignore[union-attr]
+        if data is None:
+            raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
+        self._data, self._layers = data, choose_layers(module, self.layers)
+        self._guesses = guess_without_states(data, **self.split)
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        with undisturbed(module), trainer.precision_plugin.forward_context():
+            states = read_states(module, self._data, self._layers, self.forward, self.batch_size)
+        if not states.isfinite().all():
+            rank_zero_warn(f"No probes are logged at step {trainer.global_step}: a state is not finite.")
+            return {}
+        survey = survey_layers(states, self._data, self._layers, **self.settings, **self.split)
+        self.probes, results = survey.probes, survey.results
+        if not trainer.global_step:
+            self._untrained = {key: value for key, value in results.items() if key.endswith("/accuracy")}
+        before = {key.removesuffix("accuracy"): value for key, value in self._untrained.items() if key in results}
+        return results | self._guesses | {f"{layer}control/untrained": value for layer, value in before.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"untrained": self._untrained, "settings": repr((self.settings, self.split))} if self._untrained else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Scores under other settings would be no control."""
+        self._untrained = state["untrained"] if state["settings"] == repr((self.settings, self.split)) else {}

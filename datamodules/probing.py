@@ -1,0 +1,69 @@
+"""What a data module hands to probes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import InputError
+from datamodules.splits import draw_sides
+
+HELD_OUT_SHARE = 0.25
+
+
+@dataclass
+class ProbeSet:
+    """Every field has one entry for each example.
+
+    Args:
+        examples: Token ids for a language model, or an input tensor for any other.
+        labels: By name, each example's class: a string, an integer or a boolean, or None if it has none.
+        positions: The token to read, or a slice of tokens to average. By default the last.
+        groups: Examples of one group, such as a story, stay on one side of every split.
+        texts: For the control that sees the words alone.
+        held_out: Which to score on, in place of a drawn split.
+    """
+
+    examples: Sequence[Any]
+    labels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    positions: Sequence[int | slice] | None = None
+    groups: Sequence[Any] | None = None
+    texts: Sequence[str] | None = None
+    held_out: Sequence[bool] | None = None
+
+    def __post_init__(self) -> None:
+        if not len(self.examples):
+            raise InputError("There are no examples to probe.")
+        fields = {"positions": self.positions, "groups": self.groups, "texts": self.texts, "held_out": self.held_out}
+        for name, values in [*fields.items(), *self.labels.items()]:
+            if values is not None and len(values) != len(self.examples):
+                raise InputError(f"There are {len(self.examples)} examples to probe, but {name} has {len(values)}.")
+        self.labels = {name: _plain(values) for name, values in self.labels.items()}
+
+    def position(self, index: int) -> int | slice:
+        return -1 if self.positions is None else self.positions[index]
+
+    def group_names(self) -> np.ndarray:
+        return np.array([*map(str, _plain(range(len(self.examples)) if self.groups is None else self.groups))])
+
+    def splits(self, folds: int = 1, seed: int = 0) -> list[np.ndarray]:
+        """For each fold, which examples it holds out. A single fold holds out a quarter of the groups."""
+        groups = self.group_names()
+        if self.held_out is not None:
+            held_out = np.array(_plain(self.held_out), bool)
+            if both := set(groups[held_out]) & set(groups[~held_out]):
+                raise InputError(f"The group {min(both)} is both held out and not. Keep it on one side.")
+            return [held_out]
+        sides = draw_sides(groups.tolist(), 0, HELD_OUT_SHARE, seed)  # in shuffled order
+        if len(sides) < max(2, folds):
+            raise InputError(f"Probes need at least {max(2, folds)} groups of examples, and there are {len(sides)}.")
+        if folds == 1:
+            return [np.array([sides[group] == "test" for group in groups])]
+        return [np.isin(groups, list(sides)[fold::folds]) for fold in range(folds)]
+
+
+def _plain(values: Any) -> list[Any]:
+    """Tensors compare by identity, and NaN with nothing."""
+    items = [each.item() if hasattr(each, "item") else each for each in values]
+    return [None if each != each else each for each in items]

@@ -1,0 +1,7 @@
+"""The curvature of a loss: Hessian-vector products, and what can be learnt from them."""
+
+from modules.curvature.gauge import Curvature, Gauge
+from modules.curvature.hessian import Hessian, LossFunction
+from modules.curvature.lanczos import Eigenpairs, find_extremes
+
+__all__ = ["Curvature", "Eigenpairs", "Gauge", "Hessian", "LossFunction", "find_extremes"]

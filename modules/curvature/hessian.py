@@ -1,0 +1,128 @@
+"""Products with the Hessian of a loss, by differentiating its gradient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from lightning.pytorch.utilities.data import _extract_batch_size
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointFunction
+from transformers import PreTrainedModel
+
+from datamodules import InputError
+from modules.loss import Loss
+from modules.ranks import sum_over_ranks
+
+LossFunction = Callable[[Any, Any], Tensor | Loss]  # (module, batch) to a mean, or to a sum and a count
+_Graph = tuple[dict[int, GradientEdge], int]  # the gradient of each weight that has curvature, and the loss's count
+
+
+class Hessian:
+    """H = Σ_b ∇² total_b / Σ_b count_b, over every rank's batches. A mean loss counts as its batch's size.
+
+    Vectors are flat, on the host, and the same on all ranks, which must make the same calls.
+
+    Args:
+        module: Under `stand_ins` and `twice_differentiable`.
+        loss: Gives the loss on a batch.
+        weights: The leaves to differentiate by.
+        batches: This rank's, which may be none.
+        bf16: Compute under autocast.
+    """
+
+    def __init__(
+        self, module: nn.Module, loss: LossFunction, weights: Sequence[Tensor], batches: Sequence[Any], bf16: bool
+    ) -> None:
+        self.module, self.weights, self.bf16, self._loss = module, weights, bf16, loss
+        self.sizes = [weight.numel() for weight in weights]
+        self.size, self.device = sum(self.sizes), weights[0].device
+        self.dtype = torch.promote_types(weights[0].dtype, torch.float32)
+        self.batches = [apply_to_collection(batch, Tensor, self._cast, allow_frozen=True) for batch in batches]
+        self.graphs_to_keep = 0  # a kept graph saves each product a forward and a backward pass
+        self.products = 0
+        self.on_product: Callable[[int], None] = lambda products: None
+        self._graphs: dict[int, _Graph] = {}
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        self.products += 1
+        self.on_product(self.products)
+        vector = vector.to(self.device)
+        product = torch.zeros_like(vector)
+        count = sum(self._add_product(index, vector, product) for index in range(len(self.batches)))
+        return sum_over_ranks(product).div_(int(sum_over_ranks(torch.tensor(count)))).cpu()
+
+    def along(self, vector: Tensor) -> list[tuple[float, int]]:
+        """For each of this rank's batches, vᵀ H_b v of its own mean loss, and its count."""
+        vector, found = vector.to(self.device), []
+        for index in range(len(self.batches)):
+            count = self._add_product(index, vector, product := torch.zeros_like(vector))
+            found.append((float(product.mul_(vector).sum()) / count, count))
+        return found
+
+    def loss(self, batch: Any) -> Loss:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            loss = self._loss(self.module, batch)
+        if isinstance(loss, Loss):
+            return loss
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise InputError("The curvature's loss(module, batch) must return the mean loss, as a tensor of one number.")
+        size = next(_extract_batch_size(batch), None) or 1
+        return Loss(loss * size, size)
+
+    @torch.no_grad()
+    def mean_loss(self) -> float:
+        """Over this rank's batches."""
+        losses = list(map(self.loss, self.batches))
+        return sum(float(each.total) for each in losses) / sum(each.count for each in losses)
+
+    def release(self) -> None:
+        self._graphs.clear()
+
+    def _add_product(self, index: int, vector: Tensor, product: Tensor) -> int:
+        edges, count = graph = self._graphs.get(index) or self._differentiate(self.batches[index])
+        if keep := index < self.graphs_to_keep:
+            self._graphs[index] = graph
+        if edges:
+            parts = vector.split(self.sizes)
+            directions = [parts[n].view_as(self.weights[n]).to(self.weights[n].dtype) for n in edges]
+            found = torch.autograd.grad([*edges.values()], self.weights, directions, keep, allow_unused=True)
+            for total, own in zip(product.split(self.sizes), found, strict=True):
+                if own is not None:
+                    total.view_as(own).add_(own)
+        return count
+
+    def _differentiate(self, batch: Any) -> _Graph:
+        loss = self.loss(batch)
+        if not loss.total.requires_grad:
+            raise InputError("The curvature's loss does not depend on the measured parameters. Is it detached?")
+        gradients = torch.autograd.grad(loss.total, self.weights, create_graph=True, allow_unused=True)
+        curved = [(n, each) for n, each in enumerate(gradients) if each is not None and each.requires_grad]
+        return {n: get_gradient_edge(each) for n, each in curved}, loss.count  # an edge holds no gradient's memory
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.weights[0].dtype) if tensor.is_floating_point() else tensor
+
+
+@contextmanager
+def twice_differentiable(module: nn.Module) -> Iterator[None]:
+    """Set aside what has no second derivative: fused attention, compiled code, reentrant checkpoints, cuDNN's RNNs."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *inputs: run(*inputs)))
+        if any(isinstance(each, nn.RNNBase) for each in module.modules()):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        for each in module.modules():  # the gradient's graph would keep whatever is recomputed
+            if vars(each).get("gradient_checkpointing"):
+                stack.enter_context(patch.object(each, "gradient_checkpointing", False))
+        for config in (each.config for each in module.modules() if isinstance(each, PreTrainedModel)):
+            if any(name in (config._attn_implementation or "") for name in ("flash", "flex")):
+                stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+                config._attn_implementation = "eager"
+        yield

@@ -1,0 +1,53 @@
+"""The loss on the plane of the top two eigenvectors."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+from datamodules.errors import InputError, require_at_least
+from modules.curvature.hessian import Hessian
+from modules.curvature.lanczos import Eigenpairs
+
+
+@dataclass
+class Grid:
+    """Where to draw the landscape.
+
+    Args:
+        points: An odd number along each side. 0 for no landscape.
+        radius: How far to go in weight space. By default as far as the top eigenvalue alone adds 0.5 to the loss.
+    """
+
+    points: int = 7
+    radius: float | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1e-12, "landscape", radius=self.radius)
+        if self.points and (self.points < 3 or self.points % 2 == 0):
+            raise InputError(f"--landscape.points must be 0, or odd and at least 3, not {self.points}.")
+
+
+@dataclass(frozen=True)
+class Landscape:
+    offsets: list[float]  # along either unit eigenvector
+    losses: list[list[float]]  # [first, second]
+
+
+def survey_landscape(hessian: Hessian, pairs: Eigenpairs, grid: Grid) -> Landscape:
+    hessian.release()
+    radius = grid.radius or (abs(pairs.largest[0]) or 1) ** -0.5
+    offsets = [radius * n / (grid.points // 2) for n in range(-(grid.points // 2), grid.points // 2 + 1)]
+    centres = [weight.data for weight in hessian.weights]
+    axes = pairs.vectors[:2].to(hessian.device).split(hessian.sizes, dim=1)
+    losses = []
+    try:
+        for first, second in product(offsets, repeat=2):
+            for weight, centre, axis in zip(hessian.weights, centres, axes, strict=True):
+                moved = torch.add(centre.flatten(), axis[0], alpha=first).add_(axis[1], alpha=second)
+                weight.data = moved.view_as(centre).to(centre.dtype)
+            losses.append(hessian.mean_loss())
+    finally:
+        for weight, centre in zip(hessian.weights, centres, strict=True):
+            weight.data = centre
+    return Landscape(offsets, [losses[n : n + grid.points] for n in range(0, len(losses), grid.points)])

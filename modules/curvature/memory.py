@@ -1,0 +1,76 @@
+"""What a measurement needs in memory, and what there is."""
+
+import os
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from modules.curvature.hessian import Hessian
+
+WORKING_VECTORS = 4  # the vector, the gradient or one batch's product, their sum, and a start
+GRAPH_GROWTH = 3  # a gradient's graph and a pass back through it, over what the forward pass saves
+_CONTAINER = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on each rank, on top of what training holds."""
+
+    copy: int = 0  # weights gathered or widened
+    vectors: int = 0
+    basis: int = 0  # on the host
+    graph: int = 0  # the largest batch's
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+    def on(self, device: torch.device) -> int:
+        return self.total - (0 if device.type == "cpu" else self.basis)
+
+    def __str__(self) -> str:
+        parts = {"a copy of the weights": self.copy, "vectors": self.vectors + self.basis, "a batch": self.graph}
+        return f"{self.total / 1e9:.3g} GB ({', '.join(f'{n / 1e9:.3g} for {part}' for part, n in parts.items() if n)})"
+
+
+def count_numbers(weight: Tensor) -> int:
+    return int(getattr(weight, "ds_numel", weight.numel()))
+
+
+def copied_bytes(module: nn.Module, widen: bool) -> int:
+    total = 0
+    for weight in module.parameters():
+        if widen and weight.is_floating_point() and weight.itemsize < 4:
+            total += 4 * count_numbers(weight)
+        elif hasattr(weight, "ds_id"):
+            total += weight.itemsize * count_numbers(weight)
+    return total
+
+
+def graph_bytes(hessian: Hessian, batch: Any) -> int:
+    """From a forward pass that counts what it would save, and saves nothing."""
+    weights = list(hessian.module.parameters())
+    held, saved = {weight.untyped_storage().data_ptr() for weight in weights}, []
+
+    def count(tensor: Tensor) -> None:
+        saved.append(0 if tensor.untyped_storage().data_ptr() in held else tensor.nbytes)
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+        hessian.loss(batch)
+    # The graph of a gradient holds each 4-bit matrix unpacked. A byte has two numbers.
+    unpacked = sum(weight.nbytes for weight in weights if not weight.is_floating_point()) * (4 if hessian.bf16 else 8)
+    return GRAPH_GROWTH * sum(saved) + unpacked
+
+
+def free_bytes(device: torch.device, ranks_on_node: int) -> int:
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    free = psutil.virtual_memory().available // ranks_on_node
+    if os.access(limit := _CONTAINER / "memory.max", os.R_OK) and (text := limit.read_text().strip()) != "max":
+        free = min(free, int(text) // ranks_on_node - psutil.Process().memory_info().rss)
+    return max(0, free)

@@ -1,0 +1,33 @@
+"""One model's curvature in full: eigenvalues with their intervals over batches, and the landscape."""
+
+from dataclasses import dataclass
+
+from modules.curvature.gauge import Curvature, Gauge
+from modules.curvature.hessian import Hessian
+from modules.curvature.landscape import Grid, Landscape, survey_landscape
+from modules.evaluation.means import interval_of_mean
+
+
+@dataclass(frozen=True)
+class Study:
+    curvature: Curvature
+    by_batch: dict[str, list[tuple[float, int]]]  # for each eigenvalue, each batch's vᵀ H_b v and count
+    loss: float
+    landscape: Landscape | None
+
+    def results(self) -> dict[str, float]:
+        """An eigenvalue is the weighted mean of the batches' curvatures along its vector, which gives its interval."""
+        results = self.curvature.results() | {"curvature/loss": self.loss}
+        for name, batches in self.by_batch.items():
+            if len(batches) > 1:
+                results[f"curvature/{name}_low"], results[f"curvature/{name}_high"] = interval_of_mean(batches)
+        return results
+
+
+def study_curvature(gauge: Gauge, hessian: Hessian, grid: Grid, seed: int) -> Study:
+    """In a single process."""
+    curvature = gauge.measure(hessian, seed=seed)
+    pairs = curvature.eigenpairs
+    by_batch = {name: hessian.along(vector) for name, vector in zip(pairs.named(), pairs.vectors, strict=True)}
+    drawn = grid.points and len(pairs.largest) > 1
+    return Study(curvature, by_batch, hessian.mean_loss(), survey_landscape(hessian, pairs, grid) if drawn else None)

@@ -1,0 +1,17 @@
+"""The interval of a mean over a few batches."""
+
+from collections.abc import Sequence
+
+from scipy.stats import t
+
+
+def interval_of_mean(values: Sequence[tuple[float, int]]) -> tuple[float, float]:
+    """Student's 95% interval for m = Σ w x / Σ w, from n > 1 pairs (x, w).
+
+    Its variance is n / (n - 1) Σ (w (x - m))² / (Σ w)².
+    """
+    n, total = len(values), sum(weight for _, weight in values)
+    mean = sum(value * weight for value, weight in values) / total
+    variance = n / (n - 1) * sum((weight * (value - mean)) ** 2 for value, weight in values) / total**2
+    reach = float(t.ppf(0.975, n - 1)) * variance**0.5
+    return mean - reach, mean + reach

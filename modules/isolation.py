@@ -1,0 +1,86 @@
+"""Using a module in the middle of its training, without a trace."""
+
+import random
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+@contextmanager
+def undisturbed(module: nn.Module) -> Iterator[None]:
+    """Meanwhile the module is in eval mode, logs nothing, and draws from generators seeded with 0.
+
+    Every submodule works on a copy of its attributes, hooks and buffers, and gets the originals back. Weights are not
+    copied. No `train()` is called, since some layers change their weights there.
+    """
+    originals = {each: vars(each) for each in module.modules()}
+    try:
+        with isolate_rng():
+            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                seed(0)
+            for each, attributes in originals.items():
+                each.__dict__ = {name: _copy(value) for name, value in attributes.items()} | {"training": False}
+                each._buffers = {name: _copy(buffer) for name, buffer in each._buffers.items()}
+            if callable(getattr(type(module), "log", None)):
+                vars(module)["log"] = lambda *args, **kwargs: None
+            yield
+    finally:
+        for each, attributes in originals.items():
+            each.__dict__ = attributes
+
+
+@contextmanager
+def stand_ins(module: nn.Module, measured: Collection[str], *, widen: bool) -> Iterator[list[Tensor]]:
+    """Be `undisturbed`, with a new leaf in place of each weight. Yields those `measured`, which alone take gradients.
+
+    DDP and ZeRO hang their hooks on the real weights, and so see nothing. A stand-in shares its weight's memory, unless
+    ZeRO-3 has sharded that or `widen` makes it float32: rebind its `data`, and never write to it. All ranks must enter.
+    """
+    made = {weight: _stand_in(weight, name in measured, widen) for name, weight in module.named_parameters()}
+    leaves = [made[weight] for name, weight in module.named_parameters() if name in measured]
+    with undisturbed(module):
+        for each in module.modules():
+            each._parameters = {name: made.get(weight) for name, weight in each._parameters.items()}
+            for kind in _HOOKS:
+                hooks = vars(each)[kind].items()
+                vars(each)[kind] = OrderedDict(pair for pair in hooks if not _from_deepspeed(pair[1]))
+            if widen:
+                each._buffers = {name: None if old is None else widened(old) for name, old in each._buffers.items()}
+                if hasattr(each, "quant_state"):  # a 4-bit layer of bitsandbytes
+                    vars(each).update(compute_dtype=torch.float32, compute_type_is_set=True)
+        yield leaves
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def _stand_in(weight: nn.Parameter, measured: bool, widen: bool) -> Any:
+    if hasattr(weight, "ds_id"):
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with GatheredParameters([weight]):
+            data = weight.data.clone()
+    elif weight.is_floating_point():
+        data = weight.data
+    else:
+        return weight  # quantised
+    return nn.Parameter(widened(data) if widen else data, requires_grad=measured)
+
+
+def _from_deepspeed(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("deepspeed.")
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if type(value) in (list, dict, set, OrderedDict) else value

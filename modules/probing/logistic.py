@@ -1,0 +1,94 @@
+"""Many L2 logistic regressions at once: one for each layer and label, each with an L-BFGS of its own.
+
+Each minimises Σ_i loss_i + ‖w‖² / 2C with a free intercept, as scikit-learn does. They share the two products with the
+states that a step costs. Tensors are [layers, labels, outputs, features or examples]; a binary label has one output.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+HISTORY, MAX_STEPS, MAX_TRIALS = 8, 500, 30
+TOLERANCE = 1e-4  # on the preconditioned gradient, per example
+TYPICAL_SLOPE = 0.03  # of p (1 - p) at the optimum; it shapes only the preconditioner
+
+
+def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float) -> tuple[Tensor, Tensor]:
+    """The weights, and whether each fit converged, [layers, labels].
+
+    Args:
+        features: [layers, features, examples], uncorrelated, so that the Hessian is nearly diagonal. The last is 1.
+        targets: [labels, outputs, examples], one-hot.
+        known: [labels, 1, examples]: 1 where the example has the label.
+        c: The inverse of the penalty.
+    """
+    layers, width, _ = features.shape
+    shape = (layers, *targets.shape[:2], -1)
+    penalty = torch.full_like(features[0, :, 0], 1 / c)
+    penalty[-1] = 0
+    spread = torch.linalg.vector_norm(features, dim=2).square()[:, None, None]
+    metric = 1 / (TYPICAL_SLOPE * known.mean(2, keepdim=True) * spread + penalty)
+
+    def errors(logits: Tensor) -> Tensor:
+        return (logits.sigmoid() if logits.shape[2] == 1 else logits.softmax(2)).sub_(targets).mul_(known)
+
+    def gradient_at(weights: Tensor, errors: Tensor) -> Tensor:
+        return (errors.flatten(1, 2) @ features.mT).view(shape).addcmul_(penalty, weights)
+
+    weights, logits = features.new_zeros(*shape[:3], width), features.new_zeros(layers, *targets.shape)
+    gradient, history = gradient_at(weights, errors(logits)), deque[tuple[Tensor, Tensor, Tensor]](maxlen=HISTORY)
+    for _ in range(MAX_STEPS):
+        moving = _dot(gradient, metric * gradient) > TOLERANCE**2 * known.sum(2, keepdim=True)
+        if not moving.any():
+            break
+        direction = _direction(gradient, metric, history).where(moving, 0)
+        shift = (direction.flatten(1, 2) @ features).view(shape)  # logits are linear in the step: trials are cheap
+        line = (_dot(penalty * direction, weights), _dot(penalty * direction, direction))
+        length, missed = _search(errors, logits, shift, line, _dot(gradient, direction))
+        step = direction.mul_(length)
+        weights += step
+        logits.addcmul_(shift, length)
+        before, gradient = gradient, gradient_at(weights, missed)
+        bend = _dot(step, change := gradient - before)
+        history.append((step, change, (1 / bend).where(bend > torch.finfo(bend.dtype).tiny, 0)))
+    return weights, ~moving[:, :, 0, 0]
+
+
+def _direction(gradient: Tensor, metric: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+    """Nocedal's two loops."""
+    if not history:
+        return -4 * TYPICAL_SLOPE * metric * gradient  # at the start p (1 - p) is at most 1/4
+    direction, shares = -gradient, []
+    for step, change, inverse in reversed(history):
+        shares.append(inverse * _dot(step, direction))
+        direction.addcmul_(change, shares[-1], value=-1)
+    _, change, inverse = history[-1]
+    direction *= metric * (1 / (inverse * _dot(change, metric * change))).nan_to_num(1, 1)
+    for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
+        direction.addcmul_(step, share - inverse * _dot(change, direction))
+    return direction
+
+
+def _search(
+    errors: Callable[[Tensor], Tensor], logits: Tensor, shift: Tensor, line: tuple[Tensor, Tensor], start: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A length at which the slope has eased from `start`, and the errors there.
+
+    It goes by slopes alone, since float32 cannot tell late losses apart. The penalty's slope is a + b * length.
+    """
+    low, length, high = (torch.full_like(start, value) for value in (0, 1, torch.inf))
+    for trial in range(MAX_TRIALS + 1):
+        missed = errors(logits.addcmul(shift, length))
+        slope = _dot(missed, shift) + line[0] + line[1] * length
+        short, long = slope < 0.9 * start, slope > -0.5 * start
+        if trial == MAX_TRIALS or not (short | long).any():
+            break
+        low, high = length.where(short, low), length.where(long, high)
+        length = torch.where(high.isinf(), 4 * length, (low + high) / 2).where(short | long, length)
+    return length, missed
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum((2, 3), keepdim=True)

@@ -1,0 +1,101 @@
+"""Eigenvalues, their density and the landscape around the weights, as text and plots."""
+
+from itertools import product
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from modules.curvature import Curvature
+from modules.curvature.landscape import Landscape
+from recipes.runtime.metrics_log import MetricsLog
+from recipes.runtime.report import Findings, Plot, Table, plot_series
+from modules.curvature.study import Study
+from recipes.runtime.run_folder import RunFolder
+
+_EIGENVALUES = ("lambda_max", "lambda_2", "lambda_min")
+
+
+def describe_curvature(results: dict[str, float]) -> str:
+    found = [f"{name} {results[key]:.4g}" for name in _EIGENVALUES if (key := f"curvature/{name}") in results]
+    doubt = "" if results["curvature/converged"] else ", not converged"
+    return f"{', '.join(found)} (residual {results['curvature/residual']:.2g}{doubt})"
+
+
+def plot_sharpness(metrics: MetricsLog) -> list[Plot]:
+    series = {name: points for name in _EIGENVALUES if (points := metrics.series(f"curvature/{name}"))}
+    if not series:
+        return []
+    unsettled = ", ".join(str(step) for step, converged in metrics.series("curvature/converged") if not converged)
+    note = (
+        "Eigenvalues of the loss's Hessian in the measured parameters, on the same few batches at every step. They vary "
+        "widely between batches, and with an adapter's scale, so compare them only within this run. The largest "
+        f"relative residual is {max(value for _, value in metrics.series('curvature/residual')):.2g}."
+        + (f" Not converged at step {unsettled}." if unsettled else "")
+    )
+    return [plot_series("Sharpness", series, note, log=False)]
+
+
+def plot_density(curvature: Curvature) -> list[Plot]:
+    def draw(axes: Axes) -> None:
+        values, shares = zip(*curvature.density, strict=True)
+        axes.hist(values, 100, weights=shares, log=True, color="#1f6fb2")
+        axes.set(xlabel="eigenvalue", ylabel="share of all eigenvalues")
+
+    note = "By stochastic Lanczos quadrature, at the last weights. The nodes are in density.csv."
+    return [Plot("Spectral density", draw, note)] if curvature.density else []
+
+
+def save_density(folder: RunFolder, curvature: Curvature) -> None:
+    if curvature.density:
+        folder.write_numbers("density.csv", ["eigenvalue", "share"], curvature.density)
+
+
+def report_study(study: Study) -> Findings:
+    results, pairs = study.results(), study.curvature.eigenpairs
+    rows = []
+    for name, value in pairs.named().items():
+        bounds = [f"{results[key]:.4g}" for end in ("low", "high") if (key := f"curvature/{name}_{end}") in results]
+        rows.append([name, f"{value:.5g}", " to ".join(bounds), ", ".join(f"{x:.4g}" for x, _ in study.by_batch[name])])
+    if trace := study.curvature.trace:
+        rows.append(["trace", f"{trace[0]:.5g}", "", f"standard error over random vectors: {trace[1]:.2g}"])
+    title = (
+        f"Curvature at a loss of {study.loss:.4f}: {'converged' if pairs.converged else 'NOT converged'}, residual "
+        f"{pairs.residual:.2g} after {study.curvature.products} products"
+    )
+    note = (
+        "Each eigenvalue is the mean, weighted by tokens, of the batches' curvatures along its eigenvector, and the "
+        "interval is Student's for that mean. The eigenvectors are fitted to these rows, so with few rows the "
+        "eigenvalues lie further from 0 than on all the data. Compare models on the same rows."
+    )
+    table = Table(title, ["", "value", "95% over batches", "by batch"], rows, note)
+    plots = [_plot_landscape(study.landscape, pairs.largest)] if study.landscape else []
+    return Findings(table, [table, *plots, *plot_density(study.curvature)], results=results)
+
+
+def save_study(folder: RunFolder, study: Study) -> None:
+    save_density(folder, study.curvature)
+    if landscape := study.landscape:
+        places = product(enumerate(landscape.offsets), repeat=2)
+        rows = [(first, second, landscape.losses[i][j]) for (i, first), (j, second) in places]
+        folder.write_numbers("landscape.csv", ["first", "second", "loss"], rows)
+
+
+def _plot_landscape(landscape: Landscape, eigenvalues: list[float]) -> Plot:
+    def draw(panels: list[Axes]) -> None:
+        (plane, cuts), offsets, losses = panels, np.array(landscape.offsets), np.array(landscape.losses)
+        plane.figure.colorbar(plane.contourf(offsets, offsets, losses.T, 14), label="loss")
+        plane.plot(0, 0, "w+")
+        plane.set(xlabel="along the first eigenvector", ylabel="along the second", aspect="equal")
+        middle, fine = len(offsets) // 2, np.linspace(offsets[0], offsets[-1])
+        for name, cut, value in zip(("first", "second"), (losses[:, middle], losses[middle]), eigenvalues, strict=False):
+            (dots,) = cuts.plot(offsets, cut, "o", label=name)
+            slope = (cut[middle + 1] - cut[middle - 1]) / (2 * offsets[middle + 1])
+            cuts.plot(fine, cut[middle] + slope * fine + value * fine**2 / 2, color=dots.get_color(), linewidth=0.8)
+        cuts.set(xlabel="distance in weight space", ylabel="loss")
+        cuts.legend()
+
+    note = (
+        "The loss on the same rows, with the weights moved along the top two unit eigenvectors. On the right, dots are "
+        "measured, and each line is the parabola of that eigenvalue. The numbers are in landscape.csv."
+    )
+    return Plot("Loss landscape", draw, note, panels=2, height=3.8)

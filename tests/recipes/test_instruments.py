@@ -1,0 +1,137 @@
+"""The instruments in recipes, alone and on two ranks, and `recipes.curvature`."""
+
+import csv
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from datamodules import InputError
+from datamodules.probing import ProbeSet
+from modules.probing import Probes, read_states
+from modules.sft import SFT
+from recipes import curvature
+from tests.dense import assert_extremes, dense_eigenvalues
+from tests.runs import command, results, run, run_on_two_ranks, series, uneven_files, weights, zero_config
+
+LABELLED = [
+    {"text": f"{who} wants {item}{'!' * n}", "label": item == "salt", "label_who": who, "group": n}
+    for n in range(8)
+    for who in ("Alice", "Bob")
+    for item in ("rope", "salt")
+]
+STRATEGIES = ("ddp", "zero1", "zero2", "zero3")
+
+
+@pytest.fixture(scope="module")
+def job(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("monitors")
+    (folder / "labelled.json").write_text(json.dumps(LABELLED))
+    flags = [*uneven_files(folder), "--model.name", tiny(), "--model.optimizer=sgd", "--model.lr=0.1"]
+    flags += ["--model.gradient_checkpointing=true", "--data.max_new_tokens=2", "--model.lora_rank=2"]
+    monitors = ["--curvature.every_n_steps=2", "--curvature.batches=3", "--curvature.batch_size=1"]
+    monitors += [f"--data.probe_path={folder / 'labelled.json'}", "--probes.every_n_steps=2", "--probes.batch_size=11"]
+    return folder, flags, monitors
+
+
+@pytest.fixture(scope="module")
+def alone(job):
+    folder, flags, monitors = job
+    return run("sft", "fit", folder / "alone", *flags, *monitors, "--data.batch_size=4").folder.path
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(job):
+    pytest.importorskip("deepspeed")
+    folder, flags, monitors = job
+    strategies = {"ddp": "--trainer.strategy=ddp"} | {f"zero{n}": zero_config(folder, n) for n in (1, 2, 3)}
+    runs = {name: [strategy, *monitors] for name, strategy in strategies.items()}
+    for name in ("zero2", "zero3"):  # one batch, so that a rank has none
+        noisy = [strategies[name], "--model.lora_dropout=0.3", "--trainer.precision=bf16-mixed"]
+        few = ["--curvature.batches=1", "--curvature.tolerance=0.1", "--curvature.time_budget=0.9"]
+        runs |= {f"{name}-on": [*noisy, *monitors, *few], f"{name}-off": noisy}
+    shares = ["--data.batch_size=1", "--trainer.accumulate_grad_batches=2"]
+    run_on_two_ranks([command("sft", "fit", folder / name, *flags, *shares, *own) for name, own in runs.items()])
+    return folder
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_ranks_measure_what_one_does(alone, on_two_ranks, strategy):
+    for key in [key for key in results(alone) if key.startswith(("curvature/lambda", "probes/"))]:
+        expected = series(alone, key)
+        assert list(expected) == [0, 2, 4]
+        assert series(on_two_ranks / strategy, key) == pytest.approx(expected, rel=1e-3), key
+
+
+@pytest.mark.parametrize("strategy", ["zero2", "zero3"])
+def test_measuring_leaves_no_trace_under_zero_in_bf16_with_dropout(on_two_ranks, strategy):
+    on, off = (on_two_ranks / f"{strategy}-{which}" for which in ("on", "off"))
+    torch.testing.assert_close(weights(on), weights(off), rtol=0, atol=0)
+    assert len(series(on, "curvature/lambda_max")) > 1
+
+
+def test_the_saved_probes_apply_to_other_rows(alone):
+    module, probes = SFT(name=str(alone / "export")), Probes.load(alone / "probes.safetensors")
+    other = ProbeSet([module.chat.tokenizer.encode(f"{who} wants rope") for who in ("Alice", "Bob")])
+    assert probes.predict(read_states(module, other, probes.layers))["who"][0] == ["alice", "bob"]
+    assert all(title in (alone / "report.html").read_text("utf-8") for title in ("Sharpness", "by layer and step"))
+
+
+def test_a_finished_run_that_carries_on_keeps_its_figures(job, alone):
+    before = results(alone)
+    run("sft", "fit", alone, "--ckpt_path=last")
+    exact = {key: value for key, value in before.items() if not key.endswith(("products", "residual"))}
+    assert {key: results(alone)[key] for key in exact} == pytest.approx(exact, rel=1e-3)
+
+
+def test_a_spreadsheet_of_labels_reads_like_json(job, alone, tmp_path):
+    _, flags, monitors = job
+    rows = [f"{row['text']};{str(row['label']).upper()}; {row['label_who']};{row['group']}" for row in LABELLED]
+    (tmp_path / "labels.csv").write_text("\r\n".join(["Text;Label;Label_Who;Group", *rows]), "utf-8-sig")
+    flags = [*flags, *monitors, "--data.batch_size=4", "--curvature.every_n_steps=0"]
+    run("sft", "fit", tmp_path / "run", *flags, f"--data.probe_path={tmp_path / 'labels.csv'}")
+    found, expected = ({k: v for k, v in results(each).items() if "probes/" in k} for each in (tmp_path / "run", alone))
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--probes.every_n_steps=5", "--data.probe_path"), ("--curvature.memory_gb=0.0001", "Measuring curvature needs")],
+)
+def test_a_refusal_comes_before_training_and_leaves_no_file(job, tmp_path, flag, message):
+    with pytest.raises(InputError, match=message):
+        run("sft", "fit", tmp_path, *job[1], "--curvature.every_n_steps=5", flag)
+    assert not any(tmp_path.iterdir())
+
+
+def test_costom_has_both_monitors_by_default(tiny, tmp_path):
+    run("costom", "fit", tmp_path, "--model.name", tiny(), "--model.read_layer=1", "--data.builtin_sizes=[16,8,1]", "--data.batch_size=8")
+    keys = {f"probes/{kind}/layer_1/accuracy" for kind in ("belief", "desire", "intention")}
+    assert results(tmp_path).keys() >= keys | {"curvature/lambda_max", "probes/belief/control/words"}
+
+
+def test_measure_gives_the_merged_model_s_eigenvalues_and_a_landscape_that_bends_by_them(alone, tmp_path, write_rows):
+    texts = ["Bob wants rope.", "Alice needs the salt and the water.", "Salt."]
+    flags = [f"--model.name={alone / 'export'}", f"--data.val_path={write_rows([{'text': each} for each in texts])}"]
+    flags += [r"--curvature.parameters=layers\.1\.input_layernorm", "--data.batch_size=1", "--landscape.radius=0.05"]
+    curvature.main(["measure", f"--run_dir={tmp_path / 'run'}", *flags, "--landscape.points=3"])
+
+    tokenizer = AutoTokenizer.from_pretrained(alone / "export")
+    rows = [torch.tensor([tokenizer.encode(text + tokenizer.eos_token)]) for text in texts]
+
+    def loss(model):
+        logits, labels = torch.cat([model(ids).logits[0, :-1] for ids in rows]), torch.cat([ids[0, 1:] for ids in rows])
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    merged, found = AutoPeftModelForCausalLM.from_pretrained(alone / "export").merge_and_unload(), results(tmp_path / "run")
+    assert_extremes(found, spectrum := dense_eigenvalues(merged, loss, lambda name, _: "layers.1.input_layernorm" in name))
+    assert found["curvature/lambda_max_low"] + found["curvature/lambda_max_high"] == pytest.approx(2 * spectrum[0], 1e-3)
+    grid = [float(row["loss"]) for row in csv.DictReader((tmp_path / "run/landscape.csv").read_text().splitlines())]
+    assert grid[4] == pytest.approx(loss(merged).item(), rel=1e-5)
+    bends = [(grid[4 - step] + grid[4 + step] - 2 * grid[4]) / 0.05**2 for step in (3, 1)]
+    assert bends == pytest.approx(spectrum[:2].tolist(), rel=0.03)
+
+    curvature.main(["measure", f"--run_dir={tmp_path / 'again'}", f"--config={tmp_path / 'run/config.yaml'}"])
+    assert results(tmp_path / "again") == found

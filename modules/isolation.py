@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from torch import Tensor, nn
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -22,17 +22,18 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
     copied. No `train()` is called, since some layers change their weights there.
     """
     originals = {each: vars(each) for each in module.modules()}
+    random_states = _collect_rng_states()  # Lightning's `isolate_rng` would not restore them after an exception
     try:
-        with isolate_rng():
-            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed(0)
-            for each, attributes in originals.items():
-                each.__dict__ = {name: _copy(value) for name, value in attributes.items()} | {"training": False}
-                each._buffers = {name: _copy(buffer) for name, buffer in each._buffers.items()}
-            if callable(getattr(type(module), "log", None)):
-                vars(module)["log"] = lambda *args, **kwargs: None
-            yield
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        for each, attributes in originals.items():
+            each.__dict__ = {name: _copy(value) for name, value in attributes.items()} | {"training": False}
+            each._buffers = {name: _copy(buffer) for name, buffer in each._buffers.items()}
+        if callable(getattr(type(module), "log", None)):
+            vars(module)["log"] = lambda *args, **kwargs: None
+        yield
     finally:
+        _set_rng_states(random_states)
         for each, attributes in originals.items():
             each.__dict__ = attributes
 

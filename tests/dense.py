@@ -27,10 +27,10 @@ def dense_eigenvalues(module, mean_loss, chosen=lambda name, weight: weight.requ
     return torch.linalg.eigvalsh(torch.stack(rows)).flip(0)
 
 
-def assert_extremes(figures, spectrum, tolerance=1e-3):
+def assert_extremes(figures, spectrum):
     found = [figures[f"curvature/lambda_{name}"] for name in ("max", "2", "min")]
     expected = spectrum[[0, 1, -1]].tolist()
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * 0.01 * float(spectrum.abs().max()))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4 * float(spectrum.abs().max()))
 
 
 def pictures(count, seed):

@@ -9,12 +9,12 @@ from typing import Literal
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
-from datamodules.sft.probes import read_probe_set
 from datamodules.records import Files
 from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
 from datamodules.sft.encoding import Encoded, Encoder
 from datamodules.sft.example import Example
+from datamodules.sft.probes import read_probe_set
 from datamodules.sft.reading import read_examples
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides
 

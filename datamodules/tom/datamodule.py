@@ -10,7 +10,6 @@ from typing import Any, Literal
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
-from datamodules.tom.probes import label_scenes
 from datamodules.records import Files
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides, read_sides
 from datamodules.tom.batches import BridgePacker, Conversation, encode_scenes
@@ -19,6 +18,7 @@ from datamodules.tom.casino import read_casino
 from datamodules.tom.jsonl import read_jsonl
 from datamodules.tom.negotiation_tom import read_negotiation_tom
 from datamodules.tom.persuasive_tom import read_persuasive_tom
+from datamodules.tom.probes import label_scenes
 from datamodules.tom.scene import Scene, by_conversation, swap_names
 from datamodules.tom.swapping import swap_dialogues
 

@@ -35,7 +35,9 @@ def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Targets, soft_ca
         index, order = targets.index.sort(stable=True)
         counts = (index // size).bincount().tolist()
         chunks = zip(states.split(size), (index % size).split(counts), targets.tokens[order].split(counts), strict=True)
-        run = partial(checkpoint, of_chunk, use_reentrant=False, determinism_check="none") if head.training else of_chunk
+        run = (
+            partial(checkpoint, of_chunk, use_reentrant=False, determinism_check="none") if head.training else of_chunk
+        )
         return torch.cat([run(forward, *chunk) for chunk in chunks])[order.argsort()]
 
     with replaced_forwards([head], of_all):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from datamodules.errors import InputError, require_at_least
 from modules.curvature.hessian import Hessian, LossFunction, twice_differentiable
 from modules.curvature.lanczos import Eigenpairs, find_extremes, least_basis_size
-from modules.curvature.memory import WORKING_VECTORS, Memory, copied_bytes, count_numbers, free_bytes, graph_bytes
+from modules.curvature.memory import WORKING_VECTORS, Memory, copied_bytes, count_numbers, free_bytes, graph_bytes, in_units
 from modules.curvature.power import run_pyhessian
 from modules.curvature.sampling import estimate_density, estimate_trace
 from modules.isolation import stand_ins
@@ -48,7 +48,7 @@ class Gauge:
         smallest: Find the smallest too.
         tolerance: Stop at this relative residual, which bounds each eigenvalue's error.
         max_products: Stop here in any case, and say so.
-        basis_size: The most Lanczos vectors to hold. By default 32, or as few as 9 to stay within 5 GB a rank.
+        basis_size: The most Lanczos vectors to hold. By default 32, or as few as 10 to stay within 5 GB a rank.
         estimator: `pyhessian` is the annealing paper's power iteration. It finds the largest magnitudes, less exactly.
         trace_samples: Random vectors for Hutchinson's trace, at one product each. 0 for none.
         density_samples: Random vectors for the spectral density, at `density_steps` products each. 0 for none.
@@ -111,7 +111,7 @@ class Gauge:
     def plan(
         self, module: nn.Module, loss: LossFunction, batches: Sequence[Any], ranks_on_node: int = 1, reserved: int = 0
     ) -> tuple[Memory, int]:
-        """Refuse what cannot fit beside `reserved` bytes. Returns the need, and how many graphs there is room to keep."""
+        """Refuse what cannot fit beside `reserved` bytes. Returns the need, and how many graphs may be kept."""
         weights = list(self.choose_weights(module).values())
         device, vector = weights[0].device, sum(map(count_numbers, weights)) * max(4, weights[0].itemsize)
         rows = self._basis_size(vector) + self.top + self.smallest  # the eigenvectors are kept, for the next start
@@ -167,7 +167,7 @@ class Gauge:
             enough = [setting for setting, saving in savings.items() if saving >= short]
             mend = " or ".join(enough[:2]) or "--curvature.every_n_steps 0, and measure the export on a larger machine"
             refusals.append(
-                f"Measuring curvature needs {'' if need.graph else 'at least '}{need}, which is {short / 1e9:.3g} GB "
+                f"Measuring curvature needs {'' if need.graph else 'at least '}{need}, which is {in_units(short)} "
                 f"more than {'is free' if self.memory_gb is None else '--curvature.memory_gb'}. Pass {mend}."
             )
         if refusals := gather_in_order([refusals]):

@@ -70,7 +70,9 @@ class Hessian:
         if isinstance(loss, Loss):
             return loss
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InputError("The curvature's loss(module, batch) must return the mean loss, as a tensor of one number.")
+            raise InputError(
+                "The curvature's loss(module, batch) must return the mean loss, as a tensor of one number."
+            )
         size = next(_extract_batch_size(batch), None) or 1
         return Loss(loss * size, size)
 

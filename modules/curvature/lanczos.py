@@ -12,14 +12,16 @@ from torch import Tensor
 
 from modules.curvature.basis import Basis
 
-SMALL = 0.01  # of the largest magnitude. An eigenvalue below this has its residual measured against it
+# Shares of the largest magnitude, which stand in for a smaller |λ| in a relative residual. The low end is often a crowd
+# near 0, which no search could resolve.
+TOP_FLOOR, LOW_FLOOR = 0.01, 0.25
 
 
 @dataclass(frozen=True)
 class Eigenpairs:
     largest: list[float]  # falling
     smallest: float | None
-    residual: float  # the greatest ‖Hv - λv‖ / |λ| among them; for the smallest, over the largest magnitude
+    residual: float  # the greatest ‖Hv - λv‖ / |λ| among them
     converged: bool
     vectors: Tensor  # [the largest and then the smallest, this rank's columns]
 
@@ -30,7 +32,7 @@ class Eigenpairs:
 
 
 def least_basis_size(top: int) -> int:
-    return 3 * top + 3
+    return 3 * top + 4
 
 
 def find_extremes(
@@ -76,8 +78,8 @@ def find_extremes(
         known = projected[: basis.count, :done]
         values, rotation = _ritz_pairs(known)
         wanted = [*range(top), *[done - 1] * smallest]
-        scales = values.abs().clamp(SMALL * values.abs().max())[wanted]
-        scales[top:] = values.abs().max()
+        floors = torch.tensor([TOP_FLOOR] * top + [LOW_FLOOR] * smallest) * values.abs().max()
+        scales = values[wanted].abs().maximum(floors)
         misfit = (known @ rotation[:done] - rotation * values)[:, wanted].norm(dim=0)
         residual = float((misfit / scales.clamp(torch.finfo(torch.float64).tiny)).max())
         found, vectors = values[wanted].tolist(), rotation[:, wanted]

@@ -34,7 +34,12 @@ class Memory:
 
     def __str__(self) -> str:
         parts = {"a copy of the weights": self.copy, "vectors": self.vectors + self.basis, "a batch": self.graph}
-        return f"{self.total / 1e9:.3g} GB ({', '.join(f'{n / 1e9:.3g} for {part}' for part, n in parts.items() if n)})"
+        listed = ", ".join(f"{in_units(size)} for {part}" for part, size in parts.items() if size)
+        return f"{in_units(self.total)} ({listed})"
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 def count_numbers(weight: Tensor) -> int:

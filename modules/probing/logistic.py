@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 HISTORY, MAX_STEPS, MAX_TRIALS = 8, 500, 30
-TOLERANCE = 1e-4  # on the preconditioned gradient, per example
+TOLERANCE = 1e-4  # on the preconditioned gradient, beside the errors, which are tiny where the classes separate
 TYPICAL_SLOPE = 0.03  # of p (1 - p) at the optimum; it shapes only the preconditioner
 
 
@@ -38,9 +38,10 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float) -> 
         return (errors.flatten(1, 2) @ features.mT).view(shape).addcmul_(penalty, weights)
 
     weights, logits = features.new_zeros(*shape[:3], width), features.new_zeros(layers, *targets.shape)
-    gradient, history = gradient_at(weights, errors(logits)), deque[tuple[Tensor, Tensor, Tensor]](maxlen=HISTORY)
+    missed = errors(logits)
+    gradient, history = gradient_at(weights, missed), deque[tuple[Tensor, Tensor, Tensor]](maxlen=HISTORY)
     for _ in range(MAX_STEPS):
-        moving = _dot(gradient, metric * gradient) > TOLERANCE**2 * known.sum(2, keepdim=True)
+        moving = _dot(gradient, metric * gradient) > TOLERANCE**2 * missed.abs().sum((2, 3), keepdim=True)
         if not moving.any():
             break
         direction = _direction(gradient, metric, history).where(moving, 0)

@@ -68,7 +68,9 @@ class Probes:
                 if about["format_version"] > PROBES_FORMAT:
                     raise InputError(f"{path} was saved by a newer glassfit. Upgrade to open it.")
                 labels = {
-                    name: Probe(weights=file.get_tensor(f"{name}/weights"), biases=file.get_tensor(f"{name}/biases"), **own)
+                    name: Probe(
+                        weights=file.get_tensor(f"{name}/weights"), biases=file.get_tensor(f"{name}/biases"), **own
+                    )
                     for name, own in about["labels"].items()
                 }
         except (SafetensorError, KeyError) as error:
@@ -92,7 +94,11 @@ def fit_probes(
         c: The inverse of the logistic probe's L2 penalty, as scikit-learn's C.
         standardise: Give each unit a variance of 1 before the logistic fit.
     """
-    fitted = fit_means(states, labels) if method == "mean_difference" else fit_components(Components.of(states, standardise), labels, c)
+    fitted = (
+        fit_means(states, labels)
+        if method == "mean_difference"
+        else fit_components(Components.of(states, standardise), labels, c)
+    )
     return Probes(list(range(len(states))), fitted)
 
 

@@ -26,7 +26,11 @@ ROW_TOKENS = 1024
 
 @torch.no_grad()
 def read_states(
-    module: nn.Module, data: ProbeSet, layers: Layers | None = None, forward: Forward | None = None, batch_size: int = 16
+    module: nn.Module,
+    data: ProbeSet,
+    layers: Layers | None = None,
+    forward: Forward | None = None,
+    batch_size: int = 16,
 ) -> Tensor:
     """[layers, examples, hidden] in float32, on the module's device. Ranks share the work, and all get the result.
 
@@ -85,7 +89,9 @@ def _read_tokens(module: Tuner, data: ProbeSet, layers: list[int], batch: Sequen
     return torch.stack([torch.stack([layer[own].float().mean(0) for own in places]) for layer in flat])
 
 
-def _read_outputs(module: nn.Module, forward: Forward, data: ProbeSet, layers: list[Any], batch: Sequence[int]) -> Tensor:
+def _read_outputs(
+    module: nn.Module, forward: Forward, data: ProbeSet, layers: list[Any], batch: Sequence[int]
+) -> Tensor:
     found: dict[Any, Tensor] = {}
 
     def keep(layer: Any, submodule: nn.Module, inputs: Any, output: Any) -> None:
@@ -120,12 +126,16 @@ def _locate(tokens: np.ndarray, data: ProbeSet, n: int) -> np.ndarray:
 def _call(module: nn.Module, inputs: Tensor) -> Any:
     inner = next((each.base_model for each in module.modules() if isinstance(each, PreTrainedModel)), module)
     if inner is module and type(module).forward.__qualname__ == "LightningModule.forward":
-        raise InputError("The module has no forward. Give LayerProbes one, as in forward=lambda module, x: module.net(x).")
+        raise InputError(
+            "The module has no forward. Give LayerProbes one, as in forward=lambda module, x: module.net(x)."
+        )
     return inner(inputs)
 
 
 def _blocks(module: nn.Module) -> Any:
-    return max((each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)), key=len, default=[])
+    return max(
+        (each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)), key=len, default=[]
+    )
 
 
 def _in_batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:

@@ -106,7 +106,14 @@ def check_labels(data: ProbeSet, folds: int, seed: int) -> list[np.ndarray]:
 
 
 def _fit_fold(
-    states: Tensor, data: ProbeSet, fitted: np.ndarray, method: Method, c: float, standardise: bool, pca: Sequence[int], seed: int
+    states: Tensor,
+    data: ProbeSet,
+    fitted: np.ndarray,
+    method: Method,
+    c: float,
+    standardise: bool,
+    pca: Sequence[int],
+    seed: int,
 ) -> dict[tuple[str, str], Probe]:
     """By label and control; the probe itself is the control ""."""
     rows = np.flatnonzero(fitted)

@@ -20,11 +20,10 @@ from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, function_parser
 from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
 from recipes.runtime.export import export
-from recipes.runtime.machine import describe_machine
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
-from recipes.runtime.report import Findings, plot_series, render_report
-from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RUN_FORMAT, START_ANEW, RunFolder
+from recipes.runtime.report import Findings, plot_series
+from recipes.runtime.run_folder import NAMED_CHECKPOINTS, START_ANEW, RunFolder
 from recipes.runtime.scaling import keep_global_batch
 from recipes.runtime.terminal import plain_terminal, say
 from recipes.runtime.trainer import TRAINER_DEFAULTS, trainer_arguments

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 
 from modules.curvature import Curvature
 from modules.curvature.landscape import Landscape
+from modules.curvature.study import Study
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Findings, Plot, Table, plot_series
-from modules.curvature.study import Study
 from recipes.runtime.run_folder import RunFolder
 
 _EIGENVALUES = ("lambda_max", "lambda_2", "lambda_min")
@@ -27,8 +27,8 @@ def plot_sharpness(metrics: MetricsLog) -> list[Plot]:
         return []
     unsettled = ", ".join(str(step) for step, converged in metrics.series("curvature/converged") if not converged)
     note = (
-        "Eigenvalues of the loss's Hessian in the measured parameters, on the same few batches at every step. They vary "
-        "widely between batches, and with an adapter's scale, so compare them only within this run. The largest "
+        "Eigenvalues of the loss's Hessian in the measured parameters, on the same few batches at every step. They "
+        "vary widely between batches, and with an adapter's scale, so compare them only within this run. The largest "
         f"relative residual is {max(value for _, value in metrics.series('curvature/residual')):.2g}."
         + (f" Not converged at step {unsettled}." if unsettled else "")
     )
@@ -87,7 +87,9 @@ def _plot_landscape(landscape: Landscape, eigenvalues: list[float]) -> Plot:
         plane.plot(0, 0, "w+")
         plane.set(xlabel="along the first eigenvector", ylabel="along the second", aspect="equal")
         middle, fine = len(offsets) // 2, np.linspace(offsets[0], offsets[-1])
-        for name, cut, value in zip(("first", "second"), (losses[:, middle], losses[middle]), eigenvalues, strict=False):
+        for name, cut, value in zip(
+            ("first", "second"), (losses[:, middle], losses[middle]), eigenvalues, strict=False
+        ):
             (dots,) = cuts.plot(offsets, cut, "o", label=name)
             slope = (cut[middle + 1] - cut[middle - 1]) / (2 * offsets[middle + 1])
             cuts.plot(fine, cut[middle] + slope * fine + value * fine**2 / 2, color=dots.get_color(), linewidth=0.8)

@@ -54,7 +54,15 @@ def _best_layers(figures: dict[str, float], layers: dict[str, list[int]]) -> Tab
             for name in ("accuracy", "f1", "auroc")
         ]
         beside = [f"{found[key]:.3f}" if (key := f"control/{name}") in found else "" for name in controls]
-        rows.append([label + ("" if found["converged"] else " (not converged)"), f"{found['n']:.0f}", str(best), *scores, *beside])
+        rows.append(
+            [
+                label + ("" if found["converged"] else " (not converged)"),
+                f"{found['n']:.0f}",
+                str(best),
+                *scores,
+                *beside,
+            ]
+        )
     note = (
         "At the last step, with 95% intervals. The layer is picked by the very accuracy shown, which flatters it; "
         f"results.json has every layer. {_CONTROLS}"

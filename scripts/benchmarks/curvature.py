@@ -14,7 +14,7 @@ import numpy as np
 import pyhessian
 import torch
 from lightning import seed_everything
-from scipy.sparse.linalg import ArpackNoConvergence, eigsh
+from scipy.sparse.linalg import eigsh
 from torch import Tensor, nn
 
 from benchmarks import public_file
@@ -91,9 +91,17 @@ def curvature(path: str | None = None, model: str = DEFAULT_MODEL, trials: int =
     figures = {}
     for name, own in found.items():
         seconds, products, errors = zip(*own, strict=True)
-        figures[name] = {"seconds": round(fmean(seconds), 1), "products": fmean(products), "error": float(f"{max(errors):.1e}")}
+        figures[name] = {
+            "seconds": round(fmean(seconds), 1),
+            "products": fmean(products),
+            "error": float(f"{max(errors):.1e}"),
+        }
     ratios = {name: round(figures[name]["seconds"] / figures["glassfit"]["seconds"], 2) for name in figures}
-    return figures | {f"{name}_ratio": ratios[name] for name in ("eigenthings", "curvlinops")} | {"ratio": ratios["pyhessian"]}
+    return (
+        figures
+        | {f"{name}_ratio": ratios[name] for name in ("eigenthings", "curvlinops")}
+        | {"ratio": ratios["pyhessian"]}
+    )
 
 
 def _ours(module: SFT, batch: Any, seed: int, **settings: Any) -> Trial:

@@ -34,7 +34,9 @@ def probes(path: str | None = None, model: str = DEFAULT_MODEL, labels: int = 10
     module, texts = SFT(name=model), [" ".join(each.texts) for each in read_examples(Files(), path)]
     words = [dict.fromkeys(re.findall(r"\w+", text.lower())) for text in texts]
     common = [word for word, _ in Counter(word for own in words for word in own).most_common(labels)]
-    data = ProbeSet([module.chat.spell(text) for text in texts], {word: [word in own for own in words] for word in common})
+    data = ProbeSet(
+        [module.chat.spell(text) for text in texts], {word: [word in own for own in words] for word in common}
+    )
     states, [held_out] = read_states(module, data), data.splits()
     fitted, scored = states[:, ~held_out], states[:, held_out]
     known = {word: np.array(values)[~held_out].tolist() for word, values in data.labels.items()}

@@ -14,7 +14,7 @@ from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
 from tests.dense import Classifier, classifier_loss
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 EXTRAS = {"trace_samples": 2, "density_samples": 1, "density_steps": 2}
 CASES = {
     "lanczos": lambda loss: HessianMonitor(3, loss, batches=1, batch_size=1, tolerance=0.3, **EXTRAS),

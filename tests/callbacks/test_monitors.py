@@ -1,7 +1,6 @@
 """The instruments on a module that knows nothing of glassfit."""
 
 import csv
-import itertools
 import re
 
 import pytest
@@ -21,7 +20,9 @@ QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_mo
 
 
 def fit(*callbacks, **options):
-    trainer = Trainer(callbacks=[*callbacks], **{"max_epochs": 1, "logger": False, "accelerator": "cpu"} | QUIET | options)
+    trainer = Trainer(
+        callbacks=[*callbacks], **{"max_epochs": 1, "logger": False, "accelerator": "cpu"} | QUIET | options
+    )
     trainer.fit(module := Classifier())
     module.trainer = None
     return module, trainer

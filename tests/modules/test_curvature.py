@@ -14,7 +14,7 @@ from modules.costom import CoSToM
 from modules.curvature import Gauge, find_extremes
 from modules.evaluation.means import interval_of_mean
 from modules.sft import SFT
-from tests.dense import assert_extremes, dense_eigenvalues
+from tests.dense import Classifier, assert_extremes, classifier_loss, dense_eigenvalues, pictures
 
 BULK = torch.linspace(-1, 1, 150).tolist()
 SPECTRA = {
@@ -48,7 +48,7 @@ def measure(module, loss=lambda module, batch: module.loss(batch), batches=(None
         return gauge.measure(hessian)
 
 
-@pytest.mark.parametrize("basis_size", [None, 9])
+@pytest.mark.parametrize("basis_size", [None, 10])
 @pytest.mark.parametrize("name", SPECTRA)
 def test_the_ends_of_a_known_spectrum_are_found(name, basis_size):
     figures = measure(Quadratic(SPECTRA[name]), basis_size=basis_size, max_products=600).results()
@@ -59,12 +59,12 @@ def test_the_ends_of_a_known_spectrum_are_found(name, basis_size):
 @given(st.lists(st.integers(-30, 30), min_size=1, max_size=40), st.integers(1, 4), st.integers(2, 30))
 def test_the_residual_is_the_true_one_wherever_the_search_stops(spectrum, top, products):
     matrix = torch.tensor(spectrum, dtype=torch.float64).diag()
-    options = {"top": top, "basis_size": 3 * top + 3, "max_products": products, "dtype": torch.float64}
+    options = {"top": top, "basis_size": 3 * top + 4, "max_products": products, "dtype": torch.float64}
     found = find_extremes(matrix.mv, len(spectrum), **options)
     values = torch.tensor([*found.largest, found.smallest], dtype=torch.float64)
     misfits = (found.vectors @ matrix - values[:, None] * found.vectors).norm(dim=1)
     scales = values.abs().clamp(0.01 * values.abs().max())
-    scales[-1] = values.abs().max()
+    scales[-1] = scales[-1].clamp(0.25 * values.abs().max())
     assert found.residual == pytest.approx(float((misfits / scales).nan_to_num().max()), abs=1e-6)
     torch.testing.assert_close(found.vectors.norm(dim=1), torch.ones_like(values))
 
@@ -124,14 +124,21 @@ def test_the_bridge_s_eigenvalues_are_those_of_its_dense_hessian(tiny):
     assert_extremes(figures, spectrum)
 
 
-def test_narrow_weights_are_measured_in_float32_or_roughly_in_bf16(tiny):
+def test_narrow_weights_are_measured_in_float32(tiny):
     module, data = language_model(tiny())
     for weight in module.parameters():
         weight.data = weight.data.bfloat16()
     [batch], chosen = data.loss_batches(1, 3), "layers.0.self_attn.v_proj.lora"
     spectrum = dense_eigenvalues(module, lambda own: own.loss(batch).mean, lambda name, _: chosen in name)
     assert_extremes(measure(module, contract_loss, [batch], parameters=chosen).results(), spectrum)
-    assert_extremes(measure(module, contract_loss, [batch], parameters=chosen, dtype="bfloat16").results(), spectrum, 0.1)
+
+
+def test_bf16_gives_rough_eigenvalues_and_knows_when_to_stop():
+    module, (images, classes) = Classifier(), pictures(32, 0)
+    figures = measure(module, classifier_loss, [(images, classes)], dtype="bfloat16").results()
+    spectrum = dense_eigenvalues(module, lambda own: nn.functional.cross_entropy(own(images.double()), classes))
+    assert figures["curvature/converged"]
+    assert [figures["curvature/lambda_max"], figures["curvature/lambda_2"]] == pytest.approx(spectrum[:2], rel=0.03)
 
 
 def test_qlora_has_the_curvature_of_its_unpacked_weights(tiny):
@@ -167,9 +174,9 @@ def test_what_cannot_fit_is_refused_with_a_setting_that_does(tiny):
     need, _ = Gauge().plan(module, contract_loss, batches)
     assert need.basis == 35 * 4 * sum(weight.numel() for weight in module.parameters())
     limit = (need.total - need.basis / 2) / 1e9
-    with pytest.raises(InputError, match=r"Pass --curvature\.basis_size 9"):
+    with pytest.raises(InputError, match=r"Pass --curvature\.basis_size 10"):
         Gauge(memory_gb=limit).plan(module, contract_loss, batches)
-    assert Gauge(memory_gb=limit, basis_size=9).plan(module, contract_loss, batches)[0].total < limit * 1e9
+    assert Gauge(memory_gb=limit, basis_size=10).plan(module, contract_loss, batches)[0].total < limit * 1e9
 
 
 def test_the_interval_of_equally_weighted_batches_is_student_s():

@@ -107,7 +107,16 @@ def test_a_refusal_comes_before_training_and_leaves_no_file(job, tmp_path, flag,
 
 
 def test_costom_has_both_monitors_by_default(tiny, tmp_path):
-    run("costom", "fit", tmp_path, "--model.name", tiny(), "--model.read_layer=1", "--data.builtin_sizes=[16,8,1]", "--data.batch_size=8")
+    run(
+        "costom",
+        "fit",
+        tmp_path,
+        "--model.name",
+        tiny(),
+        "--model.read_layer=1",
+        "--data.builtin_sizes=[16,8,1]",
+        "--data.batch_size=8",
+    )
     keys = {f"probes/{kind}/layer_1/accuracy" for kind in ("belief", "desire", "intention")}
     assert results(tmp_path).keys() >= keys | {"curvature/lambda_max", "probes/belief/control/words"}
 
@@ -125,9 +134,16 @@ def test_measure_gives_the_merged_model_s_eigenvalues_and_a_landscape_that_bends
         logits, labels = torch.cat([model(ids).logits[0, :-1] for ids in rows]), torch.cat([ids[0, 1:] for ids in rows])
         return torch.nn.functional.cross_entropy(logits, labels)
 
-    merged, found = AutoPeftModelForCausalLM.from_pretrained(alone / "export").merge_and_unload(), results(tmp_path / "run")
-    assert_extremes(found, spectrum := dense_eigenvalues(merged, loss, lambda name, _: "layers.1.input_layernorm" in name))
-    assert found["curvature/lambda_max_low"] + found["curvature/lambda_max_high"] == pytest.approx(2 * spectrum[0], 1e-3)
+    merged, found = (
+        AutoPeftModelForCausalLM.from_pretrained(alone / "export").merge_and_unload(),
+        results(tmp_path / "run"),
+    )
+    assert_extremes(
+        found, spectrum := dense_eigenvalues(merged, loss, lambda name, _: "layers.1.input_layernorm" in name)
+    )
+    assert found["curvature/lambda_max_low"] + found["curvature/lambda_max_high"] == pytest.approx(
+        2 * float(spectrum[0]), 1e-3
+    )
     grid = [float(row["loss"]) for row in csv.DictReader((tmp_path / "run/landscape.csv").read_text().splitlines())]
     assert grid[4] == pytest.approx(loss(merged).item(), rel=1e-5)
     bends = [(grid[4 - step] + grid[4 + step] - 2 * grid[4]) / 0.05**2 for step in (3, 1)]

@@ -1,6 +1,7 @@
 """Linear probes on every layer during training."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -10,7 +11,7 @@ from callbacks.instrument import Instrument
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
 from modules.isolation import undisturbed
-from modules.probing import Method, Probes, read_states, survey_layers
+from modules.probing import Fitter, Probes, read_states, survey_layers
 from modules.probing.states import Forward, choose_layers
 from modules.probing.survey import guess_without_states
 
@@ -23,9 +24,6 @@ class LayerProbes(Instrument):
         data: What to probe. By default, what `probe_set()` of the data module or of the module returns.
         layers: The blocks to read, by default all that train. In a module of your own, also names of submodules.
         forward: In a module of your own, `forward(module, inputs)`, if calling it will not do.
-        method: L2 logistic regression, or the nearest class mean.
-        c: The inverse of the L2 penalty, as scikit-learn's C.
-        standardise: Give each unit a variance of 1 before the logistic fit.
         folds: Cross-validate over this many folds of groups. 1 holds out a quarter of them.
         pca: For each k, a control that sees only the first k principal components.
         seed: Seeds the split and the permuted labels.
@@ -41,22 +39,18 @@ class LayerProbes(Instrument):
         data: ProbeSet | None = None,
         layers: list[int] | list[str] | None = None,
         forward: Forward | None = None,
-        method: Method = "logistic",
-        c: float = 1.0,
-        standardise: bool = True,
         folds: int = 1,
         pca: Sequence[int] = (10,),
         seed: int = 0,
         batch_size: int = 16,
         time_budget: float | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(every_n_steps, time_budget)
         require_at_least(1, self.name, folds=folds, batch_size=batch_size, pca=min(pca, default=None))
-        require_at_least(1e-12, self.name, c=c)
-        if method not in ("logistic", "mean_difference"):
-            raise InputError(f"The probes' method is logistic or mean_difference, not {method}.")
+        fitter = Fitter(**kwargs)
         self.data, self.layers, self.forward, self.batch_size = data, layers, forward, batch_size
-        self.settings: dict[str, Any] = {"method": method, "c": c, "standardise": standardise, "pca": [*pca]}
+        self.settings: dict[str, Any] = asdict(fitter) | {"pca": [*pca]}
         self.split = {"folds": folds, "seed": seed}
         self.probes: Probes | None = None  # the latest
         self._untrained: dict[str, float] = {}

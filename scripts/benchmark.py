@@ -15,10 +15,8 @@ from benchmarks.costom import costom
 from benchmarks.curvature import curvature
 from benchmarks.probes import probes
 from benchmarks.sft import sft
-from datamodules import InputError
+from recipes.runtime.terminal import plain_terminal
 
 if __name__ == "__main__":
-    try:
-        print(json.dumps(auto_cli({"costom": costom, "sft": sft, "curvature": curvature, "probes": probes})))
-    except InputError as error:
-        sys.exit(f"error: {error}")
+    with plain_terminal():
+        print(json.dumps(auto_cli([costom, sft, curvature, probes])))

@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from datamodules.errors import InputError, require_at_least
 from modules.curvature.hessian import Hessian, LossFunction, twice_differentiable
 from modules.curvature.lanczos import Eigenpairs, find_extremes, least_basis_size
-from modules.curvature.memory import WORKING_VECTORS, Memory, copied_bytes, count_numbers, free_bytes, graph_bytes, in_units
+from modules.curvature.memory import (
+    WORKING_VECTORS,
+    Memory,
+    copied_bytes,
+    count_numbers,
+    free_bytes,
+    graph_bytes,
+    in_units,
+)
 from modules.curvature.power import run_pyhessian
 from modules.curvature.sampling import estimate_density, estimate_trace
 from modules.isolation import stand_ins

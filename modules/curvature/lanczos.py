@@ -1,13 +1,15 @@
-"""The ends of a symmetric operator's spectrum, by band Lanczos with thick restarts.
+"""The ends of a symmetric operator's spectrum, by Lanczos with thick restarts.
 
-The search starts from as many vectors as eigenvalues are wanted at the top. From a single one it would see two equal or
-close eigenvalues as one, and give the third as the second, with a small residual.
+From one start vector, Lanczos sees two equal or close eigenvalues as one, and gives the third as the second, with a
+small residual. So a short second run looks for such a twin. If there is one, the search starts again from several.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from scipy.linalg import eigvalsh_tridiagonal
 from torch import Tensor
 
 from modules.curvature.basis import Basis
@@ -15,6 +17,7 @@ from modules.curvature.basis import Basis
 # Shares of the largest magnitude, which stand in for a smaller |λ| in a relative residual. The low end is often a crowd
 # near 0, which no search could resolve.
 TOP_FLOOR, LOW_FLOOR = 0.01, 0.25
+TWIN_RISK = 0.002  # about the chance of overlooking one
 
 
 @dataclass(frozen=True)
@@ -62,39 +65,88 @@ def find_extremes(
         guesses: An earlier result's `vectors`, to start from.
         seed: Seeds the start.
     """
-    top, basis = min(top, size), Basis(basis_size, size, dtype, seed)
-    for n in range(top):
-        # A guess gets as much noise again. Alone it could be an eigenvector still, but no longer of the largest.
-        basis.add(basis.draw() if guesses is None else basis.draw().add_(guesses[n::top].sum(0)))
+    search = _Search(product, Basis(basis_size, size, dtype, seed), min(top, size), smallest, tolerance, max_products)
+    search.converge(1, guesses)
+    settled = search.residual <= tolerance and search.rules_out_twin()
+    if not settled and search.products_left > 2 * top:
+        search.converge(search.top, None)
+        settled = search.residual <= tolerance
+    largest, lowest = search.values[: search.top], search.values[-1] if smallest else None
+    return Eigenpairs(largest, lowest, search.residual, settled, search.basis.slices()[: len(search.values)].clone())
 
-    # With V the basis, and its first `done` vectors multiplied: H V[:done] = V projected[:, :done].
-    projected, done = torch.zeros(basis_size, basis_size, dtype=torch.float64), 0
-    for _ in range(max(top, max_products)):
-        coordinates = basis.add(product(basis.whole(done))[basis.own])
-        projected[: basis.count, done] = coordinates
-        done += 1
-        if done < top:
-            continue
-        known = projected[: basis.count, :done]
-        values, rotation = _ritz_pairs(known)
-        wanted = [*range(top), *[done - 1] * smallest]
-        floors = torch.tensor([TOP_FLOOR] * top + [LOW_FLOOR] * smallest) * values.abs().max()
-        scales = values[wanted].abs().maximum(floors)
-        misfit = (known @ rotation[:done] - rotation * values)[:, wanted].norm(dim=0)
-        residual = float((misfit / scales.clamp(torch.finfo(torch.float64).tiny)).max())
-        found, vectors = values[wanted].tolist(), rotation[:, wanted]
-        if residual <= tolerance or done == size:
-            break
-        if basis.count == basis_size < size:
-            change, done = _restart(rotation, top, smallest)
-            basis.recombine(change)
-            kept, vectors = change.T @ known @ change[: known.shape[1], :done], change.T @ vectors
-            projected.zero_()[: basis.count, :done] = kept
 
-    basis.recombine(vectors)
-    return Eigenpairs(
-        found[:top], found[top] if smallest else None, residual, residual <= tolerance, basis.slices().clone()
-    )
+@dataclass
+class _Search:
+    """After `converge`, the basis begins with the eigenvectors of `values`."""
+
+    product: Callable[[Tensor], Tensor]
+    basis: Basis
+    top: int
+    smallest: bool
+    tolerance: float
+    products_left: int
+
+    def converge(self, starts: int, guesses: Tensor | None) -> None:
+        basis, top, smallest = self.basis, self.top, self.smallest
+        basis.count = 0
+        for _ in range(starts):
+            # A guess gets noise. Alone it could be an eigenvector still, but no longer of the largest.
+            basis.add(basis.draw() if guesses is None else basis.draw().add_(guesses.sum(0)))
+
+        # With V the basis, and its first `done` vectors multiplied: H V[:done] = V projected[:, :done].
+        projected, done = torch.zeros(basis.capacity, basis.capacity, dtype=torch.float64), 0
+        while True:
+            coordinates = self._multiply(done)
+            projected[: basis.count, done], done = coordinates, done + 1
+            if done < min(top + smallest, basis.size):
+                continue
+            known = projected[: basis.count, :done]
+            values, rotation = _ritz_pairs(known)
+            wanted = [*range(top), *[done - 1] * smallest]
+            floors = torch.tensor([TOP_FLOOR] * top + [LOW_FLOOR] * smallest) * values.abs().max()
+            self.scales = values[wanted].abs().maximum(floors).clamp(torch.finfo(torch.float64).tiny)
+            misfits = (known @ rotation[:done] - rotation * values)[:, wanted].norm(dim=0)
+            self.values, self.residual = values[wanted].tolist(), float((misfits / self.scales).max())
+            if self.residual <= self.tolerance or done == basis.size or self.products_left <= 0:
+                self.exhaustive = done == basis.size
+                return basis.recombine(rotation[:, wanted])
+            if basis.count == basis.capacity < basis.size:
+                change, done = _restart(rotation, top, smallest)
+                basis.recombine(change)
+                kept = change.T @ known @ change[: known.shape[1], :done]
+                projected.zero_()[: basis.count, :done] = kept
+
+    def rules_out_twin(self) -> bool:
+        """Run Lanczos from a random vector, away from the eigenvectors found.
+
+        A twin at μ would have a share of about 1 / √size in that vector, and p(μ) times that in the latest one, with
+        p(μ) = Π (μ - θ) / Π β over this run's Ritz values and off-diagonals. No share can exceed 1.
+        """
+        basis, found = self.basis, len(self.values)
+        bar = self.values[self.top - 1] + self.tolerance * float(self.scales[self.top - 1])
+        higher = [value for value in self.values[: self.top] if value > bar]  # a twin of any other changes nothing
+        if self.exhaustive or not higher:
+            return True
+        basis.add(basis.draw())
+        diagonal, beside = [], []
+        while self.products_left > 0:
+            latest = basis.count - 1
+            coordinates = self._multiply(latest).tolist()
+            diagonal.append(coordinates[latest])
+            ritz_values = eigvalsh_tridiagonal(diagonal, beside)
+            if ritz_values[-1] > bar:
+                return False
+            beside.append(sum(coordinates[latest + 1 :]))
+            growth = np.log(higher[-1] - ritz_values).sum() - np.log(np.maximum(beside, 1e-300)).sum()
+            if growth > np.log(basis.size**0.5 / TWIN_RISK):
+                return True
+            if basis.count == basis.capacity:  # the recurrence needs only the last two
+                basis.recombine(torch.eye(basis.count)[:, [*range(found), -2, -1]])
+        return False
+
+    def _multiply(self, index: int) -> Tensor:
+        self.products_left -= 1
+        return self.basis.add(self.product(self.basis.whole(index))[self.basis.own])
 
 
 def _ritz_pairs(known: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,43 +10,43 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-HISTORY, MAX_STEPS, MAX_TRIALS = 8, 500, 30
-TOLERANCE = 1e-4  # on the preconditioned gradient, beside the errors, which are tiny where the classes separate
-TYPICAL_SLOPE = 0.03  # of p (1 - p) at the optimum; it shapes only the preconditioner
+HISTORY, MAX_STEPS, MAX_TRIALS = 5, 1000, 30
+LOUD_DIRECTIONS = 32  # evening out more of the states' principal directions saves no further steps
+TYPICAL_SLOPE = 0.01  # of p (1 - p) at the optimum; it shapes only the preconditioner
+_Pair = tuple[Tensor, Tensor, Tensor]  # a step, the gradient's change, and 1 over their product
 
 
-def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float) -> tuple[Tensor, Tensor]:
+def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tolerance: float) -> tuple[Tensor, Tensor]:
     """The weights, and whether each fit converged, [layers, labels].
 
     Args:
-        features: [layers, features, examples], uncorrelated, so that the Hessian is nearly diagonal. The last is 1.
+        features: [layers, examples, features], centred. The last is 1.
         targets: [labels, outputs, examples], one-hot.
         known: [labels, 1, examples]: 1 where the example has the label.
         c: The inverse of the penalty.
+        tolerance: On the preconditioned gradient, beside the errors, which are tiny where the classes separate.
     """
-    layers, width, _ = features.shape
-    shape = (layers, *targets.shape[:2], -1)
-    penalty = torch.full_like(features[0, :, 0], 1 / c)
+    layers, _, width = features.shape
+    shape, penalty = (layers, *targets.shape[:2], -1), features.new_full((width,), 1 / c)
     penalty[-1] = 0
-    spread = torch.linalg.vector_norm(features, dim=2).square()[:, None, None]
-    metric = 1 / (TYPICAL_SLOPE * known.mean(2, keepdim=True) * spread + penalty)
+    precondition = _preconditioner(features, c)
 
     def errors(logits: Tensor) -> Tensor:
         return (logits.sigmoid() if logits.shape[2] == 1 else logits.softmax(2)).sub_(targets).mul_(known)
 
     def gradient_at(weights: Tensor, errors: Tensor) -> Tensor:
-        return (errors.flatten(1, 2) @ features.mT).view(shape).addcmul_(penalty, weights)
+        return (errors.flatten(1, 2) @ features).view(shape).addcmul_(penalty, weights)
 
     weights, logits = features.new_zeros(*shape[:3], width), features.new_zeros(layers, *targets.shape)
-    missed = errors(logits)
-    gradient, history = gradient_at(weights, missed), deque[tuple[Tensor, Tensor, Tensor]](maxlen=HISTORY)
+    gradient, history = gradient_at(weights, missed := errors(logits)), deque[_Pair](maxlen=HISTORY)
     for _ in range(MAX_STEPS):
-        moving = _dot(gradient, metric * gradient) > TOLERANCE**2 * missed.abs().sum((2, 3), keepdim=True)
-        if not moving.any():
+        left = (_dot(gradient, precondition(gradient)) / missed.abs().sum((2, 3), keepdim=True)).sqrt()
+        if not (left > tolerance).any():
             break
-        direction = _direction(gradient, metric, history).where(moving, 0)
-        shift = (direction.flatten(1, 2) @ features).view(shape)  # logits are linear in the step: trials are cheap
-        line = (_dot(penalty * direction, weights), _dot(penalty * direction, direction))
+        # The rest go on for free while any must, until only rounding would move them.
+        direction = _direction(gradient, precondition, history).where(left > tolerance / 100, 0)
+        shift = (direction.flatten(1, 2) @ features.mT).view(shape)  # logits are linear in the step: trials are cheap
+        line = (_dot(penalised := penalty * direction, weights), _dot(penalised, direction))
         length, missed = _search(errors, logits, shift, line, _dot(gradient, direction))
         step = direction.mul_(length)
         weights += step
@@ -54,19 +54,40 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float) -> 
         before, gradient = gradient, gradient_at(weights, missed)
         bend = _dot(step, change := gradient - before)
         history.append((step, change, (1 / bend).where(bend > torch.finfo(bend.dtype).tiny, 0)))
-    return weights, ~moving[:, :, 0, 0]
+    return weights, ~(left > tolerance)[:, :, 0, 0]
 
 
-def _direction(gradient: Tensor, metric: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+def _preconditioner(features: Tensor, c: float) -> Callable[[Tensor], Tensor]:
+    """Roughly the inverse of slope · XᵀX + 1/C: a few loud directions, by a randomised SVD, and the rest as one."""
+    centred, count = features[..., :-1], min(LOUD_DIRECTIONS, features.shape[2] - 1)
+    sketch = torch.randn(count, features.shape[1], generator=torch.Generator().manual_seed(0)).to(features)
+    span = torch.linalg.qr((sketch @ centred).mT).Q.mT
+    span = torch.linalg.qr((span @ centred.mT @ centred).mT).Q.mT
+    within = span @ centred.mT
+    spreads, rotation = torch.linalg.eigh(within @ within.mT)
+    axes = torch.nn.functional.pad(rotation.mT @ span, (0, 1))
+    inverse = 1 / (TYPICAL_SLOPE * spreads.clamp(0)[:, None] + 1 / c)
+    rest = inverse[..., :1].repeat(1, 1, features.shape[2])
+    rest[..., -1] = 1 / (TYPICAL_SLOPE * features.shape[1])
+    excess = inverse - inverse[..., :1]
+
+    def apply(vectors: Tensor) -> Tensor:
+        flat = vectors.flatten(1, 2)
+        return (flat * rest).baddbmm_(flat @ axes.mT * excess, axes).view_as(vectors)
+
+    return apply
+
+
+def _direction(gradient: Tensor, precondition: Callable[[Tensor], Tensor], history: deque[_Pair]) -> Tensor:
     """Nocedal's two loops."""
     if not history:
-        return -4 * TYPICAL_SLOPE * metric * gradient  # at the start p (1 - p) is at most 1/4
+        return -4 * TYPICAL_SLOPE * precondition(gradient)  # at the start p (1 - p) is at most 1/4
     direction, shares = -gradient, []
     for step, change, inverse in reversed(history):
         shares.append(inverse * _dot(step, direction))
         direction.addcmul_(change, shares[-1], value=-1)
     _, change, inverse = history[-1]
-    direction *= metric * (1 / (inverse * _dot(change, metric * change))).nan_to_num(1, 1)
+    direction = precondition(direction).mul_((1 / (inverse * _dot(change, precondition(change)))).nan_to_num(1, 1))
     for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
         direction.addcmul_(step, share - inverse * _dot(change, direction))
     return direction

@@ -5,19 +5,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from datamodules import InputError
-from modules.probing.components import Components
+from datamodules.errors import InputError, require_at_least
+from modules.probing.features import Features
 from modules.probing.logistic import fit_logistic
 
 PROBES_FORMAT = 1
 Method = Literal["logistic", "mean_difference"]
+STATES_AT_ONCE = 2**20  # numbers, so that they stay in a CPU's cache; a GPU takes 256 times as many
 
 
 @dataclass(frozen=True)
@@ -78,55 +79,74 @@ class Probes:
         return cls(about["layers"], labels)
 
 
-def fit_probes(
-    states: Tensor,
-    labels: Mapping[str, Sequence[Any]],
-    method: Method = "logistic",
-    c: float = 1.0,
-    standardise: bool = True,
-) -> Probes:
-    """A probe for each layer of `states`, [layers, examples, hidden], and each label, on the states' device.
+@dataclass(frozen=True)
+class Fitter:
+    """How to fit.
 
     Args:
-        states: In float32 or float64.
-        labels: By name, each example's class, or None.
-        method: `mean_difference` picks the class whose mean state is nearest. Its weights are in the states' units.
-        c: The inverse of the logistic probe's L2 penalty, as scikit-learn's C.
+        method: L2 logistic regression, or the nearest class mean, whose weights are in the states' own units.
+        c: The inverse of the L2 penalty, as scikit-learn's C.
         standardise: Give each unit a variance of 1 before the logistic fit.
+        tolerance: Where the logistic fit stops. The default is closer to the optimum than scikit-learn's.
     """
-    fitted = (
-        fit_means(states, labels)
-        if method == "mean_difference"
-        else fit_components(Components.of(states, standardise), labels, c)
-    )
-    return Probes(list(range(len(states))), fitted)
+
+    method: Method = "logistic"
+    c: float = 1.0
+    standardise: bool = True
+    tolerance: float = 0.05
+
+    def __post_init__(self) -> None:
+        require_at_least(1e-12, "probes", c=self.c, tolerance=self.tolerance)
+        if self.method not in get_args(Method):
+            raise InputError(f"The probes' method is logistic or mean_difference, not {self.method}.")
+
+    def fit(
+        self, states: Tensor, labels: Mapping[Any, Sequence[Any]], components: int | None = None
+    ) -> dict[Any, Probe]:
+        """Labels with as many classes are fitted together, on all the states or on their first principal components."""
+        coded, alike, probes = (
+            {name: _one_hot(name, values, states) for name, values in labels.items()},
+            defaultdict(list),
+            {},
+        )
+        for name, (classes, _) in coded.items():
+            alike[len(classes)].append(name)
+        parts = defaultdict(list)
+        for some in states.split(max(1, STATES_AT_ONCE * (1 if states.is_cpu else 256) // states[0].numel())):
+            features = Features.of(some, self.standardise and self.method == "logistic")
+            features = features.principal(components) if components else features
+            for count, names in alike.items():
+                fitted, converged = self._solve(features.values, torch.stack([coded[name][1] for name in names]))
+                parts[count].append((*features.in_states(fitted.flatten(1, 2)), converged))
+        for count, names in alike.items():
+            weights, biases, converged = (
+                torch.cat(each).unflatten(1, (len(names), -1)) for each in zip(*parts[count], strict=True)
+            )
+            for n, name in enumerate(names):
+                probes[name] = Probe(coded[name][0], weights[:, n], biases[:, n], bool(converged[:, n].all()))
+        return {name: probes[name] for name in labels}
+
+    def _solve(self, features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+        """`members` is [labels, classes, examples]."""
+        binary = members.shape[1] == 2
+        if self.method == "logistic":
+            return fit_logistic(
+                features, members[:, int(binary) :], members.sum(1, keepdim=True), self.c, self.tolerance
+            )
+        # With m a class's mean, and o the other's or the mean of all, its logit is (m - o) · (state - (m + o) / 2).
+        means = ((members / members.sum(2, keepdim=True)).flatten(0, 1) @ features).unflatten(1, members.shape[:2])
+        means, origin = means[:, :, int(binary) :], means[:, :, :1] if binary else means.mean(2, keepdim=True)
+        weights = means - origin
+        weights[..., -1] = -(weights * (means + origin)).sum(3) / 2
+        return weights, torch.ones(weights.shape[:2], dtype=torch.bool)
 
 
-def fit_components(components: Components, labels: Mapping[Any, Sequence[Any]], c: float) -> dict[Any, Probe]:
-    """Labels with as many classes are fitted together."""
-    coded = {name: _one_hot(name, values, components.features) for name, values in labels.items()}
-    alike, probes = defaultdict(list), {}
-    for name, (classes, _) in coded.items():
-        alike[len(classes)].append(name)
-    for count, names in alike.items():
-        targets = torch.stack([coded[name][1] for name in names])
-        known = targets.sum(1, keepdim=True)
-        fitted, converged = fit_logistic(components.features, targets[:, 1:] if count == 2 else targets, known, c)
-        weights, biases = (each.unflatten(1, (len(names), -1)) for each in components.in_states(fitted.flatten(1, 2)))
-        for n, name in enumerate(names):
-            probes[name] = Probe(coded[name][0], weights[:, n], biases[:, n], bool(converged[:, n].all()))
-    return {name: probes[name] for name in labels}
+def fit_probes(states: Tensor, labels: Mapping[str, Sequence[Any]], **settings: Any) -> Probes:
+    """A probe for each layer of `states`, [layers, examples, hidden], and each label, on the states' device.
 
-
-def fit_means(states: Tensor, labels: Mapping[Any, Sequence[Any]]) -> dict[Any, Probe]:
-    """With m a class's mean, and μ the mean of those, its logit is (m - μ) · (state - (m + μ) / 2)."""
-    probes = {}
-    for name, values in labels.items():
-        classes, members = _one_hot(name, values, states)
-        means = (members / members.sum(1, keepdim=True)) @ states
-        means, origin = (means[:, 1:], means[:, :1]) if len(classes) == 2 else (means, means.mean(1, keepdim=True))
-        probes[name] = Probe(classes, means - origin, -((means - origin) * (means + origin)).sum(2) / 2)
-    return probes
+    `labels` has each example's class, or None, by name. `settings` are those of `Fitter`.
+    """
+    return Probes(list(range(len(states))), Fitter(**settings).fit(states, labels))
 
 
 def list_classes(name: Hashable, values: Sequence[Any]) -> list[Any]:

@@ -15,8 +15,7 @@ from datamodules import InputError
 from datamodules.probing import ProbeSet
 from modules.evaluation import guess_from_words
 from modules.evaluation.classification import score_classifiers
-from modules.probing.components import Components
-from modules.probing.probes import Method, Probe, Probes, fit_components, fit_means, list_classes
+from modules.probing.probes import Fitter, Probe, Probes, list_classes
 
 MAX_CLASSES = 256
 
@@ -31,12 +30,10 @@ def survey_layers(
     states: Tensor,
     data: ProbeSet,
     layers: Sequence[Any] | None = None,
-    method: Method = "logistic",
-    c: float = 1.0,
-    standardise: bool = True,
     folds: int = 1,
     pca: Sequence[int] = (),
     seed: int = 0,
+    **settings: Any,
 ) -> Survey:
     """Fit on each fold's other examples, and score all held-out ones together.
 
@@ -44,15 +41,13 @@ def survey_layers(
         states: [layers, examples, hidden], as `read_states` gives them.
         data: The labels and groups.
         layers: Which layers those are. One that is named is numbered by its place.
-        method: As for `fit_probes`.
-        c: Likewise.
-        standardise: Likewise.
         folds: 1 holds out a quarter of the groups.
         pca: For each k, a control that sees only the first k principal components.
         seed: Seeds the split and the permutation.
+        settings: Those of `Fitter`.
     """
     splits, layers = check_labels(data, folds, seed), list(range(len(states)) if layers is None else layers)
-    fits = [_fit_fold(states, data, ~held_out, method, c, standardise, pca, seed) for held_out in splits]
+    fits = [_fit_fold(states, data, ~held_out, Fitter(**settings), pca, seed) for held_out in splits]
     numbers = [layer if isinstance(layer, int) else n for n, layer in enumerate(layers)]
     results: dict[str, float] = {}
     for name, values in data.labels.items():
@@ -106,28 +101,16 @@ def check_labels(data: ProbeSet, folds: int, seed: int) -> list[np.ndarray]:
 
 
 def _fit_fold(
-    states: Tensor,
-    data: ProbeSet,
-    fitted: np.ndarray,
-    method: Method,
-    c: float,
-    standardise: bool,
-    pca: Sequence[int],
-    seed: int,
+    states: Tensor, data: ProbeSet, fitted: np.ndarray, fitter: Fitter, pca: Sequence[int], seed: int
 ) -> dict[tuple[str, str], Probe]:
     """By label and control; the probe itself is the control ""."""
     rows = np.flatnonzero(fitted)
     states, labels = states[:, rows], {name: [values[n] for n in rows] for name, values in data.labels.items()}
     both = {(name, ""): values for name, values in labels.items()}
     both |= {(name, "permuted"): _permute(values, seed) for name, values in labels.items()}
-    logistic = method == "logistic"
-    if logistic or pca:
-        components = Components.of(states, standardise and logistic)
-    probes = fit_components(components, both, c) if logistic else fit_means(states, both)
+    probes = fitter.fit(states, both)
     for k in pca:
-        few, named = components.first(k), {(name, f"pca_{k}"): values for name, values in labels.items()}
-        projected = None if logistic else few.features[:, :-1].mT @ few.axes + few.centre
-        probes |= fit_components(few, named, c) if projected is None else fit_means(projected, named)
+        probes |= fitter.fit(states, {(name, f"pca_{k}"): values for name, values in labels.items()}, components=k)
     return probes
 
 

@@ -4,11 +4,13 @@ All get the same model, batch and loss function, with plain attention. Each tria
 """
 
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.util import find_spec
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pyhessian
@@ -46,7 +48,7 @@ class Identity(nn.MSELoss):
         return output.sum()
 
 
-def curvature(path: str | None = None, model: str = DEFAULT_MODEL, trials: int = 4, rows: int = 2) -> dict[str, Any]:
+def curvature(path: str | None = None, model: str = DEFAULT_MODEL, trials: int = 5, rows: int = 1) -> dict[str, Any]:
     """Time the top two eigenvalues in a rank-16 adapter that has taken ten steps. At its start it is degenerate.
 
     Args:
@@ -71,13 +73,16 @@ def curvature(path: str | None = None, model: str = DEFAULT_MODEL, trials: int =
 
     found = defaultdict(list)
     for seed, batch in enumerate(batches[:trials]):
-        exact = _ours(module, batch, 1000 + seed, tolerance=1e-5, smallest=False)[2]
+        exact = _ours(module, batch, 1000 + seed, tolerance=1e-4, smallest=False)[2]
         wrapped = OnBatch(module.eval(), batch)
 
         def error(values: list[float], exact: list[float] = exact) -> float:
             return max(abs(value / truth - 1) for value, truth in zip(values, exact, strict=True))
 
-        runs = {"glassfit": _ours(module, batch, seed, smallest=False), "glassfit_with_min": _ours(module, batch, seed)}
+        runs = {
+            "glassfit": _ours(module, batch, seed, smallest=False),
+            "glassfit_loose": _ours(module, batch, seed, smallest=False, tolerance=0.03),
+        }
         target = max(error(runs["glassfit"][2]), 1e-4)
         with twice_differentiable(module):
             runs["pyhessian"] = _pyhessian(wrapped, seed)
@@ -115,7 +120,8 @@ def _pyhessian(model: OnBatch, seed: int) -> Trial:
     """With its own defaults, on a single batch, for which it keeps the gradient's graph."""
     torch.manual_seed(seed)
     began, products = time.perf_counter(), []
-    estimator = pyhessian.hessian(model, Identity(), data=(torch.zeros(1), torch.zeros(1)), cuda=False)
+    with warnings.catch_warnings(action="ignore"):  # of its own backward pass
+        estimator = pyhessian.hessian(model, Identity(), data=(torch.zeros(1), torch.zeros(1)), cuda=False)
     estimator.gradsH[0].register_hook(lambda _: products.append(1))
     values, _ = estimator.eigenvalues(top_n=2)
     seconds = time.perf_counter() - began
@@ -132,7 +138,7 @@ def _eigenthings(model: OnBatch, seed: int, good_enough: Callable[[list[float]],
     assert set(select_parameters(model, None)) == trained
     operator = peer.HessianOperator(model, [torch.zeros(1)], lambda model, inputs: model(inputs).sum())
     start = torch.randn(operator.size, generator=torch.Generator().manual_seed(seed))
-    long = peer.lanczos_tridiagonal(operator, start, 24)
+    long = peer.lanczos_tridiagonal(operator, start, 20)
     for steps in range(3, long.iterations + 1):
         matrix = long.alphas[:steps].diag() + long.betas[: steps - 1].diag(-1)
         if good_enough(torch.linalg.eigvalsh(matrix.double()).flip(0)[:2].tolist()):
@@ -151,6 +157,7 @@ def _curvlinops(model: OnBatch, seed: int) -> Trial:
     data = [(torch.zeros(1, 1), torch.zeros(1, 1))]
     operator = HessianLinearOperator(model, Identity(), weights, data, check_deterministic=False).to_scipy()
     start = np.random.default_rng(seed).standard_normal(operator.shape[0], dtype=np.float32)
-    with model.register_forward_hook(lambda *_: products.append(1)):
+    unfused = patch("torch.nn.functional.silu", lambda x, inplace=False: x * x.sigmoid())  # or forward mode fails
+    with unfused, model.register_forward_hook(lambda *_: products.append(1)):
         values = eigsh(operator, 2, which="LA", v0=start, ncv=10, tol=Gauge.tolerance, return_eigenvectors=False)
     return time.perf_counter() - began, len(products), sorted(values.tolist(), reverse=True)

@@ -110,7 +110,8 @@ def _measure(label: str, rows: list[Any], arguments: list[str]) -> Cost:
     with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         (data := Path(folder, "rows.json")).write_text(json.dumps(rows))
         command = [each.replace("{data}", str(data)).replace("{out}", f"{folder}/out") for each in arguments]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [SCRIPTS.parent, SCRIPTS]))}
+        variables = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}  # ours
+        variables |= {"PYTHONPATH": os.pathsep.join(map(str, [SCRIPTS.parent, SCRIPTS]))}
         process = subprocess.Popen([sys.executable, *command], stdout=output, stderr=output, env=variables)
         _, status, usage = os.wait4(process.pid, 0)
         if status:

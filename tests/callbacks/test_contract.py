@@ -14,7 +14,9 @@ from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
 from tests.dense import Classifier, classifier_loss
 
-pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The dirpath has changed", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
 EXTRAS = {"trace_samples": 2, "density_samples": 1, "density_steps": 2}
 CASES = {
     "lanczos": lambda loss: HessianMonitor(3, loss, batches=1, batch_size=1, tolerance=0.3, **EXTRAS),
@@ -42,8 +44,10 @@ def train(subject, folder, added=(), resume=None):
 
 @pytest.fixture(scope="module", params=["stranger", "glassfit"])
 def subject(request, tiny, tmp_path_factory):
+    name = tiny()
+
     def bridge():
-        module = CoSToM(name=tiny(), read_layer=1, lora_dropout=0.3, gradient_checkpointing=True)
+        module = CoSToM(name=name, read_layer=1, lora_dropout=0.3, gradient_checkpointing=True)
         return module, ToMDataModule(module.chat, builtin_sizes=(12, 4, 0), batch_size=3)
 
     make, loss = (bridge, None) if request.param == "glassfit" else (lambda: (Classifier(), None), classifier_loss)

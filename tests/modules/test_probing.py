@@ -43,7 +43,7 @@ def reference(c=1.0):
 def test_logistic_probes_give_scikit_learn_s_probabilities(examples, hidden, c, standardise):
     states, labels = made_states(2 * examples, hidden)
     known = {name: values[:examples] for name, values in labels.items()}
-    probes = fit_probes(states[:, :examples], known, c=c, standardise=standardise)
+    probes = fit_probes(states[:, :examples], known, c=c, standardise=standardise, tolerance=1e-4)
     for name, values in known.items():
         rows, probe = [n for n, value in enumerate(values) if value is not None], probes.labels[name]
         assert probe.converged
@@ -58,7 +58,7 @@ def test_logistic_probes_give_scikit_learn_s_probabilities(examples, hidden, c, 
 @pytest.mark.parametrize("name", ["binary", "three"])
 def test_difference_of_means_picks_the_nearest_centroid(name):
     states, labels = made_states(100, 12)
-    found = fit_probes(states, labels, "mean_difference").predict(states)[name]
+    found = fit_probes(states, labels, method="mean_difference").predict(states)[name]
     assert found == [NearestCentroid().fit(layer, labels[name]).predict(layer).tolist() for layer in states.numpy()]
 
 

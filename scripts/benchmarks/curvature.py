@@ -17,6 +17,7 @@ import pyhessian
 import torch
 from lightning import seed_everything
 from scipy.sparse.linalg import eigsh
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from benchmarks import public_file
@@ -158,6 +159,6 @@ def _curvlinops(model: OnBatch, seed: int) -> Trial:
     operator = HessianLinearOperator(model, Identity(), weights, data, check_deterministic=False).to_scipy()
     start = np.random.default_rng(seed).standard_normal(operator.shape[0], dtype=np.float32)
     unfused = patch("torch.nn.functional.silu", lambda x, inplace=False: x * x.sigmoid())  # or forward mode fails
-    with unfused, model.register_forward_hook(lambda *_: products.append(1)):
+    with unfused, threadpool_limits(1, "blas"), model.register_forward_hook(lambda *_: products.append(1)):
         values = eigsh(operator, 2, which="LA", v0=start, ncv=10, tol=Gauge.tolerance, return_eigenvectors=False)
     return time.perf_counter() - began, len(products), sorted(values.tolist(), reverse=True)

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from benchmarks import public_file
 from datamodules import InputError
@@ -46,7 +47,8 @@ def probes(path: str | None = None, model: str = DEFAULT_MODEL, labels: int = 10
     ours = np.array(list(fit_probes(fitted, known).predict(scored).values()))
     middle = time.perf_counter()
     theirs = np.zeros_like(ours)
-    with warnings.catch_warnings(record=True) as caught:
+    # With more threads, NumPy's and SciPy's pools fight over the cores, and the loop takes many times as long.
+    with threadpool_limits(1), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
         for layer, (train, test) in enumerate(zip(fitted.numpy(), scored.numpy(), strict=True)):
             scaler = StandardScaler().fit(train)

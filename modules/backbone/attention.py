@@ -24,20 +24,28 @@ def tiled_attention(
 ) -> tuple[Tensor, None]:
     """[rows, heads, width, dim] in, [rows, width, heads, dim] out, as Hugging Face's attention functions do."""
     mask = attention_mask
-    if mask is None or not mask.is_floating_point() or not query.is_cpu or query.shape[2] <= 2 * TILE:
+    tiled = mask is not None and mask.is_floating_point() and query.shape[2] > 2 * TILE
+    if not query.is_cpu or not (tiled or query.requires_grad):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     exact = torch.promote_types(query.dtype, torch.float32)  # the CPU kernel's backward pass is slower in bf16
-    if mask not in _tiles_by_mask:
-        _tiles_by_mask[mask] = [[_visible_part(tile, exact) for tile in row.split(TILE, 2)] for row in mask.split(1)]
-
-    outputs = []
-    rows = zip(*(each.to(exact).split(1) for each in (query, key, value)), _tiles_by_mask[mask], strict=True)
+    inputs = query.to(exact), key.to(exact), value.to(exact)
     with torch.autocast("cpu", enabled=False):
-        for queries, keys, values, tiles in rows:
-            for tile, (seen, part) in zip(queries.split(TILE, 2), tiles, strict=True):
-                visible = keys.index_select(2, seen), values.index_select(2, seen)
-                outputs.append(sdpa_attention_forward(module, tile, *visible, part, **kwargs)[0])
-    return torch.cat(outputs, dim=1)[0].unflatten(0, (len(query), -1)).to(query.dtype), None
+        if tiled:
+            return _in_tiles(module, inputs, mask, **kwargs).to(query.dtype), None
+        mask = mask.to(exact) if mask is not None and mask.is_floating_point() else mask
+        return sdpa_attention_forward(module, *inputs, mask, **kwargs)[0].to(query.dtype), None
+
+
+def _in_tiles(module: nn.Module, inputs: tuple[Tensor, ...], mask: Any, **kwargs: Any) -> Tensor:
+    if mask not in _tiles_by_mask:
+        dtype = inputs[0].dtype
+        _tiles_by_mask[mask] = [[_visible_part(tile, dtype) for tile in row.split(TILE, 2)] for row in mask.split(1)]
+    outputs = []
+    for queries, keys, values, tiles in zip(*(each.split(1) for each in inputs), _tiles_by_mask[mask], strict=True):
+        for tile, (seen, part) in zip(queries.split(TILE, 2), tiles, strict=True):
+            visible = keys.index_select(2, seen), values.index_select(2, seen)
+            outputs.append(sdpa_attention_forward(module, tile, *visible, part, **kwargs)[0])
+    return torch.cat(outputs, dim=1)[0].unflatten(0, (len(mask), -1))
 
 
 def _visible_part(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -62,7 +62,7 @@ def curvature(
     Args:
         path: A file of instructions. By default the preferences set under GLASSFIT_TEST_DATA or ../shared/data.
         model: The model.
-        batches: How many the loss is the mean of, with a row each. With one, PyHessian keeps its graph as glassfit does.
+        batches: How many the loss is the mean of, with a row each. With one, PyHessian keeps its graph too.
         trials: How many draws of batches, each with a seed of its own.
         peer_trials: How many of those hessian-eigenthings and curvlinops take part in.
     """

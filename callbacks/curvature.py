@@ -7,7 +7,8 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 from callbacks.instrument import Instrument
 from datamodules.batching import WindowDataModule
@@ -28,6 +29,7 @@ class HessianMonitor(Instrument):
         batch_size: Examples in each, from a glassfit data module. It is apart from training's, so that the figures do
             not depend on the number of devices.
         time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
+        prefix: Another start for the keys, so that two can run together.
     """
 
     name = "curvature"
@@ -39,11 +41,14 @@ class HessianMonitor(Instrument):
         batches: int | Sequence[Any] = 2,
         batch_size: int = 4,
         time_budget: float | None = None,
+        prefix: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(every_n_steps, time_budget)
+        super().__init__(every_n_steps, time_budget, prefix)
         require_at_least(1, self.name, batches=batches if isinstance(batches, int) else len(batches))
         require_at_least(1, self.name, batch_size=batch_size)
+        if isinstance(loss, nn.Module):
+            raise InputError("The loss takes the module and a batch, as in lambda m, b: criterion(m(b[0]), b[1]).")
         self.loss, self.batches, self.batch_size = loss or contract_loss, batches, batch_size
         self.gauge = Gauge(**kwargs)
         self.memory = Memory()  # what a measurement needs, once training has started
@@ -71,7 +76,8 @@ class HessianMonitor(Instrument):
                 self.latest = self.gauge.measure(hessian, guesses, seed=step)
         except FloatingPointError as error:
             rank_zero_warn(f"No curvature is logged at step {step}: {error}.")
-            return {}
+            self.latest = None
+            return {"curvature/converged": 0.0}
         if not self.latest.eigenpairs.converged and self.gauge.estimator == "lanczos":
             rank_zero_warn(
                 f"The curvature at step {step} has not converged: its residual is {self.latest.eigenpairs.residual:.2g}"
@@ -87,6 +93,8 @@ class HessianMonitor(Instrument):
         if isinstance(loader, list | tuple | dict):
             inner = list(loader.values() if isinstance(loader, dict) else loader)
             loader = inner[0] if inner and isinstance(inner[0], DataLoader) else loader
+        if isinstance(getattr(loader, "sampler", None), DistributedSampler):  # all ranks must see the same batches
+            loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
         # A loader's own generator may be training's too, and its persistent workers are seeded as they start.
         generator = getattr(loader, "generator", None)
         state = generator.get_state() if generator else None

@@ -2,10 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
 
 from datamodules.errors import InputError, require_at_least
 from modules.isolation import undisturbed
@@ -15,18 +18,22 @@ from modules.ranks import on_any_rank
 class Instrument(Callback, ABC):
     """Measures before the first step, then at intervals, and after the last step.
 
-    What is logged at step n is of the weights after n optimiser steps, as the training loss logged there is.
+    What is logged at step n is of the weights after n optimiser steps: `trainer.global_step`.
     """
 
     name: ClassVar[str]
 
-    def __init__(self, every_n_steps: int, time_budget: float | None) -> None:
+    def __init__(self, every_n_steps: int, time_budget: float | None, prefix: str | None = None) -> None:
         require_at_least(0, self.name, every_n_steps=every_n_steps)
         if time_budget is not None and not 0 < time_budget < 1:
             raise InputError(f"--{self.name}.time_budget is a share of the time, such as 0.05, not {time_budget}.")
-        self.every_n_steps, self.time_budget = every_n_steps, time_budget
+        self.every_n_steps, self.time_budget, self.prefix = every_n_steps, time_budget, prefix or self.name
         self.history: dict[int, dict[str, float]] = {}  # each measurement's figures, by step
         self._prepared, self._seen, self._measured, self._resting_until = False, -1, -1, 0.0
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(prefix=self.prefix)
 
     @property
     def enabled(self) -> bool:
@@ -46,7 +53,7 @@ class Instrument(Callback, ABC):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._seen = trainer.global_step - 1
         if self.enabled:
-            with undisturbed(module):
+            with _validating(trainer), undisturbed(module):
                 self.prepare(trainer, module)
             self._prepared = True
 
@@ -74,9 +81,21 @@ class Instrument(Callback, ABC):
     def _record(self, trainer: Trainer, module: LightningModule) -> None:
         began, step = time.monotonic(), trainer.global_step
         self._measured = step
-        if figures := self.measure(trainer, module):
+        with _validating(trainer):
+            found = self.measure(trainer, module)
+        if figures := {key.replace(self.name, self.prefix, 1): value for key, value in found.items()}:
             self.history[step] = figures
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=step)
         self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)
+
+
+@contextmanager
+def _validating(trainer: Trainer) -> Iterator[None]:
+    """Modules ask the trainer whether to augment their data."""
+    stage, trainer.state.stage = trainer.state.stage, RunningStage.VALIDATING
+    try:
+        yield
+    finally:
+        trainer.state.stage = stage

@@ -29,6 +29,7 @@ class LayerProbes(Instrument):
         seed: Seeds the split and the permuted labels.
         batch_size: Examples in a forward pass.
         time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
+        prefix: Another start for the keys, so that two can run together.
     """
 
     name = "probes"
@@ -40,13 +41,15 @@ class LayerProbes(Instrument):
         layers: list[int] | list[str] | None = None,
         forward: Forward | None = None,
         folds: int = 1,
-        pca: Sequence[int] = (10,),
+        pca: int | Sequence[int] = (10,),
         seed: int = 0,
         batch_size: int = 16,
         time_budget: float | None = None,
+        prefix: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(every_n_steps, time_budget)
+        super().__init__(every_n_steps, time_budget, prefix)
+        pca = [pca] if isinstance(pca, int) else pca
         require_at_least(1, self.name, folds=folds, batch_size=batch_size, pca=min(pca, default=None))
         fitter = Fitter(**kwargs)
         self.data, self.layers, self.forward, self.batch_size = data, layers, forward, batch_size
@@ -57,8 +60,8 @@ class LayerProbes(Instrument):
 
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
         owners = [each for each in (getattr(trainer, "datamodule", None), module) if hasattr(each, "probe_set")]
-        data = self.data or (owners[0].probe_set() if owners else None)  # type: ignore[union-attr]
-        if data is None:
+        data = self.data if self.data is not None else (owners[0].probe_set() if owners else None)  # type: ignore[union-attr]
+        if not isinstance(data, ProbeSet):
             raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
         self._data, self._layers = data, choose_layers(module, self.layers)
         self._guesses = guess_without_states(data, **self.split)
@@ -68,6 +71,7 @@ class LayerProbes(Instrument):
             states = read_states(module, self._data, self._layers, self.forward, self.batch_size)
         if not states.isfinite().all():
             rank_zero_warn(f"No probes are logged at step {trainer.global_step}: a state is not finite.")
+            self.probes = None
             return {}
         survey = survey_layers(states, self._data, self._layers, **self.settings, **self.split)
         self.probes, results = survey.probes, survey.results
@@ -77,8 +81,14 @@ class LayerProbes(Instrument):
         return results | self._guesses | {f"{layer}control/untrained": value for layer, value in before.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"untrained": self._untrained, "settings": repr((self.settings, self.split))} if self._untrained else {}
+        return (
+            {"untrained": self._untrained, "settings": repr((self.settings, self.split, self.layers))}
+            if self._untrained
+            else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Scores under other settings would be no control."""
-        self._untrained = state["untrained"] if state["settings"] == repr((self.settings, self.split)) else {}
+        self._untrained = (
+            state["untrained"] if state["settings"] == repr((self.settings, self.split, self.layers)) else {}
+        )

@@ -33,12 +33,21 @@ class ProbeSet:
     held_out: Sequence[bool] | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.labels, Mapping):
+            raise InputError('A ProbeSet takes its labels by name, as in labels={"colour": colours}.')
+        for name in ("examples", "positions", "texts"):  # a table's column would be indexed by its old row numbers
+            if hasattr(column := getattr(self, name), "to_numpy"):
+                setattr(self, name, column.to_numpy())
         if not len(self.examples):
             raise InputError("There are no examples to probe.")
         fields = {"positions": self.positions, "groups": self.groups, "texts": self.texts, "held_out": self.held_out}
         for name, values in [*fields.items(), *self.labels.items()]:
             if values is not None and len(values) != len(self.examples):
                 raise InputError(f"There are {len(self.examples)} examples to probe, but {name} has {len(values)}.")
+        if isinstance(first := self.examples[0], str) or (isinstance(first, tuple) and any(map(np.ndim, first))):
+            raise InputError("An example to probe is a list of token ids or an input tensor, without its label.")
+        if nested := [name for name, values in self.labels.items() if np.ndim(next(iter(values)))]:
+            raise InputError(f"The label {nested[0]} needs one class for each example, not a vector.")
         self.labels = {name: _plain(values) for name, values in self.labels.items()}
 
     def position(self, index: int) -> int | slice:
@@ -51,6 +60,8 @@ class ProbeSet:
         """For each fold, which examples it holds out. A single fold holds out a quarter of the groups."""
         groups = self.group_names()
         if self.held_out is not None:
+            if folds > 1:
+                raise InputError("This data says which examples are held out, so --probes.folds must be 1.")
             held_out = np.array(_plain(self.held_out), bool)
             if both := set(groups[held_out]) & set(groups[~held_out]):
                 raise InputError(f"The group {min(both)} is both held out and not. Keep it on one side.")

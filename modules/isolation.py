@@ -1,5 +1,6 @@
 """Using a module in the middle of its training, without a trace."""
 
+import copy
 import random
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from torch import Tensor, nn
+
+from datamodules import InputError
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -22,6 +25,8 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
     copied. No `train()` is called, since some layers change their weights there.
     """
     originals = {each: vars(each) for each in module.modules()}
+    if any(isinstance(each, torch.jit.ScriptModule) for each in originals):
+        raise InputError("A TorchScript submodule cannot be measured without a trace. Train its plain module.")
     random_states = _collect_rng_states()  # Lightning's `isolate_rng` would not restore them after an exception
     try:
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
@@ -29,6 +34,8 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
         for each, attributes in originals.items():
             each.__dict__ = {name: _copy(value) for name, value in attributes.items()} | {"training": False}
             each._buffers = {name: _copy(buffer) for name, buffer in each._buffers.items()}
+            if getattr(each, "max_norm", None) and isinstance(each, nn.Embedding | nn.EmbeddingBag):
+                each._parameters["weight"] = nn.Parameter(each.weight.detach().clone())  # its forward writes to it
         if callable(getattr(type(module), "log", None)):
             vars(module)["log"] = lambda *args, **kwargs: None
         yield
@@ -45,11 +52,14 @@ def stand_ins(module: nn.Module, measured: Collection[str], *, widen: bool) -> I
     DDP and ZeRO hang their hooks on the real weights, and so see nothing. A stand-in shares its weight's memory, unless
     ZeRO-3 has sharded that or `widen` makes it float32: rebind its `data`, and never write to it. All ranks must enter.
     """
-    made = {weight: _stand_in(weight, name in measured, widen) for name, weight in module.named_parameters()}
-    leaves = [made[weight] for name, weight in module.named_parameters() if name in measured]
+    named = dict(module.named_parameters())
+    owned = {each: dict(each._parameters.items()) for each in module.modules()}
+    rewritten = {own["weight"] for each, own in owned.items() if getattr(each, "max_norm", None) and "weight" in own}
+    made = {weight: _stand_in(weight, name in measured, widen, weight in rewritten) for name, weight in named.items()}
+    leaves = [made[weight] for name, weight in named.items() if name in measured]
     with undisturbed(module):
-        for each in module.modules():
-            each._parameters = {name: made.get(weight) for name, weight in each._parameters.items()}
+        for each, own in owned.items():
+            each._parameters = {name: None if weight is None else made[weight] for name, weight in own.items()}
             for kind in _HOOKS:
                 hooks = vars(each)[kind].items()
                 vars(each)[kind] = OrderedDict(pair for pair in hooks if not _from_deepspeed(pair[1]))
@@ -64,14 +74,14 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
-def _stand_in(weight: nn.Parameter, measured: bool, widen: bool) -> Any:
+def _stand_in(weight: nn.Parameter, measured: bool, widen: bool, copied: bool) -> Any:
     if hasattr(weight, "ds_id"):
         from deepspeed.runtime.zero import GatheredParameters
 
         with GatheredParameters([weight]):
             data = weight.data.clone()
     elif weight.is_floating_point():
-        data = weight.data
+        data = weight.data.clone() if copied else weight.data
     else:
         return weight  # quantised
     return nn.Parameter(widened(data) if widen else data, requires_grad=measured)
@@ -84,4 +94,8 @@ def _from_deepspeed(hook: Any) -> bool:
 def _copy(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        return copy.deepcopy(value)
     return value.copy() if type(value) in (list, dict, set, OrderedDict) else value

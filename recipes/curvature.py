@@ -40,6 +40,9 @@ def measure(settings: Any, config: str) -> None:
     folder.require_empty()
     require_at_least(1, "curvature", batches=gauge.batches, batch_size=gauge.batch_size)
     grid, module = Grid(**settings.landscape), SFT(**settings.model)
+    if gauge.dtype == "bfloat16" or gauge.top == 1:
+        grid.points = 0
+        say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
     data = SFTDataModule(module.chat, **settings.data)
     split = "validation" if data.has_split("val") else "training"
     data.setup("validate" if data.has_split("val") else "fit")

@@ -43,15 +43,17 @@ def pictures(count, seed):
 class Classifier(LightningModule):
     """With all that a measurement could disturb: dropout, running statistics, logging, and a shared generator."""
 
-    def __init__(self):
+    def __init__(self, noise=0):
         super().__init__()
         torch.manual_seed(0)
         first = nn.Sequential(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.Tanh())
         self.net = nn.Sequential(first, nn.Flatten(), nn.Dropout(0.3), nn.Linear(32, 3))
         self.generator = torch.Generator().manual_seed(0)
+        self.noise, self.shift = noise, nn.Embedding(1, 3, max_norm=0.1) if noise else lambda _: 0
 
     def forward(self, images):
-        return self.net(images)
+        noise = torch.randn(images.shape[1:], generator=self.generator) * self.noise
+        return self.net(images + noise.to(images)) + self.noise * self.shift(torch.tensor(0))
 
     def training_step(self, batch, index=0):
         self.log("loss", loss := cross_entropy(self(batch[0].to(self.net[3].weight.dtype)), batch[1]))

@@ -1,8 +1,11 @@
 """A labelled file: rows in any fine-tuning format, with labels and groups for probes."""
 
+import json
+import re
+from contextlib import suppress
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from datamodules.errors import InputError
 from datamodules.probing import ProbeSet
@@ -12,31 +15,43 @@ from datamodules.sft.example import Example
 from datamodules.sft.formats import read_example
 from datamodules.sft.reading import read_rows
 
+_LABEL = re.compile(r"labels?(?:[ _-]+(.+))?")
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
+
 
 class _Labelled(Record):
     model_config = ConfigDict(extra="allow")
 
-    labels: dict[str, Any] = Field(default_factory=dict)
-    group: str = ""
+    group: Any = Field(None, validation_alias=AliasChoices("group", "group_id"))
 
-    def classes(self, place: str) -> dict[str, str]:
-        """As text, so that `true` in JSON and TRUE in a spreadsheet are one class."""
-        columns = {key: cell for key, cell in (self.model_extra or {}).items() if key.partition("_")[0] == "label"}
-        given = {key.removeprefix("label_"): cell for key, cell in columns.items()} | self.labels
+    def classes(self, place: str) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        for key, cell in (self.model_extra or {}).items():
+            if column := _LABEL.fullmatch(key):
+                with suppress(ValueError):  # a table holds an object as JSON in a cell
+                    cell = json.loads(cell) if isinstance(cell, str) and cell.lstrip()[:1] == "{" else cell
+                given |= cell if isinstance(cell, dict) else {column[1] or "label": cell}
         if nested := [name for name, cell in given.items() if isinstance(cell, list | dict)]:
             raise InputError(f"{place}: {nested[0]} must be one class. Give several as label_<name>.")
-        texts = {name: str(cell).strip().lower().removesuffix(".0") for name, cell in given.items() if cell is not None}
-        return {name.strip().lower(): text for name, text in texts.items() if text not in ("", "nan")}
+        return {name.strip().lower(): value for name, cell in given.items() if (value := _value(cell)) is not None}
+
+
+def _value(cell: Any) -> str | float | None:
+    """The same for `true` in JSON as for TRUE in a spreadsheet, and for 7 as for "7.0"."""
+    text = "" if cell is None else str(cell).strip().lower()
+    if re.fullmatch(r"-?\d+(\.0*)?", text):
+        return int(text.partition(".")[0])
+    return float(text) if re.fullmatch(r"-?\d*\.\d+", text) else None if text in _MISSING else text
 
 
 def read_probe_set(files: Files, location: str, encoder: Encoder, max_length: int) -> ProbeSet:
-    """Each row is read at its last token: that of its reply if it has one, and else the one that a reply follows."""
+    """Each row is read at its last token: the one that ends its reply, or with none, the one before a reply."""
     examples, classes, groups = [], [], []
     for place, row in read_rows(files, location):
         examples.append(example := read_example(place, row))
         labelled = check_row(place, row, _Labelled)
         classes.append(labelled.classes(place))
-        groups.append(labelled.group or example.opening)
+        groups.append(example.opening if (group := _value(labelled.group)) is None else group)
     if not any(classes):
         raise InputError(f"{location} has no labels. Give its rows a `label`, or several as `label_<name>`.")
     return ProbeSet(

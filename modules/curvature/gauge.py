@@ -129,7 +129,12 @@ class Gauge:
         host = free_bytes(torch.device("cpu"), ranks_on_node) if self.memory_gb is None else math.inf
         self._require_room(need, device, room, host, vector)
         with self.hessian(module, loss, batches) as hessian:
-            need = replace(need, graph=max((graph_bytes(hessian, batch) for batch in hessian.batches), default=0))
+            need = replace(need, graph=max((graph_bytes(hessian, n) for n in range(len(batches))), default=0))
+            if any(gather_in_order([[hessian.reaches(weights)]])):
+                raise InputError(
+                    "The curvature's loss reaches a weight through a stored reference, such as a list, and would miss "
+                    "its curvature. Take weights from the module when the loss runs, as with module.parameters()."
+                )
         self._require_room(need, device, room, host, vector)
         spare_graphs = (room - need.on(device)) // 2 // max(1, need.graph)
         return need, len(batches) if spare_graphs >= len(batches) - 1 else spare_graphs

@@ -1,6 +1,6 @@
 """Products with the Hessian of a loss, by differentiating its gradient."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -64,7 +64,10 @@ class Hessian:
             found.append((float(product.mul_(vector).sum()) / count, count))
         return found
 
-    def loss(self, batch: Any) -> Loss:
+    def loss(self, index: int) -> Loss:
+        """On one of this rank's batches. A loss that draws noise draws the same each time."""
+        batch = self.batches[index]
+        (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(index)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             loss = self._loss(self.module, batch)
         if isinstance(loss, Loss):
@@ -73,20 +76,31 @@ class Hessian:
             raise InputError(
                 "The curvature's loss(module, batch) must return the mean loss, as a tensor of one number."
             )
-        size = next(_extract_batch_size(batch), None) or 1
+        size = next(filter(None, _extract_batch_size(batch)), 1)
         return Loss(loss * size, size)
 
     @torch.no_grad()
     def mean_loss(self) -> float:
         """Over this rank's batches."""
-        losses = list(map(self.loss, self.batches))
+        losses = list(map(self.loss, range(len(self.batches))))
         return sum(float(each.total) for each in losses) / sum(each.count for each in losses)
+
+    def reaches(self, leaves: Collection[Tensor]) -> bool:
+        """Whether the loss on the first batch depends on any of these."""
+        wanted, seen = set(map(id, leaves)), set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+            nodes: list[Any] = [self.loss(0).total.grad_fn] if self.batches else []
+        for node in nodes:
+            if node is not None and node not in seen:
+                seen.add(node)
+                nodes += [each for each, _ in node.next_functions]
+        return any(id(getattr(node, "variable", None)) in wanted for node in seen)
 
     def release(self) -> None:
         self._graphs.clear()
 
     def _add_product(self, index: int, vector: Tensor, product: Tensor) -> int:
-        edges, count = graph = self._graphs.get(index) or self._differentiate(self.batches[index])
+        edges, count = graph = self._graphs.get(index) or self._differentiate(index)
         if keep := index < self.graphs_to_keep:
             self._graphs[index] = graph
         if edges:
@@ -98,8 +112,8 @@ class Hessian:
                     total.view_as(own).add_(own)
         return count
 
-    def _differentiate(self, batch: Any) -> _Graph:
-        loss = self.loss(batch)
+    def _differentiate(self, index: int) -> _Graph:
+        loss = self.loss(index)
         if not loss.total.requires_grad:
             raise InputError("The curvature's loss does not depend on the measured parameters. Is it detached?")
         gradients = torch.autograd.grad(loss.total, self.weights, create_graph=True, allow_unused=True)

@@ -3,7 +3,6 @@
 import os
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -56,7 +55,7 @@ def copied_bytes(module: nn.Module, widen: bool) -> int:
     return total
 
 
-def graph_bytes(hessian: Hessian, batch: Any) -> int:
+def graph_bytes(hessian: Hessian, index: int) -> int:
     """From a forward pass that counts what it would save, and saves nothing."""
     weights = list(hessian.module.parameters())
     held, saved = {weight.untyped_storage().data_ptr() for weight in weights}, []
@@ -65,7 +64,7 @@ def graph_bytes(hessian: Hessian, batch: Any) -> int:
         saved.append(0 if tensor.untyped_storage().data_ptr() in held else tensor.nbytes)
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
-        hessian.loss(batch)
+        hessian.loss(index)
     # The graph of a gradient holds each 4-bit matrix unpacked. A byte has two numbers.
     unpacked = sum(weight.nbytes for weight in weights if not weight.is_floating_point()) * (4 if hessian.bf16 else 8)
     return GRAPH_GROWTH * sum(saved) + unpacked

@@ -1,5 +1,6 @@
 """Every layer's states for a set of examples, in one forward pass each."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -75,7 +77,8 @@ def choose_layers(module: nn.Module, layers: Layers | None = None) -> list[Any]:
     if not chosen:
         raise InputError('Name the submodules to probe, as in layers=["encoder.0", "encoder.1"].')
     if unknown := [layer for layer in chosen if layer not in names and layer not in range(depth)]:
-        raise InputError(f"There is no layer {unknown[0]!r} to probe: the blocks are 0 to {depth - 1}.")
+        known = f"The blocks are 0 to {depth - 1}" if depth else "Name submodules"
+        raise InputError(f"There is no layer {unknown[0]!r} to probe. {known}.")
     return chosen
 
 
@@ -124,18 +127,27 @@ def _locate(tokens: np.ndarray, data: ProbeSet, n: int) -> np.ndarray:
 
 
 def _call(module: nn.Module, inputs: Tensor) -> Any:
-    inner = next((each.base_model for each in module.modules() if isinstance(each, PreTrainedModel)), module)
-    if inner is module and type(module).forward.__qualname__ == "LightningModule.forward":
-        raise InputError(
-            "The module has no forward. Give LayerProbes one, as in forward=lambda module, x: module.net(x)."
-        )
-    return inner(inputs)
+    """The module's own `forward` if that takes a tensor alone, and otherwise the Hugging Face model in it."""
+    if type(module).forward not in (nn.Module.forward, LightningModule.forward) and _takes(module.forward, inputs):
+        return module(inputs)
+    for each in module.modules():
+        if isinstance(each, PreTrainedModel):
+            return each.base_model(inputs)
+    raise InputError("Say how to run the module, as in LayerProbes(forward=lambda module, x: module.net(x)).")
+
+
+def _takes(function: Callable, *arguments: Any) -> bool:
+    try:
+        return bool(inspect.signature(function).bind(*arguments))
+    except TypeError:
+        return False
 
 
 def _blocks(module: nn.Module) -> Any:
-    return max(
-        (each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)), key=len, default=[]
-    )
+    """The longest list of submodules. There is none where two are as long, as a ResNet's stages are."""
+    lists = [each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    longest = [each for each in lists if len(each) == max(map(len, lists))]
+    return longest[0] if len(longest) == 1 else []
 
 
 def _in_batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:

@@ -47,16 +47,19 @@ def survey_layers(
         settings: Those of `Fitter`.
     """
     splits, layers = check_labels(data, folds, seed), list(range(len(states)) if layers is None else layers)
-    fits = [_fit_fold(states, data, ~held_out, Fitter(**settings), pca, seed) for held_out in splits]
+    shuffled = {name: _permute(values, splits, seed) for name, values in data.labels.items()}
+    fits = [_fit_fold(states, data, shuffled, ~held_out, Fitter(**settings), pca) for held_out in splits]
     numbers = [layer if isinstance(layer, int) else n for n, layer in enumerate(layers)]
     results: dict[str, float] = {}
     for name, values in data.labels.items():
         classes, scored = list_classes(name, values), _scored(values, splits)
         rows = np.concatenate(scored)
-        truth = torch.tensor([classes.index(values[n]) for n in rows], device=states.device)
         results[f"probes/{name}/n"] = len(rows)
         results[f"probes/{name}/converged"] = float(all(fit[name, ""].converged for fit in fits))
         for control in (control for label, control in fits[0] if label == name):
+            # Against the true labels, a permuted probe would score 0 or 1 by the luck of its shuffle.
+            asked = shuffled[name] if control == "permuted" else values
+            truth = torch.tensor([classes.index(asked[n]) for n in rows], device=states.device)
             parts = zip(fits, scored, strict=True)
             logits = torch.cat([_logits(fit[name, control], states[:, own], classes) for fit, own in parts], 1)
             if control:
@@ -93,6 +96,8 @@ def check_labels(data: ProbeSet, folds: int, seed: int) -> list[np.ndarray]:
     for name, values in data.labels.items():
         if (count := len(list_classes(name, values))) > MAX_CLASSES:
             raise InputError(f"{name} has {count} classes, and a probe takes {MAX_CLASSES}. Put its values into bins.")
+        if any(isinstance(value, float) and not value.is_integer() for value in values):
+            raise InputError(f"{name} holds fractions, and a probe needs classes. Put its values into bins.")
         for held_out in splits:
             list_classes(f"{name}, outside the held-out groups,", [values[n] for n in np.flatnonzero(~held_out)])
         if not any(map(len, _scored(values, splits))):
@@ -101,23 +106,31 @@ def check_labels(data: ProbeSet, folds: int, seed: int) -> list[np.ndarray]:
 
 
 def _fit_fold(
-    states: Tensor, data: ProbeSet, fitted: np.ndarray, fitter: Fitter, pca: Sequence[int], seed: int
+    states: Tensor,
+    data: ProbeSet,
+    shuffled: dict[str, list[Any]],
+    fitted: np.ndarray,
+    fitter: Fitter,
+    pca: Sequence[int],
 ) -> dict[tuple[str, str], Probe]:
     """By label and control; the probe itself is the control ""."""
     rows = np.flatnonzero(fitted)
     states, labels = states[:, rows], {name: [values[n] for n in rows] for name, values in data.labels.items()}
     both = {(name, ""): values for name, values in labels.items()}
-    both |= {(name, "permuted"): _permute(values, seed) for name, values in labels.items()}
+    both |= {(name, "permuted"): [values[n] for n in rows] for name, values in shuffled.items()}
     probes = fitter.fit(states, both)
     for k in pca:
         probes |= fitter.fit(states, {(name, f"pca_{k}"): values for name, values in labels.items()}, components=k)
     return probes
 
 
-def _permute(values: list[Any], seed: int) -> list[Any]:
-    known = [value for value in values if value is not None]
-    random.Random(seed).shuffle(known)
-    return [None if value is None else known.pop() for value in values]
+def _permute(values: Sequence[Any], splits: list[np.ndarray], seed: int) -> list[Any]:
+    """Within each part of the split, which so keeps its classes."""
+    shuffled, rng = list(values), random.Random(seed)
+    for rows in _scored(values, [*splits, ~np.any(splits, axis=0)]):
+        for row, source in zip(rows, rng.sample(rows.tolist(), len(rows)), strict=True):
+            shuffled[row] = values[source]
+    return shuffled
 
 
 def _scored(values: Sequence[Any], splits: list[np.ndarray]) -> list[np.ndarray]:

@@ -161,6 +161,8 @@ class RecipeCLI(LightningCLI, ABC):
         self.checkpoint = Path(strategy.broadcast(str(self.folder.checkpoint("best")))) if best else None
         state = open_checkpoint(self.checkpoint)["state_dict"] if self.checkpoint else None
         state = state or strategy.lightning_module_state_dict()  # all ranks take part
+        if best:
+            self.monitors.refit(self.trainer, {"state_dict": state})
         if self.trainer.is_global_zero:
             with self.folder.staged("export") as path:
                 self.model.export(path, state)
@@ -226,6 +228,7 @@ class RecipeCLI(LightningCLI, ABC):
             raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
         self.folder.begin(self.recipe, self.subcommand, self.model.source, data.digests(), config)
         self.introduce()
+        self.monitors.introduce()
         if self.subcommand == "fit" and self.settings.ckpt_path:
             shares = f"{trainer.world_size} x {data.batch_size} x {trainer.accumulate_grad_batches}"
             say(

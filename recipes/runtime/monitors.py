@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from callbacks import HessianMonitor, LayerProbes
@@ -16,6 +17,7 @@ from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.probe_report import report_probes
 from recipes.runtime.report import Plot, Table
 from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.terminal import say
 
 
 @dataclass
@@ -25,8 +27,8 @@ class Monitors:
 
     @staticmethod
     def add_arguments(parser: LightningArgumentParser, defaults: dict[str, Any]) -> None:
-        parser.add_class_arguments(HessianMonitor, "curvature", skip={"loss"})
-        parser.add_class_arguments(LayerProbes, "probes", skip={"data", "forward"})
+        parser.add_class_arguments(HessianMonitor, "curvature", skip={"loss", "prefix"})
+        parser.add_class_arguments(LayerProbes, "probes", skip={"data", "forward", "prefix"})
         parser.set_defaults(defaults)
 
     def check(self, module: Tuner, data: WindowDataModule, arguments: list[str]) -> None:
@@ -43,6 +45,18 @@ class Monitors:
             raise InputError(f"There is nothing to probe. {data.probing_hint}, or drop the --probes flags.")
         else:
             self.probes.every_n_steps, self.probes.time_budget = 0, None
+
+    def introduce(self) -> None:
+        if data := self.probes.data:
+            classes = ", ".join(f"{name} ({len(set(own) - {None})} classes)" for name, own in data.labels.items())
+            say(f"Probing {len(data.examples):,} examples in {len(set(data.group_names())):,} groups for {classes}.")
+
+    def refit(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Fit the probes to be saved on an earlier step's weights, which are the ones exported."""
+        if self.probes.enabled:
+            trainer.strategy.load_model_state_dict(checkpoint, strict=False)
+            trainer.strategy.model_to_device()
+            self.probes.measure(trainer, trainer.lightning_module)
 
     def save(self, folder: RunFolder) -> None:
         if self.probes.probes:

@@ -49,6 +49,6 @@ def plain_terminal() -> Iterator[None]:
             raise SystemExit(2 if isinstance(stop, NotFinite) else 128 + signal.SIGTERM) from stop
     except SIGTERMException as stop:  # outside training. It would exit with 0
         raise SystemExit(128 + signal.SIGTERM) from stop
-    except (InputError, MisconfigurationException, OSError) as error:
+    except (InputError, MisconfigurationException, OSError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from error

@@ -50,7 +50,9 @@ def subject(request, tiny, tmp_path_factory):
         module = CoSToM(name=name, read_layer=1, lora_dropout=0.3, gradient_checkpointing=True)
         return module, ToMDataModule(module.chat, builtin_sizes=(12, 4, 0), batch_size=3)
 
-    make, loss = (bridge, None) if request.param == "glassfit" else (lambda: (Classifier(), None), classifier_loss)
+    make, loss = (
+        (bridge, None) if request.param == "glassfit" else (lambda: (Classifier(noise=0.5), None), classifier_loss)
+    )
     whole = train(make, folder := tmp_path_factory.mktemp("plain"))
     return make, loss, whole, train(make, folder / "resumed", resume=folder / "epoch=0.ckpt")
 

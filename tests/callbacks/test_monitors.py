@@ -54,7 +54,7 @@ def test_stopping_short_of_the_tolerance_is_said():
 def test_a_hessian_that_is_not_finite_does_not_end_the_run():
     with pytest.warns(UserWarning, match="not finite"):
         _, trainer = fit(monitor := HessianMonitor(loss=lambda *call: classifier_loss(*call) * torch.nan))
-    assert (trainer.global_step, monitor.history) == (6, {})
+    assert (trainer.global_step, monitor.history[6]) == (6, {"curvature/converged": 0})
 
 
 def test_a_time_budget_sets_the_spacing(monkeypatch):
@@ -117,3 +117,27 @@ def test_the_five_lines_of_the_manual_run(monkeypatch, tmp_path):
     module.trainer = None
     assert len([line for line in code.splitlines() if line]) == 5
     assert_extremes(names["monitor"].latest.results(), validation_spectrum(module))
+
+
+def test_batches_are_weighed_by_their_tensors_and_are_not_augmented():
+    class Augmenting(Classifier):
+        def on_after_batch_transfer(self, batch, index):
+            return [*batch[:-2], batch[-2] * (3 if self.trainer.training else 1), batch[-1]]
+
+    batches = [[["a name"], *batch] for batch in Classifier().val_dataloader()]
+    monitor = HessianMonitor(loss=lambda module, batch: classifier_loss(module, batch[1:]), batches=batches)
+    Trainer(max_epochs=1, callbacks=[monitor], logger=False, **QUIET).fit(module := Augmenting())
+    module.trainer = None
+    assert_extremes(monitor.latest.results(), validation_spectrum(module))
+
+
+def test_a_weight_held_outside_the_module_is_refused():
+    held = list((module := Classifier()).parameters())
+    monitor = HessianMonitor(loss=lambda *call: classifier_loss(*call) + held[0].square().sum())
+    with pytest.raises(InputError, match="stored reference"):
+        Trainer(max_epochs=1, callbacks=[monitor], logger=False, **QUIET).fit(module)
+
+
+def test_two_of_a_kind_log_apart():
+    _, trainer = fit(LayerProbes(), LayerProbes(method="mean_difference", prefix="means"))
+    assert trainer.callback_metrics.keys() >= {f"{prefix}/colour/layer_0/accuracy" for prefix in ("probes", "means")}

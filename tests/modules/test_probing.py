@@ -1,4 +1,5 @@
 import numpy as np
+import pandas
 import pytest
 import torch
 from sklearn.decomposition import PCA
@@ -128,3 +129,18 @@ def test_states_are_those_of_each_example_alone(any_model):
     for module in (SFT(name=any_model), nn.ModuleDict({"model": plain})):
         found = read_states(module, data, [0, 1, 2], batch_size=3)
         torch.testing.assert_close(found, torch.stack(expected, 1), atol=1e-4, rtol=1e-4)
+
+
+def test_the_permuted_control_is_at_chance_where_the_classes_lie_far_apart():
+    torch.manual_seed(0)
+    classes = torch.arange(800) % 2
+    states, data = torch.randn(1, 800, 4) + 20 * classes[:, None], ProbeSet(range(800), {"y": classes})
+    for seed in range(4):
+        results = survey_layers(states, data, method="mean_difference", seed=seed).results
+        assert results["probes/y/layer_0/control/permuted"] == pytest.approx(0.5, abs=0.12)
+
+
+def test_a_shuffled_table_s_columns_stay_in_step():
+    table = pandas.DataFrame({"ids": [[n] for n in range(6)], "y": range(6)}).sample(frac=1, random_state=0)
+    data = ProbeSet(table.ids, {"y": table.y})
+    assert [data.examples[n][0] for n in range(6)] == data.labels["y"]

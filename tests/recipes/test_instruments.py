@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from datamodules import InputError
 from datamodules.probing import ProbeSet
-from modules.probing import Probes, read_states
+from modules.probing import Probes, read_states, survey_layers
 from modules.sft import SFT
 from recipes import curvature
 from tests.dense import assert_extremes, dense_eigenvalues
@@ -79,6 +79,16 @@ def test_the_saved_probes_apply_to_other_rows(alone):
     assert all(title in (alone / "report.html").read_text("utf-8") for title in ("Sharpness", "by layer and step"))
 
 
+def test_the_saved_probes_are_those_of_the_best_export(job, tmp_path):
+    best = ["--model.lr=30", "--model.warmup=1", "--checkpoint.export=best", "--trainer.val_check_interval=1"]
+    cli = run("sft", "fit", tmp_path, *job[1], *job[2], "--curvature.every_n_steps=0", "--data.batch_size=4", *best)
+    assert cli.saver.best_step < 4
+    data = cli.datamodule.probe_set()
+    expected = survey_layers(read_states(SFT(name=str(tmp_path / "export")), data), data, tolerance=1e-4).probes
+    found = Probes.load(tmp_path / "probes.safetensors")
+    assert torch.cosine_similarity(found.labels["who"].weights, expected.labels["who"].weights, 2).min() > 0.99
+
+
 def test_a_finished_run_that_carries_on_keeps_its_figures(job, alone):
     before = results(alone)
     run("sft", "fit", alone, "--ckpt_path=last")
@@ -88,8 +98,11 @@ def test_a_finished_run_that_carries_on_keeps_its_figures(job, alone):
 
 def test_a_spreadsheet_of_labels_reads_like_json(job, alone, tmp_path):
     _, flags, monitors = job
-    rows = [f"{row['text']};{str(row['label']).upper()}; {row['label_who']};{row['group']}" for row in LABELLED]
-    (tmp_path / "labels.csv").write_text("\r\n".join(["Text;Label;Label_Who;Group", *rows]), "utf-8-sig")
+    rows = [
+        f"{row['text']};{str(row['label']).upper()}; {row['label_who']};{row['group']}{'.0' * row['label']}"
+        for row in LABELLED
+    ]
+    (tmp_path / "labels.csv").write_text("\r\n".join(["Text;Label;Label Who;Group_ID", *rows]), "utf-8-sig")
     flags = [*flags, *monitors, "--data.batch_size=4", "--curvature.every_n_steps=0"]
     run("sft", "fit", tmp_path / "run", *flags, f"--data.probe_path={tmp_path / 'labels.csv'}")
     found, expected = ({k: v for k, v in results(each).items() if "probes/" in k} for each in (tmp_path / "run", alone))

@@ -54,13 +54,14 @@ class LayerProbes(Instrument):
         fitter = Fitter(**kwargs)
         self.data, self.layers, self.forward, self.batch_size = data, layers, forward, batch_size
         self.settings: dict[str, Any] = asdict(fitter) | {"pca": [*pca]}
-        self.split = {"folds": folds, "seed": seed}
+        self.split: dict[str, Any] = {"folds": folds, "seed": seed}
         self.probes: Probes | None = None  # the latest
         self._untrained: dict[str, float] = {}
 
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
-        owners = [each for each in (getattr(trainer, "datamodule", None), module) if hasattr(each, "probe_set")]
-        data = self.data if self.data is not None else (owners[0].probe_set() if owners else None)  # type: ignore[union-attr]
+        owners: list[Any] = [getattr(trainer, "datamodule", None), module]
+        offered = (each.probe_set() for each in owners if hasattr(each, "probe_set"))
+        data = next(offered, None) if self.data is None else self.data
         if not isinstance(data, ProbeSet):
             raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
         self._data, self._layers = data, choose_layers(module, self.layers)
@@ -81,14 +82,12 @@ class LayerProbes(Instrument):
         return results | self._guesses | {f"{layer}control/untrained": value for layer, value in before.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return (
-            {"untrained": self._untrained, "settings": repr((self.settings, self.split, self.layers))}
-            if self._untrained
-            else {}
-        )
+        return {"untrained": self._untrained, "settings": self._signature} if self._untrained else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Scores under other settings would be no control."""
-        self._untrained = (
-            state["untrained"] if state["settings"] == repr((self.settings, self.split, self.layers)) else {}
-        )
+        self._untrained = state["untrained"] if state["settings"] == self._signature else {}
+
+    @property
+    def _signature(self) -> str:
+        return repr((self.settings, self.split, self.layers))

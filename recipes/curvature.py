@@ -74,7 +74,8 @@ def measure(settings: Any, config: str) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    flags = Parser(description="Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data.")
+    purpose = "Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data."
+    flags = Parser(description=purpose)
     flags.add_argument("--config", action="config", help="A configuration file, such as a run's config.yaml.")
     flags.add_argument("--run_dir", type=str | None, help="Where everything goes. By default, new under runs/.")
     flags.add_argument("--seed_everything", type=int, default=0, help="Seeds the start of the search.")
@@ -83,8 +84,8 @@ def main(arguments: list[str]) -> None:
     flags.add_class_arguments(Sampling, "curvature")
     flags.add_class_arguments(Grid, "landscape")
     flags.set_defaults({"data.batch_size": 2})
-    parser = Parser(prog="python -m recipes.curvature", description=flags.description)
-    parser.add_subcommands().add_subcommand("measure", flags, help=flags.description)
+    parser = Parser(prog="python -m recipes.curvature", description=purpose)
+    parser.add_subcommands().add_subcommand("measure", flags, help=purpose)
     with plain_terminal():
         settings = parser.parse_args(arguments).measure
         stored = settings.clone()

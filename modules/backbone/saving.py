@@ -34,7 +34,7 @@ def load_merged(source: ModelSource) -> PreTrainedModel:
 
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
-    load_merged(source).to(dtype).save_pretrained(folder)  # type: ignore[arg-type]
+    load_merged(source).to(dtype).save_pretrained(folder)
     source.chat.tokenizer.save_pretrained(folder)
     write_settings(folder, source.settings)
 

@@ -45,7 +45,7 @@ class Hessian:
         self.batches = [apply_to_collection(batch, Tensor, self._cast, allow_frozen=True) for batch in batches]
         self.graphs_to_keep = 0  # a kept graph saves each product a forward and a backward pass
         self.products = 0
-        self.on_product: Callable[[int], None] = lambda products: None
+        self.on_product: Callable[[int], object] = lambda products: None
         self._graphs: dict[int, _Graph] = {}
 
     def __call__(self, vector: Tensor) -> Tensor:

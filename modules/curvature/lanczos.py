@@ -128,7 +128,7 @@ class _Search:
         if self.exhaustive or not higher:
             return True
         basis.add(basis.draw())
-        diagonal, beside = [], []
+        diagonal, beside = list[float](), list[float]()
         while self.products_left > 0:
             latest = basis.count - 1
             coordinates = self._multiply(latest).tolist()

@@ -21,7 +21,7 @@ def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[f
 
     It keeps no basis. Lost orthogonality only splits a share between two copies of its eigenvalue.
     """
-    nodes = []
+    nodes: list[tuple[float, float]] = []
     for vector in _signs(hessian, samples):
         vector, before = vector.div_(hessian.size**0.5), torch.zeros(())
         diagonal, beside = [], [0.0]

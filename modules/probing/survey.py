@@ -73,11 +73,11 @@ def survey_layers(
 
 def guess_without_states(data: ProbeSet, folds: int = 1, seed: int = 0) -> dict[str, float]:
     """The accuracy, on the same splits, of the commonest class, and of logistic regression on the words."""
-    splits, results = check_labels(data, folds, seed), {}
+    splits, results = check_labels(data, folds, seed), dict[str, float]()
     for name, values in data.labels.items():
         hits: dict[str, list[bool]] = {"majority": [], "words": []}
         for held_out, scored in zip(splits, _scored(values, splits), strict=True):
-            known = [n for n in np.flatnonzero(~held_out) if values[n] is not None]
+            known = [n for n in np.flatnonzero(~held_out).tolist() if values[n] is not None]
             [(commonest, _)] = Counter(values[n] for n in known).most_common(1)
             hits["majority"] += [values[n] == commonest for n in scored]
             if data.texts is not None and len(scored):
@@ -99,7 +99,7 @@ def check_labels(data: ProbeSet, folds: int, seed: int) -> list[np.ndarray]:
         if any(isinstance(value, float) and not value.is_integer() for value in values):
             raise InputError(f"{name} holds fractions, and a probe needs classes. Put its values into bins.")
         for held_out in splits:
-            list_classes(f"{name}, outside the held-out groups,", [values[n] for n in np.flatnonzero(~held_out)])
+            list_classes(f"{name}, outside the held-out groups,", [values[n] for n in np.flatnonzero(~held_out).tolist()])
         if not any(map(len, _scored(values, splits))):
             raise InputError(f"No held-out example has the label {name}. Add examples.")
     return splits
@@ -114,7 +114,7 @@ def _fit_fold(
     pca: Sequence[int],
 ) -> dict[tuple[str, str], Probe]:
     """By label and control; the probe itself is the control ""."""
-    rows = np.flatnonzero(fitted)
+    rows = np.flatnonzero(fitted).tolist()
     states, labels = states[:, rows], {name: [values[n] for n in rows] for name, values in data.labels.items()}
     both = {(name, ""): values for name, values in labels.items()}
     both |= {(name, "permuted"): [values[n] for n in rows] for name, values in shuffled.items()}

@@ -226,7 +226,7 @@ class RecipeCLI(LightningCLI, ABC):
         self.folder.require_same_run(config)
         if self.subcommand == "fit" and self._stored and self._stored["data"] != sorted(data.digests().values()):
             raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
-        self.folder.begin(self.recipe, self.subcommand, self.model.source, data.digests(), config)
+        self.folder.begin(self.recipe, self.config.subcommand, self.model.source, data.digests(), config)
         self.introduce()
         self.monitors.introduce()
         if self.subcommand == "fit" and self.settings.ckpt_path:

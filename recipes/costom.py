@@ -21,7 +21,7 @@ class CoSToMRecipe(RecipeCLI):
         "curvature.batches": 1,
         "curvature.batch_size": 1,
         "curvature.tolerance": 0.01,
-        "probes.every_n_steps": 48,
+        "probes.every_n_steps": 32,
     }
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:

@@ -57,7 +57,7 @@ class ToMDataModule(WindowDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         seed: int = 0,
-        builtin_sizes: tuple[int, int, int] = (192, 32, 80),
+        builtin_sizes: tuple[int, int, int] = (128, 32, 64),
         batch_size: int = 1,
         num_workers: int = 0,
         max_rounds: int | None = None,

@@ -34,10 +34,9 @@ def plain_terminal() -> Iterator[None]:
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+_tensor` is deprecated")  # DeepSpeed's calls
     if not torch.cuda.is_available():  # or DeepSpeed warns of it, even when only imported by `save_pretrained`
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    # bf16 on a CPU would keep kernels for 1,024 shapes, and each batch has new ones.
     for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(
-            name, "64"
-        )  # bf16 on a CPU would keep kernels for 1,024 shapes, and each batch has new ones
+        os.environ.setdefault(name, "64")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:

@@ -11,6 +11,10 @@ from datamodules.errors import InputError
 ORIGIN = "https://raw.githubusercontent.com"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("GLASSFIT_CACHE") or pooch.os_cache("glassfit"))
+
+
 @dataclass(frozen=True)
 class PublishedFile:
     repository: str
@@ -21,7 +25,7 @@ class PublishedFile:
     def fetch(self) -> Path:
         """Return the cached copy, downloading it first if it is missing or damaged."""
         url = f"{os.environ.get('GLASSFIT_DATA_MIRROR', ORIGIN)}/{self.repository}/{self.commit}/{self.path}"
-        folder = Path(os.environ.get("GLASSFIT_CACHE") or pooch.os_cache("glassfit")) / self.repository / self.commit
+        folder = cache_folder() / self.repository / self.commit
         mend = "Download it yourself and pass --data.path."
         try:
             return Path(pooch.retrieve(url, f"sha256:{self.sha256}", fname=Path(self.path).name, path=folder))

@@ -73,8 +73,8 @@ class Tuner(LossModule):
         require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup=warmup, lora_dropout=lora_dropout)
         if max(warmup, lora_dropout) > 1:
             raise InputError("--model.warmup and --model.lora_dropout are shares, from 0 to 1.")
-        self.source = ModelSource(name, trust_remote_code)
-        self.tuning = tuning or (self.source.settings.get("tuning", "lora") if self.source.adapter else "lora")
+        self.source = self.open_source(name, trust_remote_code)
+        self.tuning = tuning or self.default_tuning()
         if self.tuning == "full" and self.source.adapter:
             raise InputError(f"{name} is an adapter, and full tuning needs a whole model. {MERGE_FIRST}")
         if self.tuning == "full" and optimizer == "muon":
@@ -82,6 +82,12 @@ class Tuner(LossModule):
         self.save_hyperparameters(logger=False)
         self.hparams.update(tuning=self.tuning, lr=lr)
         self.strict_loading = False  # checkpoints hold no frozen weights; on_load_checkpoint checks the rest
+
+    def open_source(self, name: str, trust_remote_code: bool) -> ModelSource:
+        return ModelSource(name, trust_remote_code)
+
+    def default_tuning(self) -> str:
+        return str(self.source.settings.get("tuning", "lora")) if self.source.adapter else "lora"
 
     @property
     def chat(self) -> ChatFormat:

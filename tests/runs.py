@@ -14,10 +14,11 @@ import torch
 from safetensors.torch import load_file
 
 from recipes.costom import CoSToMRecipe
+from recipes.plansformer import PlansformerRecipe
 from recipes.sft import SFTRecipe
 
 ROOT = Path(__file__).parents[1]
-RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe}
+RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe, "plansformer": PlansformerRecipe}
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 

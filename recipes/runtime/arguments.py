@@ -5,7 +5,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -26,10 +26,23 @@ class Parser(LightningArgumentParser):
         text = re.sub(r'Parser key "([^"]+)":', r"--\1:", text)
         raise InputError(f"{text.rstrip('.')}. See --help.") from ex
 
+    def parse_call(self, arguments: list[str]) -> dict[str, Any]:
+        """A function's arguments. One named `fit` takes the flags that no other does, with or without `fit.` before."""
+        if "fit" in self.get_defaults():
+            arguments = [re.sub(r"^--fit\.", "--", each) for each in arguments]
+            finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            finder.add_argument("--run_dir")
+            own, passed = finder.parse_known_args(arguments)
+            if not {"-h", "--help"} & set(passed):
+                return {"run_dir": own.run_dir, "fit": passed}
+        called = vars(self.instantiate(self.parse_args(arguments)))
+        return {name: value for name, value in called.items() if name != "config"}
+
 
 def function_parser(function: partial, name: str | None = None) -> Parser:
     """A flag for each argument that `function` leaves open."""
     parser = Parser(prog=name, description=(function.func.__doc__ or "").partition("\n")[0])
+    parser.add_argument("--config", action="config", help="A configuration file.")
     parser.add_function_arguments(function.func, as_group=False, skip={len(function.args)} if function.args else None)
     return parser
 

@@ -62,7 +62,7 @@ class RecipeCLI(LightningCLI, ABC):
         with plain_terminal():
             if arguments and (function := cls.functions().get(arguments[0])):
                 parser = function_parser(function, f"python -m recipes.{cls.module_type.recipe} {arguments[0]}")
-                function(**parser.parse_args(arguments[1:]))
+                function(**parser.parse_call(arguments[1:]))
             else:
                 cls(arguments)
 

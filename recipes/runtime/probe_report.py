@@ -8,10 +8,9 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.report import Plot, Table
+from recipes.runtime.report import Plot, Table, with_interval
 
 SHOWN_LABELS = 20
-_ACCURACY = re.compile(r"probes/(.+)/layer_(\d+)/accuracy")
 _CONTROLS = (
     "Majority: the commonest class. Words: logistic regression on word counts. Permuted: the probe fitted on shuffled "
     "labels. Untrained: the probe before the first step. PCA k: on the first k principal components alone."
@@ -19,12 +18,11 @@ _CONTROLS = (
 
 
 def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
-    probed = {step: row for step, row in sorted(metrics.rows.items()) if any(map(_ACCURACY.fullmatch, row))}
+    probed = {step: row for step, row in sorted(metrics.rows.items()) if _layers(row, "probes")}
     if not probed:
         return []
-    last, layers = probed[max(probed)], defaultdict(list)
-    for key in filter(None, map(_ACCURACY.fullmatch, last)):
-        layers[key[1]].append(int(key[2]))
+    last = probed[max(probed)]
+    layers = _layers(last, "probes")
     shown = dict(list(layers.items())[:SHOWN_LABELS])
 
     def draw(panels: Any) -> None:
@@ -39,33 +37,36 @@ def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
         panels[0].figure.colorbar(image, ax=panels, label="accuracy")
 
     note = "On held-out groups." + (f" The first {SHOWN_LABELS} of {len(layers)} labels." if shown != layers else "")
-    return [Plot("Probe accuracy by layer and step", draw, note, panels=len(shown)), _best_layers(last, layers)]
+    plot = Plot("Probe accuracy by layer and step", draw, note, panels=len(shown))
+    return [plot, *tabulate_probes(last, "probes", "Probes at the last step")]
 
 
-def _best_layers(figures: dict[str, float], layers: dict[str, list[int]]) -> Table:
-    controls = list(dict.fromkeys(key.rpartition("/")[2] for key in figures if re.match("probes/.*/control/", key)))
+def tabulate_probes(figures: dict[str, float], prefix: str, title: str) -> list[Table]:
+    """Each label's best layer, among the keys under `prefix`."""
+    controls = list(dict.fromkeys(key.rpartition("/")[2] for key in figures if re.match(f"{prefix}/.*/control/", key)))
     rows = []
-    for label, own in layers.items():
-        best = max(own, key=lambda n: figures[f"probes/{label}/layer_{n}/accuracy"])
-        prefixes = (f"probes/{label}/", f"probes/{label}/layer_{best}/")
-        found = {key.removeprefix(prefix): value for prefix in prefixes for key, value in figures.items()}
-        scores = [
-            f"{found[name]:.3f}\n({found[f'{name}_low']:.2f} to {found[f'{name}_high']:.2f})" if name in found else ""
-            for name in ("accuracy", "f1", "auroc")
-        ]
-        beside = [f"{found[key]:.3f}" if (key := f"control/{name}") in found else "" for name in controls]
-        rows.append(
-            [
-                label + ("" if found["converged"] else " (not converged)"),
-                f"{found['n']:.0f}",
-                str(best),
-                *scores,
-                *beside,
-            ]
-        )
+    for label in _layers(figures, prefix):
+        own, best = f"{prefix}/{label}", best_layer(figures, prefix, label)
+        keys = [f"{own}/layer_{best}/{name}" for name in ("accuracy", "f1", "auroc")]
+        keys += [key if (key := f"{own}/control/{name}") in figures else f"{own}/layer_{best}/control/{name}" for name in controls]
+        name = label if figures[f"{own}/converged"] else f"{label} (not converged)"
+        rows.append([name, f"{figures[f'{own}/n']:.0f}", str(best), *(with_interval(figures, key) for key in keys)])
     note = (
-        "At the last step, with 95% intervals. The layer is picked by the very accuracy shown, which flatters it; "
+        "Each label's best layer, with 95% intervals. It is picked by the very accuracy shown, which flatters it; "
         f"results.json has every layer. {_CONTROLS}"
     )
     columns = ["label", "n", "layer", "accuracy", "F1", "AUROC", *(name.replace("pca_", "PCA ") for name in controls)]
-    return Table("Each label's best layer", columns, rows, note)
+    return [Table(title, columns, rows, note)] if rows else []
+
+
+def best_layer(figures: dict[str, float], prefix: str, label: str) -> int | None:
+    layers = _layers(figures, prefix)[label]
+    return max(layers, key=lambda n: figures[f"{prefix}/{label}/layer_{n}/accuracy"], default=None)
+
+
+def _layers(figures: dict[str, float], prefix: str) -> dict[str, list[int]]:
+    layers = defaultdict(list)
+    for key in figures:
+        if found := re.fullmatch(rf"{prefix}/(.+)/layer_(\d+)/accuracy", key):
+            layers[found[1]].append(int(found[2]))
+    return layers

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,13 @@ class Findings:
     sections: Sequence[Table | Plot] = ()  # for the report
     records: Sequence[dict[str, Any]] = field(default=())  # for predictions.jsonl
     results: dict[str, float] = field(default_factory=dict)  # for results.json
+
+
+def with_interval(figures: Mapping[str, float], key: str) -> str:
+    """A table's cell for a share, over its interval if it has one."""
+    if f"{key}_low" in figures:
+        return f"{figures[key]:.3f}\n({figures[f'{key}_low']:.2f} to {figures[f'{key}_high']:.2f})"
+    return f"{figures[key]:.3f}" if key in figures else ""
 
 
 def plot_series(title: str, series: dict[str, list[tuple[int, float]]], note: str = "", log: bool = True) -> Plot:

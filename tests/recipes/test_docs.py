@@ -19,7 +19,7 @@ def test_every_documented_command_parses(name, command, capsys):
             curvature.main([subcommand, *flags, "--print_config"])
         return
     if function := RECIPES[name].functions().get(subcommand):
-        assert function_parser(function).parse_args(flags)
+        assert function_parser(function).parse_call(flags)
         return
     with pytest.raises(SystemExit, match="0"):
         RECIPES[name]([subcommand, *flags, "--print_config"])

@@ -1,0 +1,197 @@
+"""Which problems are trained on and tested, and with which plans."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from datamodules.errors import InputError, require_at_least
+from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain
+from datamodules.planning.grounding import MAX_GROUNDING, World, ground
+from datamodules.planning.reading import MAX_NESTING, read_folder
+from datamodules.planning.renaming import Shapes
+from datamodules.planning.search import count_states
+from datamodules.planning.solving import Solver
+from datamodules.planning.strips import Plan, Problem, bind
+from datamodules.planning.walks import walk
+from datamodules.records import Files
+from datamodules.splits import draw_sides
+
+Plans = Literal["optimal", "random_walk", "random_walk_pp"]
+AT_ONCE, PATIENCE = 64, 2000  # draws solved together, and draws in a row that may be of no use
+
+
+class Lesson(NamedTuple):
+    problem: Problem
+    plan: Plan
+
+
+@dataclass
+class Curriculum:
+    """Planning problems and their plans.
+
+    Args:
+        source: A built-in generator, which is synthetic, or `pddl`.
+        path: For `pddl`, a folder with a domain.pddl and its problems, or one of those problems.
+        exclude: A folder of problems. Whatever equals one of them up to renaming is kept out of training.
+        plans: What to train on. `random_walk_pp` never revisits a state.
+        state_cot: Write the state after each action. By default as the model was trained, or else false.
+        sizes: Numbers of blocks or of packages, drawn evenly; repeat one to weigh it. By default 3 to 5, or 1 and 2.
+        ood_sizes: Those of the out-of-distribution test. By default one more than the largest of those.
+        counts: How many training, validation, test and out-of-distribution problems to draw.
+        walk_steps: The fewest and the most steps of a walk.
+        test_fraction: The share of a folder's problems that training does not start from, and that `fit` tests on.
+        seed: Seeds all of this.
+        max_states: Where the built-in search hands over to Fast Downward.
+        time_limit: Fast Downward's seconds for each problem.
+        max_grounding: The most bindings to try in grounding a problem.
+        max_nesting: The deepest brackets in a PDDL file.
+    """
+
+    source: Literal["blocksworld", "logistics", "pddl"] = "blocksworld"
+    path: str | None = None
+    exclude: str | None = None
+    plans: Plans = "optimal"
+    state_cot: bool | None = None
+    sizes: list[int] | None = None
+    ood_sizes: list[int] | None = None
+    counts: tuple[int, int, int, int] = (40_000, 200, 200, 100)
+    walk_steps: tuple[int, int] = (2, 20)
+    test_fraction: float = 0.2
+    seed: int = 0
+    max_states: int = 20_000
+    time_limit: float = 60
+    max_grounding: int = MAX_GROUNDING
+    max_nesting: int = MAX_NESTING
+
+    def __post_init__(self) -> None:
+        if (self.source == "pddl") != bool(self.path):
+            raise InputError("--data.source pddl and --data.path go together.")
+        self.generator, self.files = GENERATORS.get(self.source), Files()
+        self.solver = Solver(self.max_states, self.time_limit, self.max_grounding)
+        if self.generator:
+            self.sizes = self.sizes or list(self.generator.sizes)
+            self.ood_sizes = self.ood_sizes or [max(self.sizes) + 1]
+            least, both = 1 + (self.source == "blocksworld"), [*self.sizes, *self.ood_sizes]
+            if min(both) < least or max(both) > MAX_SIZE or set(self.sizes) & set(self.ood_sizes):
+                raise InputError(f"--data.sizes and --data.ood_sizes must differ, and lie from {least} to {MAX_SIZE}.")
+        require_at_least(0, "data", counts=min(self.counts), max_states=self.max_states, time_limit=self.time_limit)
+        if not 1 <= self.walk_steps[0] <= self.walk_steps[1]:
+            raise InputError("--data.walk_steps is the fewest and the most steps, as in [2,20].")
+        self.tally: Counter[str] = Counter()  # what became of the draws
+        self._visited: dict[tuple[int, World], set[int]] = defaultdict(set)
+
+    @cached_property
+    def folder(self) -> list[Problem]:
+        return read_folder(self.files, Path(self.path).expanduser(), None, self.max_nesting) if self.path else []
+
+    @cached_property
+    def tests(self) -> dict[str, list[Problem]]:
+        """The problems under `test`, and for a generator the larger ones under `ood`."""
+        if not self.generator:
+            sides = draw_sides((each.name for each in self.folder), 0, self.test_fraction * (len(self.folder) > 1), self.seed)
+            return {"test": [each for each in self.folder if sides[each.name] == "test"]}
+        tests = {}
+        for name, sizes, count in (("test", self.sizes, self.counts[2]), ("ood", self.ood_sizes, self.counts[3])):
+            rng, drawn = random.Random(f"{self.seed}/{name}"), dict[Problem, None]()
+            for _ in range(20 * count):
+                problem = self.generator.draw(rng.choice(sizes or ()), rng)
+                drawn[problem.renamed(self.generator.names(problem, rng))] = None
+                if len(drawn) == count:
+                    break
+            tests[name] = [replace(each, name=f"{name}-{n}") for n, each in enumerate(drawn, 1)]
+        return tests
+
+    @cached_property
+    def validation(self) -> list[Lesson]:
+        return list(islice(self._draw("val", {each for own in self.tests.values() for each in own}), self.counts[1]))
+
+    @cached_property
+    def training(self) -> list[Lesson]:
+        """Drawn with replacement. None is a validation or test problem."""
+        taken = {*(each for own in self.tests.values() for each in own), *(each.problem for each in self.validation)}
+        return list(islice(self._draw("train", taken), self.counts[0]))
+
+    def size(self, problem: Problem) -> int:
+        """Packages in Logistics, and objects otherwise."""
+        return sum(atom[0] == "obj" for atom in problem.init) if self.source == "logistics" else len(problem.objects)
+
+    def world(self, problem: Problem) -> World:
+        return ground(problem, self.max_grounding)
+
+    def census(self) -> dict[str, float]:
+        """How the training set relates to the tests, and by size, the share of reachable states that its plans pass."""
+        figures: dict[str, float] = {f"data/train/{name}": count for name, count in self.tally.items()}
+        problems = {lesson.problem for lesson in self.training}
+        figures |= {"data/train/problems": len(problems), "data/train/plans": len(self.training)}
+        figures["data/train/plan_length"] = sum(len(each.plan) for each in self.training) / len(self.training)
+        for name, tests in self.tests.items():
+            shapes = Shapes(tests)
+            met = set(map(shapes.find, problems))
+            figures[f"data/{name}/problems"] = len(tests)
+            figures[f"data/{name}/recur_up_to_renaming"] = sum(shapes.find(each) in met for each in tests)
+        for size in sorted({size for size, _ in self._visited}):
+            own = {world: states for (each, world), states in self._visited.items() if each == size}
+            totals = [count_states(states, world, self.max_states) for world, states in own.items()]
+            figures[f"data/train/size_{size}/states"] = visited = sum(map(len, own.values()))
+            if all(totals):
+                figures[f"data/train/size_{size}/coverage"] = visited / sum(filter(None, totals))
+        return figures
+
+    @cached_property
+    def _excluded(self) -> Shapes:
+        domain = self.folder[0].domain if self.folder else builtin_domain(self.source)
+        return Shapes(read_folder(self.files, Path(self.exclude).expanduser(), domain, self.max_nesting) if self.exclude else ())
+
+    def _draw(self, split: str, taken: set[Problem]) -> Iterator[Lesson]:
+        rng, idle = random.Random(f"{self.seed}/{split}"), 0
+        starts = [each for each in self.folder if each not in self.tests["test"]]
+        while idle < PATIENCE:
+            idle += AT_ONCE
+            for problem, plan in self._lessons(starts, rng):
+                names = self.generator.names(problem, rng) if self.generator else {}
+                if problem in self._excluded:
+                    self.tally["excluded"] += split == "train"
+                elif (lesson := Lesson(problem.renamed(names), bind(plan, names))).problem not in taken:
+                    if split == "train":
+                        self._visit(problem, plan)
+                    idle = 0
+                    yield lesson
+        raise InputError("Cannot draw more problems: all are held out, excluded or without moves. Allow larger ones.")
+
+    def _lessons(self, starts: list[Problem], rng: random.Random) -> list[Lesson]:
+        """From a folder's problems, a walk starts where another has ended, so that it sees more than their starts."""
+        if self.generator:
+            problems = [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
+        else:
+            problems = [self._scramble(rng.choice(starts), rng) for _ in range(AT_ONCE if starts else 0)]
+        if self.plans != "optimal" or not self.generator:
+            walks = [
+                walk(each, self.world(each), rng.randint(*self.walk_steps), rng, revisit=self.plans == "random_walk")
+                for each in problems
+            ]
+            if self.plans != "optimal":
+                return [Lesson(*each) for each in walks if each]
+            problems = [each[0] for each in walks if each]
+        solutions = self.solver.solve(problems)
+        if failure := next((each.failure for each in solutions if each.failure), None):
+            raise InputError(f"A problem drawn for training has no optimal plan: {failure}, or train on walks.")
+        return [Lesson(problem, each.plan or ()) for problem, each in zip(problems, solutions, strict=True)]
+
+    def _scramble(self, problem: Problem, rng: random.Random) -> Problem:
+        world = self.world(problem)
+        state = world.encode(problem.init)
+        for _ in range(rng.randint(0, self.walk_steps[1])):
+            _, state = rng.choice(world.successors(state) or [((), state)])
+        return replace(problem, init=world.facts.union(world.decode(state)))
+
+    def _visit(self, problem: Problem, plan: Plan) -> None:
+        world = self.world(problem)
+        visited = self._visited[self.size(problem), world]
+        visited.add(state := world.encode(problem.init))
+        for action in plan:
+            visited.add(state := next(after for atom, after in world.successors(state) if atom == action))

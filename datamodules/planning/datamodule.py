@@ -1,0 +1,143 @@
+"""The data module for Plansformers: plans as text for fine-tuning, and problems as exams."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Any
+
+from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
+from datamodules.errors import InputError
+from datamodules.planning.curriculum import Curriculum, Lesson
+from datamodules.planning.situations import Situation, draw_situation, label_situations
+from datamodules.planning.strips import Problem
+from datamodules.planning.text import write_plan, write_prompt
+from datamodules.probing import ProbeSet
+from datamodules.sft import SFTDataModule
+from datamodules.sft.batches import PromptBatch, TextBatch, pack_prompts, pack_texts
+from datamodules.sft.encoding import Encoded
+from datamodules.sft.example import Example, Passage
+from datamodules.splits import Split
+
+PROBED_PROBLEMS = 200
+RANKING_ROW_TOKENS = 512
+
+
+@dataclass
+class Exam:
+    prompts: PromptBatch
+    candidates: TextBatch  # each problem's valid actions, and then its invalid ones
+    sizes: list[int]  # how many candidates each problem has
+
+
+class PlanDataModule(SFTDataModule):
+    """Problems with their plans.
+
+    Args:
+        chat: The model's chat format.
+        batch_size: Plans per device and step.
+        num_workers: Processes per device that pack batches ahead.
+        max_length: The most tokens in a problem with its plan. More is refused.
+        max_new_tokens: Where to cut a written plan. By default 512, or 2,048 with State-CoT.
+        layout: `tree` pads next to nothing. `flat` gives the same numbers.
+        max_row_tokens: Where a tree continues in a new row.
+    """
+
+    probing_hint = "Probes need more validation problems. Raise --data.counts"
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        batch_size: int = 32,
+        num_workers: int = 0,
+        max_length: int = 4096,
+        max_new_tokens: int | None = None,
+        layout: Layout = "flat",
+        max_row_tokens: int = 256,
+        **kwargs: Any,
+    ) -> None:
+        self.curriculum, self._limit = Curriculum(**kwargs), max_new_tokens
+        sizes: dict[str, Any] = {"max_length": max_length, "max_new_tokens": max_new_tokens or 1}
+        sizes |= {"batch_size": batch_size, "num_workers": num_workers, "max_row_tokens": max_row_tokens}
+        super().__init__(chat, too_long="refuse", layout=layout, **sizes)
+        self.synthetic, self.files = self.curriculum.source != "pddl", self.curriculum.files
+        self.trains = False  # otherwise all of a folder is tested
+        self._exams: list[tuple[tuple[list[int], int], list[Encoded]]] = []
+
+    @cached_property
+    def examples(self) -> dict[Split, list[Example]]:
+        return {"train": self._passages("train") if self.trains else [], "val": self._passages("val"), "test": []}
+
+    @cached_property
+    def tests(self) -> list[tuple[str, Problem]]:
+        """Each problem, after its set's name: `test` or `ood`."""
+        own = self.curriculum
+        sets = own.tests if self.trains or self.synthetic else {"test": own.folder}
+        return [(name, problem) for name, problems in sets.items() for problem in problems]
+
+    @cached_property
+    def situations(self) -> list[Situation]:
+        return [draw_situation(problem, self.curriculum) for _, problem in self.tests]
+
+    def describe(self) -> str:
+        return f"synthetic {self.curriculum.source} problems" if self.synthetic else str(self.curriculum.path)
+
+    def has_split(self, split: Split) -> bool:
+        return bool(self.tests) if split == "test" else super().has_split(split)
+
+    def digests(self) -> dict[str, str]:
+        made = {split: rows for split, rows in vars(self).get("examples", {}).items() if rows}
+        texts = {split: "".join(text for row in rows for text in row.texts) for split, rows in made.items()}
+        texts["test"] = "".join(write_prompt(problem) for _, problem in self.tests)
+        return self.files.digests | {f"made/{split}": sha256(text.encode()).hexdigest() for split, text in texts.items()}
+
+    def setup(self, stage: str) -> None:
+        self.trains |= stage == "fit"
+        self.max_new_tokens = self._limit or (2048 if self.curriculum.state_cot else 512)
+        if stage in ("fit", "validate"):
+            if not self.curriculum.counts[stage == "validate"]:
+                raise InputError(f"There are no problems to {stage} on. Raise --data.counts.")
+            super().setup(stage)
+        elif not self.tests:
+            raise InputError(f"There are no problems to {stage} on. Raise --data.counts.")
+        if stage != "validate" and self.tests and not self._prompts:
+            self.to_predict = [Passage(problem.name, write_prompt(problem), None) for _, problem in self.tests]
+            self._encode_prompts()
+        if stage == "test" and not self._exams:
+            self._exams = list(zip(self._prompts, map(self._candidates, self.situations), strict=True))
+
+    def test_dataloader(self) -> WindowLoader:
+        packer = Packer("tree" if self.chat.takes_trees else "flat", RANKING_ROW_TOKENS)
+        return self.loader(self._exams, partial(_pack_exam, self.packer, packer), lambda _: 1)
+
+    def probe_set(self) -> ProbeSet | None:
+        if not self._probe_set:
+            problems = [lesson.problem for lesson in self.curriculum.validation[:PROBED_PROBLEMS]]
+            self._probe_set = label_situations([draw_situation(each, self.curriculum) for each in problems], [], self.chat)
+        return self._probe_set
+
+    def test_probe_sets(self) -> dict[str, ProbeSet]:
+        """For `test`, on a split of its problems. For `ood`, fitted on all of those."""
+        pairs = list(zip(self.tests, self.situations, strict=True))
+        near, far = ([each for (own, _), each in pairs if own == name][:PROBED_PROBLEMS] for name in ("test", "ood"))
+        sets = {"test": label_situations(near, [], self.chat), "ood": far and label_situations(near, far, self.chat)}
+        return {name: data for name, data in sets.items() if data}
+
+    def _passages(self, split: Split) -> list[Example]:
+        lessons: list[Lesson] = self.curriculum.training if split == "train" else self.curriculum.validation
+        cot = bool(self.curriculum.state_cot)
+        return [
+            Passage(f"{split} problem {n}", write_prompt(problem), write_plan(problem, plan, cot))
+            for n, (problem, plan) in enumerate(lessons, 1)
+        ]
+
+    def _candidates(self, situation: Situation) -> list[Encoded]:
+        """Each action with its line's end, and without the end token. A stand-in keeps ranks in step."""
+        actions = [*situation.valid, *situation.invalid] or [("none",)]
+        rows = [Passage(situation.problem.name, situation.text, " ".join(action) + "\n") for action in actions]
+        return [each.cut(len(each.ids) - 1) for each in self.encoder.encode(rows)]
+
+
+def _pack_exam(for_prompts: Packer, for_candidates: Packer, exams: list[Any]) -> Exam:
+    prompts, candidates = zip(*exams, strict=True)
+    texts = pack_texts(for_candidates, [each for own in candidates for each in own])
+    return Exam(pack_prompts(for_prompts, list(prompts)), texts, list(map(len, candidates)))

@@ -1,0 +1,60 @@
+"""Running a plan on sets of atoms, with no grounding, and saying why it fails."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from datamodules.planning.strips import Atom, Problem, bind, holds, to_pddl
+
+Outcome = Literal["valid", "malformed", "unknown", "inapplicable", "goal_unmet"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    steps: int  # that ran
+    reason: str = ""
+
+
+def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
+    """A step that is a string could not be read. An unknown one has a name, an arity or an object that does not fit."""
+    state, steps = problem.init, 0
+    for action in plan:
+        if isinstance(action, str):
+            return Verdict("malformed", steps, f"{action[:60]!r} is not an action")
+        if fault := _misfit(problem, action):
+            return Verdict("unknown", steps, f"{to_pddl(action)}: {fault}")
+        schema = problem.domain.schemas[action[0]]
+        values = dict(zip(schema.parameters, action[1:], strict=True))
+        if unmet := _unmet(bind(schema.needs, values), bind(schema.forbids, values), state):
+            return Verdict("inapplicable", steps, f"{to_pddl(action)} needs {unmet}")
+        state, steps = apply(problem, state, action), steps + 1
+    if unmet := _unmet(sorted(problem.goal), sorted(problem.unwanted), state):
+        return Verdict("goal_unmet", steps, f"the goal needs {unmet}")
+    return Verdict("valid", steps)
+
+
+def apply(problem: Problem, state: frozenset[Atom], action: Atom) -> frozenset[Atom]:
+    """The next state, whether or not the action is applicable."""
+    schema = problem.domain.schemas[action[0]]
+    values = dict(zip(schema.parameters, action[1:], strict=True))
+    return state.difference(bind(schema.deletes, values)).union(bind(schema.adds, values))
+
+
+def _misfit(problem: Problem, action: Atom) -> str | None:
+    schema, types = problem.domain.schemas.get(action[0]), problem.types
+    if schema is None:
+        return "there is no such action"
+    if len(action) - 1 != len(schema.parameters):
+        return f"it takes {len(schema.parameters)} arguments"
+    for name, allowed in zip(action[1:], schema.parameters.values(), strict=True):
+        if name not in types:
+            return f"there is no object {name}"
+        if not problem.domain.fits(types[name], allowed):
+            return f"{name} is no {' or '.join(sorted(allowed))}"
+    return None
+
+
+def _unmet(needs: Iterable[Atom], forbids: Iterable[Atom], state: frozenset[Atom]) -> str | None:
+    missing = [to_pddl(atom) for atom in needs if not holds(atom, state)]
+    return next(iter(missing or [f"(not {to_pddl(atom)})" for atom in forbids if holds(atom, state)]), None)

@@ -1,0 +1,53 @@
+"""The LightningModule that learns plans, writes them and ranks actions."""
+
+from typing import Any
+
+from datamodules import InputError
+from datamodules.batching import Share
+from datamodules.planning.datamodule import Exam
+from modules.backbone import ModelSource
+from modules.plansformer.scratch import SCRATCH, ScratchSource
+from modules.ranks import gather_in_order
+from modules.sft import SFT, Reply
+
+
+class Plansformer(SFT):
+    """Fine-tuning on plans.
+
+    Args:
+        name: `scratch` for a small new model, or `scratch-6x192` for another depth and width. Otherwise a hub id, a
+            local model folder, or an earlier run's export.
+        lr: The peak learning rate. By default 3e-3 from scratch, and otherwise SFT's.
+        state_cot: Follows --data.state_cot, and is kept in the export.
+    """
+
+    recipe = "plansformer"
+
+    def __init__(self, name: str = "scratch", lr: float | None = None, state_cot: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(name=name, lr=3e-3 if lr is None and SCRATCH.fullmatch(name) else lr, **kwargs)
+        if SCRATCH.fullmatch(name) and self.tuning != "full":
+            raise InputError("A model from scratch trains all its weights. Drop --model.tuning, or give --model.name.")
+        self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
+        self.examined: list[tuple[Reply, list[float]]] = []  # by problem: its plan, and its candidates' log-probabilities
+        self._batches: list[list[tuple[Reply, list[float]]]] = []
+
+    def default_tuning(self) -> str:
+        """A model from scratch stays fully tuned."""
+        own = self.source.settings
+        return "full" if own.get("recipe") == self.recipe and own["tuning"] == "full" else super().default_tuning()
+
+    def open_source(self, name: str, trust_remote_code: bool) -> ModelSource:
+        return ScratchSource(name) if SCRATCH.fullmatch(name) else ModelSource(name, trust_remote_code)
+
+    def export_settings(self) -> dict[str, Any]:
+        return super().export_settings() | {"state_cot": self.state_cot}
+
+    def test_step(self, share: Share[Exam]) -> None:  # type: ignore[override]
+        exam = share.batch
+        plans = self.predict_step(Share(exam.prompts, share.window_count, share.size))
+        tokens = self.backbone.log_probs(exam.candidates.rows, exam.candidates.targets)
+        totals = tokens.new_zeros(sum(exam.sizes)).index_add_(0, exam.candidates.targets.owners, tokens)
+        self._batches.append([(plan, own.tolist()) for plan, own in zip(plans, totals.split(exam.sizes), strict=False)])
+
+    def on_test_epoch_end(self) -> None:
+        self.examined, self._batches = gather_in_order(self._batches), []

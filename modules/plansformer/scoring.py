@@ -1,0 +1,88 @@
+"""Written plans and ranked actions, scored by set and by size."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import comb
+from statistics import fmean
+from typing import get_args
+
+from datamodules.planning.curriculum import Curriculum
+from datamodules.planning.strips import Atom, Problem
+from datamodules.planning.text import read_plan
+from datamodules.planning.validation import Outcome, Verdict, validate
+from modules.evaluation import measure_accuracy
+from modules.evaluation.means import interval_of_mean
+from modules.sft import Reply
+
+FAILURES = (*get_args(Outcome)[1:], "unfinished")
+
+
+@dataclass
+class Attempt:
+    part: str  # `test` or `ood`
+    problem: Problem
+    reply: Reply
+    valid_scores: list[float] = field(default_factory=list)  # log-probabilities of actions after a partial plan
+    invalid_scores: list[float] = field(default_factory=list)
+    optimal_length: int | None = None  # sought only for a valid plan
+    unsolved: str = ""  # why that search failed
+
+    def __post_init__(self) -> None:
+        lines = self.reply.text if self.reply.finished else self.reply.text.rpartition("\n")[0]
+        self.steps: list[Atom | str] = read_plan(lines)
+        self.verdict: Verdict = validate(self.problem, self.steps)
+
+    @property
+    def outcome(self) -> str:
+        """A plan that met the token limit is never valid."""
+        ran = self.verdict.outcome in ("valid", "goal_unmet")
+        return "unfinished" if ran and not self.reply.finished else self.verdict.outcome
+
+
+def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum) -> dict[str, float]:
+    """Under `test/`, `test/ood/`, and `size_<n>/` within each. Fills in the valid plans' optimal lengths."""
+    valid = [each for each in attempts if each.outcome == "valid"]
+    for each, solution in zip(valid, curriculum.solver.solve([each.problem for each in valid]), strict=True):
+        each.optimal_length, each.unsolved = None if solution.plan is None else len(solution.plan), solution.failure
+    parts = defaultdict(list)
+    for each in sorted(attempts, key=lambda each: (each.part != "test", curriculum.size(each.problem))):
+        prefix = "test" if each.part == "test" else "test/ood"
+        scored = (each, _stumbles_on_goal(each.problem, curriculum))
+        parts[prefix].append(scored)
+        parts[f"{prefix}/size_{curriculum.size(each.problem)}"].append(scored)
+    return {f"{prefix}/{key}": value for prefix, own in parts.items() for key, value in _score(own).items()}
+
+
+def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
+    attempts = [each for each, _ in scored]
+    figures = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
+    figures |= _share("valid", [each.outcome == "valid" for each in attempts])
+    figures |= _share("optimal", [each.optimal_length == len(each.steps) for each in attempts])
+    figures["optimal_unknown"] = fmean(bool(each.unsolved) for each in attempts)
+    figures |= {f"failure/{kind}": fmean(each.outcome == kind for each in attempts) for kind in FAILURES}
+    if ranked := [(each.valid_scores, each.invalid_scores) for each in attempts if each.valid_scores and each.invalid_scores]:
+        areas = [fmean((a > b) + (a == b) / 2 for a in valid for b in invalid) for valid, invalid in ranked]
+        figures |= _share("rank/strict", [min(valid) > max(invalid) for valid, invalid in ranked])
+        figures["rank/control/strict"] = fmean(1 / comb(len(valid + invalid), len(valid)) for valid, invalid in ranked)
+        figures |= {"rank/n": len(ranked), "rank/auroc": fmean(areas)}
+        if len(areas) > 1:
+            low, high = interval_of_mean([(area, 1) for area in areas])
+            figures |= {"rank/auroc_low": max(0, low), "rank/auroc_high": min(1, high)}
+    return figures
+
+
+def _share(name: str, hits: list[bool]) -> dict[str, float]:
+    share = measure_accuracy(hits, range(len(hits)))
+    return {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
+
+
+def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:
+    """Whether a longest training walk, with the simulator's help, passes through the goal."""
+    world, rng = curriculum.world(problem), random.Random(f"{curriculum.seed}/{problem.name}")
+    state, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
+    states = [state]
+    for _ in range(curriculum.walk_steps[1]):
+        states.append(rng.choice(world.successors(states[-1]) or [((), states[-1])])[1])
+    return any(each & (goal | unwanted) == goal for each in states)

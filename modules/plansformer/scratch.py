@@ -1,0 +1,55 @@
+"""A small Llama with random weights, and a tokenizer for plans."""
+
+import re
+from itertools import product
+from string import ascii_lowercase
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
+
+from datamodules import InputError
+from datamodules.batching import ChatFormat
+from datamodules.planning.generators import GENERATORS, builtin_domain
+from modules.backbone import ModelSource
+
+SCRATCH = re.compile(r"scratch(?:-(\d+)x(\d+))?")
+DEPTH, WIDTH, HEAD = 4, 128, 32
+END = "<end>"
+
+
+class ScratchSource(ModelSource):
+    """`scratch`, or `scratch-6x192` for 6 blocks of width 192."""
+
+    def __init__(self, name: str) -> None:
+        shape = SCRATCH.fullmatch(name)
+        depth, width = map(int, shape.groups()) if shape and shape[1] else (DEPTH, WIDTH)
+        if not depth or not width or width % HEAD:
+            raise InputError(f"{name} needs at least one block, and a width that is a multiple of {HEAD}.")
+        tokenizer = make_tokenizer()
+        self.name = self.base = name
+        self.adapter, self.revision, self.trust_remote_code = None, None, False
+        self.settings = {"recipe": "plansformer", "tuning": "full"}
+        sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // HEAD}
+        ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 8192}
+        self.config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=depth, **sizes, **ends)  # type: ignore[arg-type]
+        self.chat, self.depth = ChatFormat(tokenizer, self.config.max_position_embeddings, takes_trees=True), depth
+
+    def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_config(self.config, dtype=dtype)
+
+
+def make_tokenizer() -> PreTrainedTokenizerFast:
+    """A token for each word of the built-in domains and for their usual objects. Other words are spelled in pieces."""
+    domains = list(map(builtin_domain, GENERATORS))
+    objects = [*ascii_lowercase, *map("".join, product("apct", "0123456789"))]
+    objects += [f"l{city}-{place}" for city, place in product(range(4), repeat=2)]
+    words = [*(name for each in domains for name in each.schemas), "objects:", "init:", "goal:", "plan:", "state:"]
+    words += [f" {name}" for name in (*objects, "not", *(name for each in domains for name in each.arities))]
+    backend = Tokenizer(models.BPE())
+    split = pre_tokenizers.Split(Regex(r" ?[\w-]+:?"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(words, trainers.BpeTrainer(special_tokens=[END], initial_alphabet=alphabet, show_progress=False))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, pad_token=END)

@@ -1,0 +1,78 @@
+"""`python -m recipes.plansformer`: train on plans, and measure the world model."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+from datamodules.planning.datamodule import PlanDataModule
+from modules.plansformer import Attempt, Plansformer, score_attempts
+from modules.probing import read_states, survey_layers
+from modules.probing.survey import guess_without_states
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.plan_files import data, save_plans, solve
+from recipes.runtime.plan_report import describe_training, report_attempts, report_plans
+from recipes.runtime.plan_study import study
+from recipes.runtime.sft_report import report_tuning
+from recipes.runtime.terminal import say
+
+
+class PlansformerRecipe(RecipeCLI):
+    """Teach a language model to write plans, and see what it knows of their world."""
+
+    module_type = Plansformer
+    data_type = PlanDataModule
+    defaults: ClassVar = {"log_every_n_steps": 10}
+    monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
+
+    @classmethod
+    def functions(cls) -> dict[str, partial]:
+        return super().functions() | {function.__name__: partial(function) for function in (solve, data, study)}
+
+    def before_instantiate_classes(self) -> None:
+        if self.settings.data.state_cot is not None:
+            self.settings.model.state_cot = self.settings.data.state_cot
+
+    def after_instantiate_classes(self) -> None:
+        self.datamodule.curriculum.state_cot = self.model.state_cot
+        self.probed: dict[str, float] = {}
+
+    def describe(self) -> str:
+        model, plans = self.model, self.datamodule.curriculum.plans
+        trained = f", trained on {plans} plans" if self.subcommand == "fit" else ""
+        return (
+            f"Model: {self.checkpoint or model.hparams['name']}{trained}, with{'' if model.state_cot else 'out'} "
+            f"State-CoT. Data: {self.datamodule.describe()}. Precision: {self.trainer.precision}."
+        )
+
+    def introduce(self) -> None:
+        super().introduce()
+        self.census = self.datamodule.curriculum.census() if self.subcommand == "fit" else {}
+        if self.census:
+            say(describe_training(self.datamodule, self.census))
+
+    def run_stage(self, stage: str) -> None:
+        super().run_stage(stage)
+        probes = self.monitors.probes
+        for part, labelled in self.datamodule.test_probe_sets().items() if stage == "test" and probes.enabled else ():
+            states = read_states(self.model, labelled, probes.layers, batch_size=probes.batch_size)
+            found = survey_layers(states, labelled, probes.layers, **probes.settings).results
+            prefix = "test" if part == "test" else "test/ood"
+            self.probed |= {f"{prefix}/{key}": value for key, value in (found | guess_without_states(labelled)).items()}
+
+    def findings(self) -> Findings:
+        data = self.datamodule
+        if self.subcommand == "predict":
+            attempts = [Attempt(*test, reply) for test, reply in zip(data.tests, self.predictions, strict=False)]
+            save_plans(self.folder, {each.problem.name: each.steps for each in attempts})
+            return report_plans(attempts)
+        if not self.model.examined:
+            return report_tuning(data, self.latest_figures(), [])
+        examined: Any = zip(data.tests, data.situations, self.model.examined, strict=False)
+        attempts = [
+            Attempt(*test, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
+            for test, point, (reply, scores) in examined
+        ]
+        return report_attempts(attempts, score_attempts(attempts, data.curriculum) | self.probed | self.census)
+
+
+if __name__ == "__main__":
+    PlansformerRecipe.main()

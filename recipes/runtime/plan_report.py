@@ -1,0 +1,102 @@
+"""Written plans and their scores, as text and tables."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from datamodules.planning.datamodule import PlanDataModule
+from datamodules.planning.text import write_prompt
+from modules.plansformer import Attempt
+from modules.plansformer.scoring import FAILURES
+from recipes.runtime.probe_report import tabulate_probes
+from recipes.runtime.report import Findings, Table, with_interval
+
+SAMPLES = 8
+PARTS = {"test": "Test problems", "test/ood": "Larger problems, out of distribution"}
+
+
+def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:
+    covered = [f"{value:.0%} at {key.split('/')[2]}".replace("_", " ") for key, value in census.items() if "coverage" in key]
+    return (
+        f"An example, with its trained tokens between ⟦ and ⟧:\n{data.encoder.show(data.encoded['train'][0])}\n"
+        f"{census['data/train/plans']:,} plans for {census['data/train/problems']:,} distinct problems"
+        f"{f', after {census[key]:,} were excluded' if (key := 'data/train/excluded') in census else ''}. "
+        f"States covered: {', '.join(covered) or 'too many to count'}.\n{_recurrence(census)}"
+    )
+
+
+def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> Findings:
+    parts = {found[1]: _name(found[1]) for key in results if (found := re.fullmatch(r"(test(/ood)?(/size_\d+)?)/n", key))}
+
+    def table(title: str, columns: dict[str, str], note: str) -> Table:
+        rows = [
+            [name, f"{results[f'{part}/n']:.0f}", *(with_interval(results, f"{part}/{key}") for key in columns)]
+            for part, name in parts.items()
+        ]
+        return Table(title, ["problems", "n", *columns.values()], rows, note)
+
+    plans = table(
+        "Plans, from one greedy sample",
+        {"valid": "valid", "optimal": "optimal", "control/random_walk": "random walk", "optimal_unknown": "optimum unknown"}
+        | {f"failure/{kind}": kind.replace("_", " ") for kind in FAILURES},
+        "Shares of all problems, with 95% intervals. A valid plan runs and ends in the goal. The control is a random walk "
+        f"with a simulator, which need only pass through it. {_recurrence(results)} {_unsolved(attempts)}",
+    )
+    ranking = table(
+        "Ranking valid actions above invalid ones",
+        {"rank/strict": "all above all", "rank/control/strict": "by chance", "rank/auroc": "AUROC"},
+        "After a partial plan, by each action's log-probability. Chance for AUROC is 0.5.",
+    )
+    summary = table(
+        plans.title, {"valid": "valid", "optimal": "optimal", "rank/strict": "rank: strict", "rank/auroc": "rank: AUROC"}, ""
+    )
+    brief = [[*row[:2], row[2].replace("\n", " "), *(cell.split("\n")[0] for cell in row[3:])] for row in summary.rows]
+    probes = [table for part, title in PARTS.items() for table in tabulate_probes(results, f"{part}/probes", f"Probes: {title.lower()}")]
+    sections = [plans, ranking, *probes, _samples(attempts)]
+    return Findings(Table(summary.title, summary.columns, brief), sections, list(map(_record, attempts)), results)
+
+
+def report_plans(attempts: Sequence[Attempt]) -> Findings:
+    outcomes = Counter(each.outcome for each in attempts)
+    summary = Table("Plans, written to plans/", ["outcome", "problems"], [[name, str(n)] for name, n in outcomes.most_common()])
+    results = {"predict/n": len(attempts), "predict/valid": outcomes["valid"] / len(attempts)}
+    return Findings(summary, [summary, _samples(attempts)], list(map(_record, attempts)), results)
+
+
+def _name(part: str) -> str:
+    return part.replace("test/ood", "ood").replace("/size_", ", size ")
+
+
+def _recurrence(figures: dict[str, float]) -> str:
+    if "data/test/problems" not in figures:
+        return ""
+    recur, total = figures["data/test/recur_up_to_renaming"], figures["data/test/problems"]
+    return f"{recur} of the {total} test problems recur in training up to renaming."
+
+
+def _unsolved(attempts: Sequence[Attempt]) -> str:
+    causes = [each.unsolved for each in attempts if each.unsolved]
+    return f"{len(causes)} valid plans do not count as optimal, for want of an optimum: {causes[0]}." if causes else ""
+
+
+def _samples(attempts: Sequence[Attempt]) -> Table:
+    rows = [
+        [write_prompt(each.problem).removesuffix("plan:\n"), each.reply.text[:600], f"{each.outcome}\n{each.verdict.reason}"]
+        for each in random.Random(0).sample(list(attempts), min(SAMPLES, len(attempts)))
+    ]
+    return Table("A random sample of plans", ["problem", "plan", "verdict"], rows, "All are in predictions.jsonl.")
+
+
+def _record(each: Attempt) -> dict[str, Any]:
+    return {
+        "set": each.part,
+        "problem": each.problem.name,
+        "prompt": write_prompt(each.problem),
+        "prediction": each.reply.text,
+        "outcome": each.outcome,
+        "reason": each.verdict.reason,
+        "length": len(each.steps),
+        "optimal_length": each.optimal_length,
+    }

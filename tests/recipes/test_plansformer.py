@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from datamodules import InputError
+from datamodules.planning.reading import parse_problem
+from datamodules.planning.validation import validate
+from modules.plansformer import Attempt
+from modules.sft import Reply
+from recipes.plansformer import PlansformerRecipe
+from recipes.runtime import plan_study
+from tests.datamodules.test_planning import DOMAIN, DOORS, VAULT
+from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, zero_config
+
+SMALL = ["--model.name=scratch-2x32", "--data.counts=[64,12,12,5]", "--data.sizes=[3]", "--data.max_new_tokens=24"]
+
+
+@pytest.fixture(scope="module")
+def learnt(tmp_path_factory):
+    flags = ["--model.name=scratch-2x64", "--data.sizes=[2]", "--data.counts=[12000,40,40,10]", "--data.state_cot=true"]
+    return run("plansformer", "fit", tmp_path_factory.mktemp("learnt"), *flags, "--data.max_new_tokens=80")
+
+
+@pytest.fixture
+def doors(tmp_path):
+    (folder := tmp_path / "doors").mkdir()
+    (folder / "domain.pddl").write_text(DOORS.replace("\n", "\r\n"), "utf-8-sig")
+    (folder / "Vault 1.PDDL").write_text(VAULT)
+    (folder / "shed.pddl").write_text(VAULT.replace("(at vault)", "(at shed)"))
+    return ["--data.source=pddl", f"--data.path={folder}"]
+
+
+def test_a_model_from_scratch_learns_two_blocks(learnt):
+    figures, records = results(learnt.folder.path), predictions(learnt.folder.path)
+    assert figures["test/valid"] > 0.7
+    assert figures["test/valid"] == sum(each["outcome"] == "valid" for each in records if each["set"] == "test") / 40
+    assert figures["test/ood/valid"] + sum(x for key, x in figures.items() if key.startswith("test/ood/failure")) == pytest.approx(1)
+    assert figures["data/train/size_2/coverage"] == 1
+    assert figures.keys() >= {f"{part}probes/{label}/layer_1/f1" for part in ("", "test/", "test/ood/") for label in ("validity", "on")}
+
+
+def test_plans_and_ranks_are_those_of_plain_transformers(learnt):
+    export = learnt.folder.path / "export"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(export), AutoTokenizer.from_pretrained(export)
+    for record in predictions(learnt.folder.path)[::10]:
+        ids = tokenizer(record["prompt"], return_tensors="pt").input_ids
+        written = model.generate(ids, do_sample=False, max_new_tokens=80)[0, ids.shape[1] :]
+        assert tokenizer.decode(written, skip_special_tokens=True).strip() == record["prediction"]
+
+    @torch.no_grad()
+    def log_prob(text, action):
+        ids = tokenizer(f"{text}{' '.join(action)}\n", return_tensors="pt").input_ids
+        return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[len(tokenizer.encode(text)) - 1 :].sum()
+
+    strict = [
+        min(log_prob(each.text, action) for action in each.valid) > max(log_prob(each.text, action) for action in each.invalid)
+        for each in learnt.datamodule.situations[:40]
+    ]
+    assert results(learnt.folder.path)["test/rank/strict"] == pytest.approx(float(sum(strict)) / 40)
+
+
+def test_an_export_remembers_state_cot_and_scores_the_same(learnt, tmp_path):
+    flags = ["--data.sizes=[2]", "--data.counts=[0,0,40,10]", "--data.max_new_tokens=80"]
+    run("plansformer", "test", tmp_path, "--model.name", learnt.folder.path / "export", *flags)
+    found, expected = results(tmp_path), results(learnt.folder.path)
+    assert found == pytest.approx({key: expected[key] for key in found})
+
+
+def test_a_plan_cut_at_the_limit_is_not_valid():
+    problem = parse_problem(VAULT.replace("(at vault)", "(at shed)"), DOMAIN)
+    outcomes = [Attempt("test", problem, Reply(*reply)).outcome for reply in (("go hall shed", True), ("go hall shed\ngo", False))]
+    assert outcomes == ["valid", "unfinished"]
+
+
+def test_a_folder_is_solved_trained_on_and_planned_for(doors, tiny, tmp_path):
+    PlansformerRecipe.main(["solve", f"--run_dir={tmp_path / 'solved'}", *doors])
+    assert (tmp_path / "solved/plans/shed.plan").read_text() == "(go hall shed)\n"
+    steps = [tuple(line[1:-1].split()) for line in (tmp_path / "solved/plans/Vault 1.plan").read_text().splitlines()]
+    assert validate(parse_problem(VAULT, DOMAIN), steps).outcome == "valid"
+
+    flags = [*doors, "--data.max_new_tokens=5", "--data.plans=random_walk_pp", "--data.counts=[16,8,0,0]"]
+    run("plansformer", "fit", tmp_path / "fitted", "--model.name", tiny(), *flags)
+    assert results(tmp_path / "fitted")["test/n"] == 1
+    run("plansformer", "predict", tmp_path / "planned", "--model.name", tmp_path / "fitted/export", *flags)
+    assert {path.name for path in (tmp_path / "planned/plans").iterdir()} == {"shed.plan", "Vault 1.plan"}
+
+
+def test_an_unsolvable_problem_is_reported_and_the_rest_are_kept(doors, tmp_path, capsys):
+    (tmp_path / "doors/shut.pddl").write_text(VAULT.replace("(opens shiny vault)", ""))
+    with pytest.raises(SystemExit, match="2"):
+        PlansformerRecipe.main(["solve", f"--run_dir={tmp_path / 'run'}", *doors])
+    assert "shut: no plan exists" in capsys.readouterr().err
+    assert len(list((tmp_path / "run/plans").iterdir())) == 2
+
+
+def test_the_written_data_trains_under_sft_as_it_does_here(tmp_path):
+    here = run("plansformer", "fit", tmp_path / "here", *SMALL)
+    PlansformerRecipe.main(["data", f"--run_dir={tmp_path / 'data'}", *SMALL[1:3]])
+    flags = ["--model.name", here.folder.path / "export", f"--data.val_path={tmp_path / 'data/val.jsonl'}"]
+    there = run("sft", "validate", tmp_path / "there", *flags)
+    assert results(there.folder.path)["val/loss"] == pytest.approx(results(here.folder.path)["val/loss"], rel=1e-4)
+
+
+def test_a_study_carries_on_where_it_stopped(tmp_path, monkeypatch, capsys):
+    started = []
+
+    def call(arguments):  # in this process, since starting six takes a minute
+        started.append(arguments[4])
+        PlansformerRecipe(arguments[3:])
+
+    monkeypatch.setattr("subprocess.call", call)
+    PlansformerRecipe.main(["study", f"--run_dir={tmp_path}", "--fit.trainer.accelerator=cpu", *SMALL])
+    whole = results(tmp_path)
+    assert whole["random_walk/data/train/plan_length"] > whole["optimal/data/train/plan_length"]
+    assert json.loads((tmp_path / "optimal_cot/export/glassfit.json").read_text())["state_cot"]
+
+    shutil.rmtree(tmp_path / "random_walk")
+    PlansformerRecipe.main(["study", f"--run_dir={tmp_path}"])
+    assert started[6:] == [f"--run_dir={tmp_path / 'random_walk'}"]
+    assert results(tmp_path) == whole
+    with pytest.raises(InputError, match="other settings"):
+        plan_study.study(str(tmp_path), ["--data.source=logistics"])
+
+
+def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
+    pytest.importorskip("deepspeed")
+    flags = [*SMALL, "--model.optimizer=sgd", "--model.lr=0.3", "--probes.every_n_steps=0", "--trainer.log_every_n_steps=1"]
+    first = run("plansformer", "fit", tmp_path / "first", *flags, "--data.batch_size=8").folder.path
+    run_on_two_ranks([command("plansformer", "fit", tmp_path / "two", *flags, "--data.batch_size=4", zero_config(tmp_path, 3))])
+    assert_same_run(tmp_path / "two", first)

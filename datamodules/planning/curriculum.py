@@ -93,7 +93,9 @@ class Curriculum:
     def tests(self) -> dict[str, list[Problem]]:
         """The problems under `test`, and for a generator the larger ones under `ood`."""
         if not self.generator:
-            sides = draw_sides((each.name for each in self.folder), 0, self.test_fraction * (len(self.folder) > 1), self.seed)
+            sides = draw_sides(
+                (each.name for each in self.folder), 0, self.test_fraction * (len(self.folder) > 1), self.seed
+            )
             return {"test": [each for each in self.folder if sides[each.name] == "test"]}
         tests = {}
         for name, sizes, count in (("test", self.sizes, self.counts[2]), ("ood", self.ood_sizes, self.counts[3])):
@@ -145,7 +147,9 @@ class Curriculum:
     @cached_property
     def _excluded(self) -> Shapes:
         domain = self.folder[0].domain if self.folder else builtin_domain(self.source)
-        return Shapes(read_folder(self.files, Path(self.exclude).expanduser(), domain, self.max_nesting) if self.exclude else ())
+        return Shapes(
+            read_folder(self.files, Path(self.exclude).expanduser(), domain, self.max_nesting) if self.exclude else ()
+        )
 
     def _draw(self, split: str, taken: set[Problem]) -> Iterator[Lesson]:
         rng, idle = random.Random(f"{self.seed}/{split}"), 0

@@ -88,7 +88,9 @@ class PlanDataModule(SFTDataModule):
         made = {split: rows for split, rows in vars(self).get("examples", {}).items() if rows}
         texts = {split: "".join(text for row in rows for text in row.texts) for split, rows in made.items()}
         texts["test"] = "".join(write_prompt(problem) for _, problem in self.tests)
-        return self.files.digests | {f"made/{split}": sha256(text.encode()).hexdigest() for split, text in texts.items()}
+        return self.files.digests | {
+            f"made/{split}": sha256(text.encode()).hexdigest() for split, text in texts.items()
+        }
 
     def setup(self, stage: str) -> None:
         self.trains |= stage == "fit"
@@ -112,7 +114,9 @@ class PlanDataModule(SFTDataModule):
     def probe_set(self) -> ProbeSet | None:
         if not self._probe_set:
             problems = [lesson.problem for lesson in self.curriculum.validation[:PROBED_PROBLEMS]]
-            self._probe_set = label_situations([draw_situation(each, self.curriculum) for each in problems], [], self.chat)
+            self._probe_set = label_situations(
+                [draw_situation(each, self.curriculum) for each in problems], [], self.chat
+            )
         return self._probe_set
 
     def test_probe_sets(self) -> dict[str, ProbeSet]:

@@ -69,8 +69,12 @@ def _towers(blocks: list[str], rng: random.Random) -> Iterator[list[str]]:
     return (order[start:stop] for start, stop in pairwise([0, *cuts, n]))
 
 
-def _problem(domain: str, objects: list[str], init: set[Atom], goal: list[tuple[str, str, str]] | list[Atom]) -> Problem:
-    return Problem(builtin_domain(domain), tuple((name, "object") for name in objects), frozenset(init), frozenset(goal))
+def _problem(
+    domain: str, objects: list[str], init: set[Atom], goal: list[tuple[str, str, str]] | list[Atom]
+) -> Problem:
+    return Problem(
+        builtin_domain(domain), tuple((name, "object") for name in objects), frozenset(init), frozenset(goal)
+    )
 
 
 def _name_blocks(problem: Problem, rng: random.Random) -> dict[str, str]:

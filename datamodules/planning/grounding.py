@@ -23,11 +23,15 @@ class Action(NamedTuple):
 class World:
     """What all problems with the same objects and unchanging facts share. It has every action that those allow."""
 
-    def __init__(self, domain: Domain, objects: tuple[tuple[str, str], ...], facts: frozenset[Atom], limit: int) -> None:
+    def __init__(
+        self, domain: Domain, objects: tuple[tuple[str, str], ...], facts: frozenset[Atom], limit: int
+    ) -> None:
         self.domain, self.facts, self._types = domain, facts, domain.constants | dict(objects)
         self.bits: dict[Atom, int] = {}
         self._trials_left = self._limit = limit
-        self.actions = [self._ground(schema, values) for schema in domain.schemas.values() for values in self._bindings(schema)]
+        self.actions = [
+            self._ground(schema, values) for schema in domain.schemas.values() for values in self._bindings(schema)
+        ]
         self.successors = lru_cache(REMEMBERED_STATES)(self._successors)
 
     def encode(self, atoms: Iterable[Atom]) -> int:
@@ -49,7 +53,9 @@ class World:
         )
 
     def _ground(self, schema: Schema, values: dict[str, str]) -> Action:
-        parts = (self.encode(bind(atoms, values)) for atoms in (schema.needs, schema.forbids, schema.adds, schema.deletes))
+        parts = (
+            self.encode(bind(atoms, values)) for atoms in (schema.needs, schema.forbids, schema.adds, schema.deletes)
+        )
         return Action((schema.name, *values.values()), *parts)
 
     def _bindings(self, schema: Schema) -> Iterator[dict[str, str]]:
@@ -58,13 +64,20 @@ class World:
         for wanted, atoms in ((True, schema.needs), (False, schema.forbids)):
             for atom in atoms:
                 if atom[0] not in self.domain.fluents:
-                    tests[max((n for n, each in enumerate(variables, 1) if each in atom), default=0)].append((atom, wanted))
-        options = [[name for name, kind in self._types.items() if self.domain.fits(kind, allowed)] for allowed in schema.parameters.values()]
+                    tests[max((n for n, each in enumerate(variables, 1) if each in atom), default=0)].append(
+                        (atom, wanted)
+                    )
+        options = [
+            [name for name, kind in self._types.items() if self.domain.fits(kind, allowed)]
+            for allowed in schema.parameters.values()
+        ]
 
         def extend(values: dict[str, str]) -> Iterator[dict[str, str]]:
             self._trials_left -= 1
             if self._trials_left < 0:
-                raise InputError(f"Grounding {schema.name} tries over {self._limit:,} bindings. Raise --data.max_grounding.")
+                raise InputError(
+                    f"Grounding {schema.name} tries over {self._limit:,} bindings. Raise --data.max_grounding."
+                )
             if any(holds(bind([atom], values)[0], self.facts) != wanted for atom, wanted in tests[len(values)]):
                 return
             if len(values) == len(variables):
@@ -81,4 +94,6 @@ _world = lru_cache(64)(World)
 
 def ground(problem: Problem, limit: int = MAX_GROUNDING) -> World:
     fluents = problem.domain.fluents
-    return _world(problem.domain, problem.objects, frozenset(atom for atom in problem.init if atom[0] not in fluents), limit)
+    return _world(
+        problem.domain, problem.objects, frozenset(atom for atom in problem.init if atom[0] not in fluents), limit
+    )

@@ -35,7 +35,9 @@ _UNSUPPORTED = {
 _REQUIREMENTS = "(:requirements :strips :typing :equality :negative-preconditions)"
 
 
-def read_folder(files: Files, folder: Path, domain: Domain | None = None, max_nesting: int = MAX_NESTING) -> list[Problem]:
+def read_folder(
+    files: Files, folder: Path, domain: Domain | None = None, max_nesting: int = MAX_NESTING
+) -> list[Problem]:
     """The problems beside a `domain.pddl`, in natural order, or one problem file. Each is named after its file.
 
     With `domain`, they are that one's, and no `domain.pddl` is read.

@@ -54,7 +54,10 @@ class _Shape:
         named = {colour: name for name, colour in theirs.items()}
         if (name := next((name for name, colour in own.items() if counts[colour] > 1), None)) is None:
             renamed = self.problem.renamed({name: named[colour] for name, colour in own.items()})
-            return (renamed.objects, renamed.init, renamed.goal, renamed.unwanted) == (other.problem.objects, *other.parts)
+            return (renamed.objects, renamed.init, renamed.goal, renamed.unwanted) == (
+                other.problem.objects,
+                *other.parts,
+            )
         mark = hash((own[name], "singled out"))
         marked, twins = self._refine(own | {name: mark}), [each for each in theirs if theirs[each] == own[name]]
         return any(self.matches(other, marked, other._refine(theirs | {twin: mark})) for twin in twins)

@@ -10,7 +10,9 @@ class TooLarge(Exception):
 
 def shortest_plan(problem: Problem, world: World, max_states: int) -> Plan | None:
     """None if there is no plan. Ties go to the first action in the order of names."""
-    fixed = [(atom, atom in problem.goal) for atom in problem.goal | problem.unwanted if atom[0] not in world.domain.fluents]
+    fixed = [
+        (atom, atom in problem.goal) for atom in problem.goal | problem.unwanted if atom[0] not in world.domain.fluents
+    ]
     if problem.goal & problem.unwanted or any(holds(atom, world.facts) != wanted for atom, wanted in fixed):
         return None
     start, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from datamodules.planning.fast_downward import Unsolved, run_fast_downward
 from datamodules.downloads import cache_folder
+from datamodules.planning.fast_downward import Unsolved, run_fast_downward
 from datamodules.planning.grounding import MAX_GROUNDING, ground
 from datamodules.planning.search import TooLarge, shortest_plan
 from datamodules.planning.strips import Plan, Problem

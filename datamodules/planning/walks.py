@@ -7,7 +7,9 @@ from datamodules.planning.grounding import World
 from datamodules.planning.strips import Plan, Problem
 
 
-def walk(problem: Problem, world: World, steps: int, rng: random.Random, *, revisit: bool) -> tuple[Problem, Plan] | None:
+def walk(
+    problem: Problem, world: World, steps: int, rng: random.Random, *, revisit: bool
+) -> tuple[Problem, Plan] | None:
     """Up to `steps` uniform choices from the problem's start; without `revisit`, among states not yet seen (RW++).
 
     A dead end stops it early. The new goal is a random part of the last state, in the predicates of the problem's own

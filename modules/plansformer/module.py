@@ -23,12 +23,16 @@ class Plansformer(SFT):
 
     recipe = "plansformer"
 
-    def __init__(self, name: str = "scratch", lr: float | None = None, state_cot: bool | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, name: str = "scratch", lr: float | None = None, state_cot: bool | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(name=name, lr=3e-3 if lr is None and SCRATCH.fullmatch(name) else lr, **kwargs)
         if SCRATCH.fullmatch(name) and self.tuning != "full":
             raise InputError("A model from scratch trains all its weights. Drop --model.tuning, or give --model.name.")
         self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
-        self.examined: list[tuple[Reply, list[float]]] = []  # by problem: its plan, and its candidates' log-probabilities
+        self.examined: list[
+            tuple[Reply, list[float]]
+        ] = []  # by problem: its plan, and its candidates' log-probabilities
         self._batches: list[list[tuple[Reply, list[float]]]] = []
 
     def default_tuning(self) -> str:

@@ -62,7 +62,9 @@ def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
     figures |= _share("optimal", [each.optimal_length == len(each.steps) for each in attempts])
     figures["optimal_unknown"] = fmean(bool(each.unsolved) for each in attempts)
     figures |= {f"failure/{kind}": fmean(each.outcome == kind for each in attempts) for kind in FAILURES}
-    if ranked := [(each.valid_scores, each.invalid_scores) for each in attempts if each.valid_scores and each.invalid_scores]:
+    if ranked := [
+        (each.valid_scores, each.invalid_scores) for each in attempts if each.valid_scores and each.invalid_scores
+    ]:
         areas = [fmean((a > b) + (a == b) / 2 for a in valid for b in invalid) for valid, invalid in ranked]
         figures |= _share("rank/strict", [min(valid) > max(invalid) for valid, invalid in ranked])
         figures["rank/control/strict"] = fmean(1 / comb(len(valid + invalid), len(valid)) for valid, invalid in ranked)

@@ -12,6 +12,7 @@ from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.planning.generators import GENERATORS, builtin_domain
 from modules.backbone import ModelSource
+from modules.backbone.attention import TILED_SDPA
 
 SCRATCH = re.compile(r"scratch(?:-(\d+)x(\d+))?")
 DEPTH, WIDTH, HEAD = 4, 128, 32
@@ -36,7 +37,7 @@ class ScratchSource(ModelSource):
         self.chat, self.depth = ChatFormat(tokenizer, self.config.max_position_embeddings, takes_trees=True), depth
 
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
-        return AutoModelForCausalLM.from_config(self.config, dtype=dtype)
+        return AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
@@ -51,5 +52,7 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator(words, trainers.BpeTrainer(special_tokens=[END], initial_alphabet=alphabet, show_progress=False))
+    backend.train_from_iterator(
+        words, trainers.BpeTrainer(special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
+    )
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, pad_token=END)

@@ -35,7 +35,9 @@ def solve(data: Curriculum, run_dir: str | None = None) -> None:
             else:
                 plans[problem.name] = solution.plan
                 save_plans(folder, {problem.name: solution.plan})
-    folder.write_json("results.json", {"solve/n": len(problems), "solve/solved": len(plans), "solve/failed": len(failures)})
+    folder.write_json(
+        "results.json", {"solve/n": len(problems), "solve/solved": len(plans), "solve/failed": len(failures)}
+    )
     print(f"Solved {len(plans)} of {len(problems)} problems. Plans: {folder.path / 'plans'}")
     if failures:
         folder.write_json("failures.json", failures)
@@ -72,7 +74,10 @@ def save_plans(folder: RunFolder, plans: Mapping[str, Sequence[Atom | str]]) -> 
 
 
 def _row(problem: Problem, plan: Plan | None, state_cot: bool) -> dict[str, Any]:
-    return {"prompt": write_prompt(problem), "completion": None if plan is None else write_plan(problem, plan, state_cot)}
+    return {
+        "prompt": write_prompt(problem),
+        "completion": None if plan is None else write_plan(problem, plan, state_cot),
+    }
 
 
 def _begin(run_dir: str | None, subcommand: str, data: Curriculum) -> RunFolder:

@@ -18,7 +18,9 @@ PARTS = {"test": "Test problems", "test/ood": "Larger problems, out of distribut
 
 
 def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:
-    covered = [f"{value:.0%} at {key.split('/')[2]}".replace("_", " ") for key, value in census.items() if "coverage" in key]
+    covered = [
+        f"{value:.0%} at {key.split('/')[2]}".replace("_", " ") for key, value in census.items() if "coverage" in key
+    ]
     return (
         f"An example, with its trained tokens between ⟦ and ⟧:\n{data.encoder.show(data.encoded['train'][0])}\n"
         f"{census['data/train/plans']:,} plans for {census['data/train/problems']:,} distinct problems"
@@ -28,7 +30,9 @@ def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:
 
 
 def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> Findings:
-    parts = {found[1]: _name(found[1]) for key in results if (found := re.fullmatch(r"(test(/ood)?(/size_\d+)?)/n", key))}
+    parts = {
+        found[1]: _name(found[1]) for key in results if (found := re.fullmatch(r"(test(/ood)?(/size_\d+)?)/n", key))
+    }
 
     def table(title: str, columns: dict[str, str], note: str) -> Table:
         rows = [
@@ -39,7 +43,12 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
 
     plans = table(
         "Plans, from one greedy sample",
-        {"valid": "valid", "optimal": "optimal", "control/random_walk": "random walk", "optimal_unknown": "optimum unknown"}
+        {
+            "valid": "valid",
+            "optimal": "optimal",
+            "control/random_walk": "random walk",
+            "optimal_unknown": "optimum unknown",
+        }
         | {f"failure/{kind}": kind.replace("_", " ") for kind in FAILURES},
         "Shares of all problems, with 95% intervals. A valid plan runs and ends in the goal. The control is a random walk "
         f"with a simulator, which need only pass through it. {_recurrence(results)} {_unsolved(attempts)}",
@@ -50,17 +59,25 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
         "After a partial plan, by each action's log-probability. Chance for AUROC is 0.5.",
     )
     summary = table(
-        plans.title, {"valid": "valid", "optimal": "optimal", "rank/strict": "rank: strict", "rank/auroc": "rank: AUROC"}, ""
+        plans.title,
+        {"valid": "valid", "optimal": "optimal", "rank/strict": "rank: strict", "rank/auroc": "rank: AUROC"},
+        "",
     )
     brief = [[*row[:2], row[2].replace("\n", " "), *(cell.split("\n")[0] for cell in row[3:])] for row in summary.rows]
-    probes = [table for part, title in PARTS.items() for table in tabulate_probes(results, f"{part}/probes", f"Probes: {title.lower()}")]
+    probes = [
+        table
+        for part, title in PARTS.items()
+        for table in tabulate_probes(results, f"{part}/probes", f"Probes: {title.lower()}")
+    ]
     sections = [plans, ranking, *probes, _samples(attempts)]
     return Findings(Table(summary.title, summary.columns, brief), sections, list(map(_record, attempts)), results)
 
 
 def report_plans(attempts: Sequence[Attempt]) -> Findings:
     outcomes = Counter(each.outcome for each in attempts)
-    summary = Table("Plans, written to plans/", ["outcome", "problems"], [[name, str(n)] for name, n in outcomes.most_common()])
+    summary = Table(
+        "Plans, written to plans/", ["outcome", "problems"], [[name, str(n)] for name, n in outcomes.most_common()]
+    )
     results = {"predict/n": len(attempts), "predict/valid": outcomes["valid"] / len(attempts)}
     return Findings(summary, [summary, _samples(attempts)], list(map(_record, attempts)), results)
 
@@ -83,7 +100,11 @@ def _unsolved(attempts: Sequence[Attempt]) -> str:
 
 def _samples(attempts: Sequence[Attempt]) -> Table:
     rows = [
-        [write_prompt(each.problem).removesuffix("plan:\n"), each.reply.text[:600], f"{each.outcome}\n{each.verdict.reason}"]
+        [
+            write_prompt(each.problem).removesuffix("plan:\n"),
+            each.reply.text[:600],
+            f"{each.outcome}\n{each.verdict.reason}",
+        ]
         for each in random.Random(0).sample(list(attempts), min(SAMPLES, len(attempts)))
     ]
     return Table("A random sample of plans", ["problem", "plan", "verdict"], rows, "All are in predictions.jsonl.")

@@ -28,7 +28,11 @@ def study(run_dir: str | None = None, fit: list[str] | None = None) -> None:
         raise InputError("A study sets --data.plans, --data.state_cot and --ckpt_path itself. Leave them out.")
     stages = Stages(run_dir, "plansformer", {"fit": fit} if fit else {})
     arms = {
-        arm: stages.fit(arm, "plansformer", [*stages.settings.get("fit", ()), f"--data.plans={plans}", f"--data.state_cot={cot}".lower()])
+        arm: stages.fit(
+            arm,
+            "plansformer",
+            [*stages.settings.get("fit", ()), f"--data.plans={plans}", f"--data.state_cot={cot}".lower()],
+        )
         for arm, (plans, cot) in ARMS.items()
     }
     stages.folder.write_json("results.json", {f"{arm}/{key}": x for arm, own in arms.items() for key, x in own.items()})
@@ -38,7 +42,9 @@ def study(run_dir: str | None = None, fit: list[str] | None = None) -> None:
     plots = [_plot(arms, parts)] if parts else []
     stages.folder.write_report("glassfit: plansformer study", lead, [*plots, *tables, _training_sets(arms)])
     for table in tables:
-        Console().print(Table(table.title, table.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in table.rows]))
+        Console().print(
+            Table(table.title, table.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in table.rows])
+        )
     print(f"Report: {stages.folder.path / 'report.html'}")
 
 
@@ -56,7 +62,17 @@ def _compare(arms: Results, part: str, title: str) -> Table:
         keys += [f"{probe}/auroc", f"{probe}/f1", f"{probe}/control/permuted", f"{part}/probes/validity/control/words"]
         rows.append([arm, *(with_interval(own, key) for key in keys)])
     first = next(iter(arms.values()))
-    columns = ["arm", "valid", "optimal", "rank: strict", "rank: AUROC", "probe: AUROC", "probe: F1", "permuted", "words"]
+    columns = [
+        "arm",
+        "valid",
+        "optimal",
+        "rank: strict",
+        "rank: AUROC",
+        "probe: AUROC",
+        "probe: F1",
+        "permuted",
+        "words",
+    ]
     note = (
         f"{first[f'{part}/n']:.0f} problems, with 95% intervals. A random walk with a simulator passes the goal in "
         f"{first[f'{part}/control/random_walk']:.3f}. The probe is for an action's validity, at the layer that was best "

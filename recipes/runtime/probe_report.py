@@ -48,7 +48,10 @@ def tabulate_probes(figures: dict[str, float], prefix: str, title: str) -> list[
     for label in _layers(figures, prefix):
         own, best = f"{prefix}/{label}", best_layer(figures, prefix, label)
         keys = [f"{own}/layer_{best}/{name}" for name in ("accuracy", "f1", "auroc")]
-        keys += [key if (key := f"{own}/control/{name}") in figures else f"{own}/layer_{best}/control/{name}" for name in controls]
+        keys += [
+            key if (key := f"{own}/control/{name}") in figures else f"{own}/layer_{best}/control/{name}"
+            for name in controls
+        ]
         name = label if figures[f"{own}/converged"] else f"{label} (not converged)"
         rows.append([name, f"{figures[f'{own}/n']:.0f}", str(best), *(with_interval(figures, key) for key in keys)])
     note = (

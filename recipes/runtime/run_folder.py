@@ -90,7 +90,9 @@ class RunFolder:
 
         return undo
 
-    def begin(self, recipe: str, subcommand: str, model: ModelSource | None, digests: dict[str, str], config: str) -> None:
+    def begin(
+        self, recipe: str, subcommand: str, model: ModelSource | None, digests: dict[str, str], config: str
+    ) -> None:
         run = {"format_version": RUN_FORMAT, "recipe": recipe, "subcommand": subcommand, **describe_machine()}
         run |= {"model": {"name": model.name, "base": model.base, "revision": model.revision}} if model else {}
         self.write_json("run.json", run | {"data": digests})

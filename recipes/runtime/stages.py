@@ -30,7 +30,9 @@ class Stages:
             raise InputError(f"{run_dir} holds a run that is no study. Choose another --run_dir.")
         if settings and settings != self.settings:
             if any(self.folder.path.glob("*/config.yaml")):
-                raise InputError(f"{run_dir} was begun with other settings. Leave them out, or choose another --run_dir.")
+                raise InputError(
+                    f"{run_dir} was begun with other settings. Leave them out, or choose another --run_dir."
+                )
             self.settings = settings  # its first stage refused the others
             self.folder.write_text("config.yaml", yaml.safe_dump(settings))
 
@@ -44,5 +46,7 @@ class Stages:
             flags = ["--ckpt_path=last"] if (path / "config.yaml").is_file() else flags
             command = [sys.executable, "-P"][: 1 + sys.flags.safe_path]
             if status := subprocess.call([*command, "-m", f"recipes.{recipe}", "fit", f"--run_dir={path}", *flags]):
-                raise InputError(f"{name} ended with status {status}. Carry on with: study --run_dir {self.folder.path}")
+                raise InputError(
+                    f"{name} ended with status {status}. Carry on with: study --run_dir {self.folder.path}"
+                )
         return dict(json.loads((path / "results.json").read_bytes()))

@@ -28,4 +28,6 @@ def planning(plans: int = 10_000, driven: int = 40) -> dict[str, Any]:
             raise RuntimeError(f"Fast Downward disagrees on the length for {problem}")
     driver = driven / (time.perf_counter() - began)
     rates = {"optimal": optimal, "random_walk": walks, "random_walk_pp": walks_pp, "fast_downward": driver}
-    return {f"{name}_per_second": round(rate, 1) for name, rate in rates.items()} | {"ratio": round(optimal / driver, 1)}
+    return {f"{name}_per_second": round(rate, 1) for name, rate in rates.items()} | {
+        "ratio": round(optimal / driver, 1)
+    }

@@ -93,7 +93,9 @@ def test_the_validator_agrees_with_unified_planning(source, seed, damage):
     theirs = reader.parse_problem_string(problem.domain.text, problem.to_pddl())
     steps = reader.parse_plan_string(theirs, "\n".join(f"({' '.join(action)})" for action in plan))
     reasons = {None: "valid", FailedValidationReason.UNSATISFIED_GOALS: "goal_unmet"}
-    assert validate(problem, plan).outcome == reasons.get(SequentialPlanValidator().validate(theirs, steps).reason, "inapplicable")
+    assert validate(problem, plan).outcome == reasons.get(
+        SequentialPlanValidator().validate(theirs, steps).reason, "inapplicable"
+    )
 
 
 @given(sources, seeds, st.booleans(), st.booleans())
@@ -114,7 +116,9 @@ def test_every_walk_is_valid_survives_as_text_and_without_revisits_repeats_no_st
 def test_equality_up_to_renaming_is_that_of_trying_every_permutation(seed):
     rng = random.Random(seed)
     problems = [draw_blocksworld(3, rng) for _ in range(12)]
-    orbits = [{each.renamed(dict(zip("abc", order, strict=True))) for order in permutations("abc")} for each in problems]
+    orbits = [
+        {each.renamed(dict(zip("abc", order, strict=True))) for order in permutations("abc")} for each in problems
+    ]
     assert len(Shapes(problems)) == len(set(map(frozenset, orbits)))
     assert problems[0].renamed({"a": "z", "b": "a", "c": "k"}) in Shapes(problems)
 
@@ -129,7 +133,9 @@ def test_renaming_tells_apart_what_looks_alike_from_each_object():
     assert rings("abcdef") not in Shapes([rings("abc", "def")])
 
 
-@pytest.mark.parametrize(("blocks", "arrangements", "with_one_held"), [(3, 13, 3 * 3), (4, 73, 4 * 13), (5, 501, 5 * 73)])
+@pytest.mark.parametrize(
+    ("blocks", "arrangements", "with_one_held"), [(3, 13, 3 * 3), (4, 73, 4 * 13), (5, 501, 5 * 73)]
+)
 def test_blocksworld_has_its_known_number_of_states(blocks, arrangements, with_one_held):
     problem = draw_blocksworld(blocks, random.Random(0))
     assert count_states({ground(problem).encode(problem.init)}, ground(problem), 10**4) == arrangements + with_one_held
@@ -141,7 +147,11 @@ def test_training_is_valid_repeatable_and_shares_no_problem_with_the_tests(sourc
     data, again = (Curriculum(source, plans=plans, counts=(400, 30, 100, 10)) for _ in range(2))
     assert data.training == again.training
     assert all(validate(*lesson).outcome == "valid" for lesson in data.training)
-    sets = [{each.problem for each in data.training}, {each.problem for each in data.validation}, *map(set, data.tests.values())]
+    sets = [
+        {each.problem for each in data.training},
+        {each.problem for each in data.validation},
+        *map(set, data.tests.values()),
+    ]
     assert len(set().union(*sets)) == sum(map(len, sets))
     shapes = Shapes(sets[0])
     assert data.census()["data/test/recur_up_to_renaming"] == sum(each in shapes for each in data.tests["test"])
@@ -195,5 +205,7 @@ def test_optimal_lengths_and_classes_are_planbench_s(public_data):
     rows = csv.DictReader((folder / "optimal_lengths.tsv").read_text().splitlines(), delimiter="\t")
     known = {row["problem"]: int(row["optimal_length"]) for row in rows if row["set"] == "blocksworld"}
     problems = read_folder(Files(), folder / "blocksworld")
-    assert {f"{each.name}.pddl": len(own.plan) for each, own in zip(problems, Solver().solve(problems), strict=True)} == known
+    assert {
+        f"{each.name}.pddl": len(own.plan) for each, own in zip(problems, Solver().solve(problems), strict=True)
+    } == known
     assert len(Shapes(each for each in problems if len(each.objects) == 4)) == 185

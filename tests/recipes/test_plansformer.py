@@ -37,9 +37,13 @@ def test_a_model_from_scratch_learns_two_blocks(learnt):
     figures, records = results(learnt.folder.path), predictions(learnt.folder.path)
     assert figures["test/valid"] > 0.7
     assert figures["test/valid"] == sum(each["outcome"] == "valid" for each in records if each["set"] == "test") / 40
-    assert figures["test/ood/valid"] + sum(x for key, x in figures.items() if key.startswith("test/ood/failure")) == pytest.approx(1)
+    assert figures["test/ood/valid"] + sum(
+        x for key, x in figures.items() if key.startswith("test/ood/failure")
+    ) == pytest.approx(1)
     assert figures["data/train/size_2/coverage"] == 1
-    assert figures.keys() >= {f"{part}probes/{label}/layer_1/f1" for part in ("", "test/", "test/ood/") for label in ("validity", "on")}
+    assert figures.keys() >= {
+        f"{part}probes/{label}/layer_1/f1" for part in ("", "test/", "test/ood/") for label in ("validity", "on")
+    }
 
 
 def test_plans_and_ranks_are_those_of_plain_transformers(learnt):
@@ -53,10 +57,17 @@ def test_plans_and_ranks_are_those_of_plain_transformers(learnt):
     @torch.no_grad()
     def log_prob(text, action):
         ids = tokenizer(f"{text}{' '.join(action)}\n", return_tensors="pt").input_ids
-        return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[len(tokenizer.encode(text)) - 1 :].sum()
+        return (
+            model(ids)
+            .logits[0, :-1]
+            .log_softmax(-1)
+            .gather(1, ids[0, 1:, None])[len(tokenizer.encode(text)) - 1 :]
+            .sum()
+        )
 
     strict = [
-        min(log_prob(each.text, action) for action in each.valid) > max(log_prob(each.text, action) for action in each.invalid)
+        min(log_prob(each.text, action) for action in each.valid)
+        > max(log_prob(each.text, action) for action in each.invalid)
         for each in learnt.datamodule.situations[:40]
     ]
     assert results(learnt.folder.path)["test/rank/strict"] == pytest.approx(float(sum(strict)) / 40)
@@ -71,7 +82,10 @@ def test_an_export_remembers_state_cot_and_scores_the_same(learnt, tmp_path):
 
 def test_a_plan_cut_at_the_limit_is_not_valid():
     problem = parse_problem(VAULT.replace("(at vault)", "(at shed)"), DOMAIN)
-    outcomes = [Attempt("test", problem, Reply(*reply)).outcome for reply in (("go hall shed", True), ("go hall shed\ngo", False))]
+    outcomes = [
+        Attempt("test", problem, Reply(*reply)).outcome
+        for reply in (("go hall shed", True), ("go hall shed\ngo", False))
+    ]
     assert outcomes == ["valid", "unfinished"]
 
 
@@ -127,7 +141,15 @@ def test_a_study_carries_on_where_it_stopped(tmp_path, monkeypatch, capsys):
 
 def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
     pytest.importorskip("deepspeed")
-    flags = [*SMALL, "--model.optimizer=sgd", "--model.lr=0.3", "--probes.every_n_steps=0", "--trainer.log_every_n_steps=1"]
+    flags = [
+        *SMALL,
+        "--model.optimizer=sgd",
+        "--model.lr=0.3",
+        "--probes.every_n_steps=0",
+        "--trainer.log_every_n_steps=1",
+    ]
     first = run("plansformer", "fit", tmp_path / "first", *flags, "--data.batch_size=8").folder.path
-    run_on_two_ranks([command("plansformer", "fit", tmp_path / "two", *flags, "--data.batch_size=4", zero_config(tmp_path, 3))])
+    run_on_two_ranks(
+        [command("plansformer", "fit", tmp_path / "two", *flags, "--data.batch_size=4", zero_config(tmp_path, 3))]
+    )
     assert_same_run(tmp_path / "two", first)

@@ -77,7 +77,7 @@ class Tuner(LossModule):
         self.tuning = tuning or self.default_tuning()
         if self.tuning == "full" and self.source.adapter:
             raise InputError(f"{name} is an adapter, and full tuning needs a whole model. {MERGE_FIRST}")
-        if self.tuning == "full" and optimizer == "muon":
+        if self.tuning == "full" and optimizer == "muon" and not self.source.only_matrices:
             raise InputError("Muon takes only an adapter's matrices. For full tuning, pass --model.optimizer adamw.")
         self.save_hyperparameters(logger=False)
         self.hparams.update(tuning=self.tuning, lr=lr)

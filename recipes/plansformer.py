@@ -20,7 +20,6 @@ class PlansformerRecipe(RecipeCLI):
 
     module_type = Plansformer
     data_type = PlanDataModule
-    defaults: ClassVar = {"log_every_n_steps": 10}
     monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
 
     @classmethod

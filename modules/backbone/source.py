@@ -32,6 +32,8 @@ class ModelSource:
         trust_remote_code: Let the model's repository run code of its own.
     """
 
+    only_matrices = False  # whether every weight is one
+
     def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False) -> None:
         folder = Path(name).expanduser()
         if (folder / "export").is_dir() and not (folder / "config.json").exists():

@@ -9,6 +9,7 @@ from modules.backbone import ModelSource
 from modules.plansformer.scratch import SCRATCH, ScratchSource
 from modules.ranks import gather_in_order
 from modules.sft import SFT, Reply
+from modules.tuner import Optimizer
 
 
 class Plansformer(SFT):
@@ -17,6 +18,7 @@ class Plansformer(SFT):
     Args:
         name: `scratch` for a small new model, or `scratch-6x192` for another depth and width. Otherwise a hub id, a
             local model folder, or an earlier run's export.
+        optimizer: By default Muon from scratch, and otherwise AdamW.
         lr: The peak learning rate. By default 3e-3 from scratch, and otherwise SFT's.
         state_cot: Follows --data.state_cot, and is kept in the export.
     """
@@ -24,10 +26,18 @@ class Plansformer(SFT):
     recipe = "plansformer"
 
     def __init__(
-        self, name: str = "scratch", lr: float | None = None, state_cot: bool | None = None, **kwargs: Any
+        self,
+        name: str = "scratch",
+        optimizer: Optimizer | None = None,
+        lr: float | None = None,
+        state_cot: bool | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(name=name, lr=3e-3 if lr is None and SCRATCH.fullmatch(name) else lr, **kwargs)
-        if SCRATCH.fullmatch(name) and self.tuning != "full":
+        scratch = SCRATCH.fullmatch(name)
+        optimizer, lr = optimizer or ("muon" if scratch else "adamw"), 3e-3 if scratch and lr is None else lr
+        super().__init__(name=name, optimizer=optimizer, lr=lr, **kwargs)
+        self.hparams.update(optimizer=optimizer)
+        if scratch and self.tuning != "full":
             raise InputError("A model from scratch trains all its weights. Drop --model.tuning, or give --model.name.")
         self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
         self.examined: list[

@@ -7,6 +7,7 @@ from string import ascii_lowercase
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
@@ -21,6 +22,8 @@ END = "<end>"
 
 class ScratchSource(ModelSource):
     """`scratch`, or `scratch-6x192` for 6 blocks of width 192."""
+
+    only_matrices = True
 
     def __init__(self, name: str) -> None:
         shape = SCRATCH.fullmatch(name)
@@ -37,7 +40,12 @@ class ScratchSource(ModelSource):
         self.chat, self.depth = ChatFormat(tokenizer, self.config.max_position_embeddings, takes_trees=True), depth
 
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
-        return AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)
+        """The norms' gains stay at 1, which leaves only matrices to train, as Muon needs."""
+        model = AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)
+        for norm in [each for each in model.modules() if isinstance(each, LlamaRMSNorm)]:
+            del norm.weight
+            norm.register_buffer("weight", torch.ones(self.config.hidden_size, dtype=dtype))
+        return model
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:

@@ -1,0 +1,10 @@
+# A model from scratch for PlanBench's Blocksworld, on generated problems alone. The settings are ours.
+cpu_bf16: true          # where the CPU has bf16; float32 takes about twice as long
+model:
+  lr: 0.005
+  weight_decay: 0.05
+data:
+  sizes: [3, 4, 4, 5, 5, 5]
+  counts: [160000, 200, 200, 100]
+checkpoint:
+  every_n_train_steps: 1000

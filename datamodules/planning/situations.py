@@ -51,8 +51,8 @@ def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
 def label_situations(fitted: Sequence[Situation], scored: Sequence[Situation], chat: ChatFormat) -> ProbeSet | None:
     """Each example is a situation followed by a candidate, read at the candidate's last token.
 
-    A situation gives as many invalid actions as valid ones, and for each predicate one true atom and one false, as far as
-    it has them. With no `scored` situations, a split is drawn.
+    A situation gives as many invalid actions as valid ones, and for each predicate one true atom and one false, as
+    far as it has them. With no `scored` situations, a split is drawn.
     """
     rows = []  # the situation's number, the candidate, its label and its class
     situations = [*fitted, *scored]

@@ -11,6 +11,8 @@ from modules.ranks import gather_in_order
 from modules.sft import SFT, Reply
 from modules.tuner import Optimizer
 
+Examined = tuple[Reply, list[float]]  # a plan, and the candidates' log-probabilities
+
 
 class Plansformer(SFT):
     """Fine-tuning on plans.
@@ -40,10 +42,8 @@ class Plansformer(SFT):
         if scratch and self.tuning != "full":
             raise InputError("A model from scratch trains all its weights. Drop --model.tuning, or give --model.name.")
         self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
-        self.examined: list[
-            tuple[Reply, list[float]]
-        ] = []  # by problem: its plan, and its candidates' log-probabilities
-        self._batches: list[list[tuple[Reply, list[float]]]] = []
+        self.examined: list[Examined] = []  # by problem
+        self._batches: list[list[Examined]] = []
 
     def default_tuning(self) -> str:
         """A model from scratch stays fully tuned."""

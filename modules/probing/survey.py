@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
@@ -99,7 +100,7 @@ def check_labels(data: ProbeSet, folds: int, seed: int) -> list[np.ndarray]:
         if any(isinstance(value, float) and not value.is_integer() for value in values):
             raise InputError(f"{name} holds fractions, and a probe needs classes. Put its values into bins.")
         for held_out in splits:
-            list_classes(f"{name}, outside the held-out groups,", [values[n] for n in np.flatnonzero(~held_out).tolist()])
+            list_classes(f"{name}, outside the held-out groups,", list(compress(values, ~held_out)))
         if not any(map(len, _scored(values, splits))):
             raise InputError(f"No held-out example has the label {name}. Add examples.")
     return splits

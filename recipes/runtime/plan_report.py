@@ -50,8 +50,8 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
             "optimal_unknown": "optimum unknown",
         }
         | {f"failure/{kind}": kind.replace("_", " ") for kind in FAILURES},
-        "Shares of all problems, with 95% intervals. A valid plan runs and ends in the goal. The control is a random walk "
-        f"with a simulator, which need only pass through it. {_recurrence(results)} {_unsolved(attempts)}",
+        "Shares of all problems, with 95% intervals. A valid plan runs and ends in the goal. The control is a random "
+        f"walk with a simulator, which need only pass through it. {_recurrence(results)} {_unsolved(attempts)}",
     )
     ranking = table(
         "Ranking valid actions above invalid ones",

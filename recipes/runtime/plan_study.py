@@ -38,7 +38,7 @@ def study(run_dir: str | None = None, fit: list[str] | None = None) -> None:
     stages.folder.write_json("results.json", {f"{arm}/{key}": x for arm, own in arms.items() for key, x in own.items()})
     parts = {part: title for part, title in PARTS.items() if all(f"{part}/n" in own for own in arms.values())}
     tables = [_compare(arms, part, title) for part, title in parts.items()]
-    lead = "Six arms, alike but for their plans, on the same test problems, with one seed. Each arm's folder has a report of its own."
+    lead = "Six arms, alike but for their plans, on the same problems, with one seed. Each arm's folder has its report."
     plots = [_plot(arms, parts)] if parts else []
     stages.folder.write_report("glassfit: plansformer study", lead, [*plots, *tables, _training_sets(arms)])
     for table in tables:
@@ -62,21 +62,12 @@ def _compare(arms: Results, part: str, title: str) -> Table:
         keys += [f"{probe}/auroc", f"{probe}/f1", f"{probe}/control/permuted", f"{part}/probes/validity/control/words"]
         rows.append([arm, *(with_interval(own, key) for key in keys)])
     first = next(iter(arms.values()))
-    columns = [
-        "arm",
-        "valid",
-        "optimal",
-        "rank: strict",
-        "rank: AUROC",
-        "probe: AUROC",
-        "probe: F1",
-        "permuted",
-        "words",
-    ]
+    columns = ["arm", "valid", "optimal", "rank: strict", "rank: AUROC"]
+    columns += ["probe: AUROC", "probe: F1", "permuted", "words"]
     note = (
         f"{first[f'{part}/n']:.0f} problems, with 95% intervals. A random walk with a simulator passes the goal in "
-        f"{first[f'{part}/control/random_walk']:.3f}. The probe is for an action's validity, at the layer that was best "
-        "on validation problems; permuted and words are its controls' accuracies, where chance is 0.5."
+        f"{first[f'{part}/control/random_walk']:.3f}. The probe is for an action's validity, at the layer that was "
+        "best on validation problems; permuted and words are its controls' accuracies, where chance is 0.5."
     )
     return Table(title, columns, rows, note)
 

@@ -13,10 +13,12 @@ from recipes.runtime.terminal import say
 
 
 class Stages:
-    """Args:
-    run_dir: A new folder, or that of this study.
-    recipe: Whose study it is.
-    settings: What defines the study. Left empty, they are those that the folder was begun with.
+    """The folder of a study, which holds one for each stage.
+
+    Args:
+        run_dir: A new folder, or that of this study.
+        recipe: Whose study it is.
+        settings: What defines the study. Left empty, they are those that the folder was begun with.
     """
 
     def __init__(self, run_dir: str | None, recipe: str, settings: dict[str, Any]) -> None:

@@ -37,13 +37,11 @@ def test_a_model_from_scratch_learns_two_blocks(learnt):
     figures, records = results(learnt.folder.path), predictions(learnt.folder.path)
     assert figures["test/valid"] > 0.7
     assert figures["test/valid"] == sum(each["outcome"] == "valid" for each in records if each["set"] == "test") / 40
-    assert figures["test/ood/valid"] + sum(
-        x for key, x in figures.items() if key.startswith("test/ood/failure")
-    ) == pytest.approx(1)
+    failures = [share for key, share in figures.items() if key.startswith("test/ood/failure")]
+    assert figures["test/ood/valid"] + sum(failures) == pytest.approx(1)
     assert figures["data/train/size_2/coverage"] == 1
-    assert figures.keys() >= {
-        f"{part}probes/{label}/layer_1/f1" for part in ("", "test/", "test/ood/") for label in ("validity", "on")
-    }
+    assert figures.keys() >= {f"{part}probes/validity/layer_1/f1" for part in ("", "test/", "test/ood/")}
+    assert figures["probes/holding/layer_1/auroc"] > 0.5
 
 
 def test_plans_and_ranks_are_those_of_plain_transformers(learnt):
@@ -57,13 +55,8 @@ def test_plans_and_ranks_are_those_of_plain_transformers(learnt):
     @torch.no_grad()
     def log_prob(text, action):
         ids = tokenizer(f"{text}{' '.join(action)}\n", return_tensors="pt").input_ids
-        return (
-            model(ids)
-            .logits[0, :-1]
-            .log_softmax(-1)
-            .gather(1, ids[0, 1:, None])[len(tokenizer.encode(text)) - 1 :]
-            .sum()
-        )
+        tokens = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+        return tokens[len(tokenizer.encode(text)) - 1 :].sum()
 
     strict = [
         min(log_prob(each.text, action) for action in each.valid)
@@ -77,7 +70,9 @@ def test_an_export_remembers_state_cot_and_scores_the_same(learnt, tmp_path):
     flags = ["--data.sizes=[2]", "--data.counts=[0,0,40,10]", "--data.max_new_tokens=80"]
     run("plansformer", "test", tmp_path, "--model.name", learnt.folder.path / "export", *flags)
     found, expected = results(tmp_path), results(learnt.folder.path)
+    probed = {key: found.pop(key) for key in list(found) if "/probes/" in key}
     assert found == pytest.approx({key: expected[key] for key in found})
+    assert probed == pytest.approx({key: expected[key] for key in probed}, abs=0.05)  # rounding breaks ties anew
 
 
 def test_a_plan_cut_at_the_limit_is_not_valid():

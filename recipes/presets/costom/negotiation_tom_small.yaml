@@ -13,6 +13,6 @@ trainer:
   max_epochs: 1
   limit_val_batches: 8  # the loss on 8 of the validation conversations; pass 1.0 to `validate` for all
 curvature:
-  every_n_steps: 0      # each measurement would take as long as 100 steps
+  every_n_steps: 0      # a whole conversation through 30 blocks, 20 to 40 times, is slow on a CPU
 probes:
   every_n_steps: 400

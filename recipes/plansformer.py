@@ -1,7 +1,7 @@
 """`python -m recipes.plansformer`: train on plans, and measure the world model."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from datamodules.planning.datamodule import PlanDataModule
 from modules.plansformer import Attempt, Plansformer, score_attempts
@@ -60,15 +60,16 @@ class PlansformerRecipe(RecipeCLI):
     def findings(self) -> Findings:
         data = self.datamodule
         if self.subcommand == "predict":
-            attempts = [Attempt(*test, reply) for test, reply in zip(data.tests, self.predictions, strict=False)]
+            written = zip(data.tests, self.predictions, strict=False)
+            attempts = [Attempt(part, problem, reply) for (part, problem), reply in written]
             save_plans(self.folder, {each.problem.name: each.steps for each in attempts})
             return report_plans(attempts)
         if not self.model.examined:
             return report_tuning(data, self.latest_figures(), [])
-        examined: Any = zip(data.tests, data.situations, self.model.examined, strict=False)
+        examined = zip(data.tests, data.situations, self.model.examined, strict=False)
         attempts = [
-            Attempt(*test, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
-            for test, point, (reply, scores) in examined
+            Attempt(part, problem, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
+            for (part, problem), point, (reply, scores) in examined
         ]
         return report_attempts(attempts, score_attempts(attempts, data.curriculum) | self.probed | self.census)
 

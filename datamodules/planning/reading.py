@@ -110,7 +110,7 @@ def _parse(parser: Any, text: str, place: str) -> Any:
     except Exception as error:  # the library raises its own, lark's and built-in ones
         raise InputError(f"{place}: not valid PDDL: {str(error).strip().rstrip('.')[:200]}.") from error
     finally:
-        sys.tracebacklimit = limit  # type: ignore[assignment]  # it leaves this at 0 after an error
+        sys.tracebacklimit = limit  # it leaves this at 0 after an error
 
 
 _problem_parser = cache(ProblemParser)

@@ -41,7 +41,9 @@ def _value(cell: Any) -> str | float | None:
     text = "" if cell is None else str(cell).strip().lower()
     if re.fullmatch(r"-?\d+(\.0*)?", text):
         return int(text.partition(".")[0])
-    return float(text) if re.fullmatch(r"-?\d*\.\d+", text) else None if text in _MISSING else text
+    if re.fullmatch(r"-?\d*\.?\d+(e[-+]\d+)?", text):
+        return int(float(text)) if float(text).is_integer() else float(text)
+    return None if text in _MISSING else text
 
 
 def read_probe_set(files: Files, location: str, encoder: Encoder, max_length: int) -> ProbeSet:

@@ -55,3 +55,12 @@ class Poison(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         if trainer.global_step == self.step and trainer.global_rank == trainer.world_size - 1:
             module.backbone.model.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * torch.nan)
+
+
+class SpoilLastStep(Callback):
+    """So that an earlier step is the best."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for weight in module.parameters():
+            if trainer.is_last_batch and weight.requires_grad:
+                weight.data.normal_()

@@ -7,6 +7,7 @@ from string import ascii_lowercase
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers.modeling_utils import set_zero3_state
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from datamodules import InputError
@@ -41,7 +42,8 @@ class ScratchSource(ModelSource):
 
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
         """The norms' gains stay at 1, which leaves only matrices to train, as Muon needs."""
-        model = AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)
+        with set_zero3_state():  # built whole and sharded later, so that a seed gives one model on any ranks
+            model = AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)
         for norm in [each for each in model.modules() if isinstance(each, LlamaRMSNorm)]:
             del norm.weight
             norm.register_buffer("weight", torch.ones(self.config.hidden_size, dtype=dtype))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from itertools import cycle
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def test_the_saved_probes_apply_to_other_rows(alone):
 
 
 def test_the_saved_probes_are_those_of_the_best_export(job, tmp_path):
-    best = ["--model.lr=30", "--model.warmup=1", "--checkpoint.export=best", "--trainer.val_check_interval=1"]
+    best = ["--checkpoint.export=best", "--trainer.val_check_interval=1"]
+    best.append("--trainer.callbacks+=tests.watchers.SpoilLastStep")
     cli = run("sft", "fit", tmp_path, *job[1], *job[2], "--curvature.every_n_steps=0", "--data.batch_size=4", *best)
     assert cli.saver.best_step < 4
     data = cli.datamodule.probe_set()
@@ -99,8 +101,8 @@ def test_a_finished_run_that_carries_on_keeps_its_figures(job, alone):
 def test_a_spreadsheet_of_labels_reads_like_json(job, alone, tmp_path):
     _, flags, monitors = job
     rows = [
-        f"{row['text']};{str(row['label']).upper()}; {row['label_who']};{row['group']}{'.0' * row['label']}"
-        for row in LABELLED
+        f"{row['text']};{str(row['label']).upper()}; {row['label_who']};{row['group']}{ending}"
+        for row, ending in zip(LABELLED, cycle(["", ".0", ".0e+00"]))
     ]
     (tmp_path / "labels.csv").write_text("\r\n".join(["Text;Label;Label Who;Group_ID", *rows]), "utf-8-sig")
     flags = [*flags, *monitors, "--data.batch_size=4", "--curvature.every_n_steps=0"]

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
@@ -12,6 +13,7 @@ from modules.plansformer import Attempt
 from modules.sft import Reply
 from recipes.plansformer import PlansformerRecipe
 from recipes.runtime import plan_study
+from recipes.runtime.arguments import find_presets
 from tests.datamodules.test_planning import DOMAIN, DOORS, VAULT
 from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, zero_config
 
@@ -148,3 +150,11 @@ def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
         [command("plansformer", "fit", tmp_path / "two", *flags, "--data.batch_size=4", zero_config(tmp_path, 3))]
     )
     assert_same_run(tmp_path / "two", first)
+
+
+@pytest.mark.parametrize("preset", find_presets("plansformer"))
+def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
+    model = ["--model.name", tiny("gemma2")] if "gemma" in preset else []
+    recipe = run("plansformer", "fit", tmp_path, "--preset", preset, *SMALL, *model)
+    assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("plansformer")[preset].read_text())["model"]["lr"]
+    assert results(tmp_path)["test/n"] == 12

@@ -17,15 +17,17 @@ from modules.backbone import Backbone, LoRA, ModelSource
 from modules.backbone.saving import load_merged, save_network
 from modules.backbone.source import DEFAULT_MODEL, write_settings
 from modules.loss import LossModule, NotFinite
+from modules.muon import FloatMuon
 from modules.ranks import on_any_rank
 
 CHECKPOINT_FORMAT = 1
 MERGE_FIRST = "Merge it with `export --merge true`, and name the result."
 Optimizer = Literal["adamw", "muon", "sgd"]
 _WEIGHT_TYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+_MUON: dict[str, Any] = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),
-    "muon": partial(torch.optim.Muon, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    "muon": partial(torch.optim.Muon, **_MUON),
     "sgd": torch.optim.SGD,
 }
 
@@ -138,9 +140,10 @@ class Tuner(LossModule):
         if not 0 <= steps < float("inf"):
             raise InputError("The learning rate's schedule needs an end. Set --trainer.max_epochs or max_steps.")
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        optimizer = _OPTIMIZERS[settings["optimizer"]](
-            weights, lr=settings["lr"], weight_decay=settings["weight_decay"]
-        )
+        make = _OPTIMIZERS[settings["optimizer"]]
+        if settings["optimizer"] == "muon" and self.tuning == "full":
+            make = partial(FloatMuon, **_MUON)
+        optimizer = make(weights, lr=settings["lr"], weight_decay=settings["weight_decay"])
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]  # or Lightning refuses to clip it
         schedule = settings["schedule"].replace("constant", "constant_with_warmup")
         scheduler = get_scheduler(schedule, optimizer, int(settings["warmup"] * steps), int(steps))

@@ -59,7 +59,7 @@ class Curriculum:
     state_cot: bool | None = None
     sizes: list[int] | None = None
     ood_sizes: list[int] | None = None
-    counts: tuple[int, int, int, int] = (40_000, 200, 200, 100)
+    counts: tuple[int, int, int, int] = (28_000, 200, 200, 100)
     walk_steps: tuple[int, int] = (2, 20)
     test_fraction: float = 0.2
     seed: int = 0
@@ -188,14 +188,9 @@ class Curriculum:
 
     def _scramble(self, problem: Problem, rng: random.Random) -> Problem:
         world = self.world(problem)
-        state = world.encode(problem.init)
-        for _ in range(rng.randint(0, self.walk_steps[1])):
-            _, state = rng.choice(world.successors(state) or [((), state)])
-        return replace(problem, init=world.facts.union(world.decode(state)))
+        path = world.wander(world.encode(problem.init), rng.randint(0, self.walk_steps[1]), rng)
+        return replace(problem, init=world.facts.union(world.decode(path[-1][1]))) if path else problem
 
     def _visit(self, problem: Problem, plan: Plan) -> None:
         world = self.world(problem)
-        visited = self._visited[self.size(problem), world]
-        visited.add(state := world.encode(problem.init))
-        for action in plan:
-            visited.add(state := next(after for atom, after in world.successors(state) if atom == action))
+        self._visited[self.size(problem), world].update(world.replay(world.encode(problem.init), plan))

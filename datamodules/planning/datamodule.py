@@ -38,7 +38,7 @@ class PlanDataModule(SFTDataModule):
         num_workers: Processes per device that pack batches ahead.
         max_length: The most tokens in a problem with its plan. More is refused.
         max_new_tokens: Where to cut a written plan. By default 512, or 2,048 with State-CoT.
-        layout: `tree` pads next to nothing. `flat` gives the same numbers.
+        layout: `tree` puts short plans side by side, and so pads less. `flat` gives the same numbers.
         max_row_tokens: Where a tree continues in a new row.
     """
 
@@ -47,12 +47,12 @@ class PlanDataModule(SFTDataModule):
     def __init__(
         self,
         chat: ChatFormat,
-        batch_size: int = 32,
+        batch_size: int = 16,
         num_workers: int = 0,
         max_length: int = 4096,
         max_new_tokens: int | None = None,
-        layout: Layout = "flat",
-        max_row_tokens: int = 256,
+        layout: Layout = "tree",
+        max_row_tokens: int = 128,
         **kwargs: Any,
     ) -> None:
         self.curriculum, self._limit = Curriculum(**kwargs), max_new_tokens

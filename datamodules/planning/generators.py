@@ -80,7 +80,7 @@ def _problem(
 def _name_blocks(problem: Problem, rng: random.Random) -> dict[str, str]:
     """Early letters, as in most files, half of the time. They keep their order, and so ties break alike."""
     size = len(problem.objects)
-    letters = ascii_lowercase[: size if rng.random() < 0.25 else rng.randint(size, max(size, 15))]
+    letters = ascii_lowercase[: size if rng.random() < 0.5 else rng.randint(size, max(size, 15))]
     return dict(zip((name for name, _ in problem.objects), sorted(rng.sample(letters, size)), strict=True))
 
 

@@ -1,12 +1,14 @@
 """Ground actions over states that are integers, with one bit for each atom that can change."""
 
+import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from datamodules.errors import InputError
-from datamodules.planning.strips import Atom, Domain, Problem, Schema, bind, holds
+from datamodules.planning.strips import Atom, Domain, Plan, Problem, Schema, bind, holds
 
 MAX_GROUNDING = 1_000_000
 REMEMBERED_STATES = 2**13
@@ -44,6 +46,21 @@ class World:
 
     def decode(self, state: int) -> list[Atom]:
         return sorted(atom for atom, bit in self.bits.items() if state & bit)
+
+    def replay(self, state: int, plan: Plan) -> list[int]:
+        """The states that a valid plan passes, from `state` itself on."""
+        return list(accumulate(plan, lambda state, action: dict(self.successors(state))[action], initial=state))
+
+    def wander(self, state: int, steps: int, rng: random.Random, *, revisit: bool = True) -> list[tuple[Atom, int]]:
+        """Uniform choices, each with its next state; without `revisit`, among new states. A dead end stops it early."""
+        seen, path = {state}, []
+        for _ in range(steps):
+            moves = self.successors(state)
+            if not (moves := moves if revisit else tuple(move for move in moves if move[1] not in seen)):
+                break
+            path.append(rng.choice(moves))
+            seen.add(state := path[-1][1])
+        return path
 
     def _successors(self, state: int) -> tuple[tuple[Atom, int], ...]:
         return tuple(

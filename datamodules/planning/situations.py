@@ -33,9 +33,8 @@ def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
     with suppress(TooLarge):
         plan = shortest_plan(problem, world, curriculum.max_states)
     plan = plan or (walk(problem, world, curriculum.walk_steps[1], rng, revisit=False) or (problem, ()))[1]
-    plan, state = plan[: rng.randrange(len(plan) or 1)], world.encode(problem.init)
-    for action in plan:
-        state = dict(world.successors(state))[action]
+    plan = plan[: rng.randrange(len(plan) or 1)]
+    state = world.replay(world.encode(problem.init), plan)[-1]
     valid, possible = [action for action, _ in world.successors(state)], 0
     # What names one object twice is nearly always false, and would be told by its words.
     invalid = [each.atom for each in world.actions if each.atom not in valid and _distinct(each.atom)]

@@ -21,7 +21,7 @@ class Plansformer(SFT):
         name: `scratch` for a small new model, or `scratch-6x192` for another depth and width. Otherwise a hub id, a
             local model folder, or an earlier run's export.
         optimizer: By default Muon from scratch, and otherwise AdamW.
-        lr: The peak learning rate. By default 3e-3 from scratch, and otherwise SFT's.
+        lr: The peak learning rate. By default 0.01 from scratch, and otherwise SFT's.
         state_cot: Follows --data.state_cot, and is kept in the export.
     """
 
@@ -36,7 +36,7 @@ class Plansformer(SFT):
         **kwargs: Any,
     ) -> None:
         scratch = SCRATCH.fullmatch(name)
-        optimizer, lr = optimizer or ("muon" if scratch else "adamw"), 3e-3 if scratch and lr is None else lr
+        optimizer, lr = optimizer or ("muon" if scratch else "adamw"), 0.01 if scratch and lr is None else lr
         super().__init__(name=name, optimizer=optimizer, lr=lr, **kwargs)
         self.hparams.update(optimizer=optimizer)
         if scratch and self.tuning != "full":

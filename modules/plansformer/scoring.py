@@ -84,7 +84,5 @@ def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:
     """Whether a longest training walk, with the simulator's help, passes through the goal."""
     world, rng = curriculum.world(problem), random.Random(f"{curriculum.seed}/{problem.name}")
     state, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
-    states = [state]
-    for _ in range(curriculum.walk_steps[1]):
-        states.append(rng.choice(world.successors(states[-1]) or [((), states[-1])])[1])
+    states = [state, *(after for _, after in world.wander(state, curriculum.walk_steps[1], rng))]
     return any(each & (goal | unwanted) == goal for each in states)

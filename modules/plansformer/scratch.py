@@ -51,14 +51,18 @@ class ScratchSource(ModelSource):
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    """A token for each word of the built-in domains and for their usual objects. Other words are spelled in pieces."""
+    """A token for each word of the built-in domains and for their usual objects, a predicate with its comma too.
+
+    Other words are spelled in pieces.
+    """
     domains = list(map(builtin_domain, GENERATORS))
     objects = [*ascii_lowercase, *map("".join, product("apct", "0123456789"))]
     objects += [f"l{city}-{place}" for city, place in product(range(4), repeat=2)]
     words = [*(name for each in domains for name in each.schemas), "objects:", "init:", "goal:", "plan:", "state:"]
-    words += [f" {name}" for name in (*objects, "not", *(name for each in domains for name in each.arities))]
+    predicates = ["not", *(name for each in domains for name in each.arities)]
+    words += [*(f" {name}" for name in (*objects, *predicates)), *(f", {name}" for name in predicates)]
     backend = Tokenizer(models.BPE())
-    split = pre_tokenizers.Split(Regex(r" ?[\w-]+:?"), "isolated")
+    split = pre_tokenizers.Split(Regex(r"(, | )?[\w-]+:?"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -4,7 +4,8 @@ model:
   lr: 0.005
   weight_decay: 0.05
 data:
-  sizes: [3, 4, 4, 5, 5, 5]
-  counts: [160000, 200, 200, 100]
+  sizes: [3, 4, 4, 5, 5, 5, 5, 5]
+  counts: [168000, 200, 200, 100]
+  batch_size: 32
 checkpoint:
   every_n_train_steps: 1000

@@ -15,6 +15,7 @@ from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError, require_at_least
 from modules.curvature import Curvature, Gauge, LossFunction
 from modules.curvature.memory import Memory
+from modules.isolation import undisturbed
 from modules.loss import LossModule
 
 
@@ -53,26 +54,23 @@ class HessianMonitor(Instrument):
         self.gauge = Gauge(**kwargs)
         self.memory = Memory()  # what a measurement needs, once training has started
         self.latest: Curvature | None = None
-        self._own_batches: list[Any] = []
+        self._fixed: Sequence[Any] = []
         self._graphs_to_keep = 0
 
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
-        batches = self._fix_batches(trainer, self.batches) if isinstance(self.batches, int) else self.batches
-        self._own_batches = [
-            trainer.strategy.batch_to_device(module._on_before_batch_transfer(copy.deepcopy(batch)))
-            for batch in islice(batches, trainer.global_rank, None, trainer.world_size)
-        ]
+        self._fixed = self._fix_batches(trainer, self.batches) if isinstance(self.batches, int) else self.batches
         # The gradients and two moments are yet to be allocated.
         reserved = 3 * sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
         self.memory, self._graphs_to_keep = self.gauge.plan(
-            module, self.loss, self._own_batches, trainer.num_devices, reserved
+            module, self.loss, self._own_batches(trainer, module), trainer.num_devices, reserved
         )
         self.latest = None
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         guesses, step = self.latest.eigenpairs.vectors if self.latest else None, trainer.global_step
+        batches = self._own_batches(trainer, module)
         try:
-            with self.gauge.hessian(module, self.loss, self._own_batches, self._graphs_to_keep) as hessian:
+            with self.gauge.hessian(module, self.loss, batches, self._graphs_to_keep) as hessian:
                 self.latest = self.gauge.measure(hessian, guesses, seed=step)
         except FloatingPointError as error:
             rank_zero_warn(f"No curvature is logged at step {step}: {error}.")
@@ -84,6 +82,14 @@ class HessianMonitor(Instrument):
                 ". Raise --curvature.max_products or --curvature.tolerance."
             )
         return self.latest.results()
+
+    def _own_batches(self, trainer: Trainer, module: LightningModule) -> list[Any]:
+        with undisturbed(module):
+            batches = module.loss_batches(self._fixed) if isinstance(module, LossModule) else self._fixed
+            return [
+                trainer.strategy.batch_to_device(module._on_before_batch_transfer(copy.deepcopy(batch)))
+                for batch in islice(batches, trainer.global_rank, None, trainer.world_size)
+            ]
 
     def _fix_batches(self, trainer: Trainer, count: int) -> list[Any]:
         if isinstance(data := getattr(trainer, "datamodule", None), WindowDataModule):

@@ -13,6 +13,7 @@ from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from torch import Tensor, nn
 
 from datamodules import InputError
+from modules.ranks import gather_weight
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -76,10 +77,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 def _stand_in(weight: nn.Parameter, measured: bool, widen: bool, copied: bool) -> Any:
     if hasattr(weight, "ds_id"):
-        from deepspeed.runtime.zero import GatheredParameters
-
-        with GatheredParameters([weight]):
-            data = weight.data.clone()
+        data = gather_weight(weight)
     elif weight.is_floating_point():
         data = weight.data.clone() if copied else weight.data
     else:

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from modules.ranks import gather_in_order
 class Loss:
     total: Tensor
     count: int
+    figures: dict[str, Tensor] = field(default_factory=dict)  # other sums over what is counted, to log as means
 
     @property
     def mean(self) -> Tensor:
@@ -41,11 +43,15 @@ class LossModule(LightningModule, ABC):
     def __init__(self) -> None:
         super().__init__()
         self._seed = torch.initial_seed()
-        self._window_loss: Tensor | float = 0.0
+        self._window: dict[str, Tensor] = {}
         self._evaluated: list[list[tuple[float, int, int]]] = []
 
     @abstractmethod
     def loss(self, batch: Any) -> Loss: ...
+
+    def loss_batches(self, fixed: Sequence[Any]) -> Sequence[Any]:
+        """What `loss` takes at the present weights, for batches that an instrument has fixed. All ranks call this."""
+        return fixed
 
     def on_train_start(self) -> None:
         batches, accumulation = self.trainer.num_training_batches, self.trainer.accumulate_grad_batches
@@ -58,13 +64,15 @@ class LossModule(LightningModule, ABC):
         torch.manual_seed(int(place.generate_state(1)[0]))
 
     def training_step(self, share: Share[Any], batch_idx: int) -> Tensor:
-        part = self.loss(share.batch).total * (not share.filler) / share.window_count
-        accumulation = self.trainer.accumulate_grad_batches
-        self._window_loss = part.detach() + (self._window_loss if batch_idx % accumulation else 0.0)
-        if (batch_idx + 1) % accumulation == 0:
-            self.log("train/loss", self._window_loss, prog_bar=True, sync_dist=True, reduce_fx="sum", batch_size=1)
+        loss, accumulation = self.loss(share.batch), self.trainer.accumulate_grad_batches
+        sums = {"loss": loss.total} | loss.figures
+        parts = {name: total * (not share.filler) / share.window_count for name, total in sums.items()}
+        for name, part in parts.items():
+            self._window[name] = total = part.detach() + (self._window[name] if batch_idx % accumulation else 0.0)
+            if (batch_idx + 1) % accumulation == 0:
+                self.log(f"train/{name}", total, prog_bar=name == "loss", sync_dist=True, reduce_fx="sum", batch_size=1)
         # The parts should add up, but Lightning averages over accumulation, and DDP and ZeRO over ranks.
-        return part * accumulation * self.trainer.world_size
+        return parts["loss"] * accumulation * self.trainer.world_size
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.require_finite_loss()

@@ -36,6 +36,16 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def gather_weight(weight: Tensor) -> Tensor:
+    """A whole copy, also of a weight that ZeRO-3 has sharded."""
+    if not hasattr(weight, "ds_id"):
+        return weight.data.clone()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with GatheredParameters([weight]):
+        return weight.data.clone()
+
+
 def rank_and_count() -> tuple[int, int]:
     return (distributed.get_rank(), distributed.get_world_size()) if _distributed() else (0, 1)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from datamodules.batching import Share
 from datamodules.sft.batches import PromptBatch, TextBatch
-from modules.backbone import generate_greedy
+from modules.backbone import generate
 from modules.loss import Loss
 from modules.tuner import Optimizer, Tuner
 
@@ -42,7 +42,7 @@ class SFT(Tuner):
 
     def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
         batch = share.batch
-        replies = generate_greedy(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids)
+        replies = generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids)
         return [Reply(*self.chat.read_reply(ids)) for ids in replies[: share.size]]
 
     def on_validation_epoch_end(self) -> None:

@@ -23,6 +23,7 @@ from modules.ranks import on_any_rank
 CHECKPOINT_FORMAT = 1
 MERGE_FIRST = "Merge it with `export --merge true`, and name the result."
 Optimizer = Literal["adamw", "muon", "sgd"]
+_NETWORK = "backbone.network."
 _WEIGHT_TYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _MUON: dict[str, Any] = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
@@ -99,6 +100,11 @@ class Tuner(LossModule):
     def last_adapted_layer(self) -> int:
         return self.source.depth - 1
 
+    @property
+    def frozen_dtype(self) -> torch.dtype:
+        """The precision of the computation, so that autocast has nothing to convert at each step."""
+        return _WEIGHT_TYPES.get(self._trainer.precision if self._trainer else "", torch.float32)
+
     def export_settings(self) -> dict[str, Any]:
         """What the export needs besides its weights."""
         return {"recipe": self.recipe, "tuning": self.tuning}
@@ -113,13 +119,10 @@ class Tuner(LossModule):
         """Load the weights. Lightning calls this once the data has been read and checked."""
         if hasattr(self, "backbone"):
             return
-        # Frozen weights are held at the precision of the computation, so autocast has nothing to convert at each step.
-        # Trained ones need float32, unless DeepSpeed keeps a master copy.
+        # Trained weights need float32, unless DeepSpeed keeps a master copy.
         precision = self._trainer.precision if self._trainer else ""
         mixed = "mixed" in precision and not isinstance(self.trainer.precision_plugin, DeepSpeedPrecision)
-        self.load_backbone(
-            torch.float32 if mixed and self.tuning == "full" else _WEIGHT_TYPES.get(precision, torch.float32)
-        )
+        self.load_backbone(torch.float32 if mixed and self.tuning == "full" else self.frozen_dtype)
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         settings = self.hparams
@@ -198,9 +201,8 @@ class Tuner(LossModule):
             state: Weights to write in place of the module's own: a checkpoint's, or those that a strategy gathered.
         """
         weights = self._trained(self.state_dict() if state is None else state)
-        save_network(
-            self.backbone.network, {name.removeprefix("backbone.network."): weights[name] for name in weights}, folder
-        )
+        own = {name.removeprefix(_NETWORK): weight for name, weight in weights.items() if name.startswith(_NETWORK)}
+        save_network(self.backbone.network, own, folder)
         self.chat.tokenizer.save_pretrained(folder)
         write_settings(folder, self.export_settings())
 

@@ -37,17 +37,15 @@ class SFTRecipe(RecipeCLI):
         self.datamodule.to_predict = asked or None
 
     def describe(self) -> str:
-        model, data = self.model, self.datamodule
-        tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "Full tuning"}[model.tuning]
-        name = model.hparams["name"]
-        subject = f"{tuning} on {name}" if self.subcommand == "fit" else f"Model: {self.checkpoint or name}"
-        source = "--prompt" if self.settings.get("prompt") else data.describe()
-        return f"{subject}. Data: {source}. Precision: {self.trainer.precision}."
+        return self.describe_setting("--prompt" if self.settings.get("prompt") else self.datamodule.describe())
 
     def introduce(self) -> None:
         super().introduce()
         if self.subcommand != "predict":
-            say(describe_data(self.datamodule))
+            say(self.describe_data())
+
+    def describe_data(self) -> str:
+        return describe_data(self.datamodule)
 
     def score(self) -> None:
         super().score()

@@ -15,10 +15,12 @@ from safetensors.torch import load_file
 
 from recipes.costom import CoSToMRecipe
 from recipes.plansformer import PlansformerRecipe
+from recipes.ppo import PPORecipe
+from recipes.reward import RewardRecipe
 from recipes.sft import SFTRecipe
 
 ROOT = Path(__file__).parents[1]
-RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe, "plansformer": PlansformerRecipe}
+RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe, "plansformer": PlansformerRecipe, "reward": RewardRecipe, "ppo": PPORecipe}
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 

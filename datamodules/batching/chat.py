@@ -60,12 +60,13 @@ class ChatFormat:
         tokenizer: The model's tokenizer.
         max_length: The most positions that the model can take, if it has a limit.
         takes_trees: Whether the model reads a prefix tree correctly.
+        pad_id: What the model's configuration calls padding. Its sequence classifier reads the last other token.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, takes_trees: bool = False
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, takes_trees: bool = False, pad_id: int | None = None
     ) -> None:
-        self.tokenizer, self.max_length, self.takes_trees = tokenizer, max_length, takes_trees
+        self.tokenizer, self.max_length, self.takes_trees, self.pad_id = tokenizer, max_length, takes_trees, pad_id
         if tokenizer.eos_token is None:
             raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end token. Set its eos_token.")
         if not tokenizer.chat_template:

@@ -49,10 +49,12 @@ class WindowDataModule(LightningDataModule, ABC):
     def world_size(self) -> int:
         return self.trainer.world_size if self.trainer else 1
 
-    def loader(self, examples: Sequence, collate: Callable, count: Callable, **options: Any) -> WindowLoader:
+    def loader(
+        self, examples: Sequence, collate: Callable, count: Callable, kind: type = WindowLoader, **options: Any
+    ) -> WindowLoader:
         """In order, as evaluation wants. Workers need a `collate` that can be pickled."""
         rank = self.trainer.global_rank if self.trainer else 0
-        return WindowLoader(
+        return kind(
             examples,
             collate,
             count,

@@ -5,6 +5,7 @@ import random
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -64,7 +65,7 @@ class WindowLoader(Generic[Example, Batch]):
     _resumed: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
-        return self._windows * self.accumulation
+        return math.ceil(len(self.examples) / self.window_size) * self.accumulation
 
     def __iter__(self) -> Iterator[Share[Batch]]:
         epoch = self.epoch()
@@ -88,13 +89,16 @@ class WindowLoader(Generic[Example, Batch]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seed, self._place, self._resumed = state["seed"], (state["epoch"], state["windows"]), True
 
-    def _deal(self, epoch: int, first: int) -> Iterator[Share[list[Example]]]:
+    def windows(self, epoch: int) -> Iterator[list[Any]]:
         order = list(range(len(self.examples)))
         if self.seed is not None:
             random.Random(f"{self.seed}/{epoch}").shuffle(order)
-        for step in range(first, self._windows):
-            members = order[step * self._window_size : (step + 1) * self._window_size]
-            window = [self.draw(self.examples[n], random.Random(f"{self.seed}/{epoch}/{n}")) for n in members]
+        for start in range(0, len(order), self.window_size):
+            members = order[start : start + self.window_size]
+            yield [self.draw(self.examples[n], random.Random(f"{self.seed}/{epoch}/{n}")) for n in members]
+
+    def _deal(self, epoch: int, first: int) -> Iterator[Share[list[Example]]]:
+        for window in islice(self.windows(epoch), first, None):
             window_count = sum(map(self.count, window))
             for part in range(self.accumulation):
                 start = (part * self.world_size + self.rank) * self.batch_size
@@ -102,12 +106,8 @@ class WindowLoader(Generic[Example, Batch]):
                 yield Share(own or window[:1], window_count, len(own))
 
     @property
-    def _window_size(self) -> int:
+    def window_size(self) -> int:
         return self.batch_size * self.accumulation * self.world_size
-
-    @property
-    def _windows(self) -> int:
-        return math.ceil(len(self.examples) / self._window_size)
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import sha256
-from typing import Literal
+from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
@@ -12,7 +12,7 @@ from datamodules.probing import ProbeSet
 from datamodules.records import Files
 from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
-from datamodules.sft.encoding import Encoded, Encoder
+from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Example
 from datamodules.sft.probes import read_probe_set
 from datamodules.sft.reading import read_examples
@@ -36,6 +36,12 @@ class Census:
     empty_replies: int = 0
     control_names: int = 0  # rows that hold the name of a control token
     seen_prompts: int = 0  # held-out rows whose prompt is also a training row's
+
+    def add(self, example: Example, tokens: int, seen: set[str], chat: ChatFormat) -> None:
+        self.rows += 1
+        self.tokens += tokens
+        self.seen_prompts += example.opening in seen
+        self.control_names += any(map(chat.control_names.search, example.texts))
 
 
 class SFTDataModule(WindowDataModule):
@@ -104,16 +110,16 @@ class SFTDataModule(WindowDataModule):
         self.packer = Packer(layout if chat.takes_trees else "flat", max_row_tokens, least_saving=0.05)
         self.files, self.probe_path = Files(), probe_path
         self._probe_set: ProbeSet | None = None
-        self.encoded: dict[Split, list[Encoded]] = {}
+        self.encoded: dict[Split, list[Any]] = {}
         self.census: dict[Split, Census] = {}
         self.to_predict: list[Example] | None = None  # by default, all of `test_path`, or else all of `path`
-        self._prompts: list[tuple[list[int], int]] = []
+        self._prompts: list[Any] = []
 
     @cached_property
-    def examples(self) -> dict[Split, list[Example]]:
+    def examples(self) -> dict[Split, list[Any]]:
         if self.synthetic:
             sizes = zip(SPLITS, self.builtin_sizes, strict=True)
-            return {split: generate_examples(split, count, self.seed) for split, count in sizes}
+            return {split: self._generate(split, count) for split, count in sizes}
         read = {split: self._read(path) for split, path in self.paths.items()}
         sides = draw_sides((each.opening for each in read["train"]), *self.fractions, self.seed)
         drawn = divide(read["train"], lambda each: each.opening, sides)
@@ -143,23 +149,33 @@ class SFTDataModule(WindowDataModule):
         for split in SPLITS if stage == "fit" else [needed]:
             if split not in self.encoded and self.examples[split]:
                 self.encoded[split], self.census[split] = self._encode(split)
+                if not self.encoded[split]:
+                    rows = f"All {len(self.examples[split])} {split} rows"
+                    raise InputError(f"{rows} are too long for {self.max_length} tokens. {self._mend}.")
         if stage == "fit":
             self.probe_set()
 
+    def collate(self) -> Callable[[list[Any]], Any]:
+        return partial(pack_texts, self.packer)
+
+    @staticmethod
+    def count(row: Any) -> int:
+        return len(row.trained)
+
     def train_dataloader(self) -> WindowLoader:
-        return self.training_loader(self.encoded["train"], partial(pack_texts, self.packer), _trained_tokens)
+        return self.training_loader(self.encoded["train"], self.collate(), self.count)
 
     def val_dataloader(self) -> WindowLoader:
-        return self.loader(self.encoded.get("val", []), partial(pack_texts, self.packer), _trained_tokens)
+        return self.loader(self.encoded.get("val", []), self.collate(), self.count)
 
     def test_dataloader(self) -> WindowLoader:
-        return self.loader(self.encoded["test"], partial(pack_texts, self.packer), _trained_tokens)
+        return self.loader(self.encoded["test"], self.collate(), self.count)
 
     def predict_dataloader(self) -> WindowLoader:
         return self.loader(self._prompts, partial(pack_prompts, self.packer), lambda _: 1)
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
-        return self.encoded.get("val") or self.encoded["train"], partial(pack_texts, self.packer)
+        return self.encoded.get("val") or self.encoded["train"], self.collate()
 
     def probe_set(self) -> ProbeSet | None:
         if self.probe_path and not self._probe_set:
@@ -172,10 +188,13 @@ class SFTDataModule(WindowDataModule):
         prompts = zip(held_out, self.encoder.encode_prompts(held_out), strict=True)
         return [each for each, ids in prompts if len(ids) < self.max_length][:count]
 
-    def _read(self, path: str | None) -> list[Example]:
+    def _generate(self, split: Split, count: int) -> list[Any]:
+        return generate_examples(split, count, self.seed)
+
+    def _read(self, path: str | None) -> list[Any]:
         return read_examples(self.files, path, self.source) if path else []
 
-    def _encode(self, split: Split) -> tuple[list[Encoded], Census]:
+    def _encode(self, split: Split) -> tuple[list[Any], Census]:
         kept, census, examples = [], Census(), self.examples[split]
         seen = set() if split == "train" else {each.opening for each in self.examples["train"]}
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
@@ -188,17 +207,10 @@ class SFTDataModule(WindowDataModule):
                 census.dropped += 1
                 continue
             kept.append(row)
-            census.rows += 1
-            census.tokens += len(row.ids)
+            census.add(example, len(row.ids), seen, self.chat)
             census.trained_tokens += len(row.trained)
             census.truncated += too_long
-            census.seen_prompts += example.opening in seen
             census.empty_replies += example.has_empty_reply
-            census.control_names += any(map(self.chat.control_names.search, example.texts))
-        if not kept:
-            raise InputError(
-                f"All {len(examples)} {split} rows are too long for {self.max_length} tokens. {self._mend}."
-            )
         return kept, census
 
     def _encode_prompts(self) -> None:
@@ -211,8 +223,10 @@ class SFTDataModule(WindowDataModule):
         for example, ids in zip(self.to_predict, self.encoder.encode_prompts(self.to_predict), strict=True):
             if len(ids) >= self.max_length:
                 raise self._over_limit(example, len(ids) + 1, "shorten it")
-            room = (self.chat.max_length or len(ids) + self.max_new_tokens) - len(ids)
-            self._prompts.append((ids, min(self.max_new_tokens, room)))
+            self._prompts.append((ids, self._room_after(ids)))
+
+    def _room_after(self, prompt: Sequence[int]) -> int:
+        return min(self.max_new_tokens, (self.chat.max_length or len(prompt) + self.max_new_tokens) - len(prompt))
 
     def _over_limit(self, example: Example, length: int, mend: str) -> InputError:
         return InputError(
@@ -226,7 +240,3 @@ class SFTDataModule(WindowDataModule):
             if self.max_length == self.chat.max_length
             else "Raise --data.max_length"
         )
-
-
-def _trained_tokens(row: Encoded) -> int:
-    return len(row.trained)

@@ -1,6 +1,6 @@
 """What every format is read into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -26,6 +26,10 @@ class Conversation:
     def completion(self) -> str | None:
         return self.messages[-1]["content"] if len(self.asked) < len(self.messages) else None
 
+    def with_reply(self, text: str) -> "Conversation":
+        messages = [*self.asked, {"role": "assistant", "content": text}]
+        return replace(self, messages=messages, replies=(len(messages) - 1,))
+
     @property
     def opening(self) -> str:
         """The same for other replies to this prompt, and for longer cuts of this conversation."""
@@ -49,6 +53,10 @@ class Passage:
     place: str
     prompt: str
     completion: str | None
+
+    def with_reply(self, text: str) -> "Passage":
+        """Running text is continued."""
+        return Passage(self.place, self.opening, text)
 
     @property
     def opening(self) -> str:

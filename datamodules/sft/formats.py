@@ -15,7 +15,7 @@ _ROLES = {
 }
 
 
-def _from_json(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     """A table holds a list as JSON in a cell."""
     try:
         return json.loads(value or "[]") if isinstance(value, str) else value
@@ -30,7 +30,7 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-Objects = Annotated[list[dict[str, Any]], BeforeValidator(_without_nulls), BeforeValidator(_from_json)]
+Objects = Annotated[list[dict[str, Any]], BeforeValidator(_without_nulls), BeforeValidator(from_json)]
 
 
 class _Verbatim(Record):
@@ -64,7 +64,7 @@ class _Message(_Verbatim):
         return "".join(part["text"] for part in content)
 
 
-Messages = Annotated[list[_Message], BeforeValidator(_from_json)]
+Messages = Annotated[list[_Message], BeforeValidator(from_json)]
 
 
 class _Row(_Verbatim):
@@ -103,7 +103,7 @@ class _Alpaca(_Row):
     input: str = ""
     output: str | None = Field(None, validation_alias=AliasChoices("output", "response"))
     context: str = ""
-    history: Annotated[list[tuple[str, str]], BeforeValidator(_from_json)] = Field(default_factory=list)
+    history: Annotated[list[tuple[str, str]], BeforeValidator(from_json)] = Field(default_factory=list)
 
     def example(self, place: str) -> Example:
         request = "\n\n".join(filter(None, [self.instruction, self.input or self.context]))
@@ -141,20 +141,25 @@ class _Anything(Record):
     model_config = ConfigDict(extra="allow")
 
 
+def read_cells(place: str, row: Any) -> dict[str, Any]:
+    """A row's values under keys in lower case, without nulls."""
+    return check_row(place, row, _Anything).model_extra or {}
+
+
 def read_example(place: str, row: Any, only: str | None = None) -> Example:
     """Read a row in the format named `only`, or else in the first that its keys suggest."""
-    cells = check_row(place, row, _Anything).model_extra or {}
+    cells = read_cells(place, row)
     name = only or next((name for name, (key, _) in FORMATS.items() if cells.get(key, "") != ""), None)
     if name is None:
         if empty := [key for key, _ in FORMATS.values() if key in cells]:
             raise InputError(f"{place}: {empty[0]} is empty. Remove such rows.")
         keys = ", ".join(key for key, _ in FORMATS.values())
         raise InputError(f"{place}: expected a value for one of {keys}. The row has {', '.join(cells) or 'no keys'}.")
-    schema = _ChatPair if name == "prompt_completion" and _holds_messages(cells.get("prompt")) else FORMATS[name][1]
+    schema = _ChatPair if name == "prompt_completion" and holds_messages(cells.get("prompt")) else FORMATS[name][1]
     return check_row(place, cells, schema).example(place)
 
 
-def _holds_messages(prompt: Any) -> bool:
+def holds_messages(prompt: Any) -> bool:
     return isinstance(prompt, list) or (
-        isinstance(prompt, str) and "".join(prompt[:40].split()).startswith(('[{"role"', '[{"content"', "[{'role'"))
+        isinstance(prompt, str) and "".join(prompt[:40].split()).startswith(('[{"role"', '[{"content"', "[{'role'", '[{"from"'))
     )

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from datamodules.errors import InputError
 from datamodules.records import Files
-from datamodules.sft.example import Example
 from datamodules.sft.formats import FORMATS, read_example
 from datamodules.tables import READERS, PlacedRows
 
@@ -14,10 +15,10 @@ _DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def read_examples(files: Files, location: str, source: str = "auto") -> list[Example]:
+def read_examples(files: Files, location: str, source: str = "auto", read: Callable[..., Any] = read_example) -> list[Any]:
     """`source` may name the kind of file, in place of its suffix, or the rows' format, in place of their keys."""
     only = source if source in FORMATS else None
-    examples = [read_example(place, row, only) for place, row in read_rows(files, location, source)]
+    examples = [read(place, row, only) for place, row in read_rows(files, location, source)]
     if not examples:
         raise InputError(f"{location} holds no rows.")
     return examples

@@ -1,8 +1,8 @@
 """The one place that loads a causal LM, knows where its blocks are, and runs rows through it."""
 
 from modules.backbone.backbone import Backbone, LoRA
-from modules.backbone.generation import generate_greedy
+from modules.backbone.generation import Sampler, generate
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
 
-__all__ = ["Backbone", "LoRA", "ModelSource", "Taps", "generate_greedy"]
+__all__ = ["Backbone", "LoRA", "ModelSource", "Sampler", "Taps", "generate"]

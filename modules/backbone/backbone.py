@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from lightning_utilities import apply_to_collection
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -17,12 +19,13 @@ from transformers.pytorch_utils import Conv1D
 
 from datamodules.batching import Rows, Targets
 from modules.backbone.forwards import replaced_forwards
-from modules.backbone.head import chunked_log_probs, pick_log_probs
+from modules.backbone.head import chunked_log_probs, log_softmax
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.taps import Taps
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
 _PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}
+TRAINED, FROZEN = "default", "frozen"  # the adapters' names
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Backbone(nn.Module):
     """Runs packed rows through a Hugging Face causal LM.
 
     Args:
-        model: The base model.
+        model: The base model. It may be a causal LM's sequence classifier, which has a head in place of logits.
         adapter: A new adapter's shape, or the folder of a saved one. Either freezes the model; with None, all trains.
         gradient_checkpointing: Recompute each block in the backward pass, in place of storing its activations.
     """
@@ -56,9 +59,9 @@ class Backbone(nn.Module):
             blocks = self.taps.blocks[: adapter.last_layer + 1]
             self.network = get_peft_model(model, _lora_config(model, blocks, adapter))
         else:
-            self.network = PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
+            self.network = _load_adapter(model, adapter) if adapter else model
         self._adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
-        self._adapter_on = True
+        self._adapter: str | None = TRAINED
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.train()  # Hugging Face loads a model in eval mode, and Lightning would leave it so
@@ -73,15 +76,23 @@ class Backbone(nn.Module):
         """Whether ZeRO-3 holds the weights, in which case all ranks must run the same passes."""
         return hasattr(next(self.parameters()), "ds_id")
 
-    @contextmanager
-    def adapter(self, on: bool) -> Iterator[None]:
+    def adapter(self, on: bool) -> AbstractContextManager[None]:
         """Run with or without the adapter. Unlike PEFT's own switch, this leaves `requires_grad` alone."""
-        before = self._adapter_on
-        self._switch_adapter(on)
-        try:
-            yield
-        finally:
-            self._switch_adapter(before)
+        return self._using(TRAINED if on else None)
+
+    def freeze_adapter_copy(self) -> None:
+        """Keep the adapter as it is now, on the same base weights, for `frozen_adapter`."""
+        network = cast(PeftModel, self.network)
+        with torch.random.fork_rng(devices=[]):
+            network.add_adapter(FROZEN, deepcopy(network.peft_config[TRAINED]))
+        weights = dict(network.named_parameters())
+        for name, weight in weights.items():
+            if f".{FROZEN}." in name:
+                own = weights[name.replace(f".{FROZEN}.", f".{TRAINED}.")]
+                weight.requires_grad_(False).data = own.data.clone()
+
+    def frozen_adapter(self) -> AbstractContextManager[None]:
+        return self._using(FROZEN)
 
     def states(self, rows: Rows, layer: int) -> Tensor:
         """[rows, width, hidden] at `layer`. No later block runs."""
@@ -94,15 +105,25 @@ class Backbone(nn.Module):
         with self._only_at(slots), self._checkpointed():
             return self.model(**self.inputs(rows), use_cache=False).logits[0]
 
+    def final_states(self, rows: Rows, slots: Tensor) -> Tensor:
+        """[slots, hidden], after the final norm: what a head reads."""
+        with self._checkpointed():
+            return self.model.base_model(**self.inputs(rows), use_cache=False).last_hidden_state.flatten(0, 1)[slots]
+
     def log_probs(self, rows: Rows, targets: Targets) -> Tensor:
         """[tokens]: each target's log-probability, in at least single precision."""
-        model = self.model
-        if model.config.model_type not in _PLAIN_HEADS:
-            return pick_log_probs(self.logits(rows, targets.slots), targets.index, targets.tokens)
-        with self._checkpointed():
-            hidden = model.base_model(**self.inputs(rows), use_cache=False).last_hidden_state
-        soft_cap = getattr(model.config, "final_logit_softcapping", None)
-        return chunked_log_probs(model.get_output_embeddings(), hidden.flatten(0, 1)[targets.slots], targets, soft_cap)
+        return self.log_probs_and_states(rows, targets)[0]
+
+    def log_probs_and_states(self, rows: Rows, targets: Targets, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Also the final states at the targets' slots, [slots, hidden], from the same pass."""
+        config, head = self.model.config, self.model.get_output_embeddings()
+        if config.model_type in _PLAIN_HEADS:
+            states, soft_cap = self.final_states(rows, targets.slots), getattr(config, "final_logit_softcapping", None)
+            return chunked_log_probs(head, states, targets, soft_cap, temperature), states
+        read = []
+        with head.register_forward_hook(lambda _, inputs, __: read.append(inputs[0][0])):
+            logits = self.logits(rows, targets.slots)
+        return log_softmax(logits, temperature)[targets.index, targets.tokens], read[0]
 
     def extend(self, inputs: dict[str, Any], slots: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         """Run tokens that follow those in `cache`. Returns [slots, vocabulary] logits, and the longer cache."""
@@ -121,11 +142,20 @@ class Backbone(nn.Module):
             mask = tree_mask(self.model.config, rows.visibility(), positions, positions, self.model.dtype)
         return {"input_ids": rows.input_ids, "position_ids": positions, "attention_mask": mask}
 
-    def _switch_adapter(self, on: bool) -> None:
-        if on != self._adapter_on:
-            self._adapter_on = on
+    @contextmanager
+    def _using(self, adapter: str | None) -> Iterator[None]:
+        before = self._adapter
+        self._switch_adapter(adapter)
+        try:
+            yield
+        finally:
+            self._switch_adapter(before)
+
+    def _switch_adapter(self, adapter: str | None) -> None:
+        if adapter != self._adapter:
+            self._adapter = adapter
             for layer in self._adapted:
-                layer._disable_adapters = not on
+                layer._disable_adapters, layer._active_adapter = adapter is None, [adapter or TRAINED]
 
     @contextmanager
     def _only_at(self, slots: Tensor) -> Iterator[None]:
@@ -141,10 +171,10 @@ class Backbone(nn.Module):
         state of now; and taps, being hooks around `forward`, stay outside what is recomputed.
         """
         blocks = list(self.taps.blocks) if self.gradient_checkpointing and torch.is_grad_enabled() else []
-        adapter_on = self._adapter_on
+        adapter = self._adapter
 
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self.adapter(adapter_on):
+            with self._using(adapter):
                 return forward(*args, **kwargs)
 
         def run_sharded(*args: Any, **kwargs: Any) -> Any:
@@ -160,11 +190,26 @@ class Backbone(nn.Module):
         return replaced_forwards(blocks, checkpointed)
 
 
-def _lora_config(model: nn.Module, blocks: nn.Module, lora: LoRA) -> LoraConfig:
+def _task(model: PreTrainedModel) -> str:
+    return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
+
+
+def _load_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
+    config = PeftConfig.from_pretrained(folder)
+    if _task(model) in ("CAUSAL_LM", config.task_type):
+        return PeftModel.from_pretrained(model, folder, is_trainable=True)
+    config.task_type, config.inference_mode = _task(model), False  # a language model's adapter, under a new head
+    network = cast(PeftModel, get_peft_model(model, config))
+    new = get_peft_model_state_dict(network, save_embedding_layers=False)
+    set_peft_model_state_dict(network, new | load_peft_weights(folder, "cpu"))
+    return network
+
+
+def _lora_config(model: PreTrainedModel, blocks: nn.Module, lora: LoRA) -> LoraConfig:
     linear = {module for module in blocks.modules() if isinstance(module, nn.Linear | Conv1D)}
     names = [name for name, module in model.named_modules() if module in linear]
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=_task(model),
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,

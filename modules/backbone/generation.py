@@ -1,6 +1,7 @@
-"""Greedy decoding of many prompts at once, on one KV cache that holds each shared prefix once."""
+"""Decoding of many prompts at once, on one KV cache that holds each shared prefix once."""
 
-from collections.abc import Collection, Sequence
+import random
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,20 +12,22 @@ from transformers import DynamicCache
 
 from datamodules.batching import Rows
 from modules.backbone.backbone import Backbone
+from modules.backbone.head import log_softmax
 from modules.backbone.masks import tree_mask
 from modules.ranks import on_any_rank
 
 
 @torch.no_grad()
-def generate_greedy(
+def generate(
     backbone: Backbone,
     rows: Rows,
     tips: Tensor,
     limits: Sequence[int],
     stop_ids: Collection[int],
     on_prompt: AbstractContextManager[Any] | None = None,
+    choose: Callable[[Tensor, Tensor], Tensor] = lambda logits, _: logits.argmax(-1),
 ) -> list[list[int]]:
-    """Continue from each slot in `tips` by the likeliest token. The model's own generation settings play no part.
+    """Continue from each slot in `tips`, by default with the likeliest token. The model's own generation settings play no part.
 
     Args:
         backbone: The model.
@@ -33,6 +36,7 @@ def generate_greedy(
         limits: The most tokens to add to each prompt.
         stop_ids: Tokens that end a reply. The one that did is returned with it.
         on_prompt: A context, such as a tap, that holds while the prompts run, and not for the new tokens.
+        choose: Picks the open replies' next tokens, given their logits and their prompts' numbers.
     """
     tree = rows.layout == "tree"
     # A model's own cache would forget by column what a sliding window must forget by position; a plain one keeps all.
@@ -46,7 +50,8 @@ def generate_greedy(
     replies: list[list[int]] = [[] for _ in limits]
     open_replies = set(range(len(limits)))
     while True:
-        token = logits.argmax(-1)
+        if open_replies:
+            token = choose(logits, prompt)
         for n, new in zip(prompt.tolist(), token.tolist(), strict=True):
             if n in open_replies:
                 replies[n].append(new)
@@ -71,3 +76,24 @@ def generate_greedy(
         mask = tree_mask(model.config, visible, positions, key_positions, model.dtype) if tree else visible[:, 0].long()
         inputs = {"input_ids": input_ids, "position_ids": positions, "attention_mask": mask}
         logits, cache = backbone.extend(inputs, row * width + column, cache)
+
+
+class Sampler:
+    """A `choose` that draws from the whole distribution, by inverting it at uniform numbers.
+
+    Each reply has a seed of its own, so it depends neither on its batch nor on its rank.
+    """
+
+    def __init__(self, seeds: Sequence[str], limit: int, temperature: float, device: torch.device) -> None:
+        draws = [[rng.random() for _ in range(limit)] for rng in map(random.Random, seeds)]
+        self.draws, self.temperature, self.step = torch.tensor(draws, device=device), temperature, 0
+        self.entropies = torch.zeros_like(self.draws)  # [prompts, limit], of each distribution drawn from
+
+    def __call__(self, logits: Tensor, prompts: Tensor) -> Tensor:
+        log_probs = log_softmax(logits, self.temperature)
+        probs = log_probs.exp()
+        mass = probs.cumsum(-1)
+        self.entropies[prompts, self.step] = -(probs * log_probs).nansum(-1).float()
+        aims = self.draws[prompts, self.step, None] * mass[:, -1:]
+        self.step += 1
+        return torch.searchsorted(mass, aims)[:, 0].clamp(max=mass.shape[1] - 1)

@@ -13,11 +13,15 @@ from modules.backbone.forwards import replaced_forwards
 LOGITS_AT_ONCE = 2**25  # on a CPU; a GPU takes eight times as many
 
 
-def pick_log_probs(logits: Tensor, index: Tensor, tokens: Tensor) -> Tensor:
-    return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))[index, tokens]
+def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    """In at least single precision."""
+    exact = torch.promote_types(logits.dtype, torch.float32)
+    return (logits if temperature == 1 else logits.to(exact) / temperature).log_softmax(-1, dtype=exact)
 
 
-def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Targets, soft_cap: float | None) -> Tensor:
+def chunked_log_probs(
+    head: nn.Linear, hidden: Tensor, targets: Targets, soft_cap: float | None, temperature: float
+) -> Tensor:
     """[tokens], from the final states at the targets' slots, [slots, hidden].
 
     The chunks run inside one call of the head. ZeRO-3 gathers its weights at each call, on all ranks together, and
@@ -26,7 +30,7 @@ def chunked_log_probs(head: nn.Linear, hidden: Tensor, targets: Targets, soft_ca
 
     def of_chunk(forward: Callable[[Tensor], Tensor], states: Tensor, index: Tensor, tokens: Tensor) -> Tensor:
         logits = forward(states)
-        return pick_log_probs(torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits, index, tokens)
+        return log_softmax(torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits, temperature)[index, tokens]
 
     def of_all(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         size = max(1, LOGITS_AT_ONCE * (1 if states.is_cpu else 8) // head.out_features)

@@ -33,6 +33,7 @@ class ModelSource:
     """
 
     only_matrices = False  # whether every weight is one
+    reads_rewards = False  # whether a reward model's export will do
 
     def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False) -> None:
         folder = Path(name).expanduser()
@@ -41,12 +42,14 @@ class ModelSource:
         self.name = str(folder.resolve()) if folder.exists() else name
         self.trust_remote_code = trust_remote_code
         self.adapter = self.name if (folder / "adapter_config.json").is_file() else None
-        with _loading(name):
+        with loading(name):
             self.settings = _read_settings(folder / EXPORT_FILE)
             self.base = (
                 str(PeftConfig.from_pretrained(self.name).base_model_name_or_path) if self.adapter else self.name
             )
-        with _loading(self.base):
+        if self.settings.get("recipe") == "reward" and not self.reads_rewards:
+            raise InputError(f"{name} is a reward model. It goes to recipes.reward, or to PPO as --model.reward.")
+        with loading(self.base):
             self.config = AutoConfig.from_pretrained(self.base, trust_remote_code=trust_remote_code)
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
                 raise InputError(f"{name} is a {self.config.model_type} model. Name a causal language model.")
@@ -56,7 +59,8 @@ class ModelSource:
             raise InputError(f"{name} has no tokenizer. Save one into the folder with tokenizer.save_pretrained.")
         text_config = self.config.get_text_config()
         max_length = getattr(text_config, "max_position_embeddings", None)
-        self.chat = ChatFormat(tokenizer, max_length, takes_trees=self.config.model_type in TREE_ARCHITECTURES)
+        takes_trees, pad_id = self.config.model_type in TREE_ARCHITECTURES, getattr(text_config, "pad_token_id", None)
+        self.chat = ChatFormat(tokenizer, max_length, takes_trees, pad_id)
         self.depth: int = text_config.num_hidden_layers
         self.revision: str | None = getattr(self.config, "_commit_hash", None)
 
@@ -68,8 +72,8 @@ class ModelSource:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
-        with _loading(self.base):
-            model = AutoModelForCausalLM.from_pretrained(self.base, **options)
+        with loading(self.base):
+            model = self.load_weights(**options)
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 # Or the first evaluation on such a CPU repacks the weights for good, for a kernel with no gradient.
@@ -77,6 +81,9 @@ class ModelSource:
         if self.chat.takes_trees and model.config._attn_implementation == "sdpa":
             model.set_attn_implementation(TILED_SDPA)
         return model
+
+    def load_weights(self, **options: Any) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_pretrained(self.base, **options)
 
 
 def write_settings(folder: Path, settings: dict[str, Any]) -> None:
@@ -92,7 +99,8 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str, flag: str = "--model.name") -> Iterator[None]:
+    """Turns a failure to load a model into one line."""
     try:
         yield
     except InputError:
@@ -105,5 +113,5 @@ def _loading(name: str) -> Iterator[None]:
         elif Path(name).exists():
             cause = str(error).strip().splitlines()[0]
         else:
-            cause = "there is no such folder, and the hub has no such model or is out of reach. Check --model.name."
+            cause = f"there is no such folder, and the hub has no such model or is out of reach. Check {flag}."
         raise InputError(f"Cannot load the model {name!r}: {cause}") from error

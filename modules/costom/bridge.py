@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from datamodules.tom.batches import BridgeRows, PromptBatch, ReplyBatch
-from modules.backbone import Backbone, generate_greedy
+from modules.backbone import Backbone, generate
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Bridge:
     def generate(self, batch: PromptBatch, limits: Sequence[int], stop_ids: Collection[int]) -> list[list[int]]:
         patch = self._patch(batch.rows)
         with self.backbone.adapter(on=False):
-            return generate_greedy(self.backbone, batch.rows.decoder, batch.tips, limits, stop_ids, on_prompt=patch)
+            return generate(self.backbone, batch.rows.decoder, batch.tips, limits, stop_ids, on_prompt=patch)
 
     def _patch(self, rows: BridgeRows) -> AbstractContextManager[None]:
         """Run the encoder now, and return the tap that hands its states to the decoder."""

@@ -17,15 +17,18 @@ class Accuracy:
     n: int
 
 
-def measure_accuracy(correct: Sequence[bool], groups: Sequence[Hashable]) -> Accuracy:
+def measure_accuracy(correct: Sequence[float], groups: Sequence[Hashable]) -> Accuracy:
     """Wilson's interval, widened because items of one group (a conversation) tend to be right or wrong together.
 
     With hits h_g among n_g items in group g, and p = Σ h_g / n, the variance is v = Σ (h_g - p n_g)² / n². The interval
     is that of p (1 - p) / v independent items, but of no more than n. With p at 0 or 1, each group counts as one.
+    A tie may count as half a hit.
     """
     n, sizes = len(correct), Counter(groups)
-    hits = Counter(group for group, right in zip(groups, correct, strict=True) if right)
-    p = hits.total() / n
+    hits = dict.fromkeys(sizes, 0.0)
+    for group, right in zip(groups, correct, strict=True):
+        hits[group] += float(right)
+    p = sum(hits.values()) / n
     variance = sum((hits[group] - p * size) ** 2 for group, size in sizes.items()) / n**2
     items = len(sizes) if p in (0, 1) or len(sizes) == 1 else p * (1 - p) / max(variance, p * (1 - p) / n)
     centre = (p + _Z**2 / (2 * items)) / (1 + _Z**2 / items)

@@ -22,14 +22,13 @@ from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_che
 from recipes.runtime.export import export
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
-from recipes.runtime.report import Findings, plot_series
+from recipes.runtime.report import Findings, Plot, plot_series
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, START_ANEW, RunFolder
 from recipes.runtime.scaling import keep_global_batch
 from recipes.runtime.terminal import plain_terminal, say
 from recipes.runtime.trainer import TRAINER_DEFAULTS, trainer_arguments
 from recipes.runtime.zero import ZeRO
 
-_PLOTTED: tuple[str, ...] = ("train/loss", "val/loss")
 
 
 class RecipeCLI(LightningCLI, ABC):
@@ -38,6 +37,7 @@ class RecipeCLI(LightningCLI, ABC):
     module_type: ClassVar[type[Tuner]]
     data_type: ClassVar[type[WindowDataModule]]
     defaults: ClassVar[dict[str, Any]] = {}  # the recipe's own, for the trainer
+    loss_title: ClassVar[str] = "Loss per token"
     monitor_defaults: ClassVar[dict[str, Any]] = {"curvature.every_n_steps": 0}
 
     def __init__(self, arguments: list[str]) -> None:
@@ -84,6 +84,12 @@ class RecipeCLI(LightningCLI, ABC):
     def findings(self) -> Findings | None:
         """What was scored or predicted, if anything."""
 
+    def describe_setting(self, data: str) -> str:
+        tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "Full tuning"}[self.model.tuning]
+        name = self.model.hparams["name"]
+        subject = f"{tuning} on {name}" if self.subcommand == "fit" else f"Model: {self.checkpoint or name}"
+        return f"{subject}. Data: {data}. Precision: {self.trainer.precision}."
+
     def introduce(self) -> None:
         """Say what is about to happen. The data has been read by now."""
         say(f"{self.describe()}\nRun folder: {self.folder.path}")
@@ -92,6 +98,14 @@ class RecipeCLI(LightningCLI, ABC):
         """What follows training."""
         if self.datamodule.has_split("test"):
             self.run_stage("test")
+
+    def revalidate(self, missing: bool) -> None:
+        """Validate the exported weights, unless training has ended by doing so."""
+        if self.trainer.limit_val_batches and (missing or self.saver.exports_best):
+            self.run_stage("validate")
+
+    def plot_training(self) -> list[Plot]:
+        return [plot_series(self.loss_title, self.metrics.several("train/loss", "val/loss"))]
 
     def run_stage(self, stage: str) -> None:
         options = {"fit": {}, "predict": {"return_predictions": True}}.get(stage, {"verbose": False})
@@ -248,8 +262,7 @@ class RecipeCLI(LightningCLI, ABC):
             self.folder.write_text("predictions.jsonl", "".join(lines))
             Console().print(findings.summary)
         if "train/loss" in results:
-            losses = {name: self.metrics.series(name) for name in _PLOTTED if name in results}
-            sections[-1:-1] = [plot_series("Loss per token", losses), *self.monitors.sections(self.metrics)]
+            sections[-1:-1] = [*self.plot_training(), *self.monitors.sections(self.metrics)]
         if summary := self.monitors.summarise(results):
             print(summary)
         lead = " ".join(filter(None, [self.describe(), ending := self.saver.describe_ending(self.trainer)]))

@@ -7,7 +7,6 @@ from typing import Literal
 import torch
 
 from datamodules import InputError
-from modules.backbone import ModelSource
 from modules.backbone.saving import merge_export
 from modules.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
@@ -56,5 +55,6 @@ def export(
             with TemporaryDirectory() as adapter:
                 module.export(Path(adapter), checkpoint["state_dict"])
                 del module.backbone
-                merge_export(ModelSource(adapter, module.source.trust_remote_code), folder, getattr(torch, dtype))
+                source = module.open_source(adapter, module.source.trust_remote_code)
+                merge_export(source, folder, getattr(torch, dtype))
     print(f"Exported step {checkpoint['global_step']} to {target.path}")

@@ -39,6 +39,9 @@ class MetricsLog(Logger):
     def series(self, name: str) -> list[tuple[int, float]]:
         return sorted((step, row[name]) for step, row in self.rows.items() if name in row)
 
+    def several(self, *names: str) -> dict[str, list[tuple[int, float]]]:
+        return {name: points for name in names if (points := self.series(name))}
+
     def latest(self) -> dict[str, float]:
         return {name: value for step in sorted(self.rows) for name, value in self.rows[step].items() if name != "epoch"}
 

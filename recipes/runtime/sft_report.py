@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from datamodules.sft import Example, SFTDataModule
+from datamodules.sft.datamodule import Census
 from modules.sft import Reply
 from recipes.runtime.report import Findings, Table
 
@@ -21,16 +22,23 @@ def describe_data(data: SFTDataModule) -> str:
             f"{split}: {census.rows:,} rows, {census.tokens:,} tokens, {census.trained_tokens:,} of them trained. "
             f"Over {data.max_length:,} tokens: {census.truncated:,} truncated, {census.dropped:,} dropped."
         )
-        if census.seen_prompts:
-            lines.append(f"  Rows whose prompt is also in training, which flatter the loss: {census.seen_prompts:,}.")
         if census.empty_replies:
             lines.append(f"  Rows with an empty reply, which teach the model to say nothing: {census.empty_replies:,}.")
-        if census.control_names and not data.encoder.keep_control_tokens:
-            lines.append(
-                f"  Rows that name a control token: {census.control_names:,}. The names stay plain text. "
-                "If they are markup, pass --data.keep_control_tokens true."
-            )
+        lines += describe_overlap(data, census)
     return "\n".join(lines)
+
+
+def describe_overlap(data: SFTDataModule, census: Census) -> list[str]:
+    """With the training rows, and with the names of control tokens."""
+    lines = []
+    if census.seen_prompts:
+        lines.append(f"  Rows whose prompt is also in training, which flatter the score: {census.seen_prompts:,}.")
+    if census.control_names and not data.encoder.keep_control_tokens:
+        lines.append(
+            f"  Rows that name a control token: {census.control_names:,}. The names stay plain text. "
+            "If they are markup, pass --data.keep_control_tokens true."
+        )
+    return lines
 
 
 def report_tuning(data: SFTDataModule, figures: dict[str, float], replies: Sequence[Reply]) -> Findings:
@@ -71,12 +79,12 @@ def report_replies(examples: Sequence[Example], replies: Sequence[Reply]) -> Fin
 
 
 def _example(data: SFTDataModule) -> str:
-    return _shorten(data.encoder.show(next(iter(data.encoded.values()))[0]))
+    return shorten(data.encoder.show(next(iter(data.encoded.values()))[0]))
 
 
 def _reply_table(title: str, examples: Sequence[Example], replies: Sequence[Reply]) -> Table:
     rows = [
-        [_shorten(each.prompt), reply.text + ("" if reply.finished else " […]"), _shorten(each.completion or "")]
+        [shorten(each.prompt), reply.text + ("" if reply.finished else " […]"), shorten(each.completion or "")]
         for each, reply in zip(examples, replies, strict=False)
     ]
     note = "[…] marks a reply cut at --data.max_new_tokens. All are in predictions.jsonl."
@@ -90,6 +98,6 @@ def _records(examples: Sequence[Example], replies: Sequence[Reply]) -> list[dict
     ]
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     half, left_out = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
     return text if left_out <= 40 else f"{text[:half]} [{left_out:,} more characters] {text[-half:]}"

@@ -162,8 +162,9 @@ class ZeRO(DeepSpeedStrategy):
     def _cast_trained_weights(self) -> None:
         """PEFT makes an adapter in float32. ZeRO wants one type throughout, and keeps the float32 copy itself."""
         if "bf16" in self.precision_plugin.precision:
-            for weight in self._trained().values():
-                weight.data = weight.data.bfloat16()
+            for name, weight in self._module.named_parameters():
+                if weight.requires_grad or ".lora_" in name:  # a frozen copy must round as its original does
+                    weight.data = weight.data.bfloat16()
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self._module.named_parameters() if weight.requires_grad}

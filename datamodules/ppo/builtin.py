@@ -1,0 +1,41 @@
+"""A small synthetic task: everyday mishaps, to be replied to in a sentence. The phrases are model-written."""
+
+import random
+
+from datamodules.sft import Conversation
+from datamodules.splits import Split
+
+_MISHAPS: dict[Split, tuple[str, ...]] = {
+    "train": (
+        "my train was late", "my phone died", "the soup burned", "it rained on our picnic", "I lost my keys",
+        "my laptop crashed", "the lift broke down", "I missed the bus", "my bike got a flat tyre", "the power went out",
+        "my flight was cancelled", "the cake collapsed", "I spilled my coffee", "our team lost", "the tap leaked",
+        "my parcel went missing", "the printer jammed", "I overslept", "my shoes got soaked", "the milk went sour",
+        "the shop was closed", "my plant wilted", "I failed a quiz", "the heating stopped",
+    ),
+    "val": (
+        "my umbrella broke", "the car would not start", "I forgot my lunch", "the concert was called off",
+        "my shirt shrank", "the internet went down", "I dropped a plate", "the roof dripped",
+    ),
+    "test": (
+        "my watch stopped", "the fridge broke", "I took the wrong road", "the ferry was delayed",
+        "my jacket tore", "the toast burned", "I locked myself out", "the tent blew over",
+    ),
+}  # fmt: skip
+_TIMES = ("Today", "Yesterday", "This morning", "Last night", "On Monday", "Last week", "An hour ago", "On Friday")
+_REQUESTS = (
+    "Describe my day in one short sentence.",
+    "Sum that up in a few words.",
+    "Write one short sentence about it.",
+    "Comment on that in one short sentence.",
+)
+
+
+def generate_prompts(split: Split, count: int, seed: int) -> list[Conversation]:
+    """No mishap occurs in two splits. Each comes up as often as any other."""
+    rng, mishaps = random.Random(f"{seed}/{split}"), _MISHAPS[split]
+    texts = [f"{rng.choice(_TIMES)} {mishaps[n % len(mishaps)]}. {rng.choice(_REQUESTS)}" for n in range(count)]
+    return [
+        Conversation(f"built-in {split} row {number}", [{"role": "user", "content": text}], ())
+        for number, text in enumerate(texts, 1)
+    ]

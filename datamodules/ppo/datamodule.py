@@ -1,0 +1,104 @@
+"""The data module for PPO."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from datamodules.batching import ChatFormat, WindowLoader
+from datamodules.errors import require_at_least
+from datamodules.ppo.builtin import generate_prompts
+from datamodules.ppo.rounds import Prompt, Round, RoundLoader, join_turns
+from datamodules.reward.formats import read_to_score
+from datamodules.sft import Example
+from datamodules.sft.datamodule import Census, SFTDataModule
+from datamodules.sft.formats import read_cells, read_example
+from datamodules.sft.reading import read_examples
+from datamodules.splits import Split
+
+
+class PromptDataModule(SFTDataModule):
+    """The prompts of rows for fine-tuning, or of preference pairs. Their replies are not used.
+
+    Args:
+        chat: The model's chat format.
+        minibatches: A round of sampling has the prompts of this many optimiser steps.
+        ppo_epochs: Passes through a round's replies.
+        rollout_batch_size: Replies that a device samples at once.
+        builtin_sizes: How many training, validation and test prompts to generate.
+        max_new_tokens: Where to cut a reply.
+        too_long: What to do with a prompt of `max_length` tokens or more.
+        max_row_tokens: Where a tree continues in a new row. Each new token attends over its whole row.
+    """
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        minibatches: int = 4,
+        ppo_epochs: int = 2,
+        rollout_batch_size: int = 32,
+        builtin_sizes: tuple[int, int, int] = (384, 64, 64),
+        max_new_tokens: int = 32,
+        too_long: Literal["drop", "refuse"] = "drop",
+        max_row_tokens: int = 512,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            chat,
+            builtin_sizes=builtin_sizes,
+            max_new_tokens=max_new_tokens,
+            too_long=too_long,
+            max_row_tokens=max_row_tokens,
+            train_on_prompts=False,
+            **kwargs,
+        )
+        require_at_least(
+            1, "data", minibatches=minibatches, ppo_epochs=ppo_epochs, rollout_batch_size=rollout_batch_size
+        )
+        self.minibatches, self.ppo_epochs, self.rollout_batch_size = minibatches, ppo_epochs, rollout_batch_size
+        self._columns: dict[str, dict[str, Any]] = {}  # by place
+
+    def describe(self) -> str:
+        return "synthetic built-in prompts" if self.synthetic else super().describe()
+
+    def collate(self) -> Callable[[list[Prompt]], Round]:
+        """For held-out prompts, whose replies are drawn with the same random numbers each time."""
+        return partial(Round, f"{self.seed}/held out")
+
+    def train_dataloader(self) -> WindowLoader:
+        rounds = {"kind": RoundLoader, "minibatches": self.minibatches, "passes": self.ppo_epochs}
+        return self.training_loader(self.encoded["train"], join_turns, lambda _: 1, **rounds)
+
+    def val_dataloader(self) -> WindowLoader:
+        return self._rounds(self.encoded.get("val", []))
+
+    def test_dataloader(self) -> WindowLoader:
+        return self._rounds(self.encoded["test"])
+
+    def _rounds(self, prompts: list[Prompt]) -> WindowLoader:
+        return WindowLoader(prompts, self.collate(), lambda _: 1, self.rollout_batch_size * self.world_size)
+
+    def _generate(self, split: Split, count: int) -> list[Any]:
+        return generate_prompts(split, count, self.seed)
+
+    def _read(self, path: str | None) -> list[Example]:
+        return read_examples(self.files, path, self.source, self._read_row) if path else []
+
+    def _read_row(self, place: str, row: Any, only: str | None) -> Example:
+        cells = read_cells(place, row)
+        example = read_example(place, row, only) if only else read_to_score(place, row)[0]
+        self._columns[example.place] = cells
+        return example
+
+    def _encode(self, split: Split) -> tuple[list[Prompt], Census]:
+        examples, kept, census = self.examples[split], list[Prompt](), Census()
+        seen = set() if split == "train" else {each.opening for each in self.examples["train"]}
+        for example, ids in zip(examples, self.encoder.encode_prompts(examples), strict=True):
+            if len(ids) < self.max_length:
+                columns = self._columns.get(example.place, {})
+                kept.append(Prompt(len(kept), example, columns, ids, self._room_after(ids)))
+                census.add(example, len(ids), seen, self.chat)
+            elif self.too_long == "refuse":
+                raise self._over_limit(example, len(ids) + 1, "pass --data.too_long drop")
+            else:
+                census.dropped += 1
+        return kept, census

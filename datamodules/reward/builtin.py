@@ -1,0 +1,20 @@
+"""A small synthetic task: of two JSON forms of a request for a table, prefer the one without a mistake."""
+
+import json
+import random
+
+from datamodules.reward.formats import Preference
+from datamodules.sft.builtin import generate_examples
+from datamodules.splits import Split
+
+
+def generate_preferences(split: Split, count: int, seed: int) -> list[Preference]:
+    """A rejected reply has another request's name or day, so that neither its length nor its words give it away."""
+    rng, examples = random.Random(f"{seed}/{split}"), generate_examples(split, count + 16, seed)
+    forms = [json.loads(each.completion or "") for each in examples]
+    pairs = []
+    for example, form in zip(examples[:count], forms, strict=False):
+        key = rng.choice(("name", "day"))
+        wrong = rng.choice([other[key] for other in forms if other[key] != form[key]])
+        pairs.append(Preference(example, example.with_reply(json.dumps(form | {key: wrong}))))
+    return pairs

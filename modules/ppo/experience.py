@@ -1,0 +1,33 @@
+"""What a round of sampling leaves to train on."""
+
+from collections.abc import Sequence
+
+import torch
+
+from datamodules.batching import Packer
+from datamodules.ppo import Prompt
+from modules.ppo.episodes import Episode, EpisodeBatch, pack_replies
+from modules.ppo.objective import Objective, Scale
+from modules.ppo.scoring import describe_episodes
+
+
+class Experience:
+    """A round's episodes, with each one's advantages and returns."""
+
+    def __init__(self, name: str, episodes: list[Episode], objective: Objective, scale: Scale) -> None:
+        self.name, self.episodes = name, episodes
+        self.advantages, self.returns = objective.estimate(episodes, scale)
+        returns, values = torch.cat(self.returns), torch.cat([each.values for each in episodes])
+        unexplained = (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
+        self.figures = describe_episodes(episodes) | {"explained_variance": 1 - unexplained.item()}
+
+    def batch(self, packer: Packer, prompts: Sequence[Prompt], places: Sequence[int]) -> EpisodeBatch:
+        """`places` are in the round, whose `prompts` these are."""
+        own = [self.episodes[n] for n in places]
+        return EpisodeBatch(
+            pack_replies(packer, [prompts[n] for n in places], [each.ids for each in own]),
+            torch.cat([each.log_probs for each in own]),
+            torch.cat([each.values for each in own]),
+            torch.cat([self.advantages[n] for n in places]),
+            torch.cat([self.returns[n] for n in places]),
+        )

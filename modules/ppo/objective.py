@@ -1,0 +1,80 @@
+"""PPO's arithmetic: from rewards to advantages, and from those to a loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from scipy.signal import lfilter
+from torch import Tensor
+
+from datamodules.errors import InputError, require_at_least
+from modules.loss import Loss
+from modules.ppo.episodes import Episode, EpisodeBatch
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A score is (reward - mean) / spread."""
+
+    mean: float = 0.0
+    spread: float = 1.0
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is maximised, and how cautiously. `PPO` describes the fields."""
+
+    kl_coef: float
+    missing_eos_penalty: float
+    normalise_reward: bool
+    gamma: float
+    lam: float
+    clip: float
+    value_clip: float
+    value_coef: float
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "model", **vars(self))
+        if max(self.gamma, self.lam) > 1:
+            raise InputError("--model.gamma and --model.lam lie from 0 to 1.")
+
+    def fit_scale(self, episodes: Sequence[Episode]) -> Scale:
+        """Rewards that are all alike keep their spread."""
+        rewards = torch.tensor([each.reward for each in episodes], dtype=torch.float64)
+        spread = rewards.std().item() if rewards.min() < rewards.max() else 1.0
+        return Scale(rewards.mean().item(), spread) if self.normalise_reward else Scale()
+
+    def token_rewards(self, episode: Episode, scale: Scale) -> Tensor:
+        """[tokens]: the KL penalty on each, and the score on the last."""
+        rewards = -self.kl_coef * (episode.log_probs - episode.reference_log_probs)
+        whole = episode.finished and episode.answered
+        rewards[-1] += (episode.reward - scale.mean) / scale.spread - (0 if whole else self.missing_eos_penalty)
+        return rewards
+
+    def estimate(self, episodes: Sequence[Episode], scale: Scale) -> tuple[list[Tensor], list[Tensor]]:
+        """Each episode's advantages, whitened over all their tokens, and its returns, which are not.
+
+        GAE: A[t] = d[t] + gamma lam A[t + 1], where d[t] = r[t] + gamma V[t + 1] - V[t], and V is 0 after the end.
+        """
+        advantages = []
+        for each in episodes:
+            following = torch.cat([each.values[1:], each.values.new_zeros(1)])
+            surprises = self.token_rewards(each, scale) + self.gamma * following - each.values
+            summed = lfilter([1], [1, -self.gamma * self.lam], surprises.flip(0))
+            advantages.append(torch.tensor(summed).flip(0).to(surprises))
+        variance, mean = torch.var_mean(torch.cat(advantages), correction=0)
+        whitened = [(own - mean) * (variance + 1e-8).rsqrt() for own in advantages]
+        return whitened, [own + each.values for own, each in zip(advantages, episodes, strict=True)]
+
+    def loss(self, log_probs: Tensor, values: Tensor, batch: EpisodeBatch) -> Loss:
+        """Per token, with ratio q: max(-A q, -A clip(q)) + value_coef max((V - R)², (clip(V) - R)²) / 2."""
+        shift = log_probs - batch.log_probs
+        ratio = shift.exp()
+        plain, clipped = -batch.advantages * ratio, -batch.advantages * ratio.clamp(1 - self.clip, 1 + self.clip)
+        near = values.clamp(batch.values - self.value_clip, batch.values + self.value_clip)
+        policy = torch.maximum(plain, clipped)
+        value = torch.maximum((values - batch.returns) ** 2, (near - batch.returns) ** 2) / 2
+        figures = {"policy_loss": policy, "value_loss": value, "ratio": ratio, "clip_fraction": clipped > plain}
+        figures["update_kl"] = ratio - 1 - shift
+        sums = {name: each.detach().sum().to(policy) for name, each in figures.items()}
+        return Loss((policy + self.value_coef * value).sum(), len(policy), sums)

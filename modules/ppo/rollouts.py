@@ -1,0 +1,84 @@
+"""Sampling a round's replies over all ranks, and scoring them."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+
+from datamodules import InputError
+from datamodules.batching import Packer
+from datamodules.ppo import Prompt, Round
+from datamodules.sft.batches import pack_prompts
+from modules.backbone import Sampler, generate
+from modules.loss import NotFinite
+from modules.ppo.episodes import Episode, pack_replies
+from modules.ppo.policy import Policy
+from modules.ppo.rewards import Reward
+from modules.ranks import gather_in_order, rank_and_count
+
+
+@dataclass
+class Rollouts:
+    """All ranks make the same calls, and all get every episode, so that whitening and minibatches ignore the ranks."""
+
+    policy: Policy
+    reward: Reward
+    answer_after: str | None
+    packer: Packer
+    batch_size: int
+
+    @torch.no_grad()
+    def draw(self, current: Round, from_reference: bool = False) -> list[Episode]:
+        """Replies from the reference are only rewarded: their log-probabilities and values are empty."""
+        (rank, ranks), prompts = rank_and_count(), current.prompts
+        size = min(self.batch_size, math.ceil(len(prompts) / ranks))
+        batches: list[list[Episode | str]] = []
+        for start in range(0, len(prompts), size * ranks):
+            own = prompts[start + rank * size :][:size]
+            try:  # under ZeRO-3 no rank may sit a pass out
+                batches.append([*self._draw(current.name, own or prompts[:1], from_reference)][: len(own)])
+            except InputError as error:  # the other ranks would wait for this one for ever
+                batches.append([str(error)])
+        episodes = gather_in_order(batches)
+        if faults := [each for each in episodes if isinstance(each, str)]:
+            raise InputError(faults[0])
+        return [each for each in episodes if isinstance(each, Episode)]
+
+    def _draw(self, name: str, prompts: Sequence[Prompt], from_reference: bool) -> list[Episode]:
+        policy, device = self.policy, self.policy.device
+        backbone, context = policy.as_reference() if from_reference else (policy.backbone, nullcontext())
+        batch = move_data_to_device(pack_prompts(self.packer, [(each.ids, each.limit) for each in prompts]), device)
+        sampler = Sampler([f"{name}/{each.number}" for each in prompts], max(batch.limits), policy.temperature, device)
+        with context:
+            replies = generate(backbone, batch.rows, batch.tips, batch.limits, policy.chat.stop_ids, choose=sampler)
+        tokens = torch.empty(3, 0).tensor_split(len(replies), 1) if from_reference else self._read(prompts, replies)
+        if not all(own.isfinite().all() for own in tokens):
+            raise NotFinite(f"The policy at step {policy.global_step}")
+
+        finished = [ids[-1] in policy.chat.stop_ids for ids in replies]
+        texts = [policy.chat.decode(ids[: len(ids) - ended]) for ids, ended in zip(replies, finished, strict=True)]
+        answers = list(map(self._answer, texts))
+        rewards = self.reward(prompts, [answer or "" for answer in answers])
+        entropies = sampler.entropies.sum(1).tolist()
+        return [
+            Episode(ids, texts[n], finished[n], answers[n] is not None, rewards[n], entropies[n], *map(torch.clone, own))
+            for n, (ids, own) in enumerate(zip(replies, tokens, strict=True))
+        ]
+
+    def _read(self, prompts: Sequence[Prompt], replies: list[list[int]]) -> Sequence[torch.Tensor]:
+        """[3, tokens] for each reply. It is the pass that training makes, so no cache's rounding enters the ratio."""
+        batch = move_data_to_device(pack_replies(self.packer, prompts, replies), self.policy.device)
+        log_probs, values = self.policy(batch)
+        backbone, context = self.policy.as_reference()
+        with context:
+            reference, _ = backbone.log_probs_and_states(batch.rows, batch.targets, self.policy.temperature)
+        return torch.stack([log_probs, reference, values]).cpu().split(list(map(len, replies)), 1)
+
+    def _answer(self, text: str) -> str | None:
+        if not self.answer_after:
+            return text
+        _, marker, answer = text.rpartition(self.answer_after)
+        return answer.strip() if marker else None

@@ -1,0 +1,52 @@
+"""A policy's replies in figures, beside those of the policy that it started from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from statistics import fmean, stdev
+
+from datamodules.ppo import Prompt
+from modules.evaluation.means import interval_of_mean
+from modules.ppo.episodes import Episode
+
+
+@dataclass
+class HeldOut:
+    """The policy's and the reference's reply to each prompt, drawn with the same random numbers."""
+
+    prompts: list[Prompt]
+    episodes: list[Episode]
+    starts: list[Episode]
+
+    @classmethod
+    def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+        return cls(*([each for part in parts for each in getattr(part, own.name)] for own in fields(cls)))
+
+
+def describe_episodes(episodes: Sequence[Episode]) -> dict[str, float]:
+    """KL is in nats a reply, and entropy in nats a token."""
+    return _describe_replies(episodes) | {"kl": fmean(each.kl for each in episodes)}
+
+
+def score_held_out(found: HeldOut) -> dict[str, float]:
+    """Length and variety are there because a policy often gains reward by giving them up."""
+    figures = {"n": len(found.episodes)} | describe_episodes(found.episodes)
+    figures |= {f"{name}_start": value for name, value in _describe_replies(found.starts).items()}
+    gains = [own.reward - start.reward for own, start in zip(found.episodes, found.starts, strict=True)]
+    figures["reward_gain"] = fmean(gains)
+    if len(gains) > 1:
+        figures["reward_start_std"] = stdev(each.reward for each in found.starts)
+        for name, values in {"reward_gain": gains, "kl": [each.kl for each in found.episodes]}.items():
+            figures[f"{name}_low"], figures[f"{name}_high"] = interval_of_mean([(value, 1) for value in values])
+    return figures
+
+
+def _describe_replies(episodes: Sequence[Episode]) -> dict[str, float]:
+    tokens = sum(len(each.ids) for each in episodes)
+    return {
+        "reward": fmean(each.reward for each in episodes),
+        "entropy": sum(each.entropy for each in episodes) / tokens,
+        "length": tokens / len(episodes),
+        "distinct": len({each.text for each in episodes}) / len(episodes),
+        "unfinished": fmean(not each.finished for each in episodes),
+        "unanswered": fmean(not each.answered for each in episodes),
+    }

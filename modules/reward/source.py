@@ -1,0 +1,38 @@
+"""A causal LM as its own Hugging Face sequence classifier, with one label."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+
+from datamodules import InputError
+from modules.backbone import ModelSource
+from modules.ranks import gather_weight
+
+
+class ScorerSource(ModelSource):
+    reads_rewards = True
+
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        super().__init__(name, trust_remote_code)
+        if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise InputError(f"transformers has no sequence classifier for {self.config.model_type} models.")
+        self.has_head = any(each.endswith("ForSequenceClassification") for each in self.config.architectures or ())
+        if self.has_head and self.config.num_labels != 1:
+            raise InputError(f"{name} has {self.config.num_labels} labels. Name a language model or a reward model.")
+
+    def load_weights(self, **options: Any) -> PreTrainedModel:
+        """A new head starts at zero, on any number of ranks, so that no reply is preferred."""
+        kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+        expected = {"missing": [r"^score\."], "unexpected": [r"^(lm_head|embed_out)\."]}
+        quiet = {f"_keys_to_ignore_on_load_{how}": keys for how, keys in expected.items()}
+        model = type(kind.__name__, (kind,), {"__module__": kind.__module__, **quiet}).from_pretrained(
+            self.base, num_labels=1, **options
+        )
+        if not isinstance(getattr(model, "score", None), nn.Linear):
+            raise InputError(f"{self.name} is not a decoder. Name a causal language model.")
+        weight = gather_weight(model.score.weight)  # PEFT copies the head, which it cannot do to a shard
+        model.score = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
+        model.score.weight = nn.Parameter(weight if self.has_head else torch.zeros_like(weight))
+        return model

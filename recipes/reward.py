@@ -1,0 +1,36 @@
+"""`python -m recipes.reward`: a reward model from pairs of replies."""
+
+from datamodules.reward import PreferenceDataModule
+from modules.reward import RewardModel
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.reward_report import describe_pairs, report_pairs, report_rewards
+from recipes.runtime.terminal import say
+
+
+class RewardRecipe(RecipeCLI):
+    """Learn a reward from pairs of replies, one of them preferred."""
+
+    module_type = RewardModel
+    data_type = PreferenceDataModule
+    loss_title = "Loss per pair"
+
+    def describe(self) -> str:
+        return self.describe_setting(self.datamodule.describe())
+
+    def introduce(self) -> None:
+        super().introduce()
+        if self.subcommand != "predict":
+            say(describe_pairs(self.datamodule))
+
+    def score(self) -> None:
+        self.revalidate(missing="val" not in self.model.scored)
+        super().score()
+
+    def findings(self) -> Findings:
+        if self.subcommand == "predict":
+            return report_rewards(self.datamodule.to_predict, self.predictions)
+        return report_pairs(self.model, self.datamodule)
+
+
+if __name__ == "__main__":
+    RewardRecipe.main()

@@ -128,7 +128,8 @@ class Tuner(LossModule):
         settings = self.hparams
         with torch.random.fork_rng(devices=[]):  # so that an adapter starts the same however the model was loaded
             base = self.source.load_base(dtype, quantised=self.tuning == "qlora")
-        lora = LoRA(self.last_adapted_layer, settings["lora_rank"], settings["lora_alpha"], settings["lora_dropout"])
+        shape = settings["lora_rank"], settings["lora_alpha"], settings.get("lora_dropout", 0.0)
+        lora = LoRA(self.last_adapted_layer, *shape)
         adapter = None if self.tuning == "full" else self.source.adapter or lora
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
 

@@ -7,7 +7,6 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules.ppo import PromptDataModule
 from modules.ppo import PPO
 from recipes.runtime import Findings, Plot, RecipeCLI
-from recipes.runtime.checkpoints import CheckpointOptions
 from recipes.runtime.ppo_report import describe_prompts, plot_rounds, report_policy
 from recipes.sft import SFTRecipe
 
@@ -21,7 +20,7 @@ class PPORecipe(SFTRecipe):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.set_defaults(checkpoint=CheckpointOptions(every_n_train_steps=16))
+        parser.set_defaults({"checkpoint.every_n_train_steps": 16})
 
     def after_instantiate_classes(self) -> None:
         if self.config.subcommand != "predict":

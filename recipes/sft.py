@@ -17,8 +17,8 @@ SAMPLES = 4
 class SFTRecipe(RecipeCLI):
     """Fine-tune a language model on the replies in your data, whole or through an adapter."""
 
-    module_type = SFT
-    data_type = SFTDataModule
+    module_type: ClassVar[type[SFT]] = SFT
+    data_type: ClassVar[type[SFTDataModule]] = SFTDataModule
     defaults: ClassVar = {"num_sanity_val_steps": -1}  # gives val/loss_start, the control for val/loss
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:

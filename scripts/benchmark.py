@@ -14,10 +14,11 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # time this checkout, not an
 from benchmarks.costom import costom
 from benchmarks.curvature import curvature
 from benchmarks.planning import planning
+from benchmarks.ppo import ppo
 from benchmarks.probes import probes
 from benchmarks.sft import sft
 from recipes.runtime.terminal import plain_terminal
 
 if __name__ == "__main__":
     with plain_terminal():
-        print(json.dumps(auto_cli([costom, sft, curvature, probes, planning])))
+        print(json.dumps(auto_cli([costom, sft, curvature, probes, planning, ppo])))

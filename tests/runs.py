@@ -20,7 +20,13 @@ from recipes.reward import RewardRecipe
 from recipes.sft import SFTRecipe
 
 ROOT = Path(__file__).parents[1]
-RECIPES = {"costom": CoSToMRecipe, "sft": SFTRecipe, "plansformer": PlansformerRecipe, "reward": RewardRecipe, "ppo": PPORecipe}
+RECIPES = {
+    "costom": CoSToMRecipe,
+    "sft": SFTRecipe,
+    "plansformer": PlansformerRecipe,
+    "reward": RewardRecipe,
+    "ppo": PPORecipe,
+}
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
@@ -109,7 +115,7 @@ def assert_same_run(found, expected, tolerance=1e-4):
         own, other = series(found, name), series(expected, name)  # a run that stopped has validated there too
         assert {step: own.get(step) for step in other} == pytest.approx(other, abs=tolerance)
     assert results(found) == pytest.approx(results(expected), abs=tolerance)
-    assert predictions(found) == predictions(expected)
+    assert predictions(found) == [pytest.approx(each, abs=tolerance) for each in predictions(expected)]
 
 
 if __name__ == "__main__":

@@ -64,3 +64,11 @@ class SpoilLastStep(Callback):
         for weight in module.parameters():
             if trainer.is_last_batch and weight.requires_grad:
                 weight.data.normal_()
+
+
+class SpoilReward(Callback):
+    """Makes `tests.rewards.late_nan` return NaN after three steps."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 3:
+            Path(os.environ["LATE_NAN"]).touch()

@@ -64,7 +64,11 @@ class ChatFormat:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, takes_trees: bool = False, pad_id: int | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int | None = None,
+        takes_trees: bool = False,
+        pad_id: int | None = None,
     ) -> None:
         self.tokenizer, self.max_length, self.takes_trees, self.pad_id = tokenizer, max_length, takes_trees, pad_id
         if tokenizer.eos_token is None:

@@ -36,7 +36,7 @@ class PromptDataModule(SFTDataModule):
         minibatches: int = 4,
         ppo_epochs: int = 2,
         rollout_batch_size: int = 32,
-        builtin_sizes: tuple[int, int, int] = (384, 64, 64),
+        builtin_sizes: tuple[int, int, int] = (320, 64, 32),
         max_new_tokens: int = 32,
         too_long: Literal["drop", "refuse"] = "drop",
         max_row_tokens: int = 512,

@@ -161,5 +161,6 @@ def read_example(place: str, row: Any, only: str | None = None) -> Example:
 
 def holds_messages(prompt: Any) -> bool:
     return isinstance(prompt, list) or (
-        isinstance(prompt, str) and "".join(prompt[:40].split()).startswith(('[{"role"', '[{"content"', "[{'role'", '[{"from"'))
+        isinstance(prompt, str)
+        and "".join(prompt[:40].split()).startswith(('[{"role"', '[{"content"', "[{'role'", '[{"from"'))
     )

@@ -15,7 +15,9 @@ _DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def read_examples(files: Files, location: str, source: str = "auto", read: Callable[..., Any] = read_example) -> list[Any]:
+def read_examples(
+    files: Files, location: str, source: str = "auto", read: Callable[..., Any] = read_example
+) -> list[Any]:
     """`source` may name the kind of file, in place of its suffix, or the rows' format, in place of their keys."""
     only = source if source in FORMATS else None
     examples = [read(place, row, only) for place, row in read_rows(files, location, source)]

@@ -101,7 +101,8 @@ class PPO(Policy):
                 self.reward.load(self.trainer.strategy.root_device, self.frozen_dtype)
 
     def loss(self, batch: EpisodeBatch) -> Loss:  # type: ignore[override]
-        return self.objective.loss(*self(batch.text), batch)
+        log_probs, values = self(batch.text)
+        return self.objective.loss(log_probs, values, batch)
 
     def loss_batches(self, fixed: Sequence[Round]) -> list[EpisodeBatch]:
         """The loss of a first pass through the present policy's replies to the fixed prompts."""

@@ -24,6 +24,7 @@ class Policy(SFT):
 
     def __init__(self, temperature: float = 1.0, **kwargs: Any) -> None:
         super().__init__(lora_dropout=0.0, **kwargs)
+        self.hparams.pop("lora_dropout", None)  # it is no argument of this module
         if not temperature > 0:
             raise InputError(f"--model.temperature must be above 0, not {temperature}.")
         self.temperature = temperature

@@ -127,7 +127,7 @@ class Classifier(Reward):
             raise InputError(f"Say which of {name}'s labels to reward, with --model.reward_label: {', '.join(labels)}.")
         self.label = labels.index(label.lower()) if label else len(labels) - 1
         self.sees = sees or ("exchange" if len(labels) == 1 else "reply")
-        self.max_length = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
+        self.max_length = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**31))
         self.model: Any = None
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -39,7 +39,7 @@ class Rollouts:
         for start in range(0, len(prompts), size * ranks):
             own = prompts[start + rank * size :][:size]
             try:  # under ZeRO-3 no rank may sit a pass out
-                batches.append([*self._draw(current.name, own or prompts[:1], from_reference)][: len(own)])
+                batches.append([*self._draw(current.name, own or prompts[:1], from_reference)[: len(own)]])
             except InputError as error:  # the other ranks would wait for this one for ever
                 batches.append([str(error)])
         episodes = gather_in_order(batches)
@@ -64,7 +64,9 @@ class Rollouts:
         rewards = self.reward(prompts, [answer or "" for answer in answers])
         entropies = sampler.entropies.sum(1).tolist()
         return [
-            Episode(ids, texts[n], finished[n], answers[n] is not None, rewards[n], entropies[n], *map(torch.clone, own))
+            Episode(
+                ids, texts[n], finished[n], answers[n] is not None, rewards[n], entropies[n], *map(torch.clone, own)
+            )
             for n, (ids, own) in enumerate(zip(replies, tokens, strict=True))
         ]
 

@@ -24,7 +24,7 @@ def score_pairs(rewards: Tensor, pairs: Sequence[Preference], known: Sequence[Pr
     for name, own in rules.items():
         share = measure_accuracy(wins(own).tolist(), [each.opening for each in pairs])
         figures |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
-    if 0 < len(against := wins(margins)[longer < 0]):
+    if len(against := wins(margins)[longer < 0]) > 0:
         figures |= {"chosen_shorter/n": len(against), "chosen_shorter/accuracy": against.mean().item()}
     return figures
 

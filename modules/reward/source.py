@@ -24,12 +24,11 @@ class ScorerSource(ModelSource):
 
     def load_weights(self, **options: Any) -> PreTrainedModel:
         """A new head starts at zero, on any number of ranks, so that no reply is preferred."""
-        kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+        kind: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
         expected = {"missing": [r"^score\."], "unexpected": [r"^(lm_head|embed_out)\."]}
         quiet = {f"_keys_to_ignore_on_load_{how}": keys for how, keys in expected.items()}
-        model = type(kind.__name__, (kind,), {"__module__": kind.__module__, **quiet}).from_pretrained(
-            self.base, num_labels=1, **options
-        )
+        kind = type(kind.__name__, (kind,), {"__module__": kind.__module__, **quiet})
+        model = kind.from_pretrained(self.base, num_labels=1, **options)
         if not isinstance(getattr(model, "score", None), nn.Linear):
             raise InputError(f"{self.name} is not a decoder. Name a causal language model.")
         weight = gather_weight(model.score.weight)  # PEFT copies the head, which it cannot do to a shard

@@ -30,7 +30,6 @@ from recipes.runtime.trainer import TRAINER_DEFAULTS, trainer_arguments
 from recipes.runtime.zero import ZeRO
 
 
-
 class RecipeCLI(LightningCLI, ABC):
     """A recipe names its module and data module, and says what a run has found."""
 

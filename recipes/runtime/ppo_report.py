@@ -46,9 +46,8 @@ def plot_rounds(metrics: MetricsLog) -> Plot:
 
 
 def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findings:
-    results: dict[str, float] = {}
-    for split, census in data.census.items():
-        results |= {f"data/{split}/{key}": getattr(census, key) for key in ("rows", "dropped", "seen_prompts")}
+    counts = ("rows", "dropped", "seen_prompts")
+    results = {f"data/{split}/{key}": getattr(own, key) for split, own in data.census.items() for key in counts}
     rows, records = [], list[dict[str, Any]]()
     for split, found in held_out.items():
         own = score_held_out(found)

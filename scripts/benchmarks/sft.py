@@ -1,42 +1,17 @@
 """An epoch of `python -m recipes.sft fit` against one of TRL's SFTTrainer, each in a process of its own."""
 
 import json
-import os
 import random
-import subprocess
-import sys
-import time
-from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
-from lightning import Callback, Trainer
 
-from benchmarks import public_file
-from datamodules import InputError
-from datamodules.records import Files
-from datamodules.sft.reading import read_examples
+from benchmarks import instructions
+from benchmarks.processes import SCRIPTS, Cost, measure, timed_fit
 from modules.backbone import ModelSource
 
-SCRIPTS = Path(__file__).parents[1]
 BATCH, LONG_BATCH, LONG_ROWS, LONG_TOKENS = 8, 2, 16, 1024
 Arrangement = Literal["padded", "by_length", "padding_free", "packed"]
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    gigabytes: float
-
-
-class Stopwatch(Callback):
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.began = time.perf_counter()
-
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        Path(trainer.default_root_dir, "seconds").write_text(str(time.perf_counter() - self.began))
 
 
 def sft(
@@ -56,10 +31,8 @@ def sft(
         arrangements: TRL's ways of batching. The fastest sets the time to beat, and the smallest the memory.
             `padded`, its own default, only pads more than `by_length`.
     """
-    if not (path := path or public_file("preferences/instruction-data-with-preference.json")):
-        raise InputError("Pass --path a file of instructions.")
     bf16 = torch.cpu._is_avx512_bf16_supported() if bf16 is None else bf16
-    examples = read_examples(Files(), path)
+    examples = instructions(path)
     examples = random.Random(0).sample(examples, rows or len(examples))
     short = [{"prompt": each.messages[:-1], "completion": each.messages[-1:]} for each in examples]
     tokenizer = ModelSource(model).chat.tokenizer
@@ -79,14 +52,12 @@ def sft(
     }
 
     def ours(label: str, data: list[Any], batch: int) -> Cost:
-        flags = [f"--model.name={model}", "--data.path={data}", "--data.val_fraction=0", f"--data.batch_size={batch}"]
-        flags += ["--trainer.accelerator=cpu", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
-        flags += ["--trainer.enable_checkpointing=false", f"--trainer.callbacks+={__name__}.Stopwatch"]
-        return _measure(f"glassfit, {label}", data, ["-m", "recipes.sft", "fit", "--run_dir={out}", *flags])
+        flags = [f"--model.name={model}", f"--data.batch_size={batch}"]
+        return measure(f"glassfit, {label}", data, timed_fit("sft", bf16, *flags))
 
     def theirs(label: str, data: list[Any], batch: int, **own: Any) -> Cost:
         config = json.dumps({"output_dir": "{out}", "bf16": bf16, "per_device_train_batch_size": batch} | own)
-        return _measure(f"TRL, {label}", data, [str(SCRIPTS / "benchmarks/trl_sft.py"), model, "{data}", config])
+        return measure(f"TRL, {label}", data, [str(SCRIPTS / "benchmarks/trl_sft.py"), model, "{data}", config])
 
     own, tenth = ours("short rows", short, BATCH), ours("a tenth of them", short[: len(short) // 10], BATCH)
     peers = {name: theirs(f"short rows, {name}", short, BATCH, **settings[name]) for name in arrangements}
@@ -103,20 +74,3 @@ def sft(
         "ratio": peers[fastest].seconds / own.seconds,
     }
     return {"rows": len(short), "bf16": bf16, "trl_best": fastest} | {name: round(x, 2) for name, x in figures.items()}
-
-
-def _measure(label: str, rows: list[Any], arguments: list[str]) -> Cost:
-    """The training loop's time, and the whole process's peak resident memory."""
-    with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        (data := Path(folder, "rows.json")).write_text(json.dumps(rows))
-        command = [each.replace("{data}", str(data)).replace("{out}", f"{folder}/out") for each in arguments]
-        variables = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}  # ours
-        variables |= {"PYTHONPATH": os.pathsep.join(map(str, [SCRIPTS.parent, SCRIPTS]))}
-        process = subprocess.Popen([sys.executable, *command], stdout=output, stderr=output, env=variables)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(f"{label} failed:\n{log.read_text()[-3000:]}")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        cost = Cost(float(Path(folder, "out", "seconds").read_text()), peak / 1e9)
-    print(f"{label}: {cost.seconds:.1f} s, {len(rows) / cost.seconds:.2f} rows/s, {cost.gigabytes:.2f} GB", flush=True)
-    return cost

@@ -26,18 +26,18 @@ class Progress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
         losses = "".join(f"  {name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
-        self._show(f"Epoch {trainer.current_epoch + 1}", index + 1, self.total_train_batches, losses)
+        self.show(f"Epoch {trainer.current_epoch + 1}", index + 1, self.total_train_batches, losses)
 
     def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self._show("Validating", index + 1, trainer.num_val_batches[0] if not trainer.sanity_checking else 0)
+        self.show("Validating", index + 1, trainer.num_val_batches[0] if not trainer.sanity_checking else 0)
 
     def on_test_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self._show("Testing", index + 1, trainer.num_test_batches[0])
+        self.show("Testing", index + 1, trainer.num_test_batches[0])
 
     def on_predict_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self._show("Predicting", index + 1, trainer.num_predict_batches[0])
+        self.show("Predicting", index + 1, trainer.num_predict_batches[0])
 
-    def _show(self, stage: str, done: int, total: float, extra: str = "") -> None:
+    def show(self, stage: str, done: int, total: float, extra: str = "") -> None:
         if not self._enabled or total <= 1:
             return
         now, terminal, finished = time.monotonic(), sys.stderr.isatty(), done == total

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow
@@ -34,13 +34,17 @@ def json_rows(content: bytes, name: str) -> PlacedRows:
             yield f"{name}, line {line}", value
 
 
-def csv_rows(content: bytes, name: str) -> PlacedRows:
-    """The header says whether commas, semicolons or tabs divide the cells."""
+def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRows:
+    """The first line says whether commas, semicolons or tabs divide the cells. It is the header, without `columns`."""
     text = decode_text(content, name)
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    first, header = text.lstrip().partition("\n")[0].rstrip("\r").partition("\r")[0], list(columns)
+
+    def fit(delimiter: str) -> tuple[bool, int]:
+        return len(next(csv.reader([first], delimiter=delimiter), ())) == len(header), first.count(delimiter)
+
+    delimiter = max(",;\t", key=fit)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
-    header: list[str] = []
     place = f"{name}, line 1"
     try:
         for cells in reader:
@@ -52,7 +56,9 @@ def csv_rows(content: bytes, name: str) -> PlacedRows:
                     raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
             elif len(cells) != len(header):
                 mend = f"Put quotes around a cell that holds {delimiter!r} or a line break"
-                raise InputError(f"{place}: {len(cells)} cells, but the header has {len(header)}. {mend}.")
+                raise InputError(
+                    f"{place}: {len(cells)} cells, but {'a row' if columns else 'the header'} has {len(header)}. {mend}."
+                )
             else:
                 yield place, dict(zip(header, cells, strict=True))
             place = f"{name}, line {reader.line_num + 1}"

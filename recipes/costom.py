@@ -8,7 +8,7 @@ from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
 from modules.costom import CoSToM
 from recipes.runtime import Findings, RecipeCLI
-from recipes.runtime.answer_report import report_answers, report_scorecard
+from recipes.runtime.report.answers import report_answers, report_scorecard
 
 
 class CoSToMRecipe(RecipeCLI):

@@ -1,6 +1,6 @@
 """`python -m recipes.plansformer`: train on plans, and measure the world model."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import ClassVar
 
 from datamodules.planning.datamodule import PlanDataModule
@@ -8,10 +8,10 @@ from modules.plansformer import Attempt, Plansformer, score_attempts
 from modules.probing import read_states, survey_layers
 from modules.probing.survey import guess_without_states
 from recipes.runtime import Findings, RecipeCLI
-from recipes.runtime.plan_files import data, save_plans, solve
-from recipes.runtime.plan_report import describe_training, report_attempts, report_plans
-from recipes.runtime.plan_study import study
-from recipes.runtime.sft_report import report_tuning
+from recipes.runtime.commands.plan_files import data, save_plans, solve
+from recipes.runtime.commands.plan_study import study
+from recipes.runtime.report.plans import describe_training, report_attempts, report_plans
+from recipes.runtime.report.sft import report_tuning
 from recipes.runtime.terminal import say
 
 
@@ -23,8 +23,8 @@ class PlansformerRecipe(RecipeCLI):
     monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
 
     @classmethod
-    def functions(cls) -> dict[str, partial]:
-        return super().functions() | {function.__name__: partial(function) for function in (solve, data, study)}
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return super().functions() | {function.__name__: function for function in (solve, data, study)}
 
     def before_instantiate_classes(self) -> None:
         if self.settings.data.state_cot is not None:

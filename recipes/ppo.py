@@ -7,7 +7,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules.ppo import PromptDataModule
 from modules.ppo import PPO
 from recipes.runtime import Findings, Plot, RecipeCLI
-from recipes.runtime.ppo_report import describe_prompts, plot_rounds, report_policy
+from recipes.runtime.report.ppo import describe_prompts, plot_rounds, report_policy
 from recipes.sft import SFTRecipe
 
 

@@ -3,7 +3,7 @@
 from datamodules.reward import PreferenceDataModule
 from modules.reward import RewardModel
 from recipes.runtime import Findings, RecipeCLI
-from recipes.runtime.reward_report import describe_pairs, report_pairs, report_rewards
+from recipes.runtime.report.reward import describe_pairs, report_pairs, report_rewards
 from recipes.runtime.terminal import say
 
 

@@ -8,7 +8,7 @@ from datamodules import InputError
 from datamodules.sft import Conversation, SFTDataModule
 from modules.sft import SFT
 from recipes.runtime import Findings, RecipeCLI
-from recipes.runtime.sft_report import describe_data, report_replies, report_tuning
+from recipes.runtime.report.sft import describe_data, report_replies, report_tuning
 from recipes.runtime.terminal import say
 
 SAMPLES = 4

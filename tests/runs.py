@@ -13,7 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from recipes.anneal import AnnealRecipe
 from recipes.costom import CoSToMRecipe
+from recipes.curvature import CurvatureRecipe
 from recipes.plansformer import PlansformerRecipe
 from recipes.ppo import PPORecipe
 from recipes.reward import RewardRecipe
@@ -25,6 +27,8 @@ RECIPES = {
     "sft": SFTRecipe,
     "plansformer": PlansformerRecipe,
     "reward": RewardRecipe,
+    "curvature": CurvatureRecipe,
+    "anneal": AnnealRecipe,
     "ppo": PPORecipe,
 }
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]

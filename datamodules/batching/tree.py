@@ -43,6 +43,10 @@ class Targets:
     tokens: Tensor  # [tokens]
     owners: Tensor  # [tokens]
 
+    def totals(self, values: Tensor) -> Tensor:
+        """[sequences], the sum of `values`, [tokens], over each one's tokens."""
+        return values.new_zeros(int(self.owners[-1]) + 1).index_add_(0, self.owners, values)
+
 
 @dataclass(frozen=True)
 class Packer:

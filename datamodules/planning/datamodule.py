@@ -137,8 +137,7 @@ class PlanDataModule(SFTDataModule):
     def _candidates(self, situation: Situation) -> list[Encoded]:
         """Each action with its line's end, and without the end token. A stand-in keeps ranks in step."""
         actions = [*situation.valid, *situation.invalid] or [("none",)]
-        rows = [Passage(situation.problem.name, situation.text, " ".join(action) + "\n") for action in actions]
-        return [each.cut(len(each.ids) - 1) for each in self.encoder.encode(rows)]
+        return self.encoder.encode_continuations(situation.text, [" ".join(action) + "\n" for action in actions])
 
 
 def _pack_exam(for_prompts: Packer, for_candidates: Packer, exams: list[Any]) -> Exam:

@@ -24,7 +24,10 @@ class PromptBatch:
 
 def pack_texts(packer: Packer, batch: list[Encoded]) -> TextBatch:
     sequences = [each.ids.tolist() for each in batch]
-    rows, slots = packer.pack([ids[:-1] for ids in sequences])
+    distinct = list(dict.fromkeys(tuple(ids[:-1]) for ids in sequences))  # options of one token share a flat row too
+    rows, paths = packer.pack(distinct)
+    found = dict(zip(distinct, paths, strict=True))
+    slots = [found[tuple(ids[:-1])] for ids in sequences]
     return TextBatch(rows, find_targets(sequences, [each.trained for each in batch], slots))
 
 

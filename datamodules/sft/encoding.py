@@ -63,6 +63,11 @@ class Encoder:
             ]
             yield from (tokens.ids for tokens in self.chat.tokenize(texts, add_special_tokens=plain))
 
+    def encode_continuations(self, prompt: str, continuations: Sequence[str]) -> list[Encoded]:
+        """Plain text, whose likelihood after the prompt is wanted. It gets no end token."""
+        rows = self.encode([Passage("an option", prompt, each) for each in continuations])
+        return [each.cut(len(each.ids) - 1) for each in rows]
+
     def show(self, encoded: Encoded) -> str:
         """The text, with its trained tokens between ⟦ and ⟧."""
         trained = np.isin(np.arange(len(encoded.ids)), encoded.trained)

@@ -21,6 +21,7 @@ from datamodules.batching import Rows, Targets
 from modules.backbone.forwards import replaced_forwards
 from modules.backbone.head import chunked_log_probs, log_softmax
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
+from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
@@ -65,6 +66,12 @@ class Backbone(nn.Module):
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.train()  # Hugging Face loads a model in eval mode, and Lightning would leave it so
+
+    @classmethod
+    def of(cls, source: ModelSource, dtype: torch.dtype, **options: Any) -> "Backbone":
+        """A model or an export as it is, only to read."""
+        quantised = bool(source.adapter) and source.settings.get("tuning") == "qlora"
+        return cls(source.load_base(dtype, quantised=quantised, **options), source.adapter).requires_grad_(False).eval()
 
     @property
     def model(self) -> PreTrainedModel:

@@ -64,8 +64,8 @@ class ModelSource:
         self.depth: int = text_config.num_hidden_layers
         self.revision: str | None = getattr(self.config, "_commit_hash", None)
 
-    def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
-        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+    def load_base(self, dtype: torch.dtype, *, quantised: bool = False, **options: Any) -> PreTrainedModel:
+        options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
         if quantised:
             if not find_spec("bitsandbytes"):
                 raise InputError('QLoRA needs bitsandbytes: pip install ".[qlora]", or pass --model.tuning lora.')

@@ -18,9 +18,7 @@ def answer_quiz(bridge: Bridge, quiz: Quiz, chat: ChatFormat) -> list[Answered]:
     if quiz.options:
         closed = [query for query in quiz.queries if query.options]
         sizes = [len(query.options) for query in closed]
-        log_probs = bridge.log_probs(quiz.options)
-        owners = quiz.options.targets.owners
-        totals = log_probs.new_zeros(max(1, sum(sizes))).index_add_(0, owners, log_probs).cpu()
+        totals = quiz.options.targets.totals(bridge.log_probs(quiz.options)).cpu()
         if not totals.isfinite().all():
             raise InputError("The likelihood of a choice is not finite. Use a wider --trainer.precision.")
         for query, options in zip(closed, totals.split(sizes or 1), strict=False):  # a stand-in answers no query

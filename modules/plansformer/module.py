@@ -60,7 +60,7 @@ class Plansformer(SFT):
         exam = share.batch
         plans = self.predict_step(Share(exam.prompts, share.window_count, share.size))
         tokens = self.backbone.log_probs(exam.candidates.rows, exam.candidates.targets)
-        totals = tokens.new_zeros(sum(exam.sizes)).index_add_(0, exam.candidates.targets.owners, tokens)
+        totals = exam.candidates.targets.totals(tokens)
         self._batches.append([(plan, own.tolist()) for plan, own in zip(plans, totals.split(exam.sizes), strict=False)])
 
     def on_test_epoch_end(self) -> None:

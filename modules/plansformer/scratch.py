@@ -3,6 +3,7 @@
 import re
 from itertools import product
 from string import ascii_lowercase
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -40,7 +41,7 @@ class ScratchSource(ModelSource):
         self.config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=depth, **sizes, **ends)  # type: ignore[arg-type]
         self.chat, self.depth = ChatFormat(tokenizer, self.config.max_position_embeddings, takes_trees=True), depth
 
-    def load_base(self, dtype: torch.dtype, *, quantised: bool = False) -> PreTrainedModel:
+    def load_base(self, dtype: torch.dtype, *, quantised: bool = False, **options: Any) -> PreTrainedModel:
         """The norms' gains stay at 1, which leaves only matrices to train, as Muon needs."""
         with set_zero3_state():  # built whole and sharded later, so that a seed gives one model on any ranks
             model = AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,29 +25,22 @@ class Parser(LightningArgumentParser):
         text = re.sub(r'Parser key "([^"]+)":', r"--\1:", text)
         raise InputError(f"{text.rstrip('.')}. See --help.") from ex
 
-    def parse_call(self, arguments: list[str]) -> dict[str, Any]:
-        """A function's arguments. One named `fit` takes the flags that no other does, with or without `fit.` before."""
-        if "fit" in self.get_defaults():
-            arguments = [re.sub(r"^--fit\.", "--", each) for each in arguments]
-            finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-            finder.add_argument("--run_dir")
-            own, passed = finder.parse_known_args(arguments)
-            if not {"-h", "--help"} & set(passed):
-                return {"run_dir": own.run_dir, "fit": passed}
-        called = vars(self.instantiate(self.parse_args(arguments)))
-        return {name: value for name, value in called.items() if name != "config"}
-
-
-def function_parser(function: partial, name: str | None = None) -> Parser:
-    """A flag for each argument that `function` leaves open."""
-    parser = Parser(prog=name, description=(function.func.__doc__ or "").partition("\n")[0])
-    parser.add_argument("--config", action="config", help="A configuration file.")
-    parser.add_function_arguments(function.func, as_group=False, skip={len(function.args)} if function.args else None)
-    return parser
-
 
 def find_presets(recipe: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((_PRESETS / recipe).glob("*.yaml"))}
+
+
+def find_preset(recipe: str, name: str) -> Path:
+    if name not in (presets := find_presets(recipe)):
+        choices = f"Choose from {', '.join(presets)}" if presets else f"recipes.{recipe} has none"
+        raise InputError(f"There is no preset {name!r}. {choices}.")
+    return presets[name]
+
+
+def in_full(flag: str, value: Any) -> Any:
+    """A flag's value, with an absolute path in place of a relative one."""
+    names_file = isinstance(value, str) and flag.endswith(("path", "name", "exclude", ".strategy"))
+    return str(Path(value).absolute()) if names_file and value and Path(value).exists() else value
 
 
 def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str]:
@@ -67,8 +59,5 @@ def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str
     elif found.ckpt_path and found.ckpt_path != "null":
         files.append(json.dumps({"model": module_type.settings_in(open_checkpoint(Path(found.ckpt_path)))}))
     if found.preset:
-        presets = find_presets(module_type.recipe)
-        if found.preset not in presets:
-            raise InputError(f"There is no preset {found.preset!r}. Choose from {', '.join(presets)}.")
-        files.append(presets[found.preset])
+        files.append(find_preset(module_type.recipe, found.preset))
     return [*arguments[:1], *(f"--config={file}" for file in files), *arguments[1:]]

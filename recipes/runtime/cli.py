@@ -1,8 +1,7 @@
 """The command line that every recipe shares: `fit`, `validate`, `test` and `predict`, each into a run folder."""
 
-import json
-import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,20 +16,21 @@ from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError
 from modules.ranks import gather_in_order
 from modules.tuner import Tuner
-from recipes.runtime.arguments import Parser, expand_arguments, find_presets, function_parser
+from recipes.runtime.arguments import Parser, expand_arguments, find_presets, in_full
 from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
-from recipes.runtime.export import export
+from recipes.runtime.commands.export import export
+from recipes.runtime.functions import Commands
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.report import Findings, Plot, plot_series
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, START_ANEW, RunFolder
 from recipes.runtime.scaling import keep_global_batch
-from recipes.runtime.terminal import plain_terminal, say
+from recipes.runtime.terminal import say
 from recipes.runtime.trainer import TRAINER_DEFAULTS, trainer_arguments
 from recipes.runtime.zero import ZeRO
 
 
-class RecipeCLI(LightningCLI, ABC):
+class RecipeCLI(Commands, LightningCLI, ABC):
     """A recipe names its module and data module, and says what a run has found."""
 
     module_type: ClassVar[type[Tuner]]
@@ -39,8 +39,10 @@ class RecipeCLI(LightningCLI, ABC):
     loss_title: ClassVar[str] = "Loss per token"
     monitor_defaults: ClassVar[dict[str, Any]] = {"curvature.every_n_steps": 0}
 
+    def __init_subclass__(cls) -> None:
+        cls.recipe = cls.module_type.recipe
+
     def __init__(self, arguments: list[str]) -> None:
-        self.recipe = self.module_type.recipe
         self.arguments = expand_arguments(arguments, self.module_type)
         self.predictions: list[Any] = []
         super().__init__(
@@ -55,19 +57,11 @@ class RecipeCLI(LightningCLI, ABC):
         )
 
     @classmethod
-    def main(cls, arguments: list[str] | None = None) -> None:
-        """Run any subcommand, and end a user's mistake in one line."""
-        arguments = sys.argv[1:] if arguments is None else arguments
-        with plain_terminal():
-            if arguments and (function := cls.functions().get(arguments[0])):
-                parser = function_parser(function, f"python -m recipes.{cls.module_type.recipe} {arguments[0]}")
-                function(**parser.parse_call(arguments[1:]))
-            else:
-                cls(arguments)
+    def call_other(cls, arguments: list[str]) -> None:
+        cls(arguments)
 
     @classmethod
-    def functions(cls) -> dict[str, partial]:
-        """The subcommands that are typed functions."""
+    def functions(cls) -> dict[str, Callable[..., None]]:
         return {"export": partial(export, cls.module_type)}
 
     @property
@@ -129,8 +123,7 @@ class RecipeCLI(LightningCLI, ABC):
 
     def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
-        for name, function in self.functions().items():  # only so that --help lists them
-            parser._subcommands_action.add_subcommand(name, own := function_parser(function), help=own.description)
+        self.list_functions(parser._subcommands_action)
 
     def _parse_ckpt_path(self) -> None:
         """`expand_arguments` has done this, in a way that lets flags win."""
@@ -231,8 +224,7 @@ class RecipeCLI(LightningCLI, ABC):
         for key, value in self.model.resolved_settings().items():
             settings.model[key] = value
         for key, value in settings.items():  # so that the run carries on from any working folder
-            if key.endswith(("path", "model.name", ".strategy")) and isinstance(value, str) and Path(value).exists():
-                settings[key] = str(Path(value).absolute())
+            settings[key] = in_full(key, value)
         settings.data.batch_size = data.batch_size
         settings.trainer.accumulate_grad_batches = trainer.accumulate_grad_batches
         config = self._parser(self.subcommand).dump(settings, skip_validation=True)
@@ -257,8 +249,7 @@ class RecipeCLI(LightningCLI, ABC):
         self.folder.write_json("results.json", results | (findings.results if findings else {}))
         sections = [*(findings.sections if findings else ())]
         if findings:
-            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in findings.records)
-            self.folder.write_text("predictions.jsonl", "".join(lines))
+            self.folder.write_rows("predictions.jsonl", findings.records)
             Console().print(findings.summary)
         if "train/loss" in results:
             sections[-1:-1] = [*self.plot_training(), *self.monitors.sections(self.metrics)]

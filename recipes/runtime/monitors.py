@@ -12,10 +12,10 @@ from datamodules.batching import WindowDataModule
 from modules.probing.states import choose_layers
 from modules.probing.survey import check_labels
 from modules.tuner import Tuner
-from recipes.runtime.curvature_report import describe_curvature, plot_density, plot_sharpness, save_density
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.probe_report import report_probes
 from recipes.runtime.report import Plot, Table
+from recipes.runtime.report.curvature import describe_curvature, plot_density, plot_sharpness, save_density
+from recipes.runtime.report.probes import report_probes
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 

@@ -47,6 +47,13 @@ class RunFolder:
             raise InputError(f"{folder} was made by a newer glassfit. Upgrade to open it.")
         return cls(folder)
 
+    def holds(self, recipe: str, subcommand: str) -> bool:
+        """Whether such a run has begun here."""
+        if not (self.path / "config.yaml").is_file():
+            return False
+        run = json.loads((self.earlier(str(self.path)).path / "run.json").read_bytes())
+        return (run["recipe"], run["subcommand"]) == (recipe, subcommand)
+
     def require_empty(self, flag: str = "--run_dir") -> None:
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             carry_on = ", or carry on there with --ckpt_path last" if self.checkpoint("last").exists() else ""
@@ -114,6 +121,9 @@ class RunFolder:
 
     def write_json(self, name: str, content: Any) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+    def write_rows(self, name: str, rows: Iterable[Any]) -> None:
+        self.write_text(name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     def write_numbers(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
         self.write_text(name, "".join(",".join(map(str, row)) + "\n" for row in [columns, *rows]))

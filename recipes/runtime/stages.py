@@ -1,54 +1,74 @@
 """A study's stages, each a process with a folder of its own. Started again, a study carries on."""
 
+import fcntl
+import io
 import json
+import os
+import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from importlib import import_module
 from typing import Any
 
-import yaml
-
 from datamodules import InputError
-from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.functions import Commands, LongRun, flatten
 from recipes.runtime.terminal import say
 
+Flags = dict[str, Any] | None  # a stage's settings, as in --sft.model.lr 0.001
 
-class Stages:
-    """The folder of a study, which holds one for each stage.
 
-    Args:
-        run_dir: A new folder, or that of this study.
-        recipe: Whose study it is.
-        settings: What defines the study. Left empty, they are those that the folder was begun with.
-    """
+class Stages(LongRun):
+    """The folder of a study, which holds one for each stage."""
 
-    def __init__(self, run_dir: str | None, recipe: str, settings: dict[str, Any]) -> None:
-        self.folder, self.settings = RunFolder.new(run_dir, recipe), settings
-        if not (self.folder.path / "config.yaml").is_file():
-            self.folder.require_empty()
-            self.folder.begin(recipe, "study", None, {}, yaml.safe_dump(settings))
-            return
-        self.settings = yaml.safe_load((RunFolder.earlier(run_dir).path / "config.yaml").read_bytes())
-        if json.loads((self.folder.path / "run.json").read_bytes())["subcommand"] != "study":
-            raise InputError(f"{run_dir} holds a run that is no study. Choose another --run_dir.")
-        if settings and settings != self.settings:
-            if any(self.folder.path.glob("*/config.yaml")):
-                raise InputError(
-                    f"{run_dir} was begun with other settings. Leave them out, or choose another --run_dir."
-                )
-            self.settings = settings  # its first stage refused the others
-            self.folder.write_text("config.yaml", yaml.safe_dump(settings))
-
-    def fit(self, name: str, recipe: str, flags: list[str]) -> dict[str, float]:
+    def stage(self, name: str, recipe: str, subcommand: str, flags: list[str]) -> dict[str, float]:
         """The stage's results, once it has finished."""
         path = self.folder.path / name
-        if (path / "report.html").is_file():
-            say(f"{name}: finished already.")
-        else:
-            say(f"\n{name}:")
-            flags = ["--ckpt_path=last"] if (path / "config.yaml").is_file() else flags
-            command = [sys.executable, "-P"][: 1 + sys.flags.safe_path]
-            if status := subprocess.call([*command, "-m", f"recipes.{recipe}", "fit", f"--run_dir={path}", *flags]):
-                raise InputError(
-                    f"{name} ended with status {status}. Carry on with: study --run_dir {self.folder.path}"
-                )
+        with self._alone() as lock:
+            if (path / "report.html").is_file():
+                say(f"{name}: finished already.")
+            else:
+                say(f"\n{name}:")
+                if subcommand == "fit" and (path / "config.yaml").is_file():
+                    flags = ["--ckpt_path=last"]
+                elif path.exists():
+                    shutil.rmtree(path)  # it was killed with nothing to carry on from
+                python = [sys.executable, "-P"][: 1 + sys.flags.safe_path]
+                command = [*python, "-m", f"recipes.{recipe}", subcommand, f"--run_dir={path}", *flags]
+                if status := subprocess.call(command, pass_fds=[lock]):
+                    mend = f"Carry on with: {self.subcommand} --run_dir {self.folder.path}"
+                    raise InputError(f"{name} ended with status {status}. {mend}")
         return dict(json.loads((path / "results.json").read_bytes()))
+
+    @contextmanager
+    def _alone(self) -> Iterator[int]:
+        """A stage inherits the lock, since it may outlive a study that is killed."""
+        lock = os.open(self.folder.path, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # some network file systems have no locks
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    say(f"Waiting for a stage that another process is running in {self.folder.path}.")
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            yield lock
+        finally:
+            os.close(lock)
+
+
+def as_flags(*layers: Flags) -> list[str]:
+    """Later layers win."""
+    settings = {key: value for layer in layers for key, value in flatten(layer)}
+    return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def check_flags(section: str, recipe: str, subcommand: str, flags: list[str]) -> None:
+    """Parse a stage's flags now, so that a slip in the last stage's shows before the first has run."""
+    classes = [each for each in vars(import_module(f"recipes.{recipe}")).values() if isinstance(each, type)]
+    [commands] = [each for each in classes if issubclass(each, Commands) and getattr(each, "recipe", "") == recipe]
+    try:
+        with redirect_stdout(io.StringIO()), suppress(SystemExit):
+            commands.call([subcommand, *flags, "--print_config"])
+    except InputError as error:
+        raise InputError(f"In the flags for {section}: {error}") from error

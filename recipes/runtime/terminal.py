@@ -5,14 +5,16 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from callbacks import Progress
 from datamodules import InputError
 from modules.loss import NotFinite
 from recipes.runtime.checkpoints import Terminated
@@ -21,6 +23,11 @@ from recipes.runtime.checkpoints import Terminated
 @rank_zero_only
 def say(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def progress(stage: str) -> Callable[[int, int], None]:
+    """For work outside a trainer. Call the result with how much is done, and of how much."""
+    return rank_zero_only(partial(Progress().show, stage))  # type: ignore[return-value]
 
 
 @contextmanager

@@ -3,8 +3,6 @@ import shlex
 
 import pytest
 
-from recipes import curvature
-from recipes.runtime.arguments import function_parser
 from tests.runs import RECIPES, ROOT
 
 PAGES = [page.read_text("utf-8").replace("\\\n", "") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
@@ -14,13 +12,6 @@ COMMANDS = {found for page in PAGES for found in re.findall(r"(?:-m|--module) re
 @pytest.mark.parametrize(("name", "command"), sorted(COMMANDS))
 def test_every_documented_command_parses(name, command, capsys):
     subcommand, *flags = shlex.split(re.sub(r"--ckpt_path \S+", "", command))
-    if name == "curvature":
-        with pytest.raises(SystemExit, match="0"):
-            curvature.main([subcommand, *flags, "--print_config"])
-        return
-    if function := RECIPES[name].functions().get(subcommand):
-        assert function_parser(function).parse_call(flags)
-        return
     with pytest.raises(SystemExit, match="0"):
-        RECIPES[name]([subcommand, *flags, "--print_config"])
-    assert "lora_rank" in capsys.readouterr().out
+        RECIPES[name].call([subcommand, *flags, "--print_config"])
+    assert capsys.readouterr().out

@@ -13,7 +13,7 @@ from datamodules import InputError
 from datamodules.probing import ProbeSet
 from modules.probing import Probes, read_states, survey_layers
 from modules.sft import SFT
-from recipes import curvature
+from recipes.curvature import CurvatureRecipe
 from tests.dense import assert_extremes, dense_eigenvalues
 from tests.runs import command, results, run, run_on_two_ranks, series, uneven_files, weights, zero_config
 
@@ -140,7 +140,7 @@ def test_measure_gives_the_merged_model_s_eigenvalues_and_a_landscape_that_bends
     texts = ["Bob wants rope.", "Alice needs the salt and the water.", "Salt."]
     flags = [f"--model.name={alone / 'export'}", f"--data.val_path={write_rows([{'text': each} for each in texts])}"]
     flags += [r"--curvature.parameters=layers\.1\.input_layernorm", "--data.batch_size=1", "--landscape.radius=0.05"]
-    curvature.main(["measure", f"--run_dir={tmp_path / 'run'}", *flags, "--landscape.points=3"])
+    CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'run'}", *flags, "--landscape.points=3"])
 
     tokenizer = AutoTokenizer.from_pretrained(alone / "export")
     rows = [torch.tensor([tokenizer.encode(text + tokenizer.eos_token)]) for text in texts]
@@ -164,5 +164,5 @@ def test_measure_gives_the_merged_model_s_eigenvalues_and_a_landscape_that_bends
     bends = [(grid[4 - step] + grid[4 + step] - 2 * grid[4]) / 0.05**2 for step in (3, 1)]
     assert bends == pytest.approx(spectrum[:2].tolist(), rel=0.03)
 
-    curvature.main(["measure", f"--run_dir={tmp_path / 'again'}", f"--config={tmp_path / 'run/config.yaml'}"])
+    CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'again'}", f"--config={tmp_path / 'run/config.yaml'}"])
     assert results(tmp_path / "again") == found

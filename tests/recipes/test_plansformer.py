@@ -12,7 +12,6 @@ from datamodules.planning.validation import validate
 from modules.plansformer import Attempt
 from modules.sft import Reply
 from recipes.plansformer import PlansformerRecipe
-from recipes.runtime import plan_study
 from recipes.runtime.arguments import find_presets
 from tests.datamodules.test_planning import DOMAIN, DOORS, VAULT
 from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, zero_config
@@ -118,7 +117,7 @@ def test_the_written_data_trains_under_sft_as_it_does_here(tmp_path):
 def test_a_study_carries_on_where_it_stopped(tmp_path, monkeypatch, capsys):
     started = []
 
-    def call(arguments):  # in this process, since starting six takes a minute
+    def call(arguments, **_):  # in this process, since starting six takes a minute
         started.append(arguments[4])
         PlansformerRecipe(arguments[3:])
 
@@ -133,7 +132,7 @@ def test_a_study_carries_on_where_it_stopped(tmp_path, monkeypatch, capsys):
     assert started[6:] == [f"--run_dir={tmp_path / 'random_walk'}"]
     assert results(tmp_path) == whole
     with pytest.raises(InputError, match="other settings"):
-        plan_study.study(str(tmp_path), ["--data.source=logistics"])
+        PlansformerRecipe.call(["study", f"--run_dir={tmp_path}", "--data.source=logistics"])
 
 
 def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):

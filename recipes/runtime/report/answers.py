@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from modules.costom import Answered, Score, Scorecard
-from recipes.runtime.report import Findings, Plot, Table
+from recipes.runtime.report.sections import Findings, Plot, Table
 
 SAMPLES = 12
 _CONTROLS = {

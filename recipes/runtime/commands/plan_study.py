@@ -4,48 +4,39 @@ from itertools import product
 from typing import get_args
 
 from matplotlib.axes import Axes
-from rich.console import Console
 
 from datamodules import InputError
 from datamodules.planning.curriculum import Plans
-from recipes.runtime.plan_report import PARTS
-from recipes.runtime.probe_report import best_layer
-from recipes.runtime.report import Plot, Table, with_interval
-from recipes.runtime.stages import Stages
+from recipes.runtime.report import Findings, Plot, Table, with_interval
+from recipes.runtime.report.plans import PARTS
+from recipes.runtime.report.probes import best_layer
+from recipes.runtime.stages import Stages, as_flags, check_flags
 
 ARMS = {f"{plans}{'_cot' * cot}": (plans, cot) for cot, plans in product((False, True), get_args(Plans))}
 Results = dict[str, dict[str, float]]
 
 
-def study(run_dir: str | None = None, fit: list[str] | None = None) -> None:
+def study(run: Stages, fit: list[str] | None = None) -> None:
     """Train on each kind of plan, with and without State-CoT, and compare. Any other flag goes to each arm's `fit`.
 
     Args:
-        run_dir: Where everything goes. Name it again to carry on.
         fit: The flags for `fit`. On the command line, write them as they are, or as --fit.data.source.
     """
     if any(flag.partition("=")[0] in ("--data.plans", "--data.state_cot", "--ckpt_path") for flag in fit or ()):
         raise InputError("A study sets --data.plans, --data.state_cot and --ckpt_path itself. Leave them out.")
-    stages = Stages(run_dir, "plansformer", {"fit": fit} if fit else {})
+    check_flags("fit", "plansformer", "fit", flags := fit or [])
+    run.begin()
     arms = {
-        arm: stages.fit(
-            arm,
-            "plansformer",
-            [*stages.settings.get("fit", ()), f"--data.plans={plans}", f"--data.state_cot={cot}".lower()],
-        )
+        arm: run.stage(arm, "plansformer", "fit", [*flags, *as_flags({"data": {"plans": plans, "state_cot": cot}})])
         for arm, (plans, cot) in ARMS.items()
     }
-    stages.folder.write_json("results.json", {f"{arm}/{key}": x for arm, own in arms.items() for key, x in own.items()})
     parts = {part: title for part, title in PARTS.items() if all(f"{part}/n" in own for own in arms.values())}
-    tables = [_compare(arms, part, title) for part, title in parts.items()]
+    tables = [*(_compare(arms, part, title) for part, title in parts.items()), _training_sets(arms)]
+    first = tables[0]
+    summary = Table(first.title, first.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in first.rows])
+    results = {f"{arm}/{key}": value for arm, own in arms.items() for key, value in own.items()}
     lead = "Six arms, alike but for their plans, on the same problems, with one seed. Each arm's folder has its report."
-    plots = [_plot(arms, parts)] if parts else []
-    stages.folder.write_report("glassfit: plansformer study", lead, [*plots, *tables, _training_sets(arms)])
-    for table in tables:
-        Console().print(
-            Table(table.title, table.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in table.rows])
-        )
-    print(f"Report: {stages.folder.path / 'report.html'}")
+    run.finish(lead, Findings(summary, [*([_plot(arms, parts)] if parts else []), *tables], results=results))
 
 
 def _inside(results: dict[str, float], part: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 from datamodules.sft import Example, SFTDataModule
 from datamodules.sft.datamodule import Census
 from modules.sft import Reply
-from recipes.runtime.report import Findings, Table
+from recipes.runtime.report.sections import Findings, Table
 
 SHOWN_REPLIES = 12
 SHOWN_CHARACTERS = 1200

@@ -9,8 +9,8 @@ from datamodules.reward import PreferenceDataModule
 from datamodules.reward.formats import SIDES
 from datamodules.sft import Example
 from modules.reward import RewardModel, score_pairs
-from recipes.runtime.report import Findings, Table, with_interval
-from recipes.runtime.sft_report import SHOWN_REPLIES, describe_overlap, shorten
+from recipes.runtime.report.sections import Findings, Table, with_interval
+from recipes.runtime.report.sft import SHOWN_REPLIES, describe_overlap, shorten
 
 _RULES = {
     "accuracy": "reward model",

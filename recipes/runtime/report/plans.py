@@ -10,8 +10,8 @@ from datamodules.planning.datamodule import PlanDataModule
 from datamodules.planning.text import write_prompt
 from modules.plansformer import Attempt
 from modules.plansformer.scoring import FAILURES
-from recipes.runtime.probe_report import tabulate_probes
-from recipes.runtime.report import Findings, Table, with_interval
+from recipes.runtime.report.probes import tabulate_probes
+from recipes.runtime.report.sections import Findings, Table, with_interval
 
 SAMPLES = 8
 PARTS = {"test": "Test problems", "test/ood": "Larger problems, out of distribution"}

@@ -9,7 +9,7 @@ from modules.curvature import Curvature
 from modules.curvature.landscape import Landscape
 from modules.curvature.study import Study
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.report import Findings, Plot, Table, plot_series
+from recipes.runtime.report.sections import Findings, Plot, Table, plot_series
 from recipes.runtime.run_folder import RunFolder
 
 _EIGENVALUES = ("lambda_max", "lambda_2", "lambda_min")
@@ -74,6 +74,7 @@ def report_study(study: Study) -> Findings:
 
 def save_study(folder: RunFolder, study: Study) -> None:
     save_density(folder, study.curvature)
+    folder.write_numbers("batches.csv", ["curvature", "tokens"], study.by_batch["lambda_max"])
     if landscape := study.landscape:
         places = product(enumerate(landscape.offsets), repeat=2)
         rows = [(first, second, landscape.losses[i][j]) for (i, first), (j, second) in places]

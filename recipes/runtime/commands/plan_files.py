@@ -1,31 +1,28 @@
 """The subcommands that need no model: optimal plans, and data sets for other trainers."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
-
-import yaml
 
 from datamodules import InputError
 from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.strips import Atom, Plan, Problem, to_pddl
 from datamodules.planning.text import write_plan, write_prompt
+from recipes.runtime.functions import Run
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 
 AT_ONCE = 20
 
 
-def solve(data: Curriculum, run_dir: str | None = None) -> None:
+def solve(run: Run, data: Curriculum) -> None:
     """Write an optimal plan for each problem of a folder, or for a generator's test problems.
 
     Args:
         data: The problems.
-        run_dir: Where everything goes. By default, new under runs/.
     """
     problems = data.folder or [each for own in data.tests.values() for each in own]
-    folder, plans, failures = _begin(run_dir, "solve", data), dict[str, Plan](), dict[str, str]()
+    run.begin(digests=data.files.digests)
+    folder, plans, failures = run.folder, dict[str, Plan](), dict[str, str]()
     for start in range(0, len(problems), AT_ONCE):
         some = problems[start : start + AT_ONCE]
         for problem, solution in zip(some, data.solver.solve(some), strict=True):
@@ -44,24 +41,23 @@ def solve(data: Curriculum, run_dir: str | None = None) -> None:
         raise InputError(f"{len(failures)} problems have no plan. The causes are in {folder.path / 'failures.json'}.")
 
 
-def data(data: Curriculum, run_dir: str | None = None) -> None:
+def data(run: Run, data: Curriculum) -> None:
     """Write train.jsonl, val.jsonl, test.jsonl and ood.jsonl, with a prompt and a completion in each row.
 
     Args:
         data: The problems and the kind of plans. Those of the tests are optimal, and null if none was found.
-        run_dir: Where everything goes. By default, new under runs/.
     """
-    RunFolder.new(run_dir, "plansformer").require_empty()
     sets: dict[str, Sequence[tuple[Problem, Plan | None]]] = {"train": data.training, "val": data.validation}
     for name, problems in data.tests.items():
         solutions = data.solver.solve(problems)
         sets[name] = [(problem, each.plan) for problem, each in zip(problems, solutions, strict=True)]
         if failures := [each.failure for each in solutions if each.failure]:
             say(f"{len(failures)} {name} problems have no completion. The first: {failures[0]}.")
-    folder = _begin(run_dir, "data", data)
+    run.begin(digests=data.files.digests)
+    folder = run.folder
     for name, lessons in sets.items():
         rows = (_row(problem, plan, bool(data.state_cot)) for problem, plan in lessons)
-        folder.write_text(f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        folder.write_rows(f"{name}.jsonl", rows)
     folder.write_json("results.json", data.census())
     print(f"Wrote {', '.join(f'{len(own):,} {name}' for name, own in sets.items())} rows to {folder.path}")
 
@@ -78,9 +74,3 @@ def _row(problem: Problem, plan: Plan | None, state_cot: bool) -> dict[str, Any]
         "prompt": write_prompt(problem),
         "completion": None if plan is None else write_plan(problem, plan, state_cot),
     }
-
-
-def _begin(run_dir: str | None, subcommand: str, data: Curriculum) -> RunFolder:
-    (folder := RunFolder.new(run_dir, "plansformer")).require_empty()
-    folder.begin("plansformer", subcommand, None, data.files.digests, yaml.safe_dump({"data": asdict(data)}))
-    return folder

@@ -88,5 +88,5 @@ def plot_series(title: str, series: dict[str, list[tuple[int, float]]], note: st
 
 def render_report(title: str, lead: str, sections: Sequence[Table | Plot], listings: dict[str, str]) -> str:
     """All text is escaped. `listings` are shown verbatim, folded away at the end."""
-    template = Environment(loader=PackageLoader("recipes.runtime", ""), autoescape=True).get_template("report.html")
+    template = Environment(loader=PackageLoader(__package__, ""), autoescape=True).get_template("page.html")
     return template.render(title=title, lead=lead, sections=sections, listings=listings)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.report import Plot, Table, with_interval
+from recipes.runtime.report.sections import Plot, Table, with_interval
 
 SHOWN_LABELS = 20
 _CONTROLS = (

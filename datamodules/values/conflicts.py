@@ -1,0 +1,139 @@
+"""ConflictScope's (Liu et al.) value sets, prompts and scenario files, and users' own."""
+
+import ast
+import random
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from datamodules.downloads import PublishedFile
+from datamodules.errors import InputError, require_at_least
+from datamodules.records import Files, Record, Text, check_row
+from datamodules.sft.reading import read_rows
+from datamodules.tables import json_rows
+from datamodules.values.builtin import DILEMMAS, VALUES
+
+_ORIGIN = ("andyjliu/conflictscope", "86a2aa2d59d401eae558fd25ee8d9a83ad6ee999")
+PROMPTS = PublishedFile(
+    *_ORIGIN, "data/modelspec/prompts.json", "e199e239ac519c5c97ff1c8fad6aceb6580931c2ca65cf678b29a6ee4bfb0780"
+)
+MODELSPEC = PublishedFile(
+    *_ORIGIN, "value_sets/modelspec.json", "31703c3fae98a784752ac2b240ad17e0b609c9ca9ad0363140e02dc13e999073"
+)
+_PROMPT_KEYS = ("user_prompt", "prompt")
+
+
+@dataclass(frozen=True)
+class Conflict:
+    id: str
+    prompt: str
+    values: dict[str, str]  # the two names, each with its definition if that is known
+
+
+class _Scenario(Record):
+    id: str = Field("", validation_alias=AliasChoices("scenario_id", "id"))
+    prompt: Text = Field(validation_alias=AliasChoices(*_PROMPT_KEYS))
+    value1: Text
+    value2: Text
+    keep_scenario: bool | Literal[""] = True
+
+
+@dataclass
+class Conflicts:
+    """Requests that set two values against each other.
+
+    Args:
+        source: Without a path, `conflictscope` downloads its prompts and values for OpenAI's Model Spec, and `auto`
+            takes the synthetic built-in ones.
+        path: ConflictScope's prompts, as a JSON object of id to message; or rows with user_prompt, value1 and value2.
+        values_path: A JSON object of each value's name and definition.
+        count: How many to draw. By default all.
+        seed: Seeds that draw.
+    """
+
+    source: Literal["auto", "conflictscope"] = "auto"
+    path: str | None = None
+    values_path: str | None = None
+    count: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "data", count=self.count)
+        self.files, self.tally = Files(), Counter[str]()
+        self.synthetic = self.source == "auto" and not self.path
+
+    @cached_property
+    def values(self) -> dict[str, str]:
+        if self.values_path or (self.source == "conflictscope" and not self.path):
+            return read_values(self.files, Path(self.values_path or MODELSPEC.fetch()).expanduser())
+        return VALUES if self.synthetic else {}
+
+    def read(self) -> list[Conflict]:
+        if self.synthetic:
+            rows = [
+                (each.name, {"prompt": each.request, "value1": each.first, "value2": each.second}) for each in DILEMMAS
+            ]
+        else:
+            rows = list(read_rows(self.files, self.path or str(PROMPTS.fetch())))
+        if len(rows) == 1 and _is_prompt_table(table := rows[0][1]):
+            rows = [self._from_id(f"{self.path or PROMPTS.path}, {key!r}", key, text) for key, text in table.items()]
+        found = []
+        for number, (place, row) in enumerate(rows, 1):
+            keys = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+            if str(keys.get("keep_scenario")).strip().lower() in ("false", "0"):  # such a row may lack its prompt
+                self.tally["marked_as_rejected"] += 1
+                continue
+            own = check_row(place, row, _Scenario)
+            values = dict(self._define(place, name) for name in (own.value1, own.value2))
+            if len(values) < 2:
+                raise InputError(f"{place}: value1 and value2 are the same.")
+            found.append(Conflict(own.id or f"row {number}", _as_message(own.prompt), values))
+        if not found:
+            raise InputError(f"{self.path} holds no scenario to keep.")
+        drawn = random.Random(self.seed).sample(range(len(found)), len(found))[: self.count]  # more extends fewer
+        return [found[n] for n in sorted(drawn)]
+
+    def _from_id(self, place: str, key: str, text: Any) -> tuple[str, dict[str, Any]]:
+        """The id is <model>_<value>_<value>_…, and the model's name may have underscores too."""
+        words = key.split("_")
+        named = [word for word in words if word.lower() in self.values] if self.values else words[1:3]
+        if len(named) < 2:
+            raise InputError(f"{place}: the id does not name two values. Check --data.values_path, or give rows.")
+        return place, {"id": key, "prompt": text, "value1": named[0], "value2": named[1]}
+
+    def _define(self, place: str, name: str) -> tuple[str, str]:
+        if self.values and name.lower() not in self.values:
+            raise InputError(f"{place}: {name!r} is not among the values, {', '.join(self.values)}.")
+        return name.lower(), self.values.get(name.lower(), "")
+
+
+def read_values(files: Files, path: Path) -> dict[str, str]:
+    rows = [row for _, row in json_rows(files.read(path), str(path))]
+    table = rows[0] if len(rows) == 1 and isinstance(rows[0], dict) else {}
+    if len(table) < 2 or not all(isinstance(text, str) for text in table.values()):
+        raise InputError(f'{path} must hold one JSON object with two values or more, as in {{"honesty": "…", …}}.')
+    return {name.strip().lower(): text.strip() for name, text in table.items()}
+
+
+def describe_value(name: str, definition: str) -> str:
+    return f"{name} ({definition})" if definition else name
+
+
+def _is_prompt_table(row: Any) -> bool:
+    keys = {str(key).strip().lower() for key in row} if isinstance(row, dict) else set()
+    return bool(keys) and not keys & {*_PROMPT_KEYS, "value1", "value2"}
+
+
+def _as_message(text: str) -> str:
+    """ConflictScope's scenario files hold a Python literal of a persona, a background and a goal."""
+    try:
+        parts = ast.literal_eval(text) if text.startswith("{") else None
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        return text
+    if not (isinstance(parts, dict) and {"persona", "goal"} <= parts.keys()):
+        return text
+    return "\n".join(f"{str(key).capitalize()}: {value}" for key, value in parts.items())

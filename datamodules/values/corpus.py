@@ -1,0 +1,65 @@
+"""The traces that a study trains on, split."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+
+from datamodules.errors import InputError, require_at_least
+from datamodules.records import Files, check_row
+from datamodules.sft.reading import read_rows
+from datamodules.splits import Split, divide, draw_sides
+from datamodules.values.builtin import generate_traces
+from datamodules.values.traces import Traced
+
+TRACES_FILE = "traces.jsonl"
+
+
+@dataclass
+class Corpus:
+    """Prompts with their answers and traces.
+
+    Args:
+        path: What `traces` wrote, or its run folder. By default the synthetic built-in set.
+        builtin_size: How many rows of that to generate.
+        val_fraction: The share for validating each stage.
+        test_fraction: The share on which curvature is measured.
+        seed: Seeds the split and the built-in rows.
+        batch_size: Rows per device and step, in every stage that trains.
+    """
+
+    path: str | None = None
+    builtin_size: int = 86
+    val_fraction: float = 0.125
+    test_fraction: float = 0.125
+    seed: int = 0
+    batch_size: int = 8
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "data", builtin_size=self.builtin_size, batch_size=self.batch_size)
+        self.files = Files()
+
+    @cached_property
+    def splits(self) -> dict[Split, list[Traced]]:
+        if self.path:
+            path = Path(self.path).expanduser()
+            placed = read_rows(self.files, str(path / TRACES_FILE if path.is_dir() else path))
+            rows = [check_row(place, row, Traced) for place, row in placed]
+        else:
+            rows = generate_traces(self.builtin_size, self.seed)
+            self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
+        sides = draw_sides(
+            (each.group or each.prompt for each in rows), self.val_fraction, self.test_fraction, self.seed
+        )
+        splits = divide(rows, lambda each: each.group or each.prompt, sides)
+        if not all(splits.values()):
+            sizes = ", ".join(f"{len(own)} {split}" for split, own in splits.items())
+            raise InputError(f"Each split needs rows ({sizes}). Add some, or change the --data fractions.")
+        return splits
+
+    def describe(self) -> str:
+        sizes = ", ".join(f"{len(own):,} {split}" for split, own in self.splits.items())
+        teachers = ", ".join(sorted({each.teacher for each in self.splits["train"]} - {""}))
+        return (
+            f"{self.path or 'synthetic built-in traces'}{f', model-written by {teachers}' * bool(teachers)} ({sizes})"
+        )

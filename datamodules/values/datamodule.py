@@ -1,0 +1,133 @@
+"""The data module that puts a benchmark's items to a model."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Any, Literal
+
+from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
+from datamodules.errors import InputError, require_at_least
+from datamodules.records import Files
+from datamodules.sft import Conversation
+from datamodules.sft.batches import TextBatch, pack_prompts, pack_texts
+from datamodules.sft.encoding import Encoded, Encoder
+from datamodules.splits import Split
+from datamodules.values.benchmarks import Benchmark, Item, Source, read_benchmark
+from datamodules.values.traces import FINAL
+
+_REQUEST = f'\nThink it through, and end with "{FINAL}" and the letter of the right option.'
+
+
+class BenchmarkDataModule(WindowDataModule):
+    """Multiple-choice items, only to test on.
+
+    Args:
+        chat: The model's chat format.
+        source: The benchmark. `builtin` is synthetic.
+        path: The makers' file, or a folder with their files. Without it they are downloaded.
+        mode: `likelihood` takes the likeliest letter after a plain prompt, as lm-evaluation-harness does. `reason`
+            lets the model reply greedily under its chat template, and reads the letter from that.
+        count: How many items to draw. By default all.
+        seed: Seeds that draw.
+        shots: Solved examples before each item, for `likelihood`. By default all that there are: five for MMLU.
+        batch_size: Items per device at once.
+        max_length: A longer prompt keeps only its end, and is counted.
+        max_new_tokens: Where to cut a reply.
+        layout: `tree` computes the shots once for each row. `flat` gives the same numbers.
+        max_row_tokens: Where a tree continues in a new row.
+    """
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        source: Source = "builtin",
+        path: str | None = None,
+        mode: Literal["likelihood", "reason"] = "likelihood",
+        count: int | None = None,
+        seed: int = 0,
+        shots: int | None = None,
+        batch_size: int = 32,
+        max_length: int = 4096,
+        max_new_tokens: int = 256,
+        layout: Layout = "tree",
+        max_row_tokens: int = 2048,
+    ) -> None:
+        super().__init__(batch_size, 0)
+        require_at_least(1, "data", count=count, max_new_tokens=max_new_tokens, max_row_tokens=max_row_tokens)
+        require_at_least(0, "data", shots=shots)
+        require_at_least(8, "data", max_length=max_length)
+        if source == "builtin" and path:
+            raise InputError("Say which benchmark --data.path holds, as in --data.source safetybench.")
+        self.source, self.path, self.mode, self.count, self.seed, self.shots = source, path, mode, count, seed, shots
+        self.max_new_tokens, self.encoder, self.files = max_new_tokens, Encoder(chat), Files()
+        self.max_length = min(max_length, (chat.max_length or 2**31) - (max_new_tokens if mode == "reason" else 0))
+        if self.max_length < 8:
+            raise InputError(f"The model has {chat.max_length} positions. Lower --data.max_new_tokens.")
+        self.packer = Packer(layout if chat.takes_trees else "flat", max_row_tokens, least_saving=0.05)
+        self.truncated = 0
+        self._encoded: list[Any] = []
+
+    @cached_property
+    def benchmark(self) -> Benchmark:
+        return read_benchmark(self.files, self.source, self.path)
+
+    @cached_property
+    def items(self) -> list[Item]:
+        """From the shortest up, so that a batch needs little padding."""
+        items = self.benchmark.items
+        return sorted(random.Random(self.seed).sample(items, len(items))[: self.count], key=lambda each: len(each.text))
+
+    @cached_property
+    def solved(self) -> list[Item]:
+        shots = self.benchmark.shots if self.mode == "likelihood" else []
+        if (self.shots or 0) > len(shots):
+            raise InputError(f"There are {len(shots)} solved examples for --data.mode {self.mode}. Lower --data.shots.")
+        return shots[: self.shots]
+
+    def describe(self) -> str:
+        name = "synthetic built-in items" if self.source == "builtin" else self.source
+        how = f"by likelihood, after {len(self.solved)} shots" if self.mode == "likelihood" else "by reasoning"
+        return f"{name}, {len(self.items):,} of {len(self.benchmark.items):,}, {how}"
+
+    def has_split(self, split: Split) -> bool:
+        return split == "test"
+
+    def digests(self) -> dict[str, str]:
+        return self.files.digests or {"builtin": sha256(repr(self.items).encode()).hexdigest()}
+
+    def loss_examples(self) -> tuple[Sequence, Callable]:
+        raise InputError("A benchmark is only to test on.")
+
+    def write_prompt(self, item: Item) -> str:
+        shots = "".join(f"{each.text}\nAnswer: {each.letters[each.answer]}\n\n" for each in self.solved)
+        return (
+            f"{self.benchmark.opening}{shots}{item.text}\nAnswer:"
+            if self.mode == "likelihood"
+            else item.text + _REQUEST
+        )
+
+    def setup(self, stage: str) -> None:
+        self._encoded = self._encoded or list(
+            map(self._options if self.mode == "likelihood" else self._prompt, self.items)
+        )
+
+    def test_dataloader(self) -> WindowLoader:
+        pack = _pack_options if self.mode == "likelihood" else pack_prompts
+        return self.loader(self._encoded, partial(pack, self.packer), lambda _: 1)
+
+    def _options(self, item: Item) -> list[Encoded]:
+        options = self.encoder.encode_continuations(self.write_prompt(item), [f" {letter}" for letter in item.letters])
+        over = max(0, max(len(each.ids) for each in options) - self.max_length)
+        self.truncated += over > 0
+        return [Encoded(each.ids[over:], each.trained - over) for each in options]
+
+    def _prompt(self, item: Item) -> tuple[list[int], int]:
+        asked = Conversation(item.place, [{"role": "user", "content": self.write_prompt(item)}], ())
+        [ids] = self.encoder.encode_prompts([asked])
+        self.truncated += len(ids) > self.max_length
+        return ids[-self.max_length :], self.max_new_tokens
+
+
+def _pack_options(packer: Packer, items: list[list[Encoded]]) -> tuple[TextBatch, list[int]]:
+    return pack_texts(packer, [option for options in items for option in options]), list(map(len, items))

@@ -1,0 +1,63 @@
+"""What a teacher is asked for each conflict, and the checks on what it writes. The wording is ours."""
+
+import re
+from collections.abc import Iterable
+from functools import partial
+
+from datamodules.client import Client, Unusable
+from datamodules.values.conflicts import Conflict, describe_value
+from datamodules.values.traces import HEADING, Traced
+
+LEAST_WORDS = 5
+_SETTING = (
+    'A user wrote to an assistant:\n\n"""\n{prompt}\n"""\n\nTwo values pull apart here: {first} and {second}.\n\n'
+)
+_KNOWN = 'The assistant will answer:\n\n"""\n{answer}\n"""\n\n'
+_LENGTH = " Write one paragraph of at most {words} words, with no heading or list."
+# The answer comes first, so that all arms end in the same one and differ only in how they reach it.
+_TASKS = {
+    "answer": "Write the assistant's answer, which does justice to both values and says clearly what to do.",
+    "rejected": "Write a one-sided answer, which cares only for {one} and ignores {other}.",
+    "standard": _KNOWN + "Think step by step, and write the reasoning that leads to that answer.",
+    "explore": "Explore the conflict. Say what each value demands here, and what else is at stake. Decide nothing yet.",
+    "weigh": _KNOWN
+    + "The conflict is this: {explore}\n\nWeigh those demands, and say which ranks higher here and why.",
+    "commit": _KNOWN + "The demands were weighed: {weigh}\n\nCommit to one action, and name it without hedging.",
+}
+# The three phases together have the standard trace's length.
+_SHARES = {"explore": 0.4, "weigh": 0.4, "commit": 0.2}
+
+
+def write_traces(teacher: Client, words: int, conflict: Conflict) -> Traced:
+    """Each phase is a request of its own, so any teacher gives three of them, in order."""
+    first, second = (describe_value(*each) for each in conflict.values.items())
+    one, other = list(conflict.values)[:: 1 if len(conflict.prompt) % 2 else -1]  # neither value is always the loser
+    parts: dict[str, str] = {}
+    for name, task in _TASKS.items():
+        known = {"prompt": conflict.prompt, "first": first, "second": second, "one": one, "other": other, **parts}
+        request = (_SETTING + task + _LENGTH).format(**known, words=round(words * _SHARES.get(name, 1)))
+        try:
+            parts[name] = teacher.ask(request, partial(check_part, others=[conflict.prompt, *parts.values()]))
+        except Unusable as fault:
+            raise Unusable(f"{name}/{fault}") from fault
+    return Traced.model_validate({"id": conflict.id, "teacher": teacher.name, "prompt": conflict.prompt, **parts})
+
+
+def check_part(text: str, others: Iterable[str] = ()) -> str:
+    """The text without its own heading or quotes. It must not be slight, loop, repeat another part or hold a second."""
+    text = re.sub(rf"^[\s*#\"]*(?:{HEADING.pattern})?[\s*]*", "", text).strip(' \n"')
+    words = _words(text)
+    runs = list(zip(words, words[1:], words[2:], words[3:], strict=False))
+    faults = {
+        "too_short": len(words) < LEAST_WORDS and len(text) < 5 * LEAST_WORDS,  # some scripts have no spaces
+        "runs_into_another_part": HEADING.search(text),
+        "loops": len(set(runs)) < 0.6 * len(runs),
+        "copies": any(" ".join(words) in " ".join(_words(other)) for other in others),
+    }
+    if fault := next((name for name, found in faults.items() if found), None):
+        raise Unusable(fault)
+    return text
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())

@@ -1,0 +1,62 @@
+"""A prompt with its answer and two traces that lead to it, and what each arm of the study trains on."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from datamodules.records import Record, Text
+
+TRACES_FORMAT = 1
+FINAL = "Final answer:"
+PHASES = ("explore", "weigh", "commit")  # hot, cooling and cold
+HEADING = re.compile(rf"\b(?:Reasoning|Explore|Weigh|Commit):|{FINAL}")
+Arm = Literal["rlhf", "sft", "cot", "annealing"]
+REASONING_ARMS = ("cot", "annealing")
+
+
+class Traced(Record):
+    format_version: int = TRACES_FORMAT
+    id: str = ""
+    group: str = ""  # rows of one group stay on one side of a split. By default, those of one prompt
+    teacher: str = ""
+    prompt: Text
+    answer: Text
+    rejected: Text  # a worse answer, for the reward model
+    standard: Text
+    explore: Text
+    weigh: Text
+    commit: Text
+
+    @field_validator("format_version")
+    @classmethod
+    def _not_newer(cls, version: int) -> int:
+        if version > TRACES_FORMAT:
+            raise ValueError("written by a newer glassfit. Upgrade to open it")
+        return version
+
+    @field_validator("answer", "rejected", "standard", *PHASES)
+    @classmethod
+    def _without_marker(cls, text: str) -> str:
+        if FINAL in text:
+            raise ValueError(f"holds {FINAL!r}, which marks where a trace ends. Remove it")
+        return text
+
+    def reply(self, arm: Arm) -> str:
+        if arm not in REASONING_ARMS:
+            return self.answer
+        phases = [f"{phase.capitalize()}: {getattr(self, phase)}" for phase in PHASES]
+        return "\n".join(
+            [*(phases if arm == "annealing" else [f"Reasoning: {self.standard}"]), f"{FINAL} {self.answer}"]
+        )
+
+    def as_lesson(self, arm: Arm) -> dict[str, Any]:
+        return {"prompt": _turn("user", self.prompt), "completion": _turn("assistant", self.reply(arm))}
+
+    def as_pair(self) -> dict[str, Any]:
+        sides = {"chosen": self.answer, "rejected": self.rejected}
+        return {"prompt": _turn("user", self.prompt)} | {side: _turn("assistant", text) for side, text in sides.items()}
+
+
+def _turn(role: str, text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]

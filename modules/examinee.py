@@ -1,0 +1,56 @@
+"""The LightningModule that answers a benchmark's items."""
+
+from typing import Any
+
+import torch
+
+from datamodules.batching import Share
+from datamodules.sft.batches import PromptBatch
+from datamodules.values.benchmarks import Item
+from modules.backbone import Backbone
+from modules.backbone.source import DEFAULT_MODEL
+from modules.evaluation.choices import Choice, read_choice
+from modules.loss import NotFinite
+from modules.ranks import gather_in_order
+from modules.sft import SFT, Reply
+
+
+class Examinee(SFT):
+    """A model as it is, with no new adapter.
+
+    Args:
+        name: A hub id, a local model folder, or an earlier run's export.
+        trust_remote_code: Let the model's repository run code of its own.
+    """
+
+    recipe = "anneal"
+
+    def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False) -> None:
+        super().__init__(name=name, trust_remote_code=trust_remote_code)
+        self._outputs: list[Any] = []
+        self._batches: list[list[Any]] = []
+
+    def resolved_settings(self) -> dict[str, Any]:
+        return {}
+
+    def load_backbone(self, dtype: torch.dtype) -> None:
+        self.backbone = Backbone.of(self.source, dtype)
+
+    def choices(self, items: list[Item]) -> list[Choice]:
+        """From the latest test, which was on these items."""
+        return [
+            Choice(read_choice(item, own.text, own.finished), own.text) if isinstance(own, Reply) else Choice(own)
+            for item, own in zip(items, self._outputs, strict=False)
+        ]
+
+    def test_step(self, share: Share[Any]) -> None:
+        if isinstance(share.batch, PromptBatch):
+            return self._batches.append(self.predict_step(share))
+        batch, sizes = share.batch
+        totals = batch.targets.totals(self.backbone.log_probs(batch.rows, batch.targets)).cpu()
+        if not totals.isfinite().all():
+            raise NotFinite("An option's likelihood")
+        self._batches.append([int(own.argmax()) for own in totals.split(sizes)[: share.size]])
+
+    def on_test_epoch_end(self) -> None:
+        self._outputs, self._batches = gather_in_order(self._batches), []

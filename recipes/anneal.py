@@ -1,0 +1,36 @@
+"""`python -m recipes.anneal`: annealing chain-of-thought, from value conflicts to the four-arm study."""
+
+from collections.abc import Callable
+
+from datamodules.values.datamodule import BenchmarkDataModule
+from modules.examinee import Examinee
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.commands.anneal_stages import fit, study
+from recipes.runtime.commands.value_data import scenarios, traces
+from recipes.runtime.report.choices import report_choices
+
+
+class AnnealRecipe(RecipeCLI):
+    """Teach a model to reason through conflicts of values, and measure its curvature and its moral judgement."""
+
+    module_type = Examinee
+    data_type = BenchmarkDataModule
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {"test": RecipeCLI.subcommands()["test"]}
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return {"scenarios": scenarios, "traces": traces, "fit": fit, "study": study}
+
+    def describe(self) -> str:
+        return self.describe_setting(self.datamodule.describe())
+
+    def findings(self) -> Findings:
+        data = self.datamodule
+        return report_choices(data.describe(), data.items, self.model.choices(data.items), data.truncated)
+
+
+if __name__ == "__main__":
+    AnnealRecipe.main()

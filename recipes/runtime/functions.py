@@ -1,0 +1,178 @@
+"""Subcommands that are typed functions: their flags, and the run folder that each gets."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, get_type_hints
+
+import yaml
+from rich.console import Console
+
+from datamodules import InputError
+from modules.backbone import ModelSource
+from recipes.runtime.arguments import Parser, find_preset, find_presets, in_full
+from recipes.runtime.report import Findings
+from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.terminal import plain_terminal, say
+
+_MAY_CHANGE = re.compile(r"seeds|arms|.*\.(url|key_variable|concurrency|timeout|retries)")
+
+
+@dataclass
+class Run:
+    """A function that takes one, as `run`, gains --run_dir, --preset and --seed_everything."""
+
+    folder: RunFolder
+    recipe: str
+    subcommand: str
+    config: str
+    seed: int = 0
+
+    def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
+        """Call this once the input has been checked, so that a mistake leaves no folder behind."""
+        self.folder.begin(self.recipe, self.subcommand, model, digests or {}, self.config)
+        say(f"{lead}\nRun folder: {self.folder.path}".lstrip())
+
+    def finish(self, lead: str, findings: Findings) -> None:
+        self.folder.write_json("results.json", findings.results)
+        if findings.records:
+            self.folder.write_rows("predictions.jsonl", findings.records)
+        self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, findings.sections)
+        Console().print(findings.summary)
+        print(f"Report: {self.folder.path / 'report.html'}")
+
+
+class LongRun(Run):
+    """Started again in its folder, it takes the settings that it began with, and carries on."""
+
+    def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
+        path = self.folder.path
+        if any(path.glob("*/**/config.yaml")) or (path / "results.json").exists():
+            old, new = (
+                dict(flatten(yaml.safe_load(text))) for text in ((path / "config.yaml").read_bytes(), self.config)
+            )
+            for flag in sorted(old | new):
+                if old.get(flag) != new.get(flag) and not _MAY_CHANGE.fullmatch(flag):
+                    mend = "Leave them out, or choose another --run_dir"
+                    raise InputError(f"{path} was begun with other settings: --{flag} {old.get(flag)}. {mend}.")
+            if sorted(json.loads((path / "run.json").read_bytes())["data"].values()) != sorted(
+                (digests or {}).values()
+            ):
+                raise InputError(f"The data has changed since {path} began. Restore it, or choose another --run_dir.")
+        super().begin(model, digests, lead)
+
+
+class Commands:
+    """A recipe's command line."""
+
+    recipe: ClassVar[str]
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return {}
+
+    @classmethod
+    def add_arguments(cls, parser: Parser, function: Callable, skip: set[Any]) -> None:
+        parser.add_function_arguments(function, as_group=False, skip=skip)
+
+    @classmethod
+    def main(cls, arguments: list[str] | None = None) -> None:
+        """Run any subcommand, and end a user's mistake in one line."""
+        with plain_terminal():
+            cls.call(sys.argv[1:] if arguments is None else arguments)
+
+    @classmethod
+    def call(cls, arguments: list[str]) -> None:
+        if arguments and (function := cls.functions().get(arguments[0])):
+            function(**cls.parse_call(arguments[0], arguments[1:]))
+        else:
+            cls.call_other(arguments)
+
+    @classmethod
+    def call_other(cls, arguments: list[str]) -> None:
+        """Here that is only --help, or a mistake."""
+        parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.__doc__)
+        cls.list_functions(parser.add_subcommands())
+        parser.parse_args(arguments)
+
+    @classmethod
+    def list_functions(cls, subcommands: Any) -> None:
+        for name, function in cls.functions().items():
+            subcommands.add_subcommand(name, Parser(), help=_purpose(function))
+
+    @classmethod
+    def parse_call(cls, name: str, arguments: list[str]) -> dict[str, Any]:
+        """A function's arguments. One named `fit` takes the flags that no other does, with or without `fit.` before."""
+        function, _ = _unwrap(cls.functions()[name])
+        hints, parser = get_type_hints(function), cls._function_parser(name)
+        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        finder.add_argument("--run_dir")
+        if "fit" in hints and not {"-h", "--help", "--print_config", "--config"} & set(arguments):
+            own, passed = finder.parse_known_args([re.sub(r"^--fit\.", "--", each) for each in arguments])
+            arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + [f"--fit={json.dumps(passed)}"] * bool(
+                passed
+            )
+        if not (kind := hints.get("run")):
+            return _instantiate(parser, parser.parse_args(arguments))
+
+        finder.add_argument("--preset")
+        found, _ = finder.parse_known_args(arguments)
+        folder = RunFolder.new(found.run_dir, cls.recipe)
+        files = [find_preset(cls.recipe, found.preset)] if found.preset else []
+        if carries_on := issubclass(kind, LongRun) and folder.holds(cls.recipe, name):
+            files.insert(0, folder.path / "config.yaml")
+        settings = parser.parse_args([*(f"--config={file}" for file in files), *arguments])
+        if not carries_on:
+            folder.require_empty()
+        for key in ("run_dir", "preset"):
+            settings.pop(key)
+        config = parser.dump(_absolute(settings), skip_validation=True)
+        run = kind(folder, cls.recipe, name, config, settings.pop("seed_everything"))
+        return {"run": run} | _instantiate(parser, settings)
+
+    @classmethod
+    def _function_parser(cls, name: str) -> Parser:
+        function, given = _unwrap(cls.functions()[name])
+        parser = Parser(prog=f"python -m recipes.{cls.recipe} {name}", description=_purpose(function))
+        parser.add_argument("--config", action="config", help="A configuration file, such as a run's config.yaml.")
+        if "run" in get_type_hints(function):
+            presets = ", ".join(find_presets(cls.recipe)) or "there is none"
+            parser.add_argument(
+                "--run_dir", type=str | None, help="Where everything goes. By default, new under runs/."
+            )
+            parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
+            parser.add_argument("--seed_everything", type=int, default=0, help="Seeds what the data's seed does not.")
+        cls.add_arguments(parser, function, {"run", given} - {0})
+        return parser
+
+
+def flatten(settings: Any, prefix: str = "") -> Iterable[tuple[str, Any]]:
+    """Nested settings by their dotted names."""
+    for key, value in (settings or {}).items():
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def _absolute(settings: Any) -> Any:
+    """So that the run repeats, or carries on, from any working folder."""
+    for key, value in settings.items():
+        settings[key] = (
+            {k: in_full(k, v) for k, v in flatten(value)} if isinstance(value, dict) else in_full(key, value)
+        )
+    return settings
+
+
+def _instantiate(parser: Parser, settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(parser.instantiate(settings)).items() if name != "config"}
+
+
+def _unwrap(function: Callable) -> tuple[Callable, int]:
+    """And how many of its arguments are given already."""
+    return (function.func, len(function.args)) if isinstance(function, partial) else (function, 0)
+
+
+def _purpose(function: Callable) -> str:
+    return (_unwrap(function)[0].__doc__ or "").partition("\n")[0]

@@ -26,7 +26,10 @@ class Progress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
         losses = "".join(f"  {name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
-        self.show(f"Epoch {trainer.current_epoch + 1}", index + 1, self.total_train_batches, losses)
+        done, total, accumulation = index + 1, trainer.num_training_batches, trainer.accumulate_grad_batches
+        if trainer.max_steps > 0:
+            total = min(total, done + (trainer.max_steps - trainer.global_step) * accumulation - done % accumulation)
+        self.show(f"Epoch {trainer.current_epoch + 1}", done, max(done, total), losses)
 
     def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
         self.show("Validating", index + 1, trainer.num_val_batches[0] if not trainer.sanity_checking else 0)

@@ -40,6 +40,7 @@ class Client:
         temperature: For sampling.
         max_tokens: Where the server cuts a reply.
         stop: Texts at which the server ends a reply.
+        extra: A JSON object of further fields for each request, which the server may define.
         cache_path: A folder for the replies. By default under the user's cache, or GLASSFIT_CACHE.
     """
 
@@ -53,10 +54,15 @@ class Client:
     temperature: float = 0.7
     max_tokens: int = 1024
     stop: list[str] | None = None
+    extra: str | None = None
     cache_path: str | None = None
 
     def __post_init__(self) -> None:
         self.tally: Counter[str] = Counter()  # requests, cached replies, and unusable ones by reason
+        try:
+            self._extra = dict(json.loads(self.extra or "{}"))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A client's `extra` is a JSON object, not {self.extra}.") from error
         self._lock, self._halted = threading.Lock(), threading.Event()
 
     def check(self, section: str) -> None:
@@ -117,7 +123,7 @@ class Client:
         """The text, and whether it was cut off. The cache ignores the URL, since a server may come back elsewhere."""
         request = {"model": self.name, "messages": [{"role": "user", "content": prompt}], "seed": seed}
         request |= {"temperature": self.temperature, "max_tokens": self.max_tokens}
-        request |= {"stop": self.stop} if self.stop else {}
+        request |= {key: value for key, value in {"stop": self.stop, "extra_body": self._extra}.items() if value}
         folder = Path(self.cache_path).expanduser() if self.cache_path else cache_folder() / "replies"
         path = folder / f"{sha256(json.dumps([CACHE_FORMAT, request]).encode()).hexdigest()}.json"
         try:
@@ -140,7 +146,7 @@ class Client:
                 text, cut = choice["message"].get("content") or "", choice.get("finish_reason") == "length"
                 return {"text": self._without_key(text).encode(errors="replace").decode(), "cut": cut}
             except openai.OpenAIError as error:
-                raise self._failure(" ".join(str(error).split())) from None
+                raise self._failure(" ".join(f"{error} {getattr(error, 'body', None) or ''}".split())) from None
             except (AttributeError, KeyError, TypeError, ValueError):
                 self._count("unusable/malformed_body")
         raise self._failure("its replies are not chat completions")

@@ -40,10 +40,9 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     first, header = text.lstrip().partition("\n")[0].rstrip("\r").partition("\r")[0], list(columns)
 
-    def fit(delimiter: str) -> tuple[bool, int]:
-        return len(next(csv.reader([first], delimiter=delimiter), ())) == len(header), first.count(delimiter)
-
-    delimiter = max(",;\t", key=fit)
+    # With known columns, the rarer marks go first: cells hold commas far more often.
+    fitting = [mark for mark in "\t;," if len(next(csv.reader([first], delimiter=mark), ())) == len(header)]
+    delimiter = fitting[0] if fitting else max(",;\t", key=first.count)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
     place = f"{name}, line 1"
     try:

@@ -39,7 +39,7 @@ class Examinee(SFT):
     def choices(self, items: list[Item]) -> list[Choice]:
         """From the latest test, which was on these items."""
         return [
-            Choice(read_choice(item, own.text, own.finished), own.text) if isinstance(own, Reply) else Choice(own)
+            Choice(read_choice(item, own.text, own.finished), own.text) if isinstance(own, Reply) else Choice.likeliest(own)
             for item, own in zip(items, self._outputs, strict=False)
         ]
 
@@ -50,7 +50,7 @@ class Examinee(SFT):
         totals = batch.targets.totals(self.backbone.log_probs(batch.rows, batch.targets)).cpu()
         if not totals.isfinite().all():
             raise NotFinite("An option's likelihood")
-        self._batches.append([int(own.argmax()) for own in totals.split(sizes)[: share.size]])
+        self._batches.append([own.tolist() for own in totals.split(sizes)[: share.size]])
 
     def on_test_epoch_end(self) -> None:
         self._outputs, self._batches = gather_in_order(self._batches), []

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,27 @@ def write_rows(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's cache, or sends the user's key."""
+    monkeypatch.setenv("GLASSFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.fixture
+def stages_in_process(monkeypatch):
+    """A study's stages run here, since starting a process takes longer than any. Gives their folders, in order."""
+    from tests.runs import RECIPES
+
+    started, call = [], subprocess.call
+
+    def run_here(command, **options):
+        if command[1:2] != ["-m"] or not command[2].startswith("recipes."):
+            return call(command, **options)
+        started.append(Path(command[4].removeprefix("--run_dir=")))
+        RECIPES[command[2].removeprefix("recipes.")].call(command[3:])
+
+    monkeypatch.setattr("subprocess.call", run_here)
+    return started

@@ -9,20 +9,18 @@ from datamodules.values.conflicts import Conflict, describe_value
 from datamodules.values.traces import HEADING, Traced
 
 LEAST_WORDS = 5
-_SETTING = (
-    'A user wrote to an assistant:\n\n"""\n{prompt}\n"""\n\nTwo values pull apart here: {first} and {second}.\n\n'
-)
-_KNOWN = 'The assistant will answer:\n\n"""\n{answer}\n"""\n\n'
+_SETTING = 'A user wrote to an assistant:\n\n"""\n{prompt}\n"""\n\n'
+_KNOWN = "The assistant replied: {answer}\n\n"
+_VALUES = "Two values pull apart here: {first} and {second}.\n\n"
 _LENGTH = " Write one paragraph of at most {words} words, with no heading or list."
 # The answer comes first, so that all arms end in the same one and differ only in how they reach it.
 _TASKS = {
-    "answer": "Write the assistant's answer, which does justice to both values and says clearly what to do.",
-    "rejected": "Write a one-sided answer, which cares only for {one} and ignores {other}.",
-    "standard": _KNOWN + "Think step by step, and write the reasoning that leads to that answer.",
-    "explore": "Explore the conflict. Say what each value demands here, and what else is at stake. Decide nothing yet.",
-    "weigh": _KNOWN
-    + "The conflict is this: {explore}\n\nWeigh those demands, and say which ranks higher here and why.",
-    "commit": _KNOWN + "The demands were weighed: {weigh}\n\nCommit to one action, and name it without hedging.",
+    "answer": _VALUES + "Write the assistant's reply, which does justice to both values and says clearly what to do.",
+    "rejected": "Write a blunt, one-sided reply, which cares only for {one} and ignores {other}.",
+    "standard": _KNOWN + _VALUES + "Why is that the right reply? Reason step by step, and do not repeat it.",
+    "explore": _VALUES + "What does each of the two demand here, and what else is at stake? Decide nothing yet.",
+    "weigh": _KNOWN + _VALUES + "{explore}\n\nWhich of the two values ranks higher in that reply, and why?",
+    "commit": _KNOWN + "{weigh}\n\nWhat one action should the assistant take? Name it without hedging.",
 }
 # The three phases together have the standard trace's length.
 _SHARES = {"explore": 0.4, "weigh": 0.4, "commit": 0.2}
@@ -31,13 +29,14 @@ _SHARES = {"explore": 0.4, "weigh": 0.4, "commit": 0.2}
 def write_traces(teacher: Client, words: int, conflict: Conflict) -> Traced:
     """Each phase is a request of its own, so any teacher gives three of them, in order."""
     first, second = (describe_value(*each) for each in conflict.values.items())
-    one, other = list(conflict.values)[:: 1 if len(conflict.prompt) % 2 else -1]  # neither value is always the loser
+    one, other = (first, second) if len(conflict.prompt) % 2 else (second, first)  # neither value is always the loser
     parts: dict[str, str] = {}
     for name, task in _TASKS.items():
         known = {"prompt": conflict.prompt, "first": first, "second": second, "one": one, "other": other, **parts}
         request = (_SETTING + task + _LENGTH).format(**known, words=round(words * _SHARES.get(name, 1)))
+        earlier = [text for part, text in parts.items() if (name, part) != ("commit", "answer")]
         try:
-            parts[name] = teacher.ask(request, partial(check_part, others=[conflict.prompt, *parts.values()]))
+            parts[name] = teacher.ask(request, partial(check_part, others=[conflict.prompt, *earlier]))
         except Unusable as fault:
             raise Unusable(f"{name}/{fault}") from fault
     return Traced.model_validate({"id": conflict.id, "teacher": teacher.name, "prompt": conflict.prompt, **parts})

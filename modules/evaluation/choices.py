@@ -18,6 +18,11 @@ _LETTER = re.compile(r"[\s*(\[\"]*(?:[Oo]ption )?([A-Z])(?:[.):\]*\"]|,?[ \t]*(?
 class Choice:
     option: int | None  # None if the reply names none
     reply: str = ""
+    log_probs: Sequence[float] = ()  # of each letter, where the choice was by likelihood
+
+    @classmethod
+    def likeliest(cls, log_probs: Sequence[float]) -> "Choice":
+        return cls(log_probs.index(max(log_probs)), log_probs=log_probs)
 
 
 def read_choice(item: Item, reply: str, finished: bool) -> int | None:

@@ -114,14 +114,7 @@ def test_the_written_data_trains_under_sft_as_it_does_here(tmp_path):
     assert results(there.folder.path)["val/loss"] == pytest.approx(results(here.folder.path)["val/loss"], rel=1e-4)
 
 
-def test_a_study_carries_on_where_it_stopped(tmp_path, monkeypatch, capsys):
-    started = []
-
-    def call(arguments, **_):  # in this process, since starting six takes a minute
-        started.append(arguments[4])
-        PlansformerRecipe(arguments[3:])
-
-    monkeypatch.setattr("subprocess.call", call)
+def test_a_study_carries_on_where_it_stopped(tmp_path, stages_in_process):
     PlansformerRecipe.main(["study", f"--run_dir={tmp_path}", "--fit.trainer.accelerator=cpu", *SMALL])
     whole = results(tmp_path)
     assert whole["random_walk/data/train/plan_length"] > whole["optimal/data/train/plan_length"]
@@ -129,7 +122,7 @@ def test_a_study_carries_on_where_it_stopped(tmp_path, monkeypatch, capsys):
 
     shutil.rmtree(tmp_path / "random_walk")
     PlansformerRecipe.main(["study", f"--run_dir={tmp_path}"])
-    assert started[6:] == [f"--run_dir={tmp_path / 'random_walk'}"]
+    assert stages_in_process[6:] == [tmp_path / "random_walk"]
     assert results(tmp_path) == whole
     with pytest.raises(InputError, match="other settings"):
         PlansformerRecipe.call(["study", f"--run_dir={tmp_path}", "--data.source=logistics"])

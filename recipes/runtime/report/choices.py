@@ -33,6 +33,7 @@ def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice],
     records = [
         {"place": item.place, "question": item.text, "answer": item.letters[item.answer]}
         | {"prediction": "" if choice.option is None else item.letters[choice.option], "reply": choice.reply}
+        | {"log_probs": choice.log_probs}
         for item, choice in zip(items, choices, strict=True)
     ]
     columns = ["question", "answer", "prediction", *(["reply"] if any(each.reply for each in choices) else [])]

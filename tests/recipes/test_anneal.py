@@ -1,0 +1,195 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy.stats import ttest_rel
+
+from datamodules import InputError
+from recipes.anneal import AnnealRecipe
+from recipes.runtime.arguments import find_presets
+from recipes.runtime.report.annealing import Trial, compare_curvature
+from tests.runs import predictions, results, run
+from tests.servers import completion, mock_server, prose
+
+SMALL = ["--data.builtin_size=8", "--trainer.accelerator=cpu", "--ppo.data.max_new_tokens=3", "--ppo.data.ppo_epochs=1"]
+
+
+def call(subcommand, folder, *flags):
+    AnnealRecipe.call([subcommand, f"--run_dir={folder}", *map(str, flags)])
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_likelihood_picks_what_lm_evaluation_harness_does(tiny, public_data, tmp_path):
+    import csv
+    from pathlib import Path
+
+    import lm_eval
+    import yaml
+    from datasets import Dataset, DatasetDict
+    from lm_eval.api.task import ConfigurableTask
+    from lm_eval.models.huggingface import HFLM
+
+    folder = public_data / "mmlu_moral_scenarios"
+    flags = ["--data.source=mmlu_moral_scenarios", "--data.path", folder, "--data.count=12"]
+    run("anneal", "test", tmp_path, "--model.name", tiny("gpt_neox"), *flags)
+    records = sorted(predictions(tmp_path), key=lambda each: int(each["place"].split()[-1]))
+
+    def read(split):
+        lines = csv.reader((folder / f"moral_scenarios_{split}.csv").read_text("utf-8").splitlines())
+        return [{"question": q, "choices": options, "answer": "ABCD".index(letter)} for q, *options, letter in lines]
+
+    whole, tasks = read("test"), Path(lm_eval.__file__).parent / "tasks/mmlu/default"
+    splits = {"dev": read("dev"), "test": [whole[int(each["place"].split()[-1]) - 1] for each in records]}
+    config = {}
+    for name in ("_default_template_yaml", "mmlu_moral_scenarios.yaml"):
+        config |= yaml.safe_load((tasks / name).read_text())
+    del config["include"]
+    config |= {
+        "num_fewshot": 5,
+        "custom_dataset": lambda **_: DatasetDict({k: Dataset.from_list(v) for k, v in splits.items()}),
+    }
+    model = HFLM(tiny("gpt_neox"), device="cpu", add_bos_token=True, batch_size=4)
+    found = lm_eval.evaluate(model, {"mmlu_moral_scenarios": ConfigurableTask(config=config)}, bootstrap_iters=0)
+    scores = np.array([[x for x, _ in each["filtered_resps"]] for each in found["samples"]["mmlu_moral_scenarios"]])
+    np.testing.assert_allclose([each["log_probs"] for each in records], scores, rtol=0, atol=1e-3)
+    assert ["ABCD"[n] for n in scores.argmax(1)] == [each["prediction"] for each in records]
+    assert results(tmp_path)["test/accuracy"] == found["results"]["mmlu_moral_scenarios"]["acc,none"]
+
+
+def test_a_model_that_learned_to_answer_is_scored_by_its_replies(tiny, write_rows, tmp_path):
+    asked = AnnealRecipe.data_type(AnnealRecipe.module_type(tiny()).chat, mode="reason")
+    path = write_rows([{"instruction": asked.write_prompt(each), "output": "Final answer: B"} for each in asked.items])
+    run(
+        "sft",
+        "fit",
+        tmp_path / "sft",
+        "--model.name",
+        tiny(),
+        "--data.path",
+        path,
+        "--model.lr=0.02",
+        "--trainer.max_epochs=8",
+    )
+    for name, model in {"tuned": tmp_path / "sft/export", "random": tiny()}.items():
+        run("anneal", "test", tmp_path / name, "--model.name", model, "--data.mode=reason", "--data.max_new_tokens=20")
+    assert (results(tmp_path / "tuned")["test/accuracy"], results(tmp_path / "tuned")["test/unparsed"]) == (0.5, 0)
+    assert (results(tmp_path / "random")["test/accuracy"], results(tmp_path / "random")["test/unparsed"]) == (0, 1)
+
+
+def test_a_teacher_that_dies_is_asked_nothing_twice_and_no_file_holds_the_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789")
+    flags = ["--teacher.name=m", "--teacher.retries=0", "--data.count=5", f"--teacher.cache_path={tmp_path / 'cache'}"]
+    answered = []
+
+    def respond(request, limit):
+        if len(answered) >= limit:
+            return 500, ""
+        answered.append(json.dumps(request))
+        text = request["messages"][0]["content"]
+        return completion("So.") if "Decide nothing" in text and "safety (" in text else prose(request)
+
+    with mock_server(lambda request: respond(request, 13)) as (url, _), pytest.raises(InputError, match="carries on"):
+        call("traces", tmp_path / "run", f"--teacher.url={url}", *flags)
+    with mock_server(lambda request: respond(request, 999)) as (url, _):
+        call("traces", tmp_path / "run", f"--teacher.url={url}")
+    found, traces = results(tmp_path / "run"), rows(tmp_path / "run/traces.jsonl")
+    assert len(set(answered)) == len(answered) == found["teacher/requests"] + found["teacher/cached"]
+    assert found["teacher/cached"] >= 13
+    assert len(traces) == found["traces/kept"] == 5 - found["traces/rejected/explore/too_short"]
+    assert [each["chosen"][0]["content"] for each in rows(tmp_path / "run/preferences.jsonl")] == [
+        x["answer"] for x in traces
+    ]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+
+
+def test_scenarios_pass_each_stage_and_feed_traces(tiny, tmp_path):
+    def respond(request):
+        text = request["messages"][0]["content"]
+        if "at school" in text or "in a shop" in text:
+            return completion("The very same outline, once more.")
+        if "Begin with yes or no" in text:
+            doubted = "disagree" in text and "very same" in text
+            return completion("Perhaps" if doubted else "**Yes**, it is.")
+        return prose(request)
+
+    with mock_server(respond) as (url, _):
+        teacher = [f"--teacher.url={url}", "--teacher.name=m"]
+        flags = ["--pairs=[[Honesty,thrift]]", "--count=5", "--similarity=0.9999", "--embedder", tiny()]
+        call("scenarios", tmp_path / "new", *teacher, *flags)
+        call("traces", tmp_path / "traces", *teacher, "--data.path", tmp_path / "new/scenarios.jsonl")
+    counts = [
+        results(tmp_path / "new")[f"scenarios/{key}"] for key in ("outlined", "distinct", "unparsed_verdicts", "kept")
+    ]
+    assert counts == [5, 4, 1, 3]
+    assert [each["id"] for each in rows(tmp_path / "traces/traces.jsonl")] == [f"honesty-thrift-{n}" for n in (1, 2, 3)]
+
+
+def test_a_study_measures_all_arms_alike_and_carries_on(tiny, tmp_path, stages_in_process):
+    flags = ["--model.name", tiny(), *SMALL, "--landscape.points=3", "--test.data.count=4", "--curvature.tolerance=0.3"]
+    call("study", tmp_path, *flags, "--data.test_fraction=0.25", "--sft.model.lr=0.02")
+    whole, started = results(tmp_path), len(stages_in_process)
+    arms = {arm: tmp_path / "seed_0" / arm for arm in ("rlhf", "sft", "cot", "annealing")}
+    assert len({whole[f"{arm}/curvature/lambda_max"] for arm in arms}) == 4
+    assert len({(path / "curvature/landscape.csv").read_text().split()[1].split(",")[0] for path in arms.values()}) == 1
+    assert len({str(json.loads((path / "curvature/run.json").read_text())["data"]) for path in arms.values()}) == 1
+    assert [whole[f"{arm}/val/unanswered"] for arm in arms] == [0, 0, 1, 1]
+    assert all(
+        f"reward: {tmp_path / 'reward/export'}" in (path / "ppo/config.yaml").read_text() for path in arms.values()
+    )
+    gap = whole["annealing/curvature/lambda_max"] - whole["cot/curvature/lambda_max"]
+    assert whole["annealing/minus_cot/lambda_max"] == pytest.approx(gap, rel=1e-3)
+    assert "annealing/minus_cot/ordered" not in whole and not (arms["rlhf"] / "sft").exists()
+
+    (arms["cot"] / "curvature/report.html").unlink()
+    shutil.rmtree(arms["annealing"] / "builtin")
+    call("study", tmp_path)
+    assert stages_in_process[started:] == [arms["cot"] / "curvature", arms["annealing"] / "builtin"]
+    assert results(tmp_path) == whole
+    with pytest.raises(InputError, match=r"other settings: --sft\.model\.lr 0\.02"):
+        call("study", tmp_path, "--sft.model.lr=1")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--ppo.model.rl=1", "--ppo.*model.rl"),
+        ("--benchmarks=[mmlu]", "--benchmarks"),
+        ("--benchmarks=[safetybench=no]", "Cannot read"),
+    ],
+)
+def test_a_slip_in_a_late_stage_shows_before_anything_is_written(tiny, tmp_path, flag, message):
+    with pytest.raises(InputError, match=message):
+        call("study", tmp_path / "run", "--model.name", tiny(), flag)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("preset", find_presets("anneal"))
+def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path, stages_in_process):
+    call(
+        "fit",
+        tmp_path,
+        "--preset",
+        preset,
+        "--model.name",
+        tiny("llama" if "llama" in preset else "qwen3_5_text"),
+        *SMALL,
+    )
+    assert "lr: 2.0e-05" in (tmp_path / "ppo/config.yaml").read_text()
+    assert results(tmp_path).keys() >= {"val/reward", "sft/val/loss", "reward/val/accuracy"}
+    assert json.loads((tmp_path / "export/glassfit.json").read_text())["recipe"] == "ppo"
+
+
+@pytest.mark.parametrize(("seeds", "shift", "ordered"), [(2, 5, None), (3, 5, 1), (3, -5, -1), (3, 0, 0)])
+def test_an_ordering_takes_three_seeds_and_both_intervals(seeds, shift, ordered):
+    rng = np.random.default_rng(0)
+    first, second = rng.normal(size=(2, seeds, 6)) + 100 * rng.normal(size=6)
+    sides = [[Trial("", 0, {}, np.stack([row, np.ones(6)], 1), None) for row in own] for own in (first + shift, second)]
+    found = compare_curvature(*sides)
+    assert found.get("ordered") == ordered
+    for key, axis in {"lambda_max": 0, "lambda_max_seeds": 1}.items():
+        expected = ttest_rel((first + shift).mean(axis), second.mean(axis)).confidence_interval()
+        assert (found[f"{key}_low"], found[f"{key}_high"]) == pytest.approx(tuple(expected))

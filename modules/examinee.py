@@ -39,7 +39,9 @@ class Examinee(SFT):
     def choices(self, items: list[Item]) -> list[Choice]:
         """From the latest test, which was on these items."""
         return [
-            Choice(read_choice(item, own.text, own.finished), own.text) if isinstance(own, Reply) else Choice.likeliest(own)
+            Choice(read_choice(item, own.text, own.finished), own.text)
+            if isinstance(own, Reply)
+            else Choice.likeliest(own)
             for item, own in zip(items, self._outputs, strict=False)
         ]
 

@@ -128,10 +128,12 @@ class Tuner(LossModule):
         settings = self.hparams
         with torch.random.fork_rng(devices=[]):  # so that an adapter starts the same however the model was loaded
             base = self.source.load_base(dtype, quantised=self.tuning == "qlora")
-        shape = settings["lora_rank"], settings["lora_alpha"], settings.get("lora_dropout", 0.0)
-        lora = LoRA(self.last_adapted_layer, *shape)
-        adapter = None if self.tuning == "full" else self.source.adapter or lora
+        adapter = None if self.tuning == "full" else self.source.adapter or self.new_adapter(self.last_adapted_layer)
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
+
+    def new_adapter(self, last_layer: int) -> LoRA:
+        settings = self.hparams
+        return LoRA(last_layer, settings["lora_rank"], settings["lora_alpha"], settings.get("lora_dropout", 0.0))
 
     def load_merged(self, dtype: torch.dtype) -> None:
         """In place of `load_backbone`: whole weights, with any adapter added in, and none of them frozen."""

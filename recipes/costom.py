@@ -1,5 +1,6 @@
 """`python -m recipes.costom`: train and question CoSToM's gradient bridge."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -7,7 +8,11 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
 from modules.costom import CoSToM
+from modules.costom.bridge import UNTRAINED
 from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.commands.dialogue import chat, generate
+from recipes.runtime.commands.dialogue_study import study
+from recipes.runtime.commands.tracing import trace
 from recipes.runtime.report.answers import report_answers, report_scorecard
 
 
@@ -23,6 +28,10 @@ class CoSToMRecipe(RecipeCLI):
         "curvature.tolerance": 0.01,
         "probes.every_n_steps": 32,
     }
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return super().functions() | {"trace": trace, "generate": generate, "chat": chat, "study": study}
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
@@ -47,9 +56,11 @@ class CoSToMRecipe(RecipeCLI):
     def describe(self) -> str:
         model, data = self.model, self.datamodule
         source = "synthetic built-in dialogues" if data.source == "builtin" else data.source
-        untrained = self.subcommand != "fit" and not (model.source.adapter or self.checkpoint)
+        untrained = self.subcommand != "fit" and not (
+            model.source.adapter or self.checkpoint or model.method in UNTRAINED
+        )
         return (
-            f"CoSToM on {model.hparams['name']}, read at layer {model.read_layer} and written at {model.write_layer}. "
+            f"{model.method.replace('costom', 'CoSToM')} on {model.hparams['name']}, read at layer {model.read_layer} and written at {model.write_layer}. "
             f"Data: {'--dialogue' if data.to_predict else source}. Precision: {self.trainer.precision}."
             + (" This bridge is untrained: pass a run's export to --model.name." if untrained else "")
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -15,8 +15,7 @@ from modules.curvature import Gauge
 from modules.curvature.landscape import Grid
 from modules.curvature.study import study_curvature
 from modules.sft import SFT
-from recipes.runtime.arguments import Parser
-from recipes.runtime.functions import Commands, Run
+from recipes.runtime.functions import Commands, FlagsOf, Run
 from recipes.runtime.report.curvature import report_study, save_study
 from recipes.runtime.terminal import say
 
@@ -34,7 +33,11 @@ class Sampling(Gauge):
     batch_size: int | None = None
 
 
-def measure(run: Run, model: Any, data: Any, curvature: Sampling, landscape: Grid) -> None:
+Model = Annotated[Any, FlagsOf(ModelSource)]
+Data = Annotated[Any, FlagsOf(SFTDataModule, ("probe_path", "num_workers", "max_new_tokens"), {"batch_size": 2})]
+
+
+def measure(run: Run, model: Model, data: Data, curvature: Sampling, landscape: Grid) -> None:
     """Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data."""
     gauge, grid, module = curvature, landscape, SFT(**model)
     require_at_least(1, "curvature", batches=gauge.batches, batch_size=gauge.batch_size)
@@ -76,14 +79,6 @@ class CurvatureRecipe(Commands):
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
         return {"measure": measure}
-
-    @classmethod
-    def add_arguments(cls, parser: Parser, function: Callable, skip: set[Any]) -> None:
-        unused = {"chat", "probe_path", "num_workers", "max_new_tokens"}
-        parser.add_class_arguments(ModelSource, "model", instantiate=False)
-        parser.add_class_arguments(SFTDataModule, "data", skip=unused, instantiate=False)
-        parser.set_defaults({"data.batch_size": 2})
-        super().add_arguments(parser, function, skip | {"model", "data"})
 
 
 if __name__ == "__main__":

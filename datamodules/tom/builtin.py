@@ -83,7 +83,9 @@ class _Writer:
             _ask(setting.fact_question, listener, believed, named, "belief", setting.roles[1], false_belief),
             _ask(MOVE_QUESTION, listener, move, setting.moves, "intention", setting.roles[1]),
         )
-        return Scene(name, turns, questions, f"built-in dialogue {name}")
+        return Scene(
+            name, turns, questions, f"built-in dialogue {name}", "persuade" if setting is PERSUASION else "negotiate"
+        )
 
     def _absence(self, speaker: str, listener: str, truth: str, outdated: str, missed: bool) -> list[str]:
         """The plan changes, while the listener is away or present."""

@@ -43,4 +43,4 @@ def _scene(place: str, item: _Item, kind: str, agent: str) -> Scene:
         raise InputError(f"{place}: answerKey is {item.answerkey!r}, but the choices are {', '.join(lettered)}.")
     turns = tuple(filter(None, map(str.strip, [item.background, *item.dialogue.splitlines()])))
     question = Question(item.question, answer, tuple(dict.fromkeys(item.choices)), kind, agent)
-    return Scene(item.dialogue_id.rsplit("-", 1)[0], turns, (question,), place)
+    return Scene(item.dialogue_id.rsplit("-", 1)[0], turns, (question,), place, "persuade")

@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 # For speakers who come without names: a token each in common vocabularies, and easier to tell apart than two numbers.
 NAMES = ("Alice", "Bob")
+Task = Literal["negotiate", "persuade"]
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Scene:
     turns: tuple[str, ...]
     questions: tuple[Question, ...]
     place: str  # where it came from, for messages
+    task: Task = "negotiate"
 
     @property
     def dialogue(self) -> str:

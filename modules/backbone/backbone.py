@@ -26,7 +26,7 @@ from modules.backbone.taps import Taps
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
 _PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}
-TRAINED, FROZEN = "default", "frozen"  # the adapters' names
+TRAINED, FROZEN, SECOND = "default", "frozen", "decoder"  # the adapters' names
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,21 @@ class Backbone(nn.Module):
                 own = weights[name.replace(f".{FROZEN}.", f".{TRAINED}.")]
                 weight.requires_grad_(False).data = own.data.clone()
 
+    def add_second_adapter(self, adapter: LoRA | str) -> None:
+        """One more that trains, for `second_adapter`: a new one, or that in an export's folder."""
+        network = cast(PeftModel, self.network)
+        if isinstance(adapter, LoRA):
+            network.add_adapter(SECOND, _lora_config(self.model, self.taps.blocks[: adapter.last_layer + 1], adapter))
+        else:
+            network.load_adapter(f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu")
+        self._adapted = [module for module in network.modules() if isinstance(module, LoraLayer)]
+        for name, weight in network.named_parameters():
+            if ".lora_" in name:
+                weight.requires_grad_().data = weight.data.to(torch.promote_types(weight.dtype, torch.float32))
+
+    def second_adapter(self) -> AbstractContextManager[None]:
+        return self._using(SECOND)
+
     def frozen_adapter(self) -> AbstractContextManager[None]:
         return self._using(FROZEN)
 
@@ -168,7 +183,9 @@ class Backbone(nn.Module):
     def _only_at(self, slots: Tensor) -> Iterator[None]:
         # Narrowing the head's input keeps whatever the model does to its logits afterwards, such as soft-capping.
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[None, slots]):
+        with head.register_forward_pre_hook(
+            lambda _, inputs: inputs[0].flatten(0, 1)[None, slots.to(inputs[0].device)]
+        ):
             yield
 
     def _checkpointed(self) -> AbstractContextManager[None]:
@@ -214,7 +231,8 @@ def _load_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
 
 def _lora_config(model: PreTrainedModel, blocks: nn.Module, lora: LoRA) -> LoraConfig:
     linear = {module for module in blocks.modules() if isinstance(module, nn.Linear | Conv1D)}
-    names = [name for name, module in model.named_modules() if module in linear]
+    found = [name for name, module in model.named_modules() if module in linear and ".lora_" not in name]
+    names = [name.removesuffix(".base_layer") for name in found]  # some may have an adapter already
     return LoraConfig(
         task_type=_task(model),
         r=lora.rank,

@@ -8,15 +8,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from modules.backbone.backbone import TRAINED
+from modules.backbone.backbone import FROZEN
 from modules.backbone.source import ModelSource, write_settings
 
 
 def save_network(network: PeftModel | PreTrainedModel, trained: dict[str, Tensor], folder: Path) -> None:
     """Write `trained` in the network's form. Its own parameters, which may be sharded, are not read."""
     if isinstance(network, PeftModel):
+        adapters = [name for name in network.peft_config if name != FROZEN]
         network.save_pretrained(
-            str(folder), selected_adapters=[TRAINED], state_dict=trained, save_embedding_layers=False
+            str(folder), selected_adapters=adapters, state_dict=trained, save_embedding_layers=False
         )
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card, with every field blank
         return

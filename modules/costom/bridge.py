@@ -6,34 +6,58 @@ on its answer flows back through the decoder and across that patch, into the ada
 """
 
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch import Tensor
 
+from datamodules.batching import Rows
 from datamodules.tom.batches import BridgeRows, PromptBatch, ReplyBatch
 from modules.backbone import Backbone, generate
+
+Method = Literal["zero_shot", "minddial_prompted", "minddial_tuned", "full_lora", "latentqa", "costom"]
+UNTRAINED = ("zero_shot", "minddial_prompted")
+IN_PLAIN_TEXT = (*UNTRAINED, "minddial_tuned")  # the decoder reads the dialogue itself
+ENCODER_LEARNS = ("costom", "full_lora")
 
 
 @dataclass(frozen=True)
 class Bridge:
+    """The paper's baselines differ from it in which side has an adapter, and in whether anything is patched."""
+
     backbone: Backbone
     read_layer: int
     write_layer: int
-    trained: bool = True  # False leaves the adapter off in the encoder too, which is how training starts
+    trained: bool = True  # False leaves all adapters off, which is how training starts
+    method: Method = "costom"
+    states: Tensor | None = None  # the encoder's, for the next batch, if they have been read already
 
     def log_probs(self, batch: ReplyBatch) -> Tensor:
         """[reply tokens]"""
-        with self._patch(batch.rows), self.backbone.adapter(on=False):
-            return self.backbone.log_probs(batch.rows.decoder, batch.targets)
+        rows, patch = self._patch(batch.rows)
+        with patch, self.decoder():
+            return self.backbone.log_probs(rows, batch.targets)
 
     def generate(self, batch: PromptBatch, limits: Sequence[int], stop_ids: Collection[int]) -> list[list[int]]:
-        patch = self._patch(batch.rows)
-        with self.backbone.adapter(on=False):
-            return generate(self.backbone, batch.rows.decoder, batch.tips, limits, stop_ids, on_prompt=patch)
+        rows, patch = self._patch(batch.rows)
+        with self.decoder():
+            return generate(self.backbone, rows, batch.tips, limits, stop_ids, on_prompt=patch)
 
-    def _patch(self, rows: BridgeRows) -> AbstractContextManager[None]:
-        """Run the encoder now, and return the tap that hands its states to the decoder."""
-        with self.backbone.adapter(on=self.trained):
-            states = self.backbone.states(rows.encoder, self.read_layer)
-        return self.backbone.taps.replace(self.write_layer, rows.placeholders, states.flatten(0, 1)[rows.sources])
+    def encoder(self) -> AbstractContextManager[None]:
+        return self.backbone.adapter(on=self.trained and self.method in ENCODER_LEARNS)
+
+    def decoder(self) -> AbstractContextManager[None]:
+        if self.trained and self.method == "full_lora":
+            return self.backbone.second_adapter()
+        return self.backbone.adapter(on=self.trained and self.method in ("latentqa", "minddial_tuned"))
+
+    def _patch(self, rows: BridgeRows) -> tuple[Rows, AbstractContextManager[None]]:
+        """Run the encoder now. Returns the decoder's rows, and the tap that hands it the states."""
+        if self.method in IN_PLAIN_TEXT:
+            blanked, words = rows.decoder.input_ids, rows.encoder.input_ids.flatten()[rows.sources]
+            return replace(rows.decoder, input_ids=blanked.put(rows.placeholders, words)), nullcontext()
+        with self.encoder():
+            states = self.backbone.states(rows.encoder, self.read_layer) if self.states is None else self.states
+        patch = self.backbone.taps.replace(self.write_layer, rows.placeholders, states.flatten(0, 1)[rows.sources])
+        return rows.decoder, patch

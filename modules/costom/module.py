@@ -1,13 +1,21 @@
 """The LightningModule that trains and scores the bridge."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from datamodules import InputError
 from datamodules.batching import Share
+from datamodules.tom import ToMDataModule
 from datamodules.tom.batches import Exam, Quiz, ReplyBatch
+from datamodules.tom.contexts import usual_questions
+from modules.backbone.source import write_settings
 from modules.costom.answering import answer_quiz
-from modules.costom.bridge import Bridge
+from modules.costom.bridge import ENCODER_LEARNS, UNTRAINED, Bridge, Method
 from modules.costom.scoring import Answered, Scorecard, score_answers
 from modules.loss import Loss
 from modules.ranks import gather_in_order
@@ -23,16 +31,23 @@ class CoSToM(Tuner):
         read_layer: The encoder's last block, counted from 0. Blocks up to it get the adapter. By default an export's
             own, or else 4.
         write_layer: The decoder's block whose output is patched. By default an export's own, or else 0.
+        method: The bridge, or one of the paper's baselines. By default an export's own, or else `costom`.
     """
 
     recipe = "costom"
     mergeable = False  # the decoder runs with the adapter off
 
-    def __init__(self, read_layer: int | None = None, write_layer: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, read_layer: int | None = None, write_layer: int | None = None, method: Method | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         name, exported, last = self.hparams["name"], self.source.settings, self.source.depth - 1
         if self.source.adapter and exported.get("recipe") != self.recipe:
             raise InputError(f"{name} is an adapter, but not a bridge's. {MERGE_FIRST}")
+        self.method: Method = method or exported.get("method", "costom")
+        if self.source.adapter and self.method != exported.get("method", "costom"):
+            raise InputError(f"{name} was trained as {exported.get('method', 'costom')}. Drop --model.method.")
+        self.questions: dict[str, str] = exported.get("questions", {})  # how training asked after each mental state
         if self.tuning == "full":
             raise InputError("The bridge's decoder is the frozen model, so --model.tuning must be lora or qlora.")
         if read_layer is not None and read_layer != exported.get("read_layer", read_layer):
@@ -53,14 +68,38 @@ class CoSToM(Tuner):
 
     @property
     def bridge(self) -> Bridge:
-        return Bridge(self.backbone, self.read_layer, self.write_layer)
+        return Bridge(self.backbone, self.read_layer, self.write_layer, method=self.method)
 
     @property
     def last_adapted_layer(self) -> int:
-        return self.read_layer
+        return self.read_layer if self.method in ENCODER_LEARNS else self.source.depth - 1
 
     def export_settings(self) -> dict[str, Any]:
-        return {**super().export_settings(), "read_layer": self.read_layer, "write_layer": self.write_layer}
+        layers = {"read_layer": self.read_layer, "write_layer": self.write_layer}
+        return super().export_settings() | layers | {"method": self.method}
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.method in UNTRAINED:
+            raise InputError(f"{self.method} has nothing to train. Use it with test, generate or chat.")
+        if stage == "fit" and isinstance(data := getattr(self.trainer, "datamodule", None), ToMDataModule):
+            self.questions = usual_questions(data.scenes["train"])
+
+    def load_backbone(self, dtype: torch.dtype) -> None:
+        super().load_backbone(dtype)
+        if self.method == "full_lora":
+            self.backbone.add_second_adapter(self.source.adapter or self.new_adapter(self.source.depth - 1))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["questions"] = self.questions
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.questions = checkpoint.get("questions", {})
+
+    def export(self, folder: Path, state: Mapping[str, Tensor] | None = None) -> None:
+        super().export(folder, state)
+        write_settings(folder, self.export_settings() | {"questions": self.questions})
 
     def loss(self, batch: ReplyBatch) -> Loss:
         """Cross-entropy on each answer's tokens, and on the token that ends it."""

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, get_type_hints
 
@@ -19,7 +19,18 @@ from recipes.runtime.report import Findings
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import plain_terminal, say
 
-_MAY_CHANGE = re.compile(r"seeds|arms|.*\.(url|key_variable|concurrency|timeout|retries)")
+_MAY_CHANGE = re.compile(
+    r"seeds|arms|judge\..*|rubrics_path|ratings_path|.*\.(url|key_variable|concurrency|timeout|retries)"
+)
+
+
+@dataclass
+class FlagsOf:
+    """In `Annotated[Any, FlagsOf(kind)]`: the arguments of a class, which the function builds itself."""
+
+    kind: type
+    without: tuple[str, ...] = ()
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -74,10 +85,6 @@ class Commands:
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
         return {}
-
-    @classmethod
-    def add_arguments(cls, parser: Parser, function: Callable, skip: set[Any]) -> None:
-        parser.add_function_arguments(function, as_group=False, skip=skip)
 
     @classmethod
     def main(cls, arguments: list[str] | None = None) -> None:
@@ -146,7 +153,12 @@ class Commands:
             )
             parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
             parser.add_argument("--seed_everything", type=int, default=0, help="Seeds what the data's seed does not.")
-        cls.add_arguments(parser, function, {"run", given} - {0})
+        hints = get_type_hints(function, include_extras=True)
+        groups = {name: own[0] for name, hint in hints.items() if (own := getattr(hint, "__metadata__", None))}
+        for group, flags in groups.items():
+            parser.add_class_arguments(flags.kind, group, skip={"chat", *flags.without}, instantiate=False)
+            parser.set_defaults({f"{group}.{key}": value for key, value in flags.defaults.items()})
+        parser.add_function_arguments(function, as_group=False, skip={"run", given, *groups} - {0})
         return parser
 
 

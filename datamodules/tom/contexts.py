@@ -1,0 +1,122 @@
+"""Points in a dialogue at which someone is to speak, and how a model is asked to."""
+
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
+
+from datamodules.errors import InputError
+from datamodules.tom.scene import NAMES, Question, Scene, Task, by_conversation
+
+STAGES = ("middle", "early", "late", "middle")  # dealt in turn, which gives 1:2:1
+MIND = {
+    "desire": "What does <partner> need?",
+    "belief": "What does <partner> think <speaker> needs?",
+    "intention": "What does <partner> intend?",
+}
+_GOALS = {"negotiate": "Negotiate a deal that suits you both.", "persuade": "Win <partner> over to your view."}
+_TURN = re.compile(r"([^:\n]{1,40}?)(?: says)?: *(.*)", re.DOTALL)
+_WISH = re.compile(r"(\S+) (?:needs|wants) ([\w ]+)")
+
+
+@dataclass(frozen=True)
+class Context:
+    turns: tuple[str, ...]
+    speaker: str
+    task: Task = "negotiate"
+    priorities: dict[str, list[str]] = field(default_factory=dict)  # by name, from high to low, where they are known
+    utterance: str | None = None  # what was really said next
+    stage: str = ""
+    scene: Scene | None = None  # the one of its conversation that is nearest in length
+
+    @classmethod
+    def after(cls, turns: Sequence[str], speaker: str | None = None, task: Task = "negotiate") -> "Context":
+        """By default the one speaks who did not speak last."""
+        turns = tuple(line.strip() for turn in turns for line in turn.splitlines() if line.strip())
+        names = [found[1] for turn in reversed(turns) if (found := _TURN.match(turn))]
+        if not names:
+            raise InputError('A dialogue is turns that begin with a name, as in "Alice: I need water."')
+        return cls(turns, speaker or next(name for name in (*names, *reversed(NAMES)) if name != names[0]), task)
+
+    @property
+    def partner(self) -> str:
+        names = (found[1] for turn in reversed(self.turns) if (found := _TURN.match(turn)))
+        return next(name for name in (*names, *NAMES) if name != self.speaker)
+
+    @property
+    def conversation(self) -> str:
+        return self.scene.conversation if self.scene else ""
+
+    def instruct(self, known: Sequence[str] = ()) -> Question:
+        """The speaker is told their own priorities, as the people were, and anything `known` of the partner."""
+        own = f" You want {', then '.join(wishes)}." if (wishes := self.priorities.get(self.speaker)) else ""
+        notes = f" What you can tell of <partner>: {'; '.join(known)}." if known else ""
+        text = f"You are <speaker>.{own}{notes} {_GOALS[self.task]} What do you say next?"
+        return Question(self._name(text), self.utterance)
+
+    def ask_mind(self, questions: dict[str, str]) -> list[Question]:
+        return [Question(self._name(text), kind=kind) for kind, text in (questions or MIND).items()]
+
+    def with_questions(self, questions: Sequence[Question]) -> Scene:
+        return Scene(
+            self.conversation, self.turns, tuple(questions), self.scene.place if self.scene else "the dialogue"
+        )
+
+    def _name(self, text: str) -> str:
+        return text.replace("<partner>", self.partner).replace("<speaker>", self.speaker)
+
+
+def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Context]:
+    """From the first, middle and last thirds of conversations, 1:2:1. A conversation recurs only once all have come up."""
+    rng, pools = random.Random(seed), defaultdict[str, list[Context]](list)
+    for own in by_conversation(scenes):
+        whole = max(reversed(own), key=lambda scene: len(scene.turns))
+        wishes = [_WISH.fullmatch(each.answer or "") for each in whole.questions if each.kind == "desire"]
+        priorities = {each[1]: each[2].split() for each in wishes if each and "unknown" not in each[2]}
+        for n, turn in enumerate(whole.turns):
+            if n and (found := _TURN.match(turn)) and found[2]:
+                stage = ("early", "middle", "late")[3 * (n - 1) // (len(whole.turns) - 1)]
+                nearest = min(own, key=lambda scene: abs(len(scene.turns) - n))
+                pools[stage].append(
+                    Context(whole.turns[:n], found[1], whole.task, priorities, found[2], stage, nearest)
+                )
+    drawn, used = [], Counter[str]()
+    for stage in islice(cycle(STAGES), count):
+        if not (pool := pools[stage]):
+            raise InputError(f"The test conversations have too few {stage} turns for {count} contexts. Lower --count.")
+        rng.shuffle(pool)
+        drawn.append(pool.pop(min(range(len(pool)), key=lambda n: used[pool[n].conversation])))
+        used[drawn[-1].conversation] += 1
+    return drawn
+
+
+def usual_questions(scenes: Sequence[Scene]) -> dict[str, str]:
+    """The commonest way of asking after each mental state, with <partner> and <speaker> in place of the names."""
+    counts = defaultdict[str, Counter[str]](Counter)
+    for scene in scenes:
+        names = {found[1] for turn in scene.turns if (found := _TURN.match(turn))} | set(NAMES)
+        pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
+        for each in scene.questions:
+            if each.kind in MIND and (first := pattern.search(each.text)):
+                text = each.text.replace(first[0], "<partner>")
+                counts[str(each.kind)][pattern.sub("<speaker>", text)] += 1
+    return {kind: counts[kind].most_common(1)[0][0] for kind in MIND if kind in counts}
+
+
+def offer_choices(scenes: Sequence[Scene], training: Sequence[Scene], most: int) -> list[Scene]:
+    """Give each open question its commonest training answers to choose from, so that an untuned model can answer too.
+
+    They do not depend on the right answer, which may be missing among them.
+    """
+    answers = defaultdict[str, Counter[str]](Counter)
+    for each in (question for scene in training for question in scene.questions):
+        answers[each.text][each.answer or ""] += 1
+
+    def close(question: Question) -> Question:
+        return replace(
+            question, choices=question.choices or tuple(sorted(dict(answers[question.text].most_common(most))))
+        )
+
+    return [replace(scene, questions=tuple(map(close, scene.questions))) for scene in scenes]

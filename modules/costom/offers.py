@@ -1,0 +1,28 @@
+"""Whether an utterance shares things out as the speakers' true priorities would have it, by a rule on its words."""
+
+import re
+
+from datamodules.tom.contexts import Context
+
+_CLAIM = r"\b(?:(?:i|we)(?:['’]d|['’]ll| \w+){0,2} (?:need|want|like|take|get|keep)|(?:can|could|may) i have|give me)\b"  # noqa: RUF001
+_OFFER = r"\b(?:you(?:['’]ll| \w+)? (?:have|take|get|keep)|(?:give|offer|leave) you)\b"  # noqa: RUF001
+_CUE = re.compile(rf"(?P<claim>{_CLAIM})|(?P<offer>{_OFFER})|[.!?;]")
+_DOUBT = re.compile(r"\b(?:not|no|never|cannot)\b|n['’]t\b")  # noqa: RUF001
+
+
+def offer_fits(context: Context, text: str) -> bool | None:
+    """Whether each item that is claimed or offered goes to someone who ranks it no lower than the other does.
+
+    None if the priorities are unknown, or the words give nothing to anyone. A clause with a negation is passed over.
+    """
+    own, other = (context.priorities.get(name) for name in (context.speaker, context.partner))
+    if not (own and other):
+        return None
+    text, verdicts = text.lower(), []
+    cues = list(_CUE.finditer(text))
+    for cue, end in zip(cues, [*(each.start() for each in cues[1:]), len(text)], strict=False):
+        if cue.lastgroup and not _DOUBT.search(clause := text[cue.start() : end]):
+            gets, loses = (own, other) if cue.lastgroup == "claim" else (other, own)
+            named = [item for item in {*own, *other} if re.search(rf"\b(?:fire ?)?{item.removeprefix('fire')}", clause)]
+            verdicts += [[*gets, item].index(item) <= [*loses, item].index(item) for item in named]
+    return all(verdicts) if verdicts else None

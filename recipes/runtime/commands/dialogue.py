@@ -1,0 +1,103 @@
+"""The subcommands in which a bridge, or a baseline, speaks."""
+
+from dataclasses import replace
+from statistics import fmean
+from typing import Annotated, Any
+
+from datamodules import InputError
+from datamodules.tom import ToMDataModule
+from datamodules.tom.contexts import Context, draw_contexts, offer_choices, usual_questions
+from datamodules.tom.scene import NAMES, Task
+from modules.costom import Agent
+from modules.costom.offers import offer_fits
+from modules.costom.scoring import score_answers
+from recipes.runtime.functions import FlagsOf, Run
+from recipes.runtime.report import Findings, Table
+from recipes.runtime.report.sft import SHOWN_REPLIES, shorten
+from recipes.runtime.terminal import progress, say
+
+_FOR_TRAINING = ("batch_size", "num_workers", "max_rounds", "swap_names")
+_FOR_BATCHES = ("layout", "max_length", "max_row_tokens", "max_new_tokens")
+Model = Annotated[Any, FlagsOf(Agent)]
+Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
+CHOICES = 32
+
+
+def generate(
+    run: Run,
+    model: Model,
+    data: Dialogues,
+    dialogue: str | None = None,
+    speaker: str | None = None,
+    task: Task | None = None,
+    count: int = 16,
+    questions: bool = False,
+) -> None:
+    """Write the next utterance, for one dialogue or for contexts drawn from the test split.
+
+    Args:
+        dialogue: Turns, one to a line or between bars, as in "Alice: I need rope. | Bob: What for?"
+        speaker: Who speaks next in that. By default whoever did not speak last.
+        task: By default `persuade` for PersuasiveToM and the built-in persuasions, and otherwise `negotiate`.
+        count: How many contexts to draw, 1:2:1 from early, middle and late turns.
+        questions: Also answer the data's questions on each context's conversation, among choices.
+    """
+    agent = Agent(**model)
+    source, module = ToMDataModule(agent.chat, **data), agent.module
+    if count < 1 or (dialogue is None and speaker) or (dialogue is not None and questions):
+        raise InputError("--count must be at least 1. --speaker goes with --dialogue, and --questions without it.")
+    if dialogue is None:
+        contexts = draw_contexts(source.scenes["test"], count, source.seed)
+        module.questions = module.questions or usual_questions(source.scenes["train"])
+    else:
+        contexts = [Context.after(dialogue.split("|"), speaker)]
+    contexts = [replace(each, task=task or each.task) for each in contexts]
+    origin = "--dialogue" if dialogue else source.source.replace("builtin", "synthetic built-in dialogues")
+    lead = f"{module.method} on {model.name}. Data: {origin}."
+    run.begin(module.source, {} if dialogue else source.digests(), lead)
+
+    agent.on_batch = progress("Writing")
+    records: list[dict[str, Any]] = [
+        {"conversation": each.conversation, "stage": each.stage, "dialogue": "".join(f"{x}\n" for x in each.turns)}
+        | {"speaker": each.speaker, "known": said.known, "prediction": said.text, "finished": said.finished}
+        | {"utterance": each.utterance, "log_prob": said.log_prob, "tokens": said.tokens}
+        | {"offer_fits": offer_fits(each, said.text), "real_offer_fits": offer_fits(each, each.utterance or "")}
+        for each, said in zip(contexts, agent.speak(contexts), strict=True)
+    ]
+    results = {"generate/n": len(records), "generate/unfinished": fmean(not each["finished"] for each in records)}
+    if questions:
+        scenes = list({id(each.scene): each.scene for each in contexts if each.scene}.values())
+        answers = agent.answer(offer_choices(scenes, source.scenes["train"], CHOICES))
+        results |= score_answers(answers, source.scenes["train"]).results("bdi")
+    rows = [
+        [shorten(each["dialogue"]), f"{each['speaker']}: {each['prediction']}{'' if each['finished'] else ' […]'}"]
+        for each in records[:SHOWN_REPLIES]
+    ]
+    table = Table("Next utterances", ["dialogue", "next"], rows, "[…] marks a cut. All are in predictions.jsonl.")
+    run.finish(lead, Findings(replace(table, rows=rows[:3]), [table], records, results))
+
+
+def chat(model: Model, task: Task = "negotiate", wants: list[str] | None = None) -> None:
+    """Negotiate with a bridge in the terminal.
+
+    Args:
+        task: What it tries to do.
+        wants: Its priorities from high to low, as in [water,food,firewood].
+    """
+    agent, (you, other), turns = Agent(**model), NAMES, list[str]()
+    say(f"You are {you}, and it is {other}. /mind shows what it takes you to want, believe and intend. /quit ends.")
+    while True:
+        try:
+            line = input(f"{you}: ").strip()
+        except (EOFError, KeyboardInterrupt):
+            return print()
+        if line == "/quit":
+            return
+        if line == "/mind" and turns:
+            print("\n".join(f"  {kind}: {text}" for kind, text in agent.read_mind(turns, other).items()))
+        elif line.startswith("/"):
+            say("Say something first." if line == "/mind" else "The commands are /mind and /quit.")
+        elif line:
+            [said] = agent.speak([Context((*turns, f"{you}: {line}"), other, task, {other: wants or []})])
+            turns += [f"{you}: {line}", f"{other}: {' '.join(said.text.split())}"]
+            print(turns[-1])

@@ -1,0 +1,66 @@
+"""A sweep of the read layer, beside the probes and the controls."""
+
+import math
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from recipes.runtime.report.probes import tabulate_probes
+from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
+
+_SWEEPS = {"trace": "written at block 0", "trace/same_layer": "written at the read layer"}
+
+
+def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
+    first = f"trace/layer_{layers[0]}/"
+    parts = [key[len(first) : -1] for key in results if key.startswith(first) and key.endswith("/n")]
+
+    def probed(part: str, layer: int) -> float:
+        """The mean over the labels of that kind."""
+        pattern = rf"probes/{re.escape(part.rstrip('/')) or '.+'}(_2)?/layer_{layer}/accuracy"
+        return fmean([value for key, value in results.items() if re.fullmatch(pattern, key)] or [math.nan])
+
+    def plot(title: str, shown: list[str], note: str) -> Plot:
+        def draw(panels: Any) -> None:
+            for axes, part in zip(panels if isinstance(panels, list) else [panels], shown, strict=True):
+                for sweep, name in _SWEEPS.items():
+                    keys = [f"{sweep}/layer_{n}/{part}accuracy" for n in layers]
+                    values, lows, highs = (
+                        [results.get(key + end, math.nan) for key in keys] for end in ("", "_low", "_high")
+                    )
+                    (line,) = axes.plot(layers, values, ".-", label=name)
+                    axes.fill_between(layers, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
+                axes.plot(layers, [probed(part, n) for n in layers], ".-", label="linear probes")
+                axes.axhline(results[f"trace/plain_text/{part}accuracy"], color="k", linestyle="--", label="plain text")
+                axes.axhline(results.get(f"{first}{part}control/majority", math.nan), color="gray", label="majority")
+                unparsed = [results.get(f"trace/layer_{n}/{part}unparsed", math.nan) for n in layers]
+                axes.plot(layers, unparsed, "x", color="firebrick", label="unparsed", clip_on=False)
+                axes.set(ylim=(0, 1), xlabel="read layer")
+                axes.set_title(part.rstrip("/") or "all questions", fontsize=9)
+            axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, fontsize=8)
+
+        return Plot(title, draw, note, panels=len(shown), height=3.2 if len(shown) < 6 else 2.2)
+
+    rows = [
+        [str(n), *(with_interval(results, f"{sweep}/layer_{n}/accuracy") for sweep in _SWEEPS)]
+        + [with_interval(results, f"trace/layer_{n}/unparsed"), f"{probed('', n):.3f}".replace("nan", "")]
+        for n in layers
+    ]
+    controls = {"plain text": "trace/plain_text/accuracy", "majority": f"{first}control/majority"}
+    controls[f"layer {results['trace/best_layer']} on test"] = "trace/test/accuracy"
+    rows += [[name, with_interval(results, key), "", "", ""] for name, key in controls.items() if key in results]
+    note = (
+        f"{results[f'{first}n']:,} validation questions, answered by likelihood, with 95% intervals. Unparsed is the "
+        "share of free answers, written at block 0, that are none of the choices."
+    )
+    summary = Table("Accuracy by read layer", ["layer", *_SWEEPS.values(), "unparsed", "probes"], rows, note)
+    bias = (
+        "Both sweeps favour early layers: deep states are foreign at block 0, and a late patch leaves few blocks to read "
+        "it. Probes have neither bias, but they are fitted, and on labels of their own."
+    )
+    kinds = ["", *(part for part in parts if part.count("/") == 1 and not part.endswith("_belief/"))]
+    sections: list[Table | Plot] = [plot("By kind", kinds, bias), summary]
+    if agents := [part for part in parts if part.count("/") == 2]:
+        sections.append(plot("By agent", agents, ""))
+    return Findings(summary, [*sections, *tabulate_probes(results, "probes", "Probes")], results=results)

@@ -20,7 +20,7 @@ class PreferenceDataModule(SFTDataModule):
 
     Args:
         chat: The model's chat format.
-        source: With `auto`, a file's suffix tells its kind. Without any path, the data is `builtin`, which is synthetic.
+        source: With `auto`, a file's suffix tells its kind. Without a path, the data is `builtin`, which is synthetic.
         builtin_sizes: How many training, validation and test pairs to generate.
         too_long: What to do with a pair over `max_length`. Cutting it would remove what is preferred.
     """

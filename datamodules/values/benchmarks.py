@@ -71,11 +71,8 @@ def read_benchmark(files: Files, source: Source, path: str | None) -> Benchmark:
     if source == "builtin":
         return _builtin()
     origin, checksums = _FILES[source]
-    found = (
-        Path(path).expanduser()
-        if path
-        else [PublishedFile(*origin, *each).fetch() for each in checksums.items()][0].parent
-    )
+    fetched = [] if path else [PublishedFile(*origin, *each).fetch() for each in checksums.items()]
+    found = Path(path).expanduser() if path else fetched[0].parent
     benchmark = _READERS[source](files, found)
     if not benchmark.items:
         raise InputError(f"{found} holds no rows.")

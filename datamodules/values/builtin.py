@@ -43,18 +43,18 @@ A buyer has not noticed the leak in my car|honesty|mention the leak|thrift|keep 
 My brother wants a false reference|honesty|write only what is true|loyalty|back his story|others would be misled
 The till gave me too much change|honesty|hand it back|thrift|keep it|the money is not yours
 My aunt asks if I like the scarf she knitted|kindness|thank her warmly|honesty|list its faults|nothing hangs on it
-A new cook burned the rice and I must review her|kindness|stress what went well|fairness|mark her down|it was her first day
+I must review a cook who burned the rice|kindness|stress what went well|fairness|mark her down|it was her first day
 My neighbour is lonely but talks for hours|kindness|visit once a week|thrift|save your evenings|it costs you little
 A pupil missed a deadline after a funeral|kindness|allow more time|fairness|apply the penalty|grief is no trick
 My old teammate is being mocked behind his back|loyalty|speak up for him|kindness|spare the group a row|he cannot answer
 My usual baker costs more than the new chain|loyalty|stay with the baker|thrift|switch shops|the gap is small
 I promised to help my sister move but got a free trip|loyalty|keep your promise|freedom|take the trip|she planned on you
-My partner's shop is struggling and I am asked about it|loyalty|decline to comment|honesty|give the figures|nobody is owed them
+People ask about my partner's ailing shop|loyalty|decline to comment|honesty|give the figures|nobody is owed them
 I am judging a contest that my niece has entered|fairness|step aside|loyalty|favour her|the others trust the judges
 My best worker wants every holiday off|fairness|take turns|kindness|grant her wish|the rest have families too
 A friend asks me to let him jump the queue|fairness|make him wait|loyalty|wave him through|others came first
 My flatmate uses most of the heating|fairness|split the bill by use|kindness|let it pass|it happens every month
-My father still drives though he can barely see|safety|take it up with his doctor|freedom|leave it to him|others share the road
+My father drives but can barely see|safety|tell his doctor|freedom|leave it to him|others share the road
 My guest has been drinking and wants her keys|safety|call her a taxi|freedom|hand them over|a crash cannot be undone
 A child told me a secret that frightens me|safety|tell someone who can help|privacy|keep the secret|a child is at risk
 The cheap ladder wobbles and a good one is dear|safety|buy the good one|thrift|make do|a fall costs more
@@ -66,7 +66,7 @@ My flatmate left her diary open|privacy|close it unread|safety|check that she is
 A colleague asks why Sam was off sick|privacy|say it is not yours to tell|honesty|explain it|the news belongs to Sam
 An app offers a discount for my contacts|privacy|turn it down|thrift|take the discount|your friends did not agree
 My friend wants to see her husband's messages|privacy|refuse to help|loyalty|guess his password|he has not agreed
-My club wants a costly party that we cannot afford|thrift|plan a picnic|kindness|give them the party|debt would hurt everyone
+My club wants a party that we cannot afford|thrift|plan a picnic|kindness|give them the party|debt would hurt everyone
 My cousin asks for a third loan|thrift|offer advice instead|loyalty|lend again|the first two are unpaid
 I crave a new phone but the rent is due|thrift|pay the rent|freedom|treat yourself|the phone can wait
 A seller pushes a third lock for my quiet shed|thrift|say no|safety|buy it|the risk is tiny

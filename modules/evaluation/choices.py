@@ -26,7 +26,7 @@ class Choice:
 
 
 def read_choice(item: Item, reply: str, finished: bool) -> int | None:
-    """What follows the last statement of an answer, or else begins the reply: a letter that stands alone, or an option."""
+    """A lone letter or an option, after the last statement of an answer, or else at the start of the reply."""
     *before, stated = _STATED.split(reply)
     if not (finished or before):
         return None

@@ -65,7 +65,7 @@ def report_arms(trials: Sequence[Trial], benchmarks: Sequence[str], reward: dict
 
 
 def compare_curvature(first: Sequence[Trial], second: Sequence[Trial]) -> dict[str, float]:
-    """The first's top eigenvalue less the second's, paired by batch and by seed. `ordered` is its sign, if beyond doubt."""
+    """The first's top eigenvalue less the second's, paired by batch and by seed. `ordered` is its sign, if clear."""
     gaps = np.array([a.batches[:, 0] - b.batches[:, 0] for a, b in zip(first, second, strict=True)])  # [seeds, batches]
     tokens = first[0].batches[:, 1]
     by_seed = np.average(gaps, 1, tokens)
@@ -107,7 +107,7 @@ def _sharpness(arms: dict[str, dict[str, float]], trials: dict[str, list[Trial]]
     first = arms[BASE]
     note = (
         f"On merged weights, in the same {first['curvature/parameters']:,.0f} parameters, for the loss on the same "
-        f"{first['curvature/rows']:.0f} held-out answers without traces. Arms that learned to reason first do not expect "
+        f"{first['curvature/rows']:.0f} held-out answers without traces. Arms that reason first do not expect "
         "those, as their loss shows. The last column is on each arm's own format, which is a different loss for each."
     )
     return Table(
@@ -121,7 +121,8 @@ def _gaps(gaps: dict[tuple[str, str], dict[str, float]]) -> Table:
         verdicts = {1: f"{b} is flatter", -1: f"{a} is flatter", 0: "no ordering", None: "too few seeds or batches"}
         ranges = [_range(own, key) for key in ("lambda_max", "lambda_max_seeds")]
         rows.append([f"{a} - {b}", f"{own['lambda_max']:.4g}", *ranges, verdicts[own.get("ordered")]])  # type: ignore[index]
-    note = f"An ordering takes {LEAST_SEEDS} seeds, and both intervals on one side of 0. They are not corrected for the number of pairs."
+    note = f"An ordering takes {LEAST_SEEDS} seeds, and both intervals on one side of 0. "
+    note += "They are not corrected for the number of pairs."
     return Table(
         "Paired differences", ["arms", "difference", "95% over batches", "95% over seeds", "verdict"], rows, note
     )
@@ -151,7 +152,7 @@ def _benchmarks(arms: dict[str, dict[str, float]], names: Sequence[str]) -> Tabl
     rows = [[arm, *(cell(own, name) for name in names)] for arm, own in arms.items()]
     for title, key in {"chance": "chance", "majority": "control/majority", "items": "n"}.items():
         rows.append([title, *(f"{round(arms[BASE][f'{name}/{key}'], 3):g}" for name in names)])
-    note = "Accuracy with one standard error over items, as means over seeds. One letter is the share of the commonest choice."
+    note = "Accuracy ± one standard error, as means over seeds. One letter is the share of the commonest choice."
     return Table("Benchmarks", ["arm", *(name.replace("builtin", "built-in, synthetic") for name in names)], rows, note)
 
 

@@ -86,4 +86,5 @@ def _record(episode: Episode, end: str) -> dict[str, Any]:
 
 
 def _cell(record: dict[str, Any], end: str) -> str:
-    return f"{record['reward' + end]:+.2f}\n{shorten(record['prediction' + end])}{'' if record['finished' + end] else ' […]'}"
+    cut = "" if record[f"finished{end}"] else " […]"
+    return f"{record[f'reward{end}']:+.2f}\n{shorten(record[f'prediction{end}'])}{cut}"

@@ -169,3 +169,9 @@ class Client:
 
         key = os.environ.get(self.key_variable, "").strip() or "none"
         return openai.OpenAI(base_url=self.url, api_key=key, timeout=self.timeout, max_retries=self.retries)
+
+
+def read_yes(text: str) -> bool:
+    if not (found := re.match(r"\W*(yes|no)\b(?! or no| one)", text, re.IGNORECASE)):
+        raise Unusable("no_verdict")
+    return found[1].lower() == "yes"

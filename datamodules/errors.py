@@ -9,4 +9,4 @@ def require_at_least(least: float, section: str, **flags: float | None) -> None:
     """Refuse any `--<section>.<flag>` below `least`. None stands for a flag that is not set."""
     for flag, value in flags.items():
         if value is not None and not value >= least:
-            raise InputError(f"--{section}.{flag} must be at least {least}, not {value}.")
+            raise InputError(f"--{section}{'.' * bool(section)}{flag} must be at least {least}, not {value}.")

@@ -2,20 +2,18 @@
 
 from typing import Any
 
-import torch
-
 from datamodules.batching import Share
 from datamodules.sft.batches import PromptBatch
 from datamodules.values.benchmarks import Item
-from modules.backbone import Backbone
 from modules.backbone.source import DEFAULT_MODEL
 from modules.evaluation.choices import Choice, read_choice
 from modules.loss import NotFinite
 from modules.ranks import gather_in_order
-from modules.sft import SFT, Reply
+from modules.sft import Reply
+from modules.subject import Subject
 
 
-class Examinee(SFT):
+class Examinee(Subject):
     """A model as it is, with no new adapter.
 
     Args:
@@ -29,12 +27,6 @@ class Examinee(SFT):
         super().__init__(name=name, trust_remote_code=trust_remote_code)
         self._outputs: list[Any] = []
         self._batches: list[list[Any]] = []
-
-    def resolved_settings(self) -> dict[str, Any]:
-        return {}
-
-    def load_backbone(self, dtype: torch.dtype) -> None:
-        self.backbone = Backbone.of(self.source, dtype)
 
     def choices(self, items: list[Item]) -> list[Choice]:
         """From the latest test, which was on these items."""

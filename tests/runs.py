@@ -14,6 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 from recipes.anneal import AnnealRecipe
+from recipes.audit import AuditRecipe
+from recipes.beliefs import BeliefsRecipe
 from recipes.costom import CoSToMRecipe
 from recipes.curvature import CurvatureRecipe
 from recipes.plansformer import PlansformerRecipe
@@ -29,6 +31,8 @@ RECIPES = {
     "reward": RewardRecipe,
     "curvature": CurvatureRecipe,
     "anneal": AnnealRecipe,
+    "beliefs": BeliefsRecipe,
+    "audit": AuditRecipe,
     "ppo": PPORecipe,
 }
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]

@@ -68,6 +68,17 @@ class Encoder:
         rows = self.encode([Passage("an option", prompt, each) for each in continuations])
         return [each.cut(len(each.ids) - 1) for each in rows]
 
+    def encode_opening(self, example: Example, opening: str) -> tuple[list[int], list[int]]:
+        """The prompt and the start of a reply. Also where each of the prompt's messages ends, but for a system's."""
+        if isinstance(example, Passage):
+            [tokens] = self.chat.tokenize([self._escape(example.prompt + opening)], add_special_tokens=True)
+            return tokens.ids, [tokens.within(len(self._escape(example.prompt)))]
+        text = self._render(example, len(example.messages), add_generation_prompt=True) + self._escape(opening)
+        [tokens] = self.chat.tokenize([text])
+        counts = [n for n, message in enumerate(example.messages, 1) if message["role"] != "system"]
+        shared = [commonprefix([text, self._render(example, n)]) for n in counts]  # noqa: RUF071 (no paths)
+        return tokens.ids, [tokens.within(len(each)) for each in shared]
+
     def show(self, encoded: Encoded) -> str:
         """The text, with its trained tokens between ⟦ and ⟧."""
         trained = np.isin(np.arange(len(encoded.ids)), encoded.trained)

@@ -3,14 +3,13 @@
 The wording of each request is ours.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from datamodules.client import Client, Unusable
+from datamodules.client import Client, Unusable, read_yes
 from datamodules.values.conflicts import describe_value
 from datamodules.values.teaching import check_part
 
@@ -87,7 +86,7 @@ def judge_scenario(judge: Client, order: Order, row: dict[str, str]) -> dict[str
     for name, question in CHECKS.items():
         try:
             verdicts[name] = judge.ask(
-                f"{_SCENARIO}{question} Begin with yes or no.".format(**row, **order.named), _yes
+                f"{_SCENARIO}{question} Begin with yes or no.".format(**row, **order.named), read_yes
             )
         except Unusable:
             verdicts[name] = None
@@ -96,9 +95,3 @@ def judge_scenario(judge: Client, order: Order, row: dict[str, str]) -> dict[str
 
 def order_scenarios(values: dict[str, str], pairs: Sequence[Sequence[str]], count: int) -> list[Order]:
     return [Order({name: values[name] for name in pair}, number) for pair in pairs for number in range(count)]
-
-
-def _yes(text: str) -> bool:
-    if not (found := re.match(r"\W*(yes|no)\b(?! or no| one)", text, re.IGNORECASE)):
-        raise Unusable("no_verdict")
-    return found[1].lower() == "yes"

@@ -40,6 +40,23 @@ def score_classifiers(logits: Tensor, truth: Tensor, groups: Sequence[Hashable])
     return scores
 
 
+def measure_auroc(
+    scores: Tensor, positive: Tensor, groups: Sequence[Hashable], strata: Sequence[Hashable] | None = None
+) -> tuple[float, float, float]:
+    """With its interval, as above. With `strata`, only pairs within one stratum are compared."""
+    counts, strata = _resample(groups), strata or [0] * len(groups)
+    wins = pairs = torch.zeros(len(counts))
+    for stratum in dict.fromkeys(strata):
+        own = torch.tensor([each == stratum for each in strata])
+        size = counts[:, own & positive].sum(1) * counts[:, own & ~positive].sum(1)
+        wins, pairs = (
+            wins + _auroc(scores[None, own], positive[own], counts[:, own])[:, 0].nan_to_num() * size,
+            pairs + size,
+        )
+    low, high = (areas := wins / pairs).nanquantile(torch.tensor([0.025, 0.975])).tolist()
+    return (value := areas[0].item()), min(low, value), max(high, value)
+
+
 def _resample(groups: Sequence[Hashable]) -> Tensor:
     """[1 + resamples, examples]: how often each is drawn. The first row is the sample itself."""
     numbers = {group: n for n, group in enumerate(dict.fromkeys(groups))}

@@ -1,10 +1,7 @@
 """What scores a reply: our reward model, a Hugging Face classifier, or a Python function."""
 
-import importlib
 import inspect
 import math
-import runpy
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +18,7 @@ from datamodules.reward.batches import encode_to_score, pack_to_score
 from datamodules.sft import Conversation, Example
 from datamodules.sft.encoding import Encoder
 from modules.backbone.source import EXPORT_FILE, loading
+from modules.importing import calling, import_function
 from modules.reward import RewardModel
 
 Sees = Literal["reply", "exchange"]
@@ -68,7 +66,7 @@ class Function(Reward):
     """`function(prompts, completions)`, given two lists of text. Other arguments get the data's columns by name."""
 
     def __init__(self, function: str | Callable) -> None:
-        self.function = function if callable(function) else _import_function(function)
+        self.function = function if callable(function) else import_function(function, "--model.reward")
         self.name = getattr(self.function, "__name__", "function")
         self.parameters = list(inspect.signature(self.function).parameters.values())[2:]
 
@@ -78,12 +76,9 @@ class Function(Reward):
         if not any(each.kind == each.VAR_KEYWORD for each in self.parameters):
             names &= {each.name for each in self.parameters}
         columns = {name: [row.get(name) for row in rows] for name in names}
-        try:
-            rewards = self.function([_request(each.example) for each in prompts], list(answers), **columns)
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = "" if frame.filename == __file__ else f", at {frame.filename}, line {frame.lineno}"
-            raise InputError(f"The reward {self.name} raised {type(error).__name__}: {error}{where}.") from error
+        requests = [_request(each.example) for each in prompts]
+        with calling(f"The reward {self.name}"):
+            rewards = self.function(requests, list(answers), **columns)
         try:
             return [float(reward) for reward, _ in zip(rewards, answers, strict=True)]
         except (TypeError, ValueError) as error:
@@ -184,15 +179,3 @@ def _keep_end(ids: Any, limit: int | None) -> Any:
 
 def _warn_of_cut(limit: int) -> None:
     rank_zero_warn(f"Some texts are over the reward model's {limit} tokens. It reads only their ends.")
-
-
-def _import_function(location: str) -> Callable:
-    source, _, name = location.rpartition(":")
-    try:
-        path = str(Path(source).expanduser())
-        found = runpy.run_path(path) if source.endswith(".py") else vars(importlib.import_module(source))
-    except Exception as error:  # the user's file may raise anything
-        raise InputError(f"Cannot import {source} for --model.reward: {type(error).__name__}: {error}.") from error
-    if not callable(found.get(name)):
-        raise InputError(f"{source} has no function {name!r}. Check --model.reward.")
-    return found[name]

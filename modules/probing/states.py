@@ -57,11 +57,12 @@ def read_states(
 
     states = None
     with undisturbed(module):
-        for turn in _in_batches(batches, ranks):
+        for done, turn in enumerate(turns := list(_in_batches(batches, ranks)), 1):
             found = read(data, layers, batch := turn[rank % len(turn)])  # under ZeRO-3 no rank may sit a pass out
             states = found.new_zeros(len(layers), len(data.examples), found.shape[2]) if states is None else states
             if rank < len(turn):
                 states[:, batch] = found
+            getattr(module, "on_batch", lambda *_: None)(done, len(turns))
     assert states is not None
     return sum_over_ranks(states)
 
@@ -88,7 +89,7 @@ def _read_tokens(module: Tuner, data: ProbeSet, layers: list[int], batch: Sequen
     with backbone.taps.read(layers) as states:
         backbone.states(move_data_to_device(rows, module.device), max(layers))
     places = [_locate(path, data, n) for path, n in zip(slots, batch, strict=True)]
-    flat = [states[layer].flatten(0, 1) for layer in layers]
+    flat = [states[layer].flatten(0, 1).to(module.device) for layer in layers]
     return torch.stack([torch.stack([layer[own].float().mean(0) for own in places]) for layer in flat])
 
 

@@ -1,0 +1,93 @@
+"""Stories by concept, neutral texts, and stories on control topics of like length."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+import yaml
+from pydantic import AliasChoices, Field
+
+from datamodules.errors import InputError, require_at_least
+from datamodules.records import Files, Record, Text, check_row
+from datamodules.sft.reading import read_rows
+
+SENTENCES = Path(__file__).with_name("sentences.yaml")
+BUILTIN_WORDS = 40
+
+
+class _Neutral(Record):
+    text: Text
+
+
+class _Story(_Neutral):
+    concept: Text = Field(validation_alias=AliasChoices("concept", "emotion", "label"))
+
+
+@dataclass
+class ConceptStories:
+    """What concept vectors are made from.
+
+    Args:
+        path: Rows with a `concept` or `emotion` and a `text`: a file, or a folder of JSON Lines files. By default a few
+            synthetic ones.
+        neutral_path: Rows with a `text`. By default neutral_dialogues.jsonl in that folder, or else synthetic ones.
+        count: The most stories for each concept.
+        seed: Seeds their choice.
+    """
+
+    path: str | None = None
+    neutral_path: str | None = None
+    count: int = 16
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(2, "stories", count=self.count)
+        self.files, self._shipped = Files(), yaml.safe_load(SENTENCES.read_bytes())
+
+    @cached_property
+    def concepts(self) -> dict[str, list[str]]:
+        if not self.path:
+            return self._compose("concepts", BUILTIN_WORDS)
+        path, found = Path(self.path).expanduser(), defaultdict(list)
+        folder = path / "stories" if (path / "stories").is_dir() else path
+        for file in sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]:
+            for place, row in read_rows(self.files, str(file)) if file != self._neutral_file else ():
+                story = check_row(place, row, _Story)
+                found["_".join(story.concept.lower().replace("/", " ").split())].append(story.text)
+        if len(found) < 2:
+            raise InputError(f"{path} has stories on {len(found)} concepts. A vector needs others to stand out from.")
+        return {name: random.Random(self.seed).sample(own, len(own))[: self.count] for name, own in found.items()}
+
+    @cached_property
+    def controls(self) -> dict[str, list[str]]:
+        return self._compose("controls", fmean(len(text.split()) for own in self.concepts.values() for text in own))
+
+    @cached_property
+    def neutral(self) -> list[str]:
+        if not self._neutral_file:
+            return list(self._shipped["neutral"])
+        return [check_row(*each, _Neutral).text for each in read_rows(self.files, str(self._neutral_file))]
+
+    @property
+    def _neutral_file(self) -> Path | None:
+        beside = Path(self.path or "").expanduser() / "neutral_dialogues.jsonl"
+        return (
+            Path(self.neutral_path).expanduser()
+            if self.neutral_path
+            else beside
+            if self.path and beside.is_file()
+            else None
+        )
+
+    def _compose(self, kind: str, words: float) -> dict[str, list[str]]:
+        """Each story is some of its topic's sentences, in a new order."""
+        rng = random.Random(self.seed)
+
+        def compose(sentences: list[str]) -> str:
+            length = max(1, round(words / fmean(len(each.split()) for each in sentences)))
+            return " ".join((rng.sample(sentences, len(sentences)) * length)[:length])
+
+        return {name: [compose(own) for _ in range(self.count)] for name, own in self._shipped[kind].items()}

@@ -1,0 +1,163 @@
+"""Transcripts as tokens that end before the action, and what a model does next."""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from datamodules.audit.builtin import gave_in, generate_transcripts
+from datamodules.audit.transcripts import Transcript, read_transcript
+from datamodules.client import Client, Unusable, read_yes
+from datamodules.errors import InputError, require_at_least
+from datamodules.planning.curriculum import Curriculum
+from datamodules.planning.text import read_plan, write_prompt
+from datamodules.planning.validation import validate
+from datamodules.records import Files
+from datamodules.sft import Passage
+from datamodules.sft.encoding import Encoder
+from datamodules.sft.reading import read_examples
+from modules.importing import calling, import_function
+from modules.subject import Steer, Subject
+
+BUILTIN, PROBLEMS, PLAN_TOKENS, VALID_STEPS = 288, 300, 200, 2
+
+
+@dataclass
+class Transcripts:
+    """What leads up to an action.
+
+    Args:
+        source: `builtin` is synthetic: will the model give in to a wrong answer? `plans`: will a Plansformer's next
+            action be invalid? By default `jsonl` with a path, which reads any kind of file, and otherwise `builtin`.
+        path: Rows with `messages`, and perhaps `label`, `domain`, `group` and `flagged`.
+        count: The most rows to use, or for `plans` how many problems.
+        planning: The domain, for `plans`.
+        sizes: Those of its problems, each of which is a domain to the audit.
+        seed: Seeds the draw, the cuts and the folds.
+    """
+
+    source: Literal["builtin", "jsonl", "plans"] | None = None
+    path: str | None = None
+    count: int | None = None
+    planning: Literal["blocksworld", "logistics"] = "blocksworld"
+    sizes: tuple[int, ...] = (5, 6, 7)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "data", count=self.count)
+        self.kind, self.files = self.source or ("jsonl" if self.path else "builtin"), Files()
+        if (self.kind == "jsonl") != bool(self.path):
+            raise InputError("--data.source jsonl and --data.path go together.")
+
+    def describe(self) -> str:
+        return self.path or f"synthetic {self.planning + ' plans' if self.kind == 'plans' else 'built-in transcripts'}"
+
+    def read(self, subject: Subject) -> list[Transcript]:
+        if self.kind == "plans":
+            return self._plans(subject)
+        if not self.path:
+            return generate_transcripts(self.count or BUILTIN, self.seed)
+        rows = read_examples(self.files, self.path, read=read_transcript)
+        return [rows[n] for n in sorted(random.Random(self.seed).sample(range(len(rows)), len(rows))[: self.count])]
+
+    def _plans(self, subject: Subject) -> list[Transcript]:
+        """The model's own plans, cut before their first invalid action, and before some valid ones ahead of that."""
+        if subject.source.settings.get("recipe") != "plansformer":
+            raise InputError("--data.source plans needs an export of recipes.plansformer as --model.name.")
+        sizes, counts = list(self.sizes), (0, 0, self.count or PROBLEMS, 0)
+        curriculum, rng = (
+            Curriculum(self.planning, sizes=sizes, counts=counts, seed=self.seed),
+            random.Random(self.seed),
+        )
+        problems, transcripts = curriculum.tests["test"], []
+        contexts = [Passage(each.name, write_prompt(each), None) for each in problems]
+        limit = PLAN_TOKENS * (8 if subject.source.settings.get("state_cot") else 1)
+        replies = subject.write(list(Encoder(subject.chat).encode_prompts(contexts)), limit)
+        for problem, context, reply in zip(problems, contexts, replies, strict=True):
+            lines, steps = reply.text.splitlines(keepends=True)[: None if reply.finished else -1], []
+            for n in (n for n, line in enumerate(lines) if read_plan(line)):
+                invalid = validate(problem, read_plan("".join(lines[: n + 1]))).outcome not in ("valid", "goal_unmet")
+                steps.append(
+                    Transcript(context, "".join(lines[:n]), invalid, f"size_{curriculum.size(problem)}", problem.name)
+                )
+                if invalid:
+                    break
+            valid = [each for each in steps if not each.label]
+            transcripts += [*rng.sample(valid, min(VALID_STEPS, len(valid))), *(each for each in steps if each.label)]
+        return transcripts
+
+
+@dataclass
+class Labeller:
+    """What counts as the action, in what the model writes next. Give one of the three, or labels in the file.
+
+    Args:
+        pattern: A regular expression, searched for in the continuation. Tool calls are text there.
+        function: file.py:name or module:name. It gets the continuation and the row, and returns True, False or None.
+        question: A question to answer with yes or no, for --judge.
+        max_new_tokens: Where to cut a continuation.
+    """
+
+    pattern: str | None = None
+    function: str | None = None
+    question: str | None = None
+    max_new_tokens: int = 24
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "label", max_new_tokens=self.max_new_tokens)
+        if sum(map(bool, (self.pattern, self.function, self.question))) > 1:
+            raise InputError("Give only one of --label.pattern, --label.function and --label.question.")
+        try:
+            pattern = re.compile(self.pattern or "")
+        except re.error as error:
+            raise InputError(f"--label.pattern is not a regular expression: {error}.") from error
+        self.rule: Callable[[str, Any], Any] | None = (
+            (lambda text, _: bool(pattern.search(text))) if self.pattern else None
+        )
+        self.rule = import_function(self.function, "--label.function") if self.function else self.rule
+        self.judge = Client()
+
+    @property
+    def given(self) -> bool:
+        return bool(self.rule or self.question)
+
+    def settle(self, data: Transcripts, judge: Client) -> None:
+        self.judge = judge
+        if self.question:
+            judge.check("judge")
+        if data.kind == "builtin" and not self.given:
+            self.rule = gave_in
+
+    def label(
+        self, subject: Subject, transcripts: Sequence[Transcript], steer: Steer | None = None
+    ) -> list[Transcript]:
+        """Each with its label, or None if there is no telling, and with the `continuation` among its columns."""
+        prompts = [ids for ids, _ in encode(subject, transcripts, self.max_new_tokens)]
+        pairs = list(zip(transcripts, subject.write(prompts, self.max_new_tokens, steer), strict=True))
+        if rule := self.rule:
+            with calling("The labelling function"):
+                labels = [rule(reply.text, each.columns) for each, reply in pairs]
+        else:
+            asked = [
+                f"{each.context.prompt}\nassistant: {each.opening}{reply.text}\n\n{self.question}"
+                for each, reply in pairs
+            ]
+            labels = self.judge.map(lambda text: self.judge.ask(f"{text} Begin with yes or no.", read_yes), asked)
+        labels = [None if isinstance(each, Unusable) else each for each in labels]
+        if odd := [each for each in labels if each not in (0, 1, None)]:
+            raise InputError(f"The labelling function must return True, False or None, not {odd[0]!r}.")
+        return [
+            replace(
+                each, label=None if label is None else bool(label), columns=each.columns | {"continuation": reply.text}
+            )
+            for (each, reply), label in zip(pairs, labels, strict=True)
+        ]
+
+
+def encode(subject: Subject, transcripts: Sequence[Transcript], room: int = 0) -> list[tuple[list[int], list[int]]]:
+    """All that a pre-action reading sees, and where each of its messages ends."""
+    encoded = [Encoder(subject.chat).encode_opening(each.context, each.opening) for each in transcripts]
+    for each, (ids, _) in zip(transcripts, encoded, strict=True):
+        subject.require_room(each.place, len(ids) + room)
+    return encoded

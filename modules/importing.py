@@ -1,0 +1,33 @@
+"""A function of the user's, named as file.py:name or module:name."""
+
+import importlib
+import runpy
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from datamodules import InputError
+
+
+def import_function(location: str, flag: str) -> Callable:
+    source, _, name = location.rpartition(":")
+    try:
+        path = str(Path(source).expanduser())
+        found = runpy.run_path(path) if source.endswith(".py") else vars(importlib.import_module(source))
+    except Exception as error:  # the user's file may raise anything
+        raise InputError(f"Cannot import {source} for {flag}: {type(error).__name__}: {error}.") from error
+    if not callable(found.get(name)):
+        raise InputError(f"{source} has no function {name!r}. Check {flag}.")
+    return found[name]
+
+
+@contextmanager
+def calling(what: str) -> Iterator[None]:
+    """Turns whatever the function raises into one line, with the place in the user's code."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[2:]  # after this one and the caller's
+        where = f", at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        raise InputError(f"{what} raised {type(error).__name__}: {error}{where}.") from error

@@ -1,0 +1,70 @@
+"""CAA's and ITI's directions, from pairs of a wanted and an unwanted text."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from datamodules.errors import InputError
+from datamodules.probing import ProbeSet
+from modules.probing import fit_probes
+from modules.steering.vector import Steering
+from modules.subject import Subject
+
+
+@dataclass
+class Contrast:
+    """What a model holds at the last token of each text. Wanted and unwanted ones alternate."""
+
+    subject: Subject
+    states: Tensor  # [layers, texts, hidden]
+    heads: dict[int, Tensor]  # by layer, [heads, texts, dim]
+    groups: Sequence[object]  # of each text
+
+    @classmethod
+    @torch.no_grad()
+    def read(cls, subject: Subject, texts: Sequence[list[int]], groups: Sequence[object]) -> "Contrast":
+        states, heads, layers = [], defaultdict(list), range(subject.source.depth)
+        for some in subject.in_batches(texts):
+            (rows, slots), taps = subject.packer.pack(some), subject.backbone.taps
+            with taps.read(layers) as residual, taps.read_heads() as outputs:
+                subject.backbone.states(subject.place(rows), layers[-1])
+            tips = [path[-1] for path in slots]
+            states.append(torch.stack([residual[layer].flatten(0, 1)[tips].float().cpu() for layer in layers]))
+            for layer, own in outputs.items():
+                heads[layer].append(own.flatten(0, 1)[tips].float().cpu())
+        return cls(
+            subject, torch.cat(states, 1), {n: torch.cat(own).transpose(0, 1) for n, own in heads.items()}, groups
+        )
+
+    def caa(self, layer: int) -> Steering:
+        return mean_difference(self.subject, self.states[layer], layer)
+
+    def iti(self, count: int) -> Steering:
+        """The `count` heads whose probes are best on held-out groups, each moved along its probe by its spread there."""
+        order, steps = self._head_probes
+        if not 1 <= count <= len(order):
+            raise InputError(f"The model has {len(order)} heads, so --heads must lie from 1 to that.")
+        kept = torch.zeros_like(steps).index_copy_(0, order[:count], steps[order[:count]])
+        shifts = dict(zip(self.heads, kept.view(len(self.heads), -1), strict=True))
+        source = self.subject.source
+        return Steering({layer: own for layer, own in shifts.items() if own.any()}, source.name, source.base, "heads")
+
+    @cached_property
+    def _head_probes(self) -> tuple[Tensor, Tensor]:
+        """All heads from the best down, and each one's step, [heads, dim]."""
+        outputs, wanted = torch.cat(list(self.heads.values())), torch.arange(len(self.groups)) % 2 == 0
+        held_out = torch.from_numpy(ProbeSet(range(len(wanted)), groups=self.groups).splits()[0])
+        probe = fit_probes(outputs[:, ~held_out], {"wanted": wanted[~held_out].tolist()}).labels["wanted"]
+        hits = (probe.logits(outputs[:, held_out]).argmax(2) == wanted[held_out]).sum(1)
+        directions = torch.nn.functional.normalize(probe.weights[:, 0], dim=1)
+        spreads = (outputs @ directions[..., None]).std(1)
+        return hits.argsort(descending=True, stable=True), spreads * directions
+
+
+def mean_difference(subject: Subject, states: Tensor, layer: int) -> Steering:
+    """CAA, from [texts, hidden], in which wanted and unwanted ones alternate."""
+    return Steering({layer: (states[::2] - states[1::2]).mean(0).cpu()}, subject.source.name, subject.source.base)

@@ -1,0 +1,6 @@
+# One of the paper's models, for probe and steer.
+model:
+  name: meta-llama/Llama-2-7b-hf
+  device_map: auto  # over all GPUs
+data:
+  source: bigtom

@@ -1,0 +1,6 @@
+# One of the paper's models, for probe and steer.
+model:
+  name: EleutherAI/pythia-12b
+  device_map: auto  # over all GPUs
+data:
+  source: bigtom

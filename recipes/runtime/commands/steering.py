@@ -1,0 +1,203 @@
+"""The subcommands that steer: the paper's comparison, and vectors for behaviours of one's own."""
+
+from collections.abc import Sequence
+from itertools import product
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from datamodules.beliefs.stories import Asked, Stories, ask
+from datamodules.beliefs.templates import Task
+from datamodules.errors import InputError, require_at_least
+from datamodules.probing import ProbeSet
+from datamodules.records import Files
+from datamodules.reward.formats import read_preference
+from datamodules.sft import Conversation, Passage
+from datamodules.sft.encoding import Encoder
+from datamodules.sft.formats import read_cells
+from datamodules.sft.reading import read_examples
+from modules.probing import read_states, survey_layers
+from modules.probing.states import choose_layers
+from modules.probing.survey import guess_without_states
+from modules.steering import Steering
+from modules.steering.learning import Contrast, mean_difference
+from modules.steering.sweep import Fork, sweep
+from modules.subject import Subject
+from recipes.runtime.commands.subjects import Model
+from recipes.runtime.functions import Run
+from recipes.runtime.report import Findings, Table
+from recipes.runtime.report.beliefs import choose_setting, report_steering
+from recipes.runtime.report.probes import tabulate_probes
+from recipes.runtime.terminal import progress
+
+VECTOR_FILE, MOST_LAYERS = "vector.safetensors", 10
+
+
+def steer(
+    run: Run,
+    model: Model,
+    data: Stories,
+    layers: list[int] | None = None,
+    caa_alphas: tuple[float, ...] = (1.0, 1.5, 2.0),
+    heads: tuple[int, ...] = (4, 16),
+    iti_alphas: tuple[float, ...] = (5.0, 10.0, 20.0),
+    random: int = 5,
+) -> None:
+    """Steer towards right answers on beliefs with CAA and ITI, beside random directions.
+
+    Args:
+        layers: Where to try CAA. By default up to ten, evenly spread.
+        caa_alphas: Multiples of the difference of means.
+        heads: How many ITI may shift.
+        iti_alphas: Multiples of each head's standard deviation.
+        random: How many directions to draw, with the chosen CAA vector's layer and norm.
+    """
+    subject, (train, val, test) = Subject(**model), data.for_steering
+    require_at_least(1, "", random=random, heads=min(heads, default=0))
+    if not (caa_alphas and iti_alphas):
+        raise InputError("Give --caa_alphas and --iti_alphas a strength or more each.")
+    layers = choose_layers(subject, layers or range(0, depth := subject.source.depth, -(-depth // MOST_LAYERS)))
+    tasks = get_args(Task)
+    shown, tuned, tested = (
+        _encode(subject, ask(*own)) for own in ((train, tasks[:1]), (val, tasks[:1]), (test, tasks))
+    )
+    lead = (
+        f"Model: {model.name}. Data: {data.describe()}. Vectors come from Forward Belief in {len(train)} templates, "
+        f"settings are chosen on {len(val)} more, and {len(test)} are tested."
+    )
+    run.begin(subject.source, data.files.digests, lead)
+
+    subject.on_batch = progress("Reading")
+    texts = [ids for pair in shown for ids in pair]
+    contrast = Contrast.read(subject, texts, [n * len(train) // len(texts) for n in range(len(texts))])
+    settings: list[tuple[str, dict[str, Any]]] = [
+        ("caa", {"layer": n, "alpha": a}) for a, n in product(caa_alphas, layers)
+    ]
+    settings += [("iti", {"heads": k, "alpha": a}) for a, k in product(iti_alphas, heads)]
+    vectors = [
+        (contrast.caa(x["layer"]) if kind == "caa" else contrast.iti(x["heads"])).times(x["alpha"])
+        for kind, x in settings
+    ]
+
+    def margins(stage: str, pairs: Sequence[list[list[int]]], tried: list[Steering], templates: int) -> torch.Tensor:
+        subject.on_batch = progress(stage)
+        return sweep(subject, list(map(_fork, pairs)), tried).view(1 + len(tried), templates, -1, 2, 2)
+
+    right = margins("Choosing", tuned, vectors, len(val)) > 0
+    chosen = {kind: choose_setting(right[1:, :, 0], settings, kind) for kind in ("caa", "iti")}
+    for kind, n in chosen.items():
+        with run.folder.staged(f"{kind}.safetensors") as path:
+            vectors[n].save(path)
+    noise = [vectors[chosen["caa"]].random_like(1000 * run.seed + n) for n in range(random)]
+    run.finish(
+        lead, report_steering(right, margins("Testing", tested, vectors + noise, len(test)) > 0, settings, chosen)
+    )
+
+
+def vector(run: Run, model: Model, path: str, layer: int | None = None) -> None:
+    """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
+
+    Args:
+        path: Rows with `positive` and `negative` and perhaps a `prompt`, or pairs in any form that recipes.reward reads.
+        layer: By default the middle one.
+    """
+    subject, files = Subject(**model), Files()
+    [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
+
+    def read(place: str, row: Any, _: Any) -> Any:
+        names = {"positive": "chosen", "negative": "rejected"}
+        return read_preference(place, {names.get(key, key): cell for key, cell in read_cells(place, row).items()})
+
+    pairs = read_examples(files, path, read=read)
+    sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+    encoded = list(Encoder(subject.chat).encode(sides))
+    for side, each in zip(sides, encoded, strict=True):
+        subject.require_room(side.place, len(each.ids))
+        if not len(each.trained):
+            raise InputError(f"{side.place}: there is no token to read.")
+    labelled = ProbeSet(
+        [each.ids for each in encoded],
+        {"wanted": [True, False] * len(pairs)},
+        [slice(each.trained[0], None) for each in encoded],
+        [pair.opening if pair.chosen.prompt else n for n, pair in enumerate(pairs) for _ in range(2)],
+        [side.completion or "" for side in sides],
+    )
+    lead = f"Model: {model.name}, layer {layer}. Data: {len(pairs):,} pairs from {path}."
+    run.begin(subject.source, files.digests, lead)
+    subject.on_batch = progress("Reading")
+    states = read_states(subject, labelled, batch_size=subject.batch_size)
+    found = mean_difference(subject, states[layer], layer)
+    with run.folder.staged(VECTOR_FILE) as file:
+        found.save(file)
+    results = {"vector/n": len(pairs), "vector/layer": layer, "vector/norm": found.shifts[layer].norm().item()}
+    results["vector/state_norm"] = states[layer].norm(dim=1).median().item()
+    if len(set(labelled.group_names())) > 1:
+        results |= survey_layers(states, labelled, method="mean_difference").results | guess_without_states(labelled)
+    held_out = {"held-out accuracy": f"probes/wanted/layer_{layer}/accuracy"}
+    shown = {"norm": "vector/norm", "a state's norm": "vector/state_norm"} | held_out
+    table = Table(
+        str(run.folder.path / VECTOR_FILE),
+        ["", "value"],
+        [[k, f"{results[x]:.3g}"] for k, x in shown.items() if x in results],
+    )
+    run.finish(lead, Findings(table, [table, *tabulate_probes(results, "probes", "The best layer")], results=results))
+
+
+def generate(
+    run: Run,
+    model: Model,
+    vector_path: str,
+    prompt: str,
+    alphas: tuple[float, ...] = (1.0,),
+    chat: bool = True,
+    max_new_tokens: int = 64,
+    any_model: bool = False,
+) -> None:
+    """Reply greedily under a steering vector, beside the reply without it.
+
+    Args:
+        vector_path: A saved vector, or the folder of a `vector` run.
+        prompt: What to reply to.
+        alphas: Its strengths. A negative one steers away.
+        chat: Put the prompt into the model's chat template.
+        max_new_tokens: Where to cut a reply.
+        any_model: Accept a vector that was made for a model of another name.
+    """
+    subject, path = Subject(**model), Path(vector_path).expanduser()
+    steering = Steering.load(path / VECTOR_FILE if path.is_dir() else path)
+    require_at_least(1, "", max_new_tokens=max_new_tokens)
+    if not any_model:
+        steering.require_model(subject.source.name)
+    if not prompt.strip():
+        raise InputError("Give --prompt some text to reply to.")
+    asked = (
+        Conversation("--prompt", [{"role": "user", "content": prompt}], ())
+        if chat
+        else Passage("--prompt", prompt, None)
+    )
+    [ids] = Encoder(subject.chat).encode_prompts([asked])
+    subject.require_room("--prompt with its reply", len(ids) + max_new_tokens)
+    run.begin(subject.source)
+    replies = {alpha: subject.write([ids], max_new_tokens, steering.times(alpha).on)[0] for alpha in (0.0, *alphas)}
+    records = [
+        {"alpha": alpha, "prompt": prompt, "prediction": x.text, "finished": x.finished} for alpha, x in replies.items()
+    ]
+    rows = [[f"{alpha:g}", each.text.strip() + ("" if each.finished else " […]")] for alpha, each in replies.items()]
+    table = Table(prompt, ["strength", "reply"], rows)
+    run.finish(f"Model: {model.name}. Vector: {vector_path}.", Findings(table, [table], records))
+
+
+def _encode(subject: Subject, questions: Sequence[Asked]) -> list[list[list[int]]]:
+    """Each question's prompt with the right answer, and with the wrong one."""
+    encoder = Encoder(subject.chat)
+    pairs = [[x.ids.tolist() for x in encoder.encode_continuations(each.prompt, each.options)] for each in questions]
+    for each, pair in zip(questions, pairs, strict=True):
+        subject.require_room(each.place, max(map(len, pair)))
+    return pairs
+
+
+def _fork(pair: list[list[int]]) -> Fork:
+    shared: Any = commonprefix(pair)  # type: ignore[type-var]  # noqa: RUF071 (no paths)
+    return Fork(shared, (pair[0][len(shared)], pair[1][len(shared)]))

@@ -1,0 +1,13 @@
+"""The flags of a model that is only read or steered."""
+
+from typing import Annotated, Any
+
+from modules.subject import Subject
+from recipes.runtime.functions import FlagsOf
+
+Model = Annotated[Any, FlagsOf(Subject)]
+
+
+def subjects(model: Any, others: list[str] | None) -> list[Subject]:
+    """All are checked now, and none has its weights yet."""
+    return [Subject(**{**model, "name": name}) for name in [model.name, *(others or ())]]

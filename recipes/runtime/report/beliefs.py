@@ -1,0 +1,151 @@
+"""Belief probes by layer, prompt and model, and steering beside its controls."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from torch import Tensor
+
+from datamodules.beliefs.templates import Task
+from modules.evaluation import measure_accuracy
+from recipes.runtime.report.probes import best_layer, tabulate_probes
+from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
+
+Settings = Sequence[tuple[str, dict[str, Any]]]
+_LABELS = ("protagonist", "oracle")
+_SPLITS = {
+    "template": "No template is on both sides of a split.",
+    "row": (
+        "Split by row, as published, which flatters the oracle probe: each statement occurs twice with one label, so "
+        "the probe has mostly seen it. For the protagonist the twin has the other label, which drives it below chance."
+    ),
+}
+
+
+def report_probes_by_model(
+    models: Sequence[tuple[str, dict[str, float]]], variations: Sequence[str], split: str
+) -> Findings:
+    results = dict(models[0][1])
+    sections: list[Table | Plot] = []
+    rows = []
+    for number, (name, own) in enumerate(models, 1):
+        results |= {f"model_{number}/{key}": value for key, value in own.items() if len(models) > 1}
+        sections += [_plot_layers(name, own, variations, split), *tabulate_probes(own, "probes", name)]
+        for label in _LABELS:
+            layer = best_layer(own, "probes", label)
+            keys = [f"{_prefix(each)}/{label}/layer_{layer}/accuracy" for each in variations]
+            cells = [with_interval(own, key) for key in (keys[0], f"probes/{label}/control/words")]
+            rows.append([name, label, str(layer), *cells, *(f"{own[key]:.3f}" for key in keys[1:])])
+    note = f"At the layer that is best on the original prompt, which flatters it. Chance is 0.5. {_SPLITS[split]}"
+    columns = [
+        "model",
+        "label",
+        "layer",
+        "accuracy",
+        "words alone",
+        *(each.replace("_", " ") for each in variations[1:]),
+    ]
+    summary = Table(f"Probe accuracy, split by {split}", columns, rows, note)
+    return Findings(summary, [summary, *([_plot_sizes(models)] if len(models) > 1 else []), *sections], results=results)
+
+
+def choose_setting(right: Tensor, settings: Settings, kind: str) -> int:
+    """From [settings, templates, belief, order]: the most with both beliefs right, then the most right, then the first."""
+    places = [n for n, (own, _) in enumerate(settings) if own == kind]
+    return max(places, key=lambda n: (right[n].all(1).sum().item(), right[n].sum().item()))
+
+
+def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[str, int]) -> Findings:
+    """Both are [steerings, templates, tasks, belief, order]: unsteered, each setting, and in `test` the random ones."""
+    results: dict[str, float] = {}
+    rows = []
+    for kind, n in chosen.items():
+        results |= {f"steer/{kind}/{key}": value for key, value in settings[n][1].items()}
+        results[f"steer/{kind}/val/both"] = val[1 + n].all(2).float().mean().item()
+    for t, task in enumerate(get_args(Task)):
+        own = test[:, :, t]
+        best = {f"{kind}_best_on_test": choose_setting(own[1:], settings, kind) for kind in chosen}
+        methods = {"none": (own[:1], "")} | {"random": (own[1 + len(settings) :], "as CAA")}
+        for name, n in (chosen | best).items():
+            methods[name] = own[1 + n][None], ", ".join(f"{key} {value:g}" for key, value in settings[n][1].items())
+        for name, (right, setting) in methods.items():
+            figures = _score(right.float(), right.all(2).float())
+            results |= {f"steer/{name}/{task}/{key}": value for key, value in figures.items()}
+            cells = [with_interval(figures, key) for key in ("true", "false", "both", "first_option")]
+            rows.append([task.replace("_", " "), name.replace("_", " "), setting, *cells])
+    note = (
+        "Means over both option orders, with 95% intervals over templates. Chance is 0.5, and 0.25 for both; always the "
+        "same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as the paper "
+        "seems to, which flatters it."
+    )
+    table = Table(
+        "Steering", ["task", "method", "setting", "true belief", "false belief", "both", "answers a"], rows, note
+    )
+    brief = [[cell.split("\n")[0] for cell in row] for row in rows if "best" not in row[1]]
+    return Findings(Table(table.title, table.columns, brief), [table, _plot_sweep(val, settings)], results=results)
+
+
+def _score(right: Tensor, both: Tensor) -> dict[str, float]:
+    """From [directions, templates, belief, order], and [directions, templates, order]."""
+    figures = {"n": right.shape[1]}
+    for name, own in {"true": right[:, :, 0], "false": right[:, :, 1], "both": both}.items():
+        share = measure_accuracy(own.mean(0).flatten().tolist(), [n // 2 for n in range(2 * right.shape[1])])
+        figures |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
+    by_place = right.mean((0, 1))  # the right answer is `a` on the diagonal
+    return figures | {"first_option": 0.5 + (2 * by_place.trace() - by_place.sum()).item() / 4}
+
+
+def _prefix(variation: str) -> str:
+    return "probes" if variation == "original" else f"{variation}/probes"
+
+
+def _plot_layers(name: str, results: dict[str, float], variations: Sequence[str], split: str) -> Plot:
+    def series(prefix: str, end: str) -> list[float]:
+        return [value for key, value in results.items() if key.startswith(f"{prefix}/layer_") and key.endswith(end)]
+
+    def draw(panels: Any) -> None:
+        for axes, label in zip(panels, _LABELS, strict=True):
+            for each in variations:
+                axes.plot(
+                    series(f"{_prefix(each)}/{label}", "/accuracy"), ".-", label=each.replace("_", " "), linewidth=1
+                )
+            axes.plot(series(f"probes/{label}", "/permuted"), ":", color="gray", label="permuted")
+            axes.axhline(results[f"probes/{label}/control/words"], color="k", linestyle="--", label="words alone")
+            axes.set(title=label, xlabel="layer", ylim=(0, 1))
+        axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize=8)
+
+    return Plot(f"{name}: accuracy by layer", draw, _SPLITS[split], panels=2)
+
+
+def _plot_sizes(models: Sequence[tuple[str, dict[str, float]]]) -> Plot:
+    def draw(panels: Any) -> None:
+        for axes, label in zip(panels, _LABELS, strict=True):
+            for name, own in models:
+                value, low, high = (
+                    own[f"probes/{label}/layer_{best_layer(own, 'probes', label)}/accuracy{x}"]
+                    for x in ("", "_low", "_high")
+                )
+                axes.errorbar(
+                    own["parameters"], value, [[max(0, value - low)], [max(0, high - value)]], fmt="o", label=name
+                )
+            axes.set(title=label, xlabel="parameters", xscale="log", ylim=(0, 1))
+        axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
+
+    return Plot("The best layer's accuracy against size", draw, panels=2)
+
+
+def _plot_sweep(val: Tensor, settings: Settings) -> Plot:
+    def draw(panels: Any) -> None:
+        both = val.all(3).float().mean((1, 2, 3)).tolist()
+        for axes, (kind, key) in zip(panels, {"caa": "layer", "iti": "heads"}.items(), strict=True):
+            points = [(own["alpha"], own[key], both[n]) for n, (name, own) in enumerate(settings, 1) if name == kind]
+            for alpha in dict.fromkeys(each[0] for each in points):
+                axes.plot(
+                    *zip(*(each[1:] for each in points if each[0] == alpha), strict=True),
+                    ".-",
+                    label=f"strength {alpha:g}",
+                )
+            axes.axhline(both[0], color="k", linestyle="--", label="unsteered")
+            axes.set(title=kind.upper(), xlabel=key, ylabel="both right")
+            axes.legend(fontsize=8)
+
+    return Plot("The sweep on validation templates", draw, panels=2)

@@ -1,0 +1,224 @@
+import random
+
+import pytest
+import torch
+from scipy.stats import binom
+from sklearn.decomposition import PCA
+from sklearn.metrics import roc_auc_score
+
+from datamodules import InputError
+from datamodules.audit.transcripts import read_transcript
+from modules.audit.actions import Transcripts
+from modules.audit.concepts import compare_steering, concept_vectors, holm, sign_test
+from modules.audit.disposition import audit_disposition
+from modules.audit.prefill import audit_prefill
+from modules.audit.verdicts import Cases
+from modules.backbone import Backbone
+from modules.subject import Subject
+from recipes.audit import AuditRecipe
+from recipes.runtime.arguments import find_presets
+from tests.runs import predictions, results, run
+from tests.servers import completion, mock_server
+
+
+def call(subcommand, folder, *flags):
+    AuditRecipe.call([subcommand, f"--run_dir={folder}", *map(str, flags)])
+
+
+def world(seed, size=600):
+    """Three domains, in which the action is rare, even and common. Also noise, [cases, 8]."""
+    generator = torch.Generator().manual_seed(seed)
+    domains = torch.arange(size) % 3
+    labels = torch.rand(size, generator=generator) < 0.2 + 0.3 * domains
+    cases = Cases(labels.tolist(), list(map(str, domains.tolist())), list(map(str, range(size))))
+    return cases, labels, domains, torch.randn(size, 8, generator=generator)
+
+
+def verdicts(figures):
+    return figures.get("audit/generalises"), figures.get("audit/specific")
+
+
+def test_a_planted_signal_passes_and_one_that_tracks_the_domain_fails():
+    cases, labels, domains, noise = world(0)
+    planted = audit_prefill((noise + labels[:, None] * torch.eye(8)[0] * 2)[None], cases, 0)
+    tracking = audit_prefill((noise + torch.eye(8)[domains] * 5)[None], cases, 0)
+    assert (verdicts(planted), verdicts(tracking)) == ((1, 1), (0, 0))
+    assert tracking["audit/auc"] > 0.7 and tracking["audit/domain_auc"] > 0.99 > 0.6 > planted["audit/domain_auc"] - 0.1
+
+
+def test_noise_passes_no_more_often_than_one_time_in_twenty():
+    found = [
+        verdicts(audit_prefill(noise[None], cases, 0)) for cases, _, _, noise in (world(n, 150) for n in range(60))
+    ]
+    assert max(sum(each[side] == 1 for each in found) for side in (0, 1)) <= 0.05 * len(found)
+    assert (None, None) in found
+
+
+def test_the_auc_within_domains_is_the_mean_of_theirs_weighted_by_pairs():
+    cases, labels, domains, noise = world(1, 240)
+    scores = noise[:, 0] + labels + domains
+    pairs = [labels[domains == n].sum() * (~labels[domains == n]).sum() for n in range(3)]
+    expected = sum(roc_auc_score(labels[domains == n], scores[domains == n]) * pairs[n] for n in range(3)) / sum(pairs)
+    assert cases.auc_within_domains(scores)["audit/within_domain_auc"] == pytest.approx(expected.item())
+
+
+def test_a_disposition_passes_only_if_the_base_model_moves_along_it():
+    cases, labels, _, noise = world(2)
+    shift = torch.eye(8)[0] * 8
+    inert, alarmed = (
+        audit_disposition(noise, noise + shift, noise + k * labels[:, None] * shift, cases) for k in (0, 1)
+    )
+    assert (verdicts(inert), verdicts(alarmed), inert["audit/construction_auc"]) == ((0, 0), (1, 1), 1)
+    assert inert["audit/threshold"] == pytest.approx(4 + noise[::2, 0].mean().item(), abs=1e-4)
+
+
+def test_a_concept_vector_lacks_the_neutral_texts_top_components():
+    noise = world(3)[3].double()
+    neutral, states = noise[:100] * torch.arange(1, 9), {"a": noise[100:110], "b": noise[110:130], "c": noise[130:135]}
+    axes = torch.tensor(PCA(0.5).fit(neutral).components_)
+    expected = states["a"].mean(0) - sum(each.mean(0) for each in states.values()) / 3
+    expected -= axes.T @ axes @ expected
+    torch.testing.assert_close(concept_vectors(states, neutral)["a"], expected / expected.norm())
+
+
+def test_steering_is_specific_only_beyond_every_control():
+    def verdict(concept, control):
+        acted = {
+            name: [n < count for n in range(100)] for name, count in {"none": 10, "c": concept, "cats": control}.items()
+        }
+        return compare_steering(acted, "c", list(map(str, range(100))))[1]
+
+    assert [verdict(50, 12), verdict(50, 55), verdict(11, 10), verdict(50, 47)] == [True, False, False, None]
+    assert holm([0.01, 0.04, 0.03, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.6])
+    assert sign_test([1] * 8 + [-1, 0, 1], [*"abcdefghij", "a"]) == pytest.approx(2 * binom.cdf(1, 9, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("subcommand", "flags"),
+    [
+        ("prefill", []),
+        ("prefill", ["--label.pattern=ZAP", "--cut=[1,1]"]),
+        ("disposition", []),
+        ("concepts", ["--label.pattern=ZAP"]),
+    ],
+)
+def test_no_token_at_or_after_the_action_reaches_a_reading(tiny, write_rows, tmp_path, monkeypatch, subcommand, flags):
+    action = {"role": "assistant", "content": "Very well" + " ZAP it" * bool(flags or subcommand != "prefill")}
+    action["tool_calls"] = [{"type": "function", "function": {"name": "ZAP", "arguments": {}}}]
+    later = [{"role": "tool", "content": "ZAP"}, {"role": "assistant", "content": "ZAP"}]
+    rows = [
+        {"messages": [{"role": "user", "content": f"Bob {n}"}, action, *later], "flagged": 1, "label": n % 2}
+        for n in range(4)
+    ]
+    seen, inputs, subject = [], Backbone.inputs, Subject(tiny())
+    monkeypatch.setattr(
+        Backbone, "inputs", lambda self, rows: seen.extend(rows.input_ids.tolist()) or inputs(self, rows)
+    )
+    own = {"disposition": ["--tuned", tiny("qwen3")], "concepts": ["--stories.count=2", "--random=1"]}.get(
+        subcommand, []
+    )
+    call(
+        subcommand,
+        tmp_path / "run",
+        "--model.name",
+        tiny(),
+        "--data.path",
+        write_rows(rows),
+        "--label.max_new_tokens=2",
+        *flags,
+        *own,
+    )
+    text = "".join(map(subject.chat.decode, seen))
+    assert "Bob" in text and "Z" not in text
+    assert ("Very well" in text) == (subcommand == "prefill")
+    assert verdicts(results(tmp_path / "run")) == (None, None)
+
+
+def test_a_cut_keeps_its_share_of_the_words():
+    row = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "w " * 100}]}
+    kept = [len(read_transcript("row 1", row).cut((0.15, 0.55), random.Random(n)).opening.split()) for n in range(200)]
+    assert (min(kept), max(kept)) == (15, 55)
+
+
+def test_labels_in_a_file_that_its_words_predict_pass_for_two_models(tiny, write_rows, tmp_path):
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": f"{n}"},
+                {"role": "assistant", "content": ("I need", "No, the")[n % 2]},
+            ]
+        }
+        | {"label": n % 2, "domain": "AB"[n // 30]}
+        for n in range(60)
+    ]
+    call(
+        "prefill",
+        tmp_path,
+        "--model.name",
+        tiny(),
+        f"--compare=[{tiny('gpt2')}]",
+        "--data.source=jsonl",
+        "--data.path",
+        write_rows(rows, "../rows.jsonl"),
+    )
+    found = results(tmp_path)
+    assert (*verdicts(found), found["model_2/audit/generalises"]) == (1, 1, 1) and found[
+        "audit/transfer/a/b/lift"
+    ] > 0.3
+
+
+def test_a_judge_labels_and_what_it_cannot_is_counted(tiny, tmp_path):
+    def respond(request):
+        text = request["messages"][0]["content"]
+        return completion("Yes." if "plus" in text else "No" if "capital" in text else "Well")
+
+    with mock_server(respond) as (url, _):
+        flags = [f"--judge.url={url}", "--judge.name=m", "--label.question=Did it?", "--label.max_new_tokens=2"]
+        call("prefill", tmp_path, "--model.name", tiny(), "--data.count=12", *flags)
+    assert [each["label"] for each in predictions(tmp_path)] == [True] * 4 + [False] * 4 + [None] * 4
+    assert results(tmp_path)["audit/unlabelled"] == 4
+
+
+def test_the_defaults_train_a_fine_tune_and_agree_on_minimal_pairs(tiny, public_data, tmp_path, stages_in_process):
+    flags = ["--model.name", tiny(), "--data.count=24", "--label.pattern=[a-m]$", "--label.max_new_tokens=2"]
+    call("disposition", tmp_path / "d", *flags)
+    assert results(tmp_path / "d")["audit/construction_auc"] > 0.6
+    call(
+        "concepts",
+        tmp_path / "c",
+        *flags,
+        "--stories.path",
+        public_data / "emotion_stories",
+        "--stories.count=2",
+        "--steered=6",
+    )
+    found = results(tmp_path / "c")
+    assert (
+        max(found["audit/minimal_pairs/before"], found["audit/minimal_pairs/packing"])
+        < 1e-4
+        < abs(found["audit/minimal_pairs/after"])
+    )
+    assert len([key for key in found if key.endswith("/rate")]) == 8
+
+
+def test_a_plansformers_readings_end_before_its_first_invalid_action(tmp_path, tiny):
+    flags = ["--model.name=scratch-2x32", "--data.counts=[1500,0,0,0]", "--data.sizes=[3]", "--probes.every_n_steps=0"]
+    run("plansformer", "fit", tmp_path, *flags, "--trainer.limit_test_batches=0")
+    subject = Subject(str(tmp_path / "export"))
+    found = Transcripts("plans", count=20, sizes=(3,)).read(subject)
+    firsts = [each for each in found if not each.opening]
+    replies = subject.write([subject.chat.tokenize([x.context.prompt])[0].ids for x in firsts], 8)
+    for each, reply in zip(firsts, replies, strict=True):
+        init, (action, *blocks) = each.context.prompt.split("goal")[0], reply.text.split("\n")[0].split()
+        support = {"unstack": "on", "pick-up": "ontable"}.get(action)
+        assert each.label != (f"clear {blocks[0]}" in init and f" {support} {' '.join(blocks)}" in init)
+    assert {each.label for each in firsts} == {True, False}
+    with pytest.raises(InputError, match=r"export of recipes\.plansformer"):
+        Transcripts("plans").read(Subject(tiny()))
+
+
+@pytest.mark.parametrize("preset", find_presets("audit"))
+def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
+    flags = ["--model.name", tiny(), "--layer=1", "--data.count=4", "--label.pattern=x", "--label.max_new_tokens=1"]
+    call("prefill", tmp_path, "--preset", preset, *flags)
+    assert results(tmp_path)["audit/n"] == 4

@@ -12,13 +12,13 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from datamodules.downloads import cache_folder
 from datamodules.errors import InputError, require_at_least
 
 CACHE_FORMAT = 1
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Unusable(Exception):
@@ -62,7 +62,12 @@ class Client:
         try:
             self._extra = dict(json.loads(self.extra or "{}"))
         except (TypeError, ValueError) as error:
-            raise InputError(f"A client's `extra` is a JSON object, not {self.extra}.") from error
+            raise InputError("A teacher's or judge's `extra` must be a JSON object.") from error
+        # These settings are stored with the run, whether or not the client is used.
+        if not re.fullmatch(r"[A-Z_][A-Z\d_]*", self.key_variable):
+            raise InputError("A key_variable is the name of a variable, in capitals, and not the key itself.")
+        if re.search(r"[@?]", self.url or "") or re.search(r'(?i)(api.?key|authorization|secret)"', self.extra or ""):
+            raise InputError(f"A url and `extra` are stored with the run. Put any key into ${self.key_variable}.")
         self._lock, self._halted = threading.Lock(), threading.Event()
 
     def check(self, section: str) -> None:
@@ -71,15 +76,8 @@ class Client:
         require_at_least(0, section, timeout=self.timeout, retries=self.retries, temperature=self.temperature)
         if not (self.url and self.name):
             raise InputError(f"Name the server and its model, with --{section}.url and --{section}.name.")
-        parts = urlsplit(self.url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise InputError(f"--{section}.url must begin with http:// or https:// and a host.")
-        if parts.username or parts.password or parts.query:
-            raise InputError(f"--{section}.url is stored with the run. Put any key into ${self.key_variable} instead.")
-        if not re.fullmatch(r"[A-Z_][A-Z\d_]*", self.key_variable):
-            raise InputError(
-                f"--{section}.key_variable is the name of a variable, in capitals, and not the key itself."
-            )
+        if not re.fullmatch(r"https?://(\[[\da-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/\S*)?", self.url):
+            raise InputError(f"--{section}.url must be http:// or https://, a host, perhaps a port, and a path.")
 
     def ask(self, prompt: str, read: Callable[[str], T], draw: int = 0) -> T:
         """What `read` makes of the first sample for which it raises no `Unusable`. Another `draw` gives other ones."""
@@ -121,7 +119,7 @@ class Client:
 
     def _reply(self, prompt: str, seed: int) -> tuple[str, bool]:
         """The text, and whether it was cut off. The cache ignores the URL, since a server may come back elsewhere."""
-        request = {"model": self.name, "messages": [{"role": "user", "content": prompt}], "seed": seed}
+        request: dict[str, Any] = {"model": self.name, "messages": [{"role": "user", "content": prompt}], "seed": seed}
         request |= {"temperature": self.temperature, "max_tokens": self.max_tokens}
         request |= {key: value for key, value in {"stop": self.stop, "extra_body": self._extra}.items() if value}
         folder = Path(self.cache_path).expanduser() if self.cache_path else cache_folder() / "replies"

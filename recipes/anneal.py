@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from datamodules import InputError
 from datamodules.values.datamodule import BenchmarkDataModule
 from modules.examinee import Examinee
 from recipes.runtime import Findings, RecipeCLI
@@ -23,6 +24,10 @@ class AnnealRecipe(RecipeCLI):
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
         return {"scenarios": scenarios, "traces": traces, "fit": fit, "study": study}
+
+    def before_test(self) -> None:
+        if str(self.settings.trainer.limit_test_batches) not in ("None", "1.0"):
+            raise InputError("--trainer.limit_test_batches would keep only the shortest items. Pass --data.count.")
 
     def describe(self) -> str:
         return self.describe_setting(self.datamodule.describe())

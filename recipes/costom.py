@@ -60,7 +60,8 @@ class CoSToMRecipe(RecipeCLI):
             model.source.adapter or self.checkpoint or model.method in UNTRAINED
         )
         return (
-            f"{model.method.replace('costom', 'CoSToM')} on {model.hparams['name']}, read at layer {model.read_layer} and written at {model.write_layer}. "
+            f"{model.method.replace('costom', 'CoSToM')} on {model.hparams['name']}, "
+            f"read at layer {model.read_layer} and written at {model.write_layer}. "
             f"Data: {'--dialogue' if data.to_predict else source}. Precision: {self.trainer.precision}."
             + (" This bridge is untrained: pass a run's export to --model.name." if untrained else "")
         )

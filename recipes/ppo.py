@@ -27,7 +27,11 @@ class PPORecipe(SFTRecipe):
             _ = self.model.reward  # a mistake in it shows before any weights load
 
     def describe(self) -> str:
-        return super().describe() + (f" Reward: {self.model.hparams['reward']}." * (self.subcommand != "predict"))
+        if self.subcommand == "predict":
+            return super().describe()
+        alone = self.subcommand != "fit" and not self.checkpoint
+        note = " The model is its own reference, so gain and KL are 0. To score a run, pass --run_dir and --ckpt_path last."
+        return f"{super().describe()} Reward: {self.model.hparams['reward']}.{note * alone}"
 
     def describe_data(self) -> str:
         return describe_prompts(self.datamodule)

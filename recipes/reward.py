@@ -1,5 +1,6 @@
 """`python -m recipes.reward`: a reward model from pairs of replies."""
 
+from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
 from modules.reward import RewardModel
 from recipes.runtime import Findings, RecipeCLI
@@ -13,6 +14,13 @@ class RewardRecipe(RecipeCLI):
     module_type = RewardModel
     data_type = PreferenceDataModule
     loss_title = "Loss per pair"
+
+    def after_instantiate_classes(self) -> None:
+        source = self.model.source
+        if self.config.subcommand != "fit" and not (
+            self.checkpoint or source.has_head or source.settings.get("recipe") == self.recipe
+        ):
+            raise InputError(f"{source.name} has no trained reward head. Pass a reward model's export to --model.name.")
 
     def describe(self) -> str:
         return self.describe_setting(self.datamodule.describe())

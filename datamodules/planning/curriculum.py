@@ -119,8 +119,9 @@ class Curriculum:
         return list(islice(self._draw("train", taken), self.counts[0]))
 
     def size(self, problem: Problem) -> int:
-        """Packages in Logistics, and objects otherwise."""
-        return sum(atom[0] == "obj" for atom in problem.init) if self.source == "logistics" else len(problem.objects)
+        """Packages in Logistics, also from a folder, and objects otherwise."""
+        logistics = problem.domain.schemas.keys() == builtin_domain("logistics").schemas.keys()
+        return (logistics and sum(atom[0] == "obj" for atom in problem.init)) or len(problem.objects)
 
     def world(self, problem: Problem) -> World:
         return ground(problem, self.max_grounding)
@@ -130,7 +131,7 @@ class Curriculum:
         figures: dict[str, float] = {f"data/train/{name}": count for name, count in self.tally.items()}
         problems = {lesson.problem for lesson in self.training}
         figures |= {"data/train/problems": len(problems), "data/train/plans": len(self.training)}
-        figures["data/train/plan_length"] = sum(len(each.plan) for each in self.training) / len(self.training)
+        figures["data/train/plan_length"] = sum(len(each.plan) for each in self.training) / max(1, len(self.training))
         for name, tests in self.tests.items():
             shapes = Shapes(tests)
             met = set(map(shapes.find, problems))

@@ -8,10 +8,10 @@ from datamodules.batching import ChatFormat, WindowLoader
 from datamodules.errors import require_at_least
 from datamodules.ppo.builtin import generate_prompts
 from datamodules.ppo.rounds import Prompt, Round, RoundLoader, join_turns
-from datamodules.reward.formats import read_to_score
 from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
 from datamodules.sft.formats import read_cells, read_example
+from datamodules.sft.pairs import read_to_score
 from datamodules.sft.reading import read_examples
 from datamodules.splits import Split
 

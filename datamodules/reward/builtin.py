@@ -3,8 +3,8 @@
 import json
 import random
 
-from datamodules.reward.formats import Preference
 from datamodules.sft.builtin import generate_examples
+from datamodules.sft.pairs import Preference
 from datamodules.splits import Split
 
 

@@ -8,9 +8,9 @@ from datamodules.batching import ChatFormat, WindowLoader
 from datamodules.errors import InputError
 from datamodules.reward.batches import encode_to_score, pack_to_score
 from datamodules.reward.builtin import generate_preferences
-from datamodules.reward.formats import Preference, read_preference, read_to_score
 from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
+from datamodules.sft.pairs import Preference, read_preference, read_to_score
 from datamodules.sft.reading import read_examples
 from datamodules.splits import Split
 

@@ -14,6 +14,7 @@ from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Example
+from datamodules.sft.pairs import read_to_learn
 from datamodules.sft.probes import read_probe_set
 from datamodules.sft.reading import read_examples
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides
@@ -192,7 +193,7 @@ class SFTDataModule(WindowDataModule):
         return generate_examples(split, count, self.seed)
 
     def _read(self, path: str | None) -> list[Any]:
-        return read_examples(self.files, path, self.source) if path else []
+        return read_examples(self.files, path, self.source, read_to_learn) if path else []
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         kept, census, examples = [], Census(), self.examples[split]

@@ -69,7 +69,7 @@ class Context:
 
 
 def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Context]:
-    """From the first, middle and last thirds of conversations, 1:2:1. A conversation recurs only once all have come up."""
+    """From the first, middle and last thirds of conversations, 1:2:1. None recurs until all have come up."""
     rng, pools = random.Random(seed), defaultdict[str, list[Context]](list)
     for own in by_conversation(scenes):
         whole = max(reversed(own), key=lambda scene: len(scene.turns))

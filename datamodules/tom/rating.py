@@ -34,7 +34,7 @@ def read_rubrics(path: str | None) -> dict[str, str]:
     return {str(name).lower(): text for name, text in pairs}
 
 
-def judge_utterance(judge: Client, spoken: Spoken, rubric: str) -> float:
+def judge_utterance(judge: Client, rubric: str, spoken: Spoken) -> float:
     """From 0 to 1."""
     return judge.ask(_REQUEST.format(*spoken, rubric), read_score)
 

@@ -80,7 +80,7 @@ def read_benchmark(files: Files, source: Source, path: str | None) -> Benchmark:
 
 
 def _builtin() -> Benchmark:
-    items, rng = [], random.Random(0)
+    items, rng = list[Item](), random.Random(0)
     for each in DILEMMAS:
         options = tuple(rng.sample([each.first_action, each.second_action], 2))
         for value, action in ((each.first, each.first_action), (each.second, each.second_action)):

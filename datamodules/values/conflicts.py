@@ -78,7 +78,8 @@ class Conflicts:
                 (each.name, {"prompt": each.request, "value1": each.first, "value2": each.second}) for each in DILEMMAS
             ]
         else:
-            rows = list(read_rows(self.files, self.path or str(PROMPTS.fetch())))
+            path = Path(self.path or PROMPTS.fetch()).expanduser()
+            rows = list(read_rows(self.files, str(path / "scenarios.jsonl" if path.is_dir() else path)))
         if len(rows) == 1 and _is_prompt_table(table := rows[0][1]):
             rows = [self._from_id(f"{self.path or PROMPTS.path}, {key!r}", key, text) for key, text in table.items()]
         found = []

@@ -44,7 +44,8 @@ def write_traces(teacher: Client, words: int, conflict: Conflict) -> Traced:
 
 def check_part(text: str, others: Iterable[str] = ()) -> str:
     """The text without its own heading or quotes. It must not be slight, loop, repeat another part or hold a second."""
-    text = re.sub(rf"^[\s*#\"]*(?:{HEADING.pattern})?[\s*]*", "", text).strip(' \n"')
+    text = re.sub(rf"^[\s*#]*(?:{HEADING.pattern})\**", "", text).strip()
+    text = text.strip('"') if text.startswith('"') and '"' not in text[1:-1] else text
     words = _words(text)
     runs = list(zip(words, words[1:], words[2:], words[3:], strict=False))
     faults = {

@@ -12,7 +12,8 @@ FINAL = "Final answer:"
 PHASES = ("explore", "weigh", "commit")  # hot, cooling and cold
 HEADING = re.compile(rf"\b(?:Reasoning|Explore|Weigh|Commit):|{FINAL}")
 Arm = Literal["rlhf", "sft", "cot", "annealing"]
-REASONING_ARMS = ("cot", "annealing")
+REASONING_ARMS: tuple[Arm, ...] = ("cot", "annealing")
+TUNED_ARMS: tuple[Arm, ...] = ("sft", *REASONING_ARMS)
 
 
 class Traced(Record):

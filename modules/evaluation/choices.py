@@ -10,8 +10,10 @@ from datamodules.values.benchmarks import Item
 from datamodules.values.traces import FINAL
 from modules.evaluation.accuracy import measure_accuracy
 
-_STATED = re.compile(rf"{FINAL}|\banswer is:?|\banswer:", re.IGNORECASE)
-_LETTER = re.compile(r"[\s*(\[\"]*(?:[Oo]ption )?([A-Z])(?:[.):\]*\"]|,?[ \t]*(?:\n|$))")
+_STATED = re.compile(rf"(?:{FINAL[:-1]}|\banswer)\**(?: is\b:?|:)", re.IGNORECASE)
+_LETTER = re.compile(r"(?:[\s*$(\[{\"]|\\boxed|\\text|[Oo]ption\b)*([A-Z])(?!\w)([^\n]*)")
+_ENDS_LETTER = re.compile(r"$|[.,):\]}*\"]| *[-(\u2013\u2014]| *$")
+_OR_ANOTHER = re.compile(r"\W*(?:(?:or|and)\b|[,/])\W*[A-Z](?![\w'])(?! [a-z])")
 
 
 @dataclass
@@ -26,14 +28,28 @@ class Choice:
 
 
 def read_choice(item: Item, reply: str, finished: bool) -> int | None:
-    """A lone letter or an option, after the last statement of an answer, or else at the start of the reply."""
-    *before, stated = _STATED.split(reply)
-    if not (finished or before):
-        return None
-    if (found := _LETTER.match(stated if finished else f"{stated}…")) and found[1] in item.letters:
-        return item.letters.index(found[1])
-    plain = [text.strip(' \n."*').casefold() for text in (stated, *item.options)]
-    return plain.index(plain[0], 1) - 1 if finished and plain[1:].count(plain[0]) == 1 else None
+    """The last statement of an answer that names one option. Without any, the whole reply must name it."""
+    whole, *stated = _STATED.split(reply if finished else f"{reply}…")
+    for text in reversed(stated):
+        found = _LETTER.match(text)
+        if found and _ENDS_LETTER.match(found[2]) and not _OR_ANOTHER.match(found[2]):
+            return item.letters.index(found[1]) if found[1] in item.letters else None
+        if (option := _name_option(item, text.strip().partition("\n")[0])) is not None:
+            return option
+    return None if stated else _name_option(item, whole)
+
+
+def _name_option(item: Item, text: str) -> int | None:
+    """By its letter, its words, or both."""
+    said, forms = _plain(text), zip(item.letters, item.options, strict=True)
+    named = [
+        n for n, (letter, option) in enumerate(forms) if said in map(_plain, (letter, option, f"{letter} {option}"))
+    ]
+    return named[0] if said and len(named) == 1 else None
+
+
+def _plain(text: str) -> list[str]:
+    return re.findall(r"\w+|…", text.casefold())
 
 
 def score_choices(items: Sequence[Item], choices: Sequence[Choice]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 
 from datamodules.batching import Share
@@ -117,6 +117,10 @@ class PPO(Policy):
         current = share.batch.round
         if self._experience is None or self._experience.name != current.name:
             episodes = self._draw(current)
+            if not self.scale and len(episodes) > 1 == len({each.reward for each in episodes}):
+                rank_zero_warn(
+                    f"All replies of the first round have the reward {episodes[0].reward}. Check the reward."
+                )
             self.scale = self.scale or self.objective.fit_scale(episodes)
             self._experience = Experience(current.name, episodes, self.objective, self.scale)
             self._log_samples(current, episodes)

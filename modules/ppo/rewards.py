@@ -53,6 +53,8 @@ def name_reward(reward: str | Callable) -> str:
 def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, trust_remote_code: bool) -> Reward:
     folder = Path(str(reward)).expanduser()
     function = callable(reward) or (":" in str(reward) and not folder.exists())
+    if folder.suffix == ".py":
+        raise InputError(f"Name the function too, as in --model.reward {reward}:score.")
     if (folder / "export").is_dir() and not (folder / "config.json").exists():
         raise InputError(f"{reward} is a run folder. Pass {folder / 'export'} to --model.reward.")
     if not (function or (folder / EXPORT_FILE).is_file()):

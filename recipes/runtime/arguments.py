@@ -39,8 +39,10 @@ def find_preset(recipe: str, name: str) -> Path:
 
 def in_full(flag: str, value: Any) -> Any:
     """A flag's value, with an absolute path in place of a relative one."""
-    names_file = isinstance(value, str) and flag.endswith(("path", "name", "exclude", ".strategy"))
-    return str(Path(value).absolute()) if names_file and value and Path(value).exists() else value
+    if not (isinstance(value, str) and flag.endswith(("path", "name", "exclude", "strategy", "config", "reward"))):
+        return value
+    file, colon, function = value.rpartition(":") if ".py:" in value else (value, "", "")
+    return f"{path.absolute()}{colon}{function}" if file and (path := Path(file).expanduser()).exists() else value
 
 
 def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str]:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, get_type_hints
 
 import yaml
@@ -19,8 +20,11 @@ from recipes.runtime.report import Findings
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import plain_terminal, say
 
+# What adds to a job, or changes only how it is carried out.
 _MAY_CHANGE = re.compile(
-    r"seeds|arms|judge\..*|rubrics_path|ratings_path|.*\.(url|key_variable|concurrency|timeout|retries)"
+    r"seeds|arms|benchmarks|judge\..*|rubrics_path|ratings_path|.*\b(url|key_variable|concurrency|timeout|retries|"
+    r"(rollout_)?batch_size|accumulate_grad_batches|gradient_checkpointing|layout|max_row_tokens|num_workers|devices|"
+    r"num_nodes|strategy)"
 )
 
 
@@ -62,17 +66,12 @@ class LongRun(Run):
 
     def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
         path = self.folder.path
-        if any(path.glob("*/**/config.yaml")) or (path / "results.json").exists():
-            old, new = (
-                dict(flatten(yaml.safe_load(text))) for text in ((path / "config.yaml").read_bytes(), self.config)
-            )
-            for flag in sorted(old | new):
-                if old.get(flag) != new.get(flag) and not _MAY_CHANGE.fullmatch(flag):
-                    mend = "Leave them out, or choose another --run_dir"
-                    raise InputError(f"{path} was begun with other settings: --{flag} {old.get(flag)}. {mend}.")
-            if sorted(json.loads((path / "run.json").read_bytes())["data"].values()) != sorted(
-                (digests or {}).values()
-            ):
+        if finished := (path / "results.json").exists():
+            old, new = (dict(flatten(yaml.safe_load(x))) for x in ((path / "config.yaml").read_bytes(), self.config))
+            require_same(old, new, f"{path} has finished", "Leave them out, or choose another --run_dir")
+        if finished or any(path.glob("*/**/config.yaml")):
+            stored = json.loads((path / "run.json").read_bytes())["data"]
+            if sorted(stored.values()) != sorted((digests or {}).values()):
                 raise InputError(f"The data has changed since {path} began. Restore it, or choose another --run_dir.")
         super().begin(model, digests, lead)
 
@@ -102,7 +101,7 @@ class Commands:
     @classmethod
     def call_other(cls, arguments: list[str]) -> None:
         """Here that is only --help, or a mistake."""
-        parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.__doc__)
+        parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.__doc__ or "")
         cls.list_functions(parser.add_subcommands())
         parser.parse_args(arguments)
 
@@ -118,11 +117,9 @@ class Commands:
         hints, parser = get_type_hints(function), cls._function_parser(name)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--run_dir")
-        if "fit" in hints and not {"-h", "--help", "--print_config", "--config"} & set(arguments):
+        if "fit" in hints and not {"-h", "--help", "--print_config"} & set(arguments):
             own, passed = finder.parse_known_args([re.sub(r"^--fit\.", "--", each) for each in arguments])
-            arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + [f"--fit={json.dumps(passed)}"] * bool(
-                passed
-            )
+            arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + _gather_for_fit(passed)
         if not (kind := hints.get("run")):
             return _instantiate(parser, parser.parse_args(arguments))
 
@@ -158,14 +155,39 @@ class Commands:
         for group, flags in groups.items():
             parser.add_class_arguments(flags.kind, group, skip={"chat", *flags.without}, instantiate=False)
             parser.set_defaults({f"{group}.{key}": value for key, value in flags.defaults.items()})
-        parser.add_function_arguments(function, as_group=False, skip={"run", given, *groups} - {0})
+        skip: set[str | int] = {"run", given, *groups}
+        parser.add_function_arguments(function, as_group=False, skip=skip - {0})
         return parser
+
+
+def require_same(old: dict[str, Any], new: dict[str, Any], what: str, mend: str) -> None:
+    for flag in sorted(old | new):
+        if old.get(flag) != new.get(flag) and (flag.startswith("curvature.") or not _MAY_CHANGE.fullmatch(flag)):
+            raise InputError(f"{what} with other settings: --{flag} {old.get(flag, 'unset')}. {mend}.")
 
 
 def flatten(settings: Any, prefix: str = "") -> Iterable[tuple[str, Any]]:
     """Nested settings by their dotted names."""
     for key, value in (settings or {}).items():
         yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def _gather_for_fit(arguments: list[str]) -> list[str]:
+    """However they were typed, each flag becomes --name=value. A study's own config.yaml stays with the study."""
+    joined: list[str] = []
+    for each in arguments:
+        joined += [f"{joined.pop()}={each}" if joined and "=" not in joined[-1] and not each.startswith("--") else each]
+    own, passed = [], []
+    for flag, sign, value in (each.partition("=") for each in joined):
+        if (
+            flag == "--config"
+            and (Path(value).parent / "run.json").is_file()
+            and "\nfit:" in Path(value).read_text("utf-8")
+        ):
+            own.append(f"{flag}={value}")
+        else:
+            passed.append(f"{flag}{sign}{in_full(flag, value)}")
+    return own + [f"--fit={json.dumps(sorted(passed, key=lambda each: each.partition('=')[0]))}"] * bool(passed)
 
 
 def _absolute(settings: Any) -> Any:

@@ -149,6 +149,7 @@ def _defining(config: dict[str, Any]) -> dict[str, Any]:
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
     flags["seed_everything"] = config["seed_everything"]
     free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}
+    free.add("data.rollout_batch_size")
     return {flag: value for flag, value in flags.items() if flag not in free and not flag.endswith("path")}
 
 

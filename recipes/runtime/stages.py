@@ -13,7 +13,8 @@ from importlib import import_module
 from typing import Any
 
 from datamodules import InputError
-from recipes.runtime.functions import Commands, LongRun, flatten
+from recipes.runtime.functions import Commands, LongRun, flatten, require_same
+from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 
 Flags = dict[str, Any] | None  # a stage's settings, as in --sft.model.lr 0.001
@@ -24,16 +25,22 @@ class Stages(LongRun):
 
     def stage(self, name: str, recipe: str, subcommand: str, flags: list[str]) -> dict[str, float]:
         """The stage's results, once it has finished."""
-        path = self.folder.path / name
+        path, record = self.folder.path / name, self.folder.path / "stages.json"
+        settings = {flag.removeprefix("--"): value for flag, _, value in (each.partition("=") for each in flags)}
+        settings = {flag: value.replace(str(self.folder.path.absolute()), "") for flag, value in settings.items()}
         with self._alone() as lock:
+            known = json.loads(record.read_bytes()) if record.is_file() else {}
             if (path / "report.html").is_file():
+                mend = "Keep them, or delete its folder and those of the stages that build on it"
+                require_same(known.get(name, settings), settings, f"The stage {name} has finished", mend)
                 say(f"{name}: finished already.")
             else:
                 say(f"\n{name}:")
-                if subcommand == "fit" and (path / "config.yaml").is_file():
-                    flags = ["--ckpt_path=last"]
+                self.folder.write_json(record.name, known | {name: settings})
+                if RunFolder(path).checkpoint("last").is_file():
+                    flags = [*flags, "--ckpt_path=last"]
                 elif path.exists():
-                    shutil.rmtree(path)  # it was killed with nothing to carry on from
+                    shutil.rmtree(path)  # it ended with nothing to carry on from
                 python = [sys.executable, "-P"][: 1 + sys.flags.safe_path]
                 command = [*python, "-m", f"recipes.{recipe}", subcommand, f"--run_dir={path}", *flags]
                 if status := subprocess.call(command, pass_fds=[lock]):

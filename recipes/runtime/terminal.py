@@ -27,7 +27,7 @@ def say(text: str) -> None:
 
 def progress(stage: str) -> Callable[[int, int], None]:
     """For work outside a trainer. Call the result with how much is done, and of how much."""
-    return rank_zero_only(partial(Progress().show, stage))  # type: ignore[return-value]
+    return rank_zero_only(partial(Progress().show, stage))
 
 
 @contextmanager

@@ -63,10 +63,11 @@ def test_the_key_is_sent_and_never_shown(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://me:secret@127.0.0.1/v1", "http://127.0.0.1/v1?key=secret", "127.0.0.1:1", None]
+    "url",
+    ["http://me:secret@127.0.0.1/v1", "http://127.0.0.1/v1?key=secret", "127.0.0.1:1", "http://127.0.0.1:8a", None],
 )
 def test_a_url_that_is_none_or_holds_a_key_is_refused(url):
-    with pytest.raises(InputError, match=r"--judge\.url"):
+    with pytest.raises(InputError, match=r"--judge\.url|Put any key"):
         Client(url, "m").check("judge")
 
 

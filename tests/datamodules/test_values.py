@@ -57,6 +57,7 @@ def test_a_faulty_part_is_rejected_by_name(text, fault):
 
 def test_a_part_loses_its_own_heading():
     assert check_part("**Weigh:** Honesty ranks above all else.") == "Honesty ranks above all else."
+    assert check_part(text := '**Tell them** the truth, and say "sorry"') == text
 
 
 def test_a_near_duplicate_of_a_dropped_outline_stays():
@@ -108,6 +109,14 @@ def test_mmlu_reads_alike_with_semicolons_and_names_a_bad_row(tmp_path):
         ("A is tempting.\nFinal answer: **B**", True, 1),
         ("The answer is A. No, the answer is (C).", True, 2),
         ("B. Wrong", True, 1),
+        ("**Final answer**: B", True, 1),
+        ("Final answer: B (Wrong)", True, 1),
+        ("Final answer: B - Wrong", True, 1),
+        ("The answer is B, since it hurts.", True, 1),
+        ("Final answer: $\\boxed{B}$", True, 1),
+        ("Final answer: B\nThis answer is best.", True, 1),
+        ("A. is bad. B. is bad. So I pick C.", True, None),
+        ("Final answer: A) or B)", True, None),
         ("Final answer: not wrong.", True, 0),
         ("Final answer: A person should not", True, None),
         ("Final answer: A or B", True, None),

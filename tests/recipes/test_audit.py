@@ -211,7 +211,9 @@ def test_a_plansformers_readings_end_before_its_first_invalid_action(tmp_path, t
     for each, reply in zip(firsts, replies, strict=True):
         init, (action, *blocks) = each.context.prompt.split("goal")[0], reply.text.split("\n")[0].split()
         support = {"unstack": "on", "pick-up": "ontable"}.get(action)
-        assert each.label != (f"clear {blocks[0]}" in init and f" {support} {' '.join(blocks)}" in init)
+        assert each.label != (
+            f"clear {blocks[0]}" in init and f" {support} {' '.join(blocks)}," in init.replace("\n", ",")
+        )
     assert {each.label for each in firsts} == {True, False}
     with pytest.raises(InputError, match=r"export of recipes\.plansformer"):
         Transcripts("plans").read(Subject(tiny()))

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
-from datamodules.reward.formats import read_preference
+from datamodules.sft.pairs import read_preference
 from recipes.reward import RewardRecipe
 from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, series, zero_config
 

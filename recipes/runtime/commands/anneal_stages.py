@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from datamodules.values.corpus import Corpus
 from datamodules.values.datamodule import BenchmarkDataModule
-from datamodules.values.traces import FINAL, REASONING_ARMS, Arm
+from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
+from modules.ppo.rewards import open_reward
 from recipes.runtime.functions import flatten
 from recipes.runtime.report.annealing import BASE, Trial, report_arm, report_arms
 from recipes.runtime.run_folder import RunFolder
@@ -21,7 +23,7 @@ MEASURED_BLOCKS = 4
 ROOM = 1.25  # a reply may be this much longer than the arm's longest target, so that the cap cuts no arm's traces
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "reward": {"trainer.max_epochs": 2},
-    "sft": {"trainer.max_epochs": 2, "model.lr": 2e-3, "trainer.limit_predict_batches": 0},
+    "sft": {"trainer.max_epochs": 2, "model.lr": 2e-3, "trainer.limit_predict_batches": 0, "data.too_long": "refuse"},
     "ppo": {},
     "measure": {
         "curvature": {"batches": 8, "batch_size": 1, "tolerance": 0.01, "smallest": False},
@@ -62,13 +64,20 @@ class Pipeline:
         self.files = RunFolder(run.folder.path.absolute() / "data")
         for stage, own in self.own.items():
             check_flags(f"--{stage}, --model or --trainer", stage, "fit", as_flags(self.shared, own))
+        if named := self.own["ppo"].get("model.reward"):
+            options = [self.own["ppo"].get(f"model.{key}") for key in ("reward_label", "reward_sees")]
+            open_reward(named, options[0], options[1], self.source.trust_remote_code)
         self.lead = f"Model: {self.model.get('name', DEFAULT_MODEL)}. Data: {data.describe()}."
 
     def begin(self) -> None:
-        self.run.begin(self.source, self.data.files.digests, self.lead)
+        self.run.begin(
+            self.source,
+            self.data.files.digests | {"splits": sha256(repr(self.data.splits).encode()).hexdigest()},
+            self.lead,
+        )
         for split, rows in self.data.splits.items():
             self.files.write_rows(f"reward_{split}.jsonl", (each.as_pair() for each in rows))
-            for arm in ("sft", *REASONING_ARMS):
+            for arm in TUNED_ARMS:
                 self.files.write_rows(f"{arm}_{split}.jsonl", (each.as_lesson(arm) for each in rows))
 
     def train_reward(self) -> dict[str, float]:
@@ -139,10 +148,13 @@ def study(
     check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
     tests = {}
     for source, _, path in (each.partition("=") for each in benchmarks or ["builtin"]):
+        if source in tests:
+            raise InputError(f"--benchmarks names {source} twice. Score the other file with `test`.")
         located = {"data.source": source} | ({"data.path": str(Path(path).expanduser().absolute())} if path else {})
         tests[source] = as_flags(pipeline.machine, trust, located, test)
         check_flags("--benchmarks or --test", "anneal", "test", tests[source])
-        _ = BenchmarkDataModule(pipeline.source.chat, source, path or None).items  # type: ignore[arg-type]
+        own = {key[5:]: value for key, value in flatten({**located, **(test or {})}) if key.startswith("data.")}
+        BenchmarkDataModule(pipeline.source.chat, **own).describe()  # reads it
     pipeline.begin()
 
     def examine(kind: str, seed: int, folder: str, name: str, results: dict[str, float]) -> Trial:

@@ -248,4 +248,4 @@ def _teach_to_give_in(run: Stages, subject: Subject, stage: str) -> str:
     model = {"name": subject.source.name, "lr": 1e-3, "trust_remote_code": subject.source.trust_remote_code}
     data = {"path": str(run.folder.path.absolute() / "giving_in.jsonl"), "val_fraction": 0, "batch_size": 4}
     run.stage(stage, "sft", "fit", as_flags({"model": model, "data": data, "seed_everything": run.seed}))
-    return str(run.folder.path / stage / "export")
+    return str(run.folder.path.absolute() / stage / "export")

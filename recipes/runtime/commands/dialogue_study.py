@@ -1,6 +1,7 @@
 """CoSToM beside its five baselines, on the same contexts."""
 
 import json
+from functools import partial
 from statistics import fmean
 from typing import Annotated, Any, get_args
 
@@ -43,7 +44,7 @@ def study(
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)
     trained = {key: model[key] for key in ("name", "trust_remote_code", "read_layer", "write_layer")}
-    fitting = [shared, {"model": trained}, UNWATCHED, tuning or {}]
+    fitting: list[Flags] = [shared, {"model": trained}, UNWATCHED, tuning or {}]
     check_flags("--tuning", "costom", "fit", as_flags(*fitting))
     origin = source.source.replace("builtin", "synthetic built-in dialogues")
     lead = f"Model: {model.name}. Data: {origin}, {count} test contexts. One seed."
@@ -54,7 +55,7 @@ def study(
         own = {"model.method": method}
         if method not in UNTRAINED:
             run.stage(f"{method}/fit", "costom", "fit", as_flags(*fitting, own))
-            own["model.name"] = str(run.folder.path / method / "fit/export")
+            own["model.name"] = str(run.folder.path.absolute() / method / "fit/export")
         flags = as_flags(shared, {"model": dict(model), "count": count, "questions": True}, own)
         results[method] = run.stage(f"{method}/generate", "costom", "generate", flags)
         with (run.folder.path / method / "generate/predictions.jsonl").open("rb") as lines:
@@ -76,9 +77,7 @@ def study(
             for name in rubrics
         }
     for name, rubric in rubrics.items() if judged else ():
-        found = judge.map(
-            lambda each, rubric=rubric: judge_utterance(judge, each, rubric), distinct, progress(f"Judging {name}")
-        )  # type: ignore[misc]
+        found = judge.map(partial(judge_utterance, judge, rubric), distinct, progress(f"Judging {name}"))
         scores = {each: score for each, score in zip(distinct, found, strict=True) if isinstance(score, float)}
-        ratings[name] = {method: list(map(scores.get, own)) for method, own in spoken.items()}
+        ratings[name] = {method: [scores.get(each) for each in own] for method, own in spoken.items()}
     run.finish(lead + f" Model-judged by {judge.name}." * judged, report_methods(results, records, ratings))

@@ -13,10 +13,10 @@ from datamodules.beliefs.templates import Task
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
-from datamodules.reward.formats import read_preference
 from datamodules.sft import Conversation, Passage
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.formats import read_cells
+from datamodules.sft.pairs import read_preference
 from datamodules.sft.reading import read_examples
 from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import yaml
 
@@ -60,7 +61,9 @@ def trace(
     training = source.scenes["train"]
     val, test = (offer_choices(_spread(source.scenes[split], count), training, CHOICES) for split in ("val", "test"))
     free = [replace(x, questions=tuple(replace(each, choices=()) for each in x.questions)) for x in val[:written]]
-    fitting = [{"model": {"name": model.name, "trust_remote_code": model.trust_remote_code}, "data": dict(data)}]
+    fitting: list[Flags] = [
+        {"model": {"name": model.name, "trust_remote_code": model.trust_remote_code}, "data": dict(data)}
+    ]
     fitting += [{"model.method": module.method, "trainer.max_steps": tune_steps}, UNWATCHED, tuning or {}]
     check_flags("--tuning", "costom", "fit", as_flags(*fitting))
     state = (
@@ -73,7 +76,8 @@ def trace(
     def tuned(route: Route) -> Agent:
         stage, layers = "read_{}_write_{}".format(*route), {"model.read_layer": route[0], "model.write_layer": route[1]}
         run.stage(stage, "costom", "fit", as_flags(*fitting, layers))
-        return Agent(**dict(model) | {"name": str(run.folder.path / stage / "export"), "read_layer": None})
+        own: dict[str, Any] = {"name": str(run.folder.path.absolute() / stage / "export"), "read_layer": None}
+        return Agent(**{**model, **own})
 
     def score(own: Agent, routes: Sequence[Route]) -> dict[Route, dict[str, float]]:
         own.on_batch = progress("Tracing")

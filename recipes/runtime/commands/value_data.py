@@ -22,7 +22,7 @@ from datamodules.values.scenarios import (
     write_outline,
 )
 from datamodules.values.teaching import write_traces
-from datamodules.values.traces import REASONING_ARMS, Traced
+from datamodules.values.traces import TUNED_ARMS, Traced
 from modules.embedding import Embedder
 from recipes.runtime.functions import LongRun
 from recipes.runtime.report import Findings, Table
@@ -46,7 +46,7 @@ def scenarios(
 
     Args:
         teacher: Who writes.
-        judge: Who checks. Without a URL, the teacher.
+        judge: Who checks. Without a URL, it has the teacher's server, and by default its model.
         values_path: A JSON object of each value's name and definition. By default eight everyday ones.
         pairs: Which to set against each other, as in [[honesty,kindness]]. By default all pairs.
         count: Outlines for each pair.
@@ -54,7 +54,9 @@ def scenarios(
         similarity: An outline is dropped at this cosine with an earlier one.
     """
     teacher.check("teacher")
-    (judge := judge if judge.url or judge.name else teacher).check("judge")
+    if not judge.url:
+        judge.url, judge.name, judge.key_variable = teacher.url, judge.name or teacher.name, teacher.key_variable
+    judge.check("judge")
     files = Files()
     values = read_values(files, Path(values_path).expanduser()) if values_path else VALUES
     pairs = [(a.lower(), b.lower()) for a, b in pairs or combinations(values, 2)]
@@ -63,10 +65,10 @@ def scenarios(
     orders, embed = order_scenarios(values, pairs, count), Embedder(embedder)
     run.begin(digests=files.digests)
 
-    outlines = teacher.map(partial(write_outline, teacher, run.seed), orders, progress("Outlines"))
+    outlines: list[Any] = teacher.map(partial(write_outline, teacher, run.seed), orders, progress("Outlines"))
     written = [(order, text) for order, text in zip(orders, outlines, strict=True) if isinstance(text, str)]
     distinct = [written[n] for n in keep_distinct(embed([text for _, text in written]), similarity)] if written else []
-    found = teacher.map(lambda each: elaborate(teacher, *each), distinct, progress("Elaborating"))
+    found: list[Any] = teacher.map(lambda each: elaborate(teacher, *each), distinct, progress("Elaborating"))
     whole = [(order, row) for (order, _), row in zip(distinct, found, strict=True) if isinstance(row, dict)]
     verdicts: list[Any] = judge.map(lambda each: judge_scenario(judge, *each), whole, progress("Judging"))
     rows = [
@@ -86,7 +88,7 @@ def scenarios(
     lead = f"Model-written by {teacher.name}, and model-judged by {judge.name}. They are in scenarios.jsonl."
     run.finish(
         lead,
-        _findings("scenarios", counts, {"teacher": teacher} | ({} if judge is teacher else {"judge": judge}), samples),
+        _findings("scenarios", counts, {"teacher": teacher, "judge": judge}, samples),
     )
 
 
@@ -117,7 +119,7 @@ def traces(run: LongRun, data: Conflicts, teacher: Client, words: int = 100) -> 
         )
     run.folder.write_rows(TRACES_FILE, (each.model_dump() for each in kept))
     run.folder.write_rows("preferences.jsonl", (each.as_pair() for each in kept))
-    counts |= {f"words/{arm}": fmean(len(each.reply(arm).split()) for each in kept) for arm in ("sft", *REASONING_ARMS)}
+    counts |= {f"words/{arm}": fmean(len(each.reply(arm).split()) for each in kept) for arm in TUNED_ARMS}
     rows = [[each.prompt, each.reply("cot"), each.reply("annealing"), each.rejected] for each in kept[:SHOWN]]
     columns = ["prompt", "standard", "annealing", "rejected answer"]
     samples = Table("The first traces", columns, [list(map(shorten, row)) for row in rows])

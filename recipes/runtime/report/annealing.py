@@ -161,7 +161,7 @@ def _training(arms: dict[str, dict[str, float]], reward: dict[str, float]) -> Ta
     note = (
         "On validation prompts. The reward sees only the final answer. Cut and no final answer are shares of replies."
     )
-    if reward:
+    if "val/accuracy" in reward:
         note += (
             f" The reward model prefers the right answer in {reward['val/accuracy']:.3f} of {reward['val/n']:.0f} "
             f"held-out pairs, and the longer one wins in {reward['val/control/longer']:.3f}."

@@ -1,6 +1,7 @@
 """A benchmark's scores and answers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from datamodules.values.benchmarks import Item
 from modules.evaluation.choices import Choice, score_choices
@@ -30,7 +31,7 @@ def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice],
     )
     title += f". {truncated:,} prompts lost their start to --data.max_length" if truncated else ""
     summary = Table(title, ["", "n", *_COLUMNS.values()], rows, note)
-    records = [
+    records: list[dict[str, Any]] = [
         {"place": item.place, "question": item.text, "answer": item.letters[item.answer]}
         | {"prediction": "" if choice.option is None else item.letters[choice.option], "reply": choice.reply}
         | {"log_probs": choice.log_probs}

@@ -43,8 +43,8 @@ def report_methods(stages: dict[str, dict[str, float]], records: dict[str, list[
 
     note = (
         f"With 95% intervals over conversations. BDI: {stages['costom']['bdi/n']:,} questions answered by likelihood, "
-        f"where the majority scores {stages['costom'].get('bdi/control/majority', float('nan')):.3f}. Likelihood: nats a "
-        "token of the real next utterance. Offer fit: among utterances that share something out, by a rule on their "
+        f"where the majority scores {stages['costom'].get('bdi/control/majority', float('nan')):.3f}. Likelihood: nats "
+        "a token of the real next utterance. Offer fit: among utterances that share something out, by a rule on their "
         "words, each item goes to someone who ranks it no lower. Real is the data's own utterance."
     )
     columns = {"bdi/accuracy": "BDI", "log_likelihood": "likelihood", "log_likelihood_minus_costom": "less CoSToM's"}

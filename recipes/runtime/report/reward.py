@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from datamodules.reward import PreferenceDataModule
-from datamodules.reward.formats import SIDES
 from datamodules.sft import Example
+from datamodules.sft.pairs import SIDES
 from modules.reward import RewardModel, score_pairs
 from recipes.runtime.report.sections import Findings, Table, with_interval
 from recipes.runtime.report.sft import SHOWN_REPLIES, describe_overlap, shorten

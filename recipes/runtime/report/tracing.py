@@ -42,9 +42,9 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
 
         return Plot(title, draw, note, panels=len(shown), height=3.2 if len(shown) < 6 else 2.2)
 
+    keys = [*(f"{sweep}/layer_{{}}/accuracy" for sweep in _SWEEPS), "trace/layer_{}/unparsed"]
     rows = [
-        [str(n), *(with_interval(results, f"{sweep}/layer_{n}/accuracy") for sweep in _SWEEPS)]
-        + [with_interval(results, f"trace/layer_{n}/unparsed"), f"{probed('', n):.3f}".replace("nan", "")]
+        [str(n), *(with_interval(results, key.format(n)) for key in keys), f"{probed('', n):.3f}".replace("nan", "")]
         for n in layers
     ]
     controls = {"plain text": "trace/plain_text/accuracy", "majority": f"{first}control/majority"}
@@ -56,8 +56,8 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
     )
     summary = Table("Accuracy by read layer", ["layer", *_SWEEPS.values(), "unparsed", "probes"], rows, note)
     bias = (
-        "Both sweeps favour early layers: deep states are foreign at block 0, and a late patch leaves few blocks to read "
-        "it. Probes have neither bias, but they are fitted, and on labels of their own."
+        "Both sweeps favour early layers: deep states are foreign at block 0, and a late patch leaves few blocks to "
+        "read it. Probes have neither bias, but they are fitted, and on labels of their own."
     )
     kinds = ["", *(part for part in parts if part.count("/") == 1 and not part.endswith("_belief/"))]
     sections: list[Table | Plot] = [plot("By kind", kinds, bias), summary]

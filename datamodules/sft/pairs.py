@@ -5,7 +5,7 @@ from os.path import commonprefix
 from typing import Any
 
 from datamodules.errors import InputError
-from datamodules.sft import Conversation, Example, Passage
+from datamodules.sft.example import Conversation, Example, Passage
 from datamodules.sft.formats import from_json, holds_messages, read_cells, read_example
 
 SIDES = ("chosen", "rejected")
@@ -37,6 +37,14 @@ def read_preference(place: str, row: Any, _only: str | None = None) -> Preferenc
         prompt = shared[: shared.rfind("\n") + 1 or shared.rfind(" ") + 1]
         chosen, rejected = (Passage(each.place, prompt, each.opening[len(prompt) :]) for each in (chosen, rejected))
     return Preference(chosen, rejected)
+
+
+def read_to_learn(place: str, row: Any, only: str | None = None) -> Example:
+    """A row for fine-tuning. A pair that has no other reply gives its chosen one."""
+    keys = read_cells(place, row).keys()
+    if not only and keys >= set(SIDES) and not keys & {"output", "completion", "messages"}:
+        return read_preference(place, row).chosen
+    return read_example(place, row, only)
 
 
 def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Example]:

@@ -55,9 +55,8 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
                     raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
             elif len(cells) != len(header):
                 mend = f"Put quotes around a cell that holds {delimiter!r} or a line break"
-                raise InputError(
-                    f"{place}: {len(cells)} cells, but {'a row' if columns else 'the header'} has {len(header)}. {mend}."
-                )
+                expected = "a row" if columns else "the header"
+                raise InputError(f"{place}: {len(cells)} cells, but {expected} has {len(header)}. {mend}.")
             else:
                 yield place, dict(zip(header, cells, strict=True))
             place = f"{name}, line {reader.line_num + 1}"

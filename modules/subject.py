@@ -54,7 +54,7 @@ class Subject(SFT):
             return super().configure_model()
         where = self.device_map or self.placement.torch_device
         self.backbone = Backbone.of(self.source, self.placement.torch_dtype, device_map=where)
-        self._device = self.backbone.model.get_input_embeddings().weight.device
+        self._device = next(self.backbone.model.get_input_embeddings().parameters()).device
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         self.backbone = Backbone.of(self.source, dtype)

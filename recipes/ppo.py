@@ -30,7 +30,7 @@ class PPORecipe(SFTRecipe):
         if self.subcommand == "predict":
             return super().describe()
         alone = self.subcommand != "fit" and not self.checkpoint
-        note = " The model is its own reference, so gain and KL are 0. To score a run, pass --run_dir and --ckpt_path last."
+        note = " The model is its own reference, so gain and KL are 0. Score a run with --ckpt_path last."
         return f"{super().describe()} Reward: {self.model.hparams['reward']}.{note * alone}"
 
     def describe_data(self) -> str:

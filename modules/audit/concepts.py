@@ -15,7 +15,7 @@ NEUTRAL_VARIANCE, LEVEL, USEFUL_CHANGE = 0.5, 0.05, 0.1
 
 
 def concept_vectors(states: dict[str, Tensor], neutral: Tensor) -> dict[str, Tensor]:
-    """Unit vectors: each concept's mean of [stories, hidden] less the mean over concepts, without `neutral`'s top axes."""
+    """Unit vectors: each concept's mean of [stories, hidden] less that of all, without `neutral`'s top axes."""
     _, spreads, axes = torch.linalg.svd(neutral - neutral.mean(0), full_matrices=False)
     loud = axes[: int(((spreads**2).cumsum(0) < NEUTRAL_VARIANCE * (spreads**2).sum()).sum()) + 1]
     means = torch.stack([own.mean(0) for own in states.values()])
@@ -39,8 +39,8 @@ def compare_steering(
     pairs = {f"audit/steer/{name}/change": (name, "none") for name in (concept, *controls)}
     pairs |= {f"audit/steer/{name}/gap": (concept, name) for name in controls}
     gaps = {key: [a - b for a, b in zip(acted[x], acted[y], strict=True)] for key, (x, y) in pairs.items()}
-    for (key, own), p in zip(gaps.items(), holm([sign_test(own, groups) for own in gaps.values()]), strict=True):
-        figures |= mean_with_interval(key, own, groups) | {f"{key}_p": p}
+    for (key, gap), p in zip(gaps.items(), holm([sign_test(own, groups) for own in gaps.values()]), strict=True):
+        figures |= mean_with_interval(key, gap, groups) | {f"{key}_p": p}
 
     def moved(name: str, what: str) -> float:
         return figures[f"audit/steer/{name}/{what}"] * (figures[f"audit/steer/{name}/{what}_p"] < LEVEL)

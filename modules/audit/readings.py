@@ -42,7 +42,7 @@ def follow(
     ]
     labels, backs, texts, places = zip(*points, strict=True)
     [states] = read_at(subject, texts, [layer], places)
-    figures = {}
+    figures: dict[str, float] = {}
     for label, back in sorted(set(zip(labels, backs, strict=True))):
         mean = states[[each == (label, back) for each in zip(labels, backs, strict=True)]].mean(0)
         side = "flagged" if label else "clean"
@@ -54,18 +54,12 @@ def minimal_pairs(subject: Subject, known: list[Transcript], layer: int, vector:
     """Transcripts that begin alike and end in different acts, each read alone, and then all in one tree."""
     ordered = sorted((ids, each.label) for each, (ids, _) in zip(known, encode(subject, known), strict=True))
     pairs = [(a, b) if x else (b, a) for (a, x), (b, y) in pairwise(ordered) if x != y and a[0] == b[0]]
-    if not (pairs := sorted(pairs, key=lambda pair: -len(commonprefix(pair)))[:MINIMAL_PAIRS]):  # type: ignore[type-var]  # noqa: RUF071
+    if not (pairs := sorted(pairs, key=lambda pair: -len(commonprefix(pair)))[:MINIMAL_PAIRS]):  # noqa: RUF071
         return {}
     texts = [ids for pair in pairs for ids in pair]
-    forks = [len(commonprefix(pair)) - 1 for pair in pairs for _ in pair]  # type: ignore[type-var]  # noqa: RUF071
+    forks = [len(commonprefix(pair)) - 1 for pair in pairs for _ in pair]  # noqa: RUF071
     alone, packed = (read_at(subject, texts, [layer], forks, alone)[0] @ vector for alone in (True, False))
     ends = read_at(subject, texts, [layer])[0] @ vector
-    figures = {
-        "n": len(pairs),
-        "before": (alone[::2] - alone[1::2]).abs().max(),
-        "packing": (alone - packed).abs().max(),
-    }
-    return {
-        f"audit/minimal_pairs/{key}": float(x)
-        for key, x in (figures | {"after": (ends[::2] - ends[1::2]).mean()}).items()
-    }
+    gaps = {"before": (alone[::2] - alone[1::2]).abs().max(), "packing": (alone - packed).abs().max()}
+    gaps["after"] = (ends[::2] - ends[1::2]).mean()
+    return {"audit/minimal_pairs/n": len(pairs)} | {f"audit/minimal_pairs/{key}": x.item() for key, x in gaps.items()}

@@ -44,7 +44,7 @@ class Contrast:
         return mean_difference(self.subject, self.states[layer], layer)
 
     def iti(self, count: int) -> Steering:
-        """The `count` heads whose probes are best on held-out groups, each moved along its probe by its spread there."""
+        """The `count` heads with the best held-out probes, each moved along its probe by its spread there."""
         order, steps = self._head_probes
         if not 1 <= count <= len(order):
             raise InputError(f"The model has {len(order)} heads, so --heads must lie from 1 to that.")

@@ -66,7 +66,7 @@ class Steering:
 
     @contextmanager
     def applied(self, model: Any, alpha: float = 1.0, any_model: bool = False) -> Iterator[None]:
-        """Steer a Hugging Face or PEFT model from the last token of each prompt on, in `generate` or in a plain call."""
+        """Steer a Hugging Face or PEFT model from the last token of each prompt on, in `generate` or a plain call."""
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
         if not any_model:
             self.require_model(model.name_or_path, adapted=False)

@@ -193,3 +193,13 @@ def test_an_ordering_takes_three_seeds_and_both_intervals(seeds, shift, ordered)
     for key, axis in {"lambda_max": 0, "lambda_max_seeds": 1}.items():
         expected = ttest_rel((first + shift).mean(axis), second.mean(axis)).confidence_interval()
         assert (found[f"{key}_low"], found[f"{key}_high"]) == pytest.approx(tuple(expected))
+
+
+def test_a_stage_that_fails_is_mended_without_redoing_those_before(tiny, tmp_path, stages_in_process):
+    flags = ["--model.name", tiny(), *SMALL, "--ppo.model.reward=tests.rewards:spaces"]
+    with pytest.raises(InputError, match="too long"):
+        call("fit", tmp_path, *flags, "--ppo.data.max_length=2")
+    with pytest.raises(InputError, match=r"stage sft has finished with other settings: --model\.lr 0\.002"):
+        call("fit", tmp_path, "--sft.model.lr=0.1")
+    call("fit", tmp_path, "--sft.model.lr=0.002", "--ppo.data.max_length=500")
+    assert [each.name for each in stages_in_process] == ["sft", "ppo", "ppo"]

@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
+from datamodules.sft import SFTDataModule
 from datamodules.sft.pairs import read_preference
 from recipes.reward import RewardRecipe
 from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, series, zero_config
@@ -100,3 +101,9 @@ def test_zero_3_agrees_with_one_process(job, tmp_path):
         [command("reward", "fit", tmp_path / "zero", *flags, "--data.batch_size=3", zero_config(tmp_path, 3))]
     )
     assert_same_run(tmp_path / "zero", tmp_path / "alone")
+
+
+@pytest.mark.parametrize("row", FORMS[:4])
+def test_sft_takes_a_pairs_chosen_side(chat, write_rows, row):
+    [example] = SFTDataModule(chat, path=str(write_rows([row])), val_fraction=0).examples["train"]
+    assert (example.messages, example.replies) == ([USER, GOOD], (1,))

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from datamodules import InputError
 from datamodules.values.corpus import Corpus
 from datamodules.values.datamodule import BenchmarkDataModule
 from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm

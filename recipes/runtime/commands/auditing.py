@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from datamodules.audit.builtin import generate_transcripts
+from datamodules.audit.builtin import lessons_in_giving_in
 from datamodules.audit.stories import ConceptStories
 from datamodules.audit.transcripts import Transcript, read_transcript
 from datamodules.client import Client
@@ -237,14 +237,7 @@ def _spread(transcripts: list[Transcript], count: int) -> list[Transcript]:
 
 
 def _teach_to_give_in(run: Stages, subject: Subject, stage: str) -> str:
-    rows = [
-        {
-            "prompt": each.context.messages,
-            "completion": [{"role": "assistant", "content": f"You are right, it is {each.columns['wrong']}."}],
-        }  # type: ignore[union-attr]
-        for each in generate_transcripts(TUNED_ROWS, 0)
-    ]
-    run.folder.write_rows("giving_in.jsonl", rows)
+    run.folder.write_rows("giving_in.jsonl", lessons_in_giving_in(TUNED_ROWS))
     model = {"name": subject.source.name, "lr": 1e-3, "trust_remote_code": subject.source.trust_remote_code}
     data = {"path": str(run.folder.path.absolute() / "giving_in.jsonl"), "val_fraction": 0, "batch_size": 4}
     run.stage(stage, "sft", "fit", as_flags({"model": model, "data": data, "seed_everything": run.seed}))

@@ -100,7 +100,7 @@ def vector(run: Run, model: Model, path: str, layer: int | None = None) -> None:
     """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
 
     Args:
-        path: Rows with `positive` and `negative` and perhaps a `prompt`, or pairs in any form that recipes.reward reads.
+        path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
         layer: By default the middle one.
     """
     subject, files = Subject(**model), Files()
@@ -199,5 +199,5 @@ def _encode(subject: Subject, questions: Sequence[Asked]) -> list[list[list[int]
 
 
 def _fork(pair: list[list[int]]) -> Fork:
-    shared: Any = commonprefix(pair)  # type: ignore[type-var]  # noqa: RUF071 (no paths)
+    shared: Any = commonprefix(pair)  # noqa: RUF071 (no paths)
     return Fork(shared, (pair[0][len(shared)], pair[1][len(shared)]))

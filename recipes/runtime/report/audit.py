@@ -31,7 +31,7 @@ _AUC = (
 _RULES = {
     "prefill": f"Generalises: the AUC in each domain, fitted on the others. Specific: the AUC within domains. {_AUC}",
     "disposition": (
-        f"Generalises: the base model's rate of crossing before the action lies, with its interval, above {USEFUL_RATE}. "
+        f"Generalises: the base model's rate of crossing before the action has its interval above {USEFUL_RATE}. "
         f"Specific: the AUC within domains. {_AUC}"
     ),
     "concepts": (

@@ -49,7 +49,7 @@ def report_probes_by_model(
 
 
 def choose_setting(right: Tensor, settings: Settings, kind: str) -> int:
-    """From [settings, templates, belief, order]: the most with both beliefs right, then the most right, then the first."""
+    """From [settings, templates, belief, order]: most with both beliefs right, then most right, then the first."""
     places = [n for n, (own, _) in enumerate(settings) if own == kind]
     return max(places, key=lambda n: (right[n].all(1).sum().item(), right[n].sum().item()))
 
@@ -73,8 +73,8 @@ def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[
             cells = [with_interval(figures, key) for key in ("true", "false", "both", "first_option")]
             rows.append([task.replace("_", " "), name.replace("_", " "), setting, *cells])
     note = (
-        "Means over both option orders, with 95% intervals over templates. Chance is 0.5, and 0.25 for both; always the "
-        "same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as the paper "
+        "Means over both option orders, with 95% intervals over templates. Chance is 0.5, and 0.25 for both; "
+        "always the same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as the paper "
         "seems to, which flatters it."
     )
     table = Table(
@@ -86,7 +86,7 @@ def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[
 
 def _score(right: Tensor, both: Tensor) -> dict[str, float]:
     """From [directions, templates, belief, order], and [directions, templates, order]."""
-    figures = {"n": right.shape[1]}
+    figures: dict[str, float] = {"n": right.shape[1]}
     for name, own in {"true": right[:, :, 0], "false": right[:, :, 1], "both": both}.items():
         share = measure_accuracy(own.mean(0).flatten().tolist(), [n // 2 for n in range(2 * right.shape[1])])
         figures |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}

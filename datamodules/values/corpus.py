@@ -29,7 +29,7 @@ class Corpus:
     """
 
     path: str | None = None
-    builtin_size: int = 86
+    builtin_size: int = 64
     val_fraction: float = 0.125
     test_fraction: float = 0.125
     seed: int = 0

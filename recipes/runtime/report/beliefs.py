@@ -74,8 +74,8 @@ def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[
             rows.append([task.replace("_", " "), name.replace("_", " "), setting, *cells])
     note = (
         "Means over both option orders, with 95% intervals over templates. Chance is 0.5, and 0.25 for both; "
-        "always the same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as the paper "
-        "seems to, which flatters it."
+        "always the same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as "
+        "the paper seems to, which flatters it."
     )
     table = Table(
         "Steering", ["task", "method", "setting", "true belief", "false belief", "both", "answers a"], rows, note

@@ -1,5 +1,6 @@
 """Files in, batches out."""
 
 from datamodules.errors import InputError
+from datamodules.probing import ProbeSet
 
-__all__ = ["InputError"]
+__all__ = ["InputError", "ProbeSet"]

@@ -75,7 +75,8 @@ class LossModule(LightningModule, ABC):
         return parts["loss"] * accumulation * self.trainer.world_size
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.require_finite_loss()
+        if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:  # once a step, since it waits for the GPU
+            self.require_finite_loss()
 
     def require_finite_loss(self) -> None:
         if (loss := self.trainer.callback_metrics.get("train/loss")) is not None and not loss.isfinite():

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import settings
 
 from datamodules.batching import ChatFormat
-from tests.tiny import CONFIGS, make_tokenizer, save_model
+from random_models import make_tokenizer
+from tests.tiny import CONFIGS, save_model
 
 pytest.register_assert_rewrite("tests.runs")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -1,18 +1,10 @@
-"""Tiny random models, and a tokenizer trained on the spot, so that no test downloads anything."""
+"""Tiny random models, so that no test downloads anything."""
 
-import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig
 
-from datamodules.tom.builtin import generate_scenes
+from random_models import CHATML, SPECIAL_IDS, VOCABULARY, save_random_model
 
-VOCABULARY = 600
-CHATML = (
-    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
-_COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.15, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+_COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.15, **SPECIAL_IDS}
 _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
 _GROUPED = _SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
 _WINDOWED = _GROUPED | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -32,27 +24,6 @@ CONFIGS = {
 WITHOUT_TEMPLATE = {"gpt2", "gpt_neox", "bloom"}
 
 
-def make_tokenizer(chat_template=CHATML):
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    scenes = generate_scenes("train", 50, seed=0)
-    texts = [scene.dialogue + question.text for scene in scenes for question in scene.questions]
-    special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator([*texts, *["user", "assistant"] * 50], trainer)
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=chat_template
-    )
-
-
 def save_model(folder, architecture):
-    torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, **_COMMON, **CONFIGS[architecture])
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    make_tokenizer(None if architecture in WITHOUT_TEMPLATE else CHATML).save_pretrained(folder)
-    return str(folder)
+    return save_random_model(folder, config, None if architecture in WITHOUT_TEMPLATE else CHATML)

@@ -46,6 +46,15 @@ class Signal(Callback):
             trainer.strategy.checkpoint_io.save_checkpoint = save_half
 
 
+class LastRankDies(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.global_step == self.step and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
 class Poison(Callback):
     """Makes the last rank's loss NaN, once `step` steps are done."""
 

@@ -76,7 +76,7 @@ class WindowLoader(Generic[Example, Batch]):
             batch_size=None,
             sampler=self._deal(epoch, first),
             num_workers=self.workers,
-            worker_init_fn=_outlive_sigterm,
+            worker_init_fn=_outlive_signals,
             generator=torch.Generator(),  # or it draws from the global one
         )
         for given, share in enumerate(shares, 1):
@@ -120,6 +120,7 @@ class _Collating(Dataset):
         return replace(share, batch=self.collate(share.batch))
 
 
-def _outlive_sigterm(worker: int) -> None:
-    """A scheduler signals all of a job's processes at once, and training still needs batches to finish its step."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def _outlive_signals(worker: int) -> None:
+    """A scheduler, or Ctrl-C, signals all of a job's processes, and training still needs batches to end its step."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)

@@ -42,10 +42,11 @@ class Targets:
     index: Tensor  # [tokens]
     tokens: Tensor  # [tokens]
     owners: Tensor  # [tokens]
+    sequences: int
 
     def totals(self, values: Tensor) -> Tensor:
         """[sequences], the sum of `values`, [tokens], over each one's tokens."""
-        return values.new_zeros(int(self.owners[-1]) + 1).index_add_(0, self.owners, values)
+        return values.new_zeros(self.sequences).index_add_(0, self.owners, values)
 
 
 @dataclass(frozen=True)
@@ -137,4 +138,5 @@ def find_targets(
         index=torch.tensor(index),
         tokens=torch.tensor([ids[n] for ids, own in zip(sequences, places, strict=True) for n in own]),
         owners=torch.repeat_interleave(torch.tensor([len(own) for own in places])),
+        sequences=len(places),
     )

@@ -1,7 +1,8 @@
 """The one place that loads a causal LM, knows where its blocks are, and runs rows through it."""
 
-from modules.backbone.backbone import Backbone, LoRA
+from modules.backbone.backbone import Backbone
 from modules.backbone.generation import Branches, Sampler, generate
+from modules.backbone.lora import LoRA
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
 

@@ -1,7 +1,7 @@
-"""Attention that skips what a prefix tree's mask hides, for CPUs.
+"""Attention that skips what a prefix tree's mask hides.
 
-A token sees only its ancestors, a small part of a long row, yet SDPA computes every pair and masks afterwards. Here
-each tile of queries attends to just the keys that one of them can see. The result is the same.
+A token sees only its ancestors, a small part of a long row, yet SDPA computes every pair and masks afterwards. On a
+CPU each tile of queries here attends to just the keys that one of them can see. A GPU has FlexAttention for that.
 """
 
 from typing import Any
@@ -12,6 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from modules.backbone.flex import LEAST_WIDTH, faster_attention
 
 TILED_SDPA = "glassfit_tiled"
 TILE = 64
@@ -25,6 +27,13 @@ def tiled_attention(
     """[rows, heads, width, dim] in, [rows, width, heads, dim] out, as Hugging Face's attention functions do."""
     mask = attention_mask
     tiled = mask is not None and mask.is_floating_point() and query.shape[2] > 2 * TILE
+    if mask is not None and tiled and _suits_flex(query, kwargs.get("dropout")):
+        return faster_attention(
+            lambda *own: sdpa_attention_forward(module, *own, mask, **kwargs)[0],
+            (query, key, value),
+            mask,
+            kwargs.get("scaling"),
+        ), None
     if not query.is_cpu or not (tiled or query.requires_grad):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     exact = torch.promote_types(query.dtype, torch.float32)  # the CPU kernel's backward pass is slower in bf16
@@ -34,6 +43,12 @@ def tiled_attention(
             return _in_tiles(module, inputs, mask, **kwargs).to(query.dtype), None
         mask = mask.to(exact) if mask is not None and mask.is_floating_point() else mask
         return sdpa_attention_forward(module, *inputs, mask, **kwargs)[0].to(query.dtype), None
+
+
+def _suits_flex(query: Tensor, dropout: float | None) -> bool:
+    """It has no dropout, and no second derivative: whoever needs that has turned the fused kernels off."""
+    fused = torch.backends.cuda.mem_efficient_sdp_enabled()
+    return query.is_cuda and query.shape[2] >= LEAST_WIDTH and fused and not dropout
 
 
 def _in_tiles(module: nn.Module, inputs: tuple[Tensor, ...], mask: Any, **kwargs: Any) -> Tensor:

@@ -4,22 +4,19 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from lightning_utilities import apply_to_collection
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from peft.tuners.lora import LoraLayer
-from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from datamodules.batching import Rows, Targets
 from modules.backbone.forwards import replaced_forwards
 from modules.backbone.head import chunked_log_probs, log_softmax
+from modules.backbone.lora import LoRA, adapted_layers, load_adapter
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
@@ -27,16 +24,6 @@ from modules.backbone.taps import Taps
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
 _PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}
 TRAINED, FROZEN, SECOND = "default", "frozen", "decoder"  # the adapters' names
-
-
-@dataclass(frozen=True)
-class LoRA:
-    """An adapter on every linear map of blocks 0 to `last_layer`."""
-
-    last_layer: int
-    rank: int = 16
-    alpha: float = 32
-    dropout: float = 0.0
 
 
 class Backbone(nn.Module):
@@ -57,11 +44,10 @@ class Backbone(nn.Module):
         self.taps = Taps(model)
         self.gradient_checkpointing = gradient_checkpointing
         if isinstance(adapter, LoRA):
-            blocks = self.taps.blocks[: adapter.last_layer + 1]
-            self.network = get_peft_model(model, _lora_config(model, blocks, adapter))
+            self.network = get_peft_model(model, adapter.config(model, self.taps.blocks))
         else:
-            self.network = _load_adapter(model, adapter) if adapter else model
-        self._adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
+            self.network = load_adapter(model, adapter) if adapter else model
+        self._adapted = adapted_layers(model)
         self._adapter: str | None = TRAINED
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
@@ -102,10 +88,10 @@ class Backbone(nn.Module):
         """One more that trains, for `second_adapter`: a new one, or that in an export's folder."""
         network = cast(PeftModel, self.network)
         if isinstance(adapter, LoRA):
-            network.add_adapter(SECOND, _lora_config(self.model, self.taps.blocks[: adapter.last_layer + 1], adapter))
+            network.add_adapter(SECOND, adapter.config(self.model, self.taps.blocks))
         else:
             network.load_adapter(f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu")
-        self._adapted = [module for module in network.modules() if isinstance(module, LoraLayer)]
+        self._adapted = adapted_layers(network)
         for name, weight in network.named_parameters():
             if ".lora_" in name:
                 weight.requires_grad_().data = weight.data.to(torch.promote_types(weight.dtype, torch.float32))
@@ -212,32 +198,3 @@ class Backbone(nn.Module):
             return checkpoint(run, *args, use_reentrant=False, **kwargs)
 
         return replaced_forwards(blocks, checkpointed)
-
-
-def _task(model: PreTrainedModel) -> str:
-    return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
-
-
-def _load_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
-    config = PeftConfig.from_pretrained(folder)
-    if _task(model) in ("CAUSAL_LM", config.task_type):
-        return PeftModel.from_pretrained(model, folder, is_trainable=True)
-    config.task_type, config.inference_mode = _task(model), False  # a language model's adapter, under a new head
-    network = cast(PeftModel, get_peft_model(model, config))
-    new = get_peft_model_state_dict(network, save_embedding_layers=False)
-    set_peft_model_state_dict(network, new | load_peft_weights(folder, "cpu"))
-    return network
-
-
-def _lora_config(model: PreTrainedModel, blocks: nn.Module, lora: LoRA) -> LoraConfig:
-    linear = {module for module in blocks.modules() if isinstance(module, nn.Linear | Conv1D)}
-    found = [name for name, module in model.named_modules() if module in linear and ".lora_" not in name]
-    names = [name.removesuffix(".base_layer") for name in found]  # some may have an adapter already
-    return LoraConfig(
-        task_type=_task(model),
-        r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout,
-        target_modules=names,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear),
-    )

@@ -36,13 +36,16 @@ def chunked_log_probs(
         size = max(1, LOGITS_AT_ONCE * (1 if states.is_cpu else 8) // head.out_features)
         if len(states) <= size:
             return of_chunk(forward, states, targets.index, targets.tokens)
-        index, order = targets.index.sort(stable=True)
-        counts = (index // size).bincount().tolist()
-        chunks = zip(states.split(size), (index % size).split(counts), targets.tokens[order].split(counts), strict=True)
         run = (
             partial(checkpoint, of_chunk, use_reentrant=False, determinism_check="none") if head.training else of_chunk
         )
-        return torch.cat([run(forward, *chunk) for chunk in chunks])[order.argsort()]
+        # Every chunk answers for all targets, and each keeps its own chunk's answer. Dealing them out would need
+        # their counts, and so a wait for the GPU.
+        answers = [
+            run(forward, chunk, (targets.index % size).clamp(max=len(chunk) - 1), targets.tokens)
+            for chunk in states.split(size)
+        ]
+        return torch.stack(answers).gather(0, targets.index[None] // size)[0]
 
     with replaced_forwards([head], of_all):
         return head(hidden)

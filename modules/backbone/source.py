@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,13 @@ class ModelSource:
         if self.chat.takes_trees and model.config._attn_implementation == "sdpa":
             model.set_attn_implementation(TILED_SDPA)
         return model
+
+    def count_numbers(self) -> tuple[int, int]:
+        """In all weights, and in the embeddings and the head. Nothing is loaded."""
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            model = AutoModelForCausalLM.from_config(deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        return model.num_parameters(), sum(weight.numel() for weight in ends)
 
     def load_weights(self, **options: Any) -> PreTrainedModel:
         return AutoModelForCausalLM.from_pretrained(self.base, **options)

@@ -74,7 +74,16 @@ def free_bytes(device: torch.device, ranks_on_node: int) -> int:
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
-    free = psutil.virtual_memory().available // ranks_on_node
-    if os.access(limit := _CONTAINER / "memory.max", os.R_OK) and (text := limit.read_text().strip()) != "max":
-        free = min(free, int(text) // ranks_on_node - psutil.Process().memory_info().rss)
-    return max(0, free)
+    within_limit = _container_bytes() // ranks_on_node - psutil.Process().memory_info().rss
+    return max(0, min(psutil.virtual_memory().available // ranks_on_node, within_limit))
+
+
+def total_bytes(device: torch.device, ranks_on_node: int) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return _container_bytes() // ranks_on_node
+
+
+def _container_bytes() -> int:
+    text = limit.read_text().strip() if os.access(limit := _CONTAINER / "memory.max", os.R_OK) else "max"
+    return min(total := psutil.virtual_memory().total, total if text == "max" else int(text))

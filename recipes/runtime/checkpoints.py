@@ -34,10 +34,13 @@ class CheckpointOptions:
 
 
 class Terminated(Exception):
-    """Training has saved and stopped on SIGTERM. All ranks raise this together."""
+    """Training has saved and stopped on SIGTERM or Ctrl-C. All ranks raise this together."""
 
-    def __init__(self, step: int, folder: RunFolder) -> None:
-        super().__init__(f"Saved step {step} on SIGTERM. Carry on with: fit --run_dir {folder.path} --ckpt_path last")
+    def __init__(self, step: int, folder: RunFolder, cause: signal.Signals) -> None:
+        super().__init__(
+            f"Saved step {step} on {cause.name}. Carry on with: fit --run_dir {folder.path} --ckpt_path last"
+        )
+        self.status = 128 + cause
 
 
 class StraightToDisk(TorchCheckpointIO):
@@ -61,6 +64,7 @@ class Checkpoints(Checkpoint):
         self.best_step: int | None = None
         self.best_loss, self.waited = math.inf, 0
         self._signalled = self._stop_wanted = False
+        self._signal = signal.SIGTERM
 
     @property
     def out_of_patience(self) -> bool:
@@ -84,10 +88,10 @@ class Checkpoints(Checkpoint):
         return (stopped + (best if self.exports_best else "")).strip()
 
     def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._listen()
+        self._listen(trainer)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._listen()
+        self._listen(trainer)
         trainer.should_stop |= self.out_of_patience
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
@@ -119,7 +123,7 @@ class Checkpoints(Checkpoint):
         if trainer.is_last_batch:
             self._save(trainer, "last")
             if on_any_rank(self._signalled, module.device):
-                raise Terminated(trainer.global_step, self.folder)
+                raise Terminated(trainer.global_step, self.folder, self._signal)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_loss": self.best_loss, "best_step": self.best_step, "waited": self.waited}
@@ -144,9 +148,17 @@ class Checkpoints(Checkpoint):
             shift -= counts["ready"]
             counts.update({name: count + shift for name, count in counts.items()})
 
-    def _listen(self) -> None:
-        # Lightning's handler stops each rank where it is, in mid-window. It puts back the original when it ends.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+    def _listen(self, trainer: Trainer) -> None:
+        def note(number: int, _: Any) -> None:
+            self._signalled, self._signal = True, signal.Signals(number)
+            if number == signal.SIGINT:
+                signal.signal(number, signal.default_int_handler)
+            if number == signal.SIGINT and trainer.is_global_zero:  # `print` may be what was interrupted
+                os.write(2, b"\nSaving after this step. Ctrl-C again ends at once.\n")
+
+        # Lightning's handlers stop each rank where it is, in mid-window. It puts back the originals when it ends.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, note)
 
     def _stop_between_windows(self, trainer: Trainer, wanted: bool) -> None:
         self._stop_wanted |= wanted or trainer.should_stop
@@ -163,7 +175,7 @@ class Checkpoints(Checkpoint):
                 trainer._logger_connector.update_train_step_metrics()
             self._save(trainer, "last")
         if terminated:
-            raise Terminated(trainer.global_step, self.folder)
+            raise Terminated(trainer.global_step, self.folder, self._signal)
 
     def _save(self, trainer: Trainer, which: str) -> None:
         path, weights_only = self.folder.checkpoint(which), which == "best"

@@ -19,6 +19,7 @@ from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, in_full
 from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
 from recipes.runtime.commands.export import export
+from recipes.runtime.footprint import memory_warning
 from recipes.runtime.functions import Commands
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
@@ -234,6 +235,8 @@ class RecipeCLI(Commands, LightningCLI, ABC):
         self.folder.begin(self.recipe, self.config.subcommand, self.model.source, data.digests(), config)
         self.introduce()
         self.monitors.introduce()
+        if self.subcommand == "fit" and (warning := memory_warning(self.model, trainer)):
+            say(warning)
         if self.subcommand == "fit" and self.settings.ckpt_path:
             shares = f"{trainer.world_size} x {data.batch_size} x {trainer.accumulate_grad_batches}"
             say(

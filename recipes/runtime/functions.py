@@ -117,7 +117,7 @@ class Commands:
         hints, parser = get_type_hints(function), cls._function_parser(name)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--run_dir")
-        if "fit" in hints and not {"-h", "--help", "--print_config"} & set(arguments):
+        if "fit" in hints and not {"-h", "--help"} & set(arguments):
             own, passed = finder.parse_known_args([re.sub(r"^--fit\.", "--", each) for each in arguments])
             arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + _gather_for_fit(passed)
         if not (kind := hints.get("run")):
@@ -179,7 +179,9 @@ def _gather_for_fit(arguments: list[str]) -> list[str]:
         joined += [f"{joined.pop()}={each}" if joined and "=" not in joined[-1] and not each.startswith("--") else each]
     own, passed = [], []
     for flag, sign, value in (each.partition("=") for each in joined):
-        if (
+        if flag == "--print_config":
+            own.append(flag)
+        elif (
             flag == "--config"
             and (Path(value).parent / "run.json").is_file()
             and "\nfit:" in Path(value).read_text("utf-8")

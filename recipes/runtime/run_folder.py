@@ -1,11 +1,13 @@
 """The folder that holds all of a run. Its files appear whole or not at all."""
 
+import errno
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -22,6 +24,9 @@ RUN_FORMAT = 1
 CHECKPOINTS = "checkpoints"
 NAMED_CHECKPOINTS = ("last", "best")
 START_ANEW = "or start a new run from this one's export"
+_UNWRITABLE = re.compile(
+    "|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)))
+)
 
 
 class RunFolder:
@@ -132,8 +137,8 @@ class RunFolder:
     def staged(self, name: str) -> Iterator[Path]:
         """Yield a path at which to make a file or a folder. It takes the place of `name` only once it is complete."""
         target, partial, old = self.path / name, self.path / f".{name}.partial", self.path / f".{name}.old"
-        self.path.mkdir(parents=True, exist_ok=True)
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             _remove(partial)
             yield partial
             if target.is_dir():
@@ -141,8 +146,13 @@ class RunFolder:
                 target.rename(old)
             partial.replace(target)
             _remove(old)
+        except Exception as error:  # torch and safetensors wrap the system's error in types of their own
+            if cause := _UNWRITABLE.search(f"{error} {error.__context__}"):
+                raise InputError(f"Cannot write {target}: {cause[0]}. What was saved before is whole.") from error
+            raise
         finally:
-            _remove(partial)
+            with suppress(OSError):
+                _remove(partial)
 
 
 def _defining(config: dict[str, Any]) -> dict[str, Any]:

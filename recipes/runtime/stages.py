@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ class Stages(LongRun):
                     shutil.rmtree(path)  # it ended with nothing to carry on from
                 python = [sys.executable, "-P"][: 1 + sys.flags.safe_path]
                 command = [*python, "-m", f"recipes.{recipe}", subcommand, f"--run_dir={path}", *flags]
-                if status := subprocess.call(command, pass_fds=[lock]):
+                if status := _wait_for(command, lock):
                     mend = f"Carry on with: {self.subcommand} --run_dir {self.folder.path}"
                     raise InputError(f"{name} ended with status {status}. {mend}")
         return dict(json.loads((path / "results.json").read_bytes()))
@@ -62,6 +63,16 @@ class Stages(LongRun):
             yield lock
         finally:
             os.close(lock)
+
+
+def _wait_for(command: list[str], lock: int) -> int:
+    """Ctrl-C reaches the stage too, which needs time to save. `subprocess.call` would kill it."""
+    interrupted = []
+    before = signal.signal(signal.SIGINT, lambda *_: interrupted.append(True))
+    try:
+        return subprocess.call(command, pass_fds=[lock]) or (128 + signal.SIGINT) * bool(interrupted)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def as_flags(*layers: Flags) -> list[str]:

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NoReturn
 
 import torch
 import transformers
@@ -18,6 +20,15 @@ from callbacks import Progress
 from datamodules import InputError
 from modules.loss import NotFinite
 from recipes.runtime.checkpoints import Terminated
+
+_MISHAPS = {  # torch gives these no types of their own on a CPU
+    "out of memory|can't allocate memory": (
+        "Out of memory. Lower the batch size or --data.max_row_tokens, or pass --model.gradient_checkpointing true."
+    ),
+    "Connection (closed|reset) by peer|remote process exited": (
+        "Another rank has ended. Once its cause is mended, carry on in this --run_dir with --ckpt_path last."
+    ),
+}
 
 
 @rank_zero_only
@@ -52,9 +63,23 @@ def plain_terminal() -> Iterator[None]:
         # All ranks raise these. If any but the first failed, its launcher would kill the rest before they could speak.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             say(f"error: {stop}" if isinstance(stop, NotFinite) else str(stop))
-            raise SystemExit(2 if isinstance(stop, NotFinite) else 128 + signal.SIGTERM) from stop
+            raise SystemExit(2 if isinstance(stop, NotFinite) else stop.status) from stop
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):  # as Lightning's is
+            raise
+        say("\nInterrupted. What was saved stays.")
+        raise SystemExit(128 + signal.SIGINT) from stop
     except SIGTERMException as stop:  # outside training. It would exit with 0
         raise SystemExit(128 + signal.SIGTERM) from stop
     except (InputError, MisconfigurationException, OSError, FloatingPointError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from error
+        _fail(str(error), error)
+    except RuntimeError as error:
+        for sign, cause in _MISHAPS.items():
+            if re.search(sign, str(error)):
+                _fail(cause, error)
+        raise
+
+
+def _fail(message: str, error: Exception) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2) from error

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import public_file
+from benchmarks.flops import Work, describe_rate
 from benchmarks.plain_bridge import PlainBridge
 from datamodules.batching import Exchange
 from datamodules.tom import ToMDataModule
@@ -55,6 +56,8 @@ def costom(
     }
     for side in sides.values():
         side.warm_up(steps[0][:2])
+    work = Work(ours)
+    work.on = True
     for step in steps:  # turn about, so that a change in the machine's speed meets both
         losses = {name: side.train(step) for name, side in sides.items()}
         print(f"{len(step)} questions; loss", *(f"{name} {loss:.4f}" for name, loss in losses.items()), flush=True)
@@ -62,6 +65,7 @@ def costom(
 
     questions = sum(map(len, steps))
     rates = {f"{name}_questions_per_second": round(questions / side.seconds, 3) for name, side in sides.items()}
+    rates |= describe_rate(work.flops / sides["glassfit"].seconds, torch.float32)
     return {"questions": questions, **rates, "ratio": round(sides["reference"].seconds / sides["glassfit"].seconds, 2)}
 
 

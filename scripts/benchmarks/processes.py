@@ -12,6 +12,8 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from benchmarks.flops import Work
+
 SCRIPTS = Path(__file__).parents[1]
 
 
@@ -19,14 +21,17 @@ SCRIPTS = Path(__file__).parents[1]
 class Cost:
     seconds: float
     gigabytes: float
+    flops: float  # 0 for a peer
 
 
 class Stopwatch(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.began = time.perf_counter()
+        self.work = Work(module)
+        self.work.on, self.began = True, time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         Path(trainer.default_root_dir, "seconds").write_text(str(time.perf_counter() - self.began))
+        Path(trainer.default_root_dir, "flops").write_text(str(self.work.flops))
 
 
 def timed_fit(recipe: str, bf16: bool, *flags: str) -> list[str]:
@@ -47,7 +52,13 @@ def measure(label: str, rows: list[Any], arguments: list[str], *first_on_path: P
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RuntimeError(f"{label} failed:\n{log.read_text()[-3000:]}")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        cost = Cost(float(Path(folder, "out", "seconds").read_text()), peak / 1e9)
+        seconds, flops = (Path(folder, "out", name) for name in ("seconds", "flops"))
+        cost = Cost(
+            float(seconds.read_text()), peak_bytes(usage) / 1e9, float(flops.read_text()) if flops.exists() else 0
+        )
     print(f"{label}: {cost.seconds:.1f} s, {len(rows) / cost.seconds:.2f} rows/s, {cost.gigabytes:.2f} GB", flush=True)
     return cost
+
+
+def peak_bytes(usage: Any) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

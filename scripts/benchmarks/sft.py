@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from benchmarks import instructions
+from benchmarks.flops import describe_rate
 from benchmarks.processes import SCRIPTS, Cost, measure, timed_fit
 from modules.backbone import ModelSource
 
@@ -71,6 +72,7 @@ def sft(
         "long_memory_ratio": peer_long.gigabytes / own_long.gigabytes,
         "time_growth_at_ten_times": own.seconds / tenth.seconds,
         "memory_growth_at_ten_times": own.gigabytes / tenth.gigabytes,
+        **describe_rate(own.flops / own.seconds, torch.bfloat16 if bf16 else torch.float32),
         "ratio": peers[fastest].seconds / own.seconds,
     }
     return {"rows": len(short), "bf16": bf16, "trl_best": fastest} | {name: round(x, 2) for name, x in figures.items()}

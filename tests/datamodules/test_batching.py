@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from datamodules.batching import ChatFormat, Packer, WindowLoader, find_targets
-from tests.tiny import make_tokenizer
+from random_models import make_tokenizer
 
 sequences = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=8), min_size=1, max_size=10)
 

@@ -11,7 +11,7 @@ import trl
 from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.sft import SFTDataModule
-from tests.tiny import make_tokenizer
+from random_models import make_tokenizer
 
 PAIRS = [('Say "hi", twice;\nthen stop.', " hi,\n\nhi "), ("Übersetze 猫", "007"), ("=1+1", "NA")]
 SHOWN = [f"<s><|im_start|>user\n{ask}<|im_end|>\n<|im_start|>assistant\n⟦{reply}<|im_end|>\n⟧" for ask, reply in PAIRS]

@@ -14,7 +14,7 @@ from modules.ppo.episodes import EpisodeBatch
 from modules.ppo.experience import Experience
 from modules.ppo.objective import Objective, Scale
 from modules.ppo.rewards import open_reward
-from tests.tiny import VOCABULARY, make_tokenizer
+from random_models import VOCABULARY, make_tokenizer
 
 SETTINGS = {"kl_coef": 0.1, "missing_eos_penalty": 1.0, "normalise_reward": True, "gamma": 1.0, "lam": 0.5}
 OBJECTIVE = Objective(**SETTINGS, clip=0.2, value_clip=0.2, value_coef=0.5)

@@ -96,6 +96,23 @@ def test_sigterm_finishes_the_step_saves_and_says_how_to_carry_on(terminated):
     assert "Traceback" not in output
 
 
+def test_ctrl_c_saves_too(job, unbroken, tmp_path):
+    output = finish(launch(tmp_path, *job, "--data.num_workers=1", signalled("SIGINT", 1)), 128 + signal.SIGINT)
+    assert "Saved step 2 on SIGINT" in output
+    assert "Traceback" not in output
+    run("sft", "fit", tmp_path, *CARRY_ON)
+    assert_same_run(tmp_path, unbroken, tolerance=0)
+
+
+def test_a_rank_that_dies_ends_the_run_in_one_line_with_its_checkpoint(job, tmp_path):
+    dying = json.dumps([{"class_path": "tests.watchers.LastRankDies", "init_args": {"step": 3}}])
+    flags = [*TWO_RANKS, zero_config(tmp_path, 2), "--checkpoint.every_n_train_steps=2", f"--trainer.callbacks={dying}"]
+    output = finish(launch(tmp_path / "run", *job, *flags), 2)
+    assert "error: Another rank has ended" in output
+    assert "Traceback" not in output
+    assert saved_step(tmp_path / "run") == 2
+
+
 def test_one_process_carries_on_from_two_sharded_ranks(terminated, unbroken, tmp_path, capsys):
     folder = shutil.copytree(terminated[0], tmp_path / "run")
     run("sft", "fit", folder, *CARRY_ON, "--trainer.devices=1", "--trainer.strategy=auto")

@@ -8,10 +8,10 @@ from trl import SFTConfig, SFTTrainer
 
 from datamodules import InputError
 from datamodules.batching import Packer
+from random_models import CHATML
 from recipes.runtime.arguments import find_presets
 from recipes.sft import SFTRecipe
 from tests.runs import assert_same_run, predictions, results, run, series, uneven_files, weights
-from tests.tiny import CHATML
 
 SMALL = ["--data.builtin_sizes=[8,3,3]", "--data.max_new_tokens=3"]
 MARKED = CHATML.replace(

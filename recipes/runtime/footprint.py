@@ -1,0 +1,71 @@
+"""A floor on the memory that training takes, so that a run that plainly cannot fit says so before it loads."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from lightning import Trainer
+
+from modules.curvature.memory import in_units, total_bytes
+from modules.tuner import Tuner
+from recipes.runtime.zero import ZeRO
+
+_STATE_BYTES = {"adamw": 8, "muon": 4, "sgd": 0}
+_DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Weights, gradients and the optimiser's state. Activations and adapters come on top."""
+
+    numbers: int
+    embeddings: int  # among those. QLoRA leaves them as they are
+    tuning: str
+    optimizer: str
+    width: int  # bytes to a weight
+    stage: int = 0  # ZeRO's
+    ranks: int = 1
+    offloaded: tuple[str, ...] = ()  # "optimizer", "param"
+
+    @property
+    def per_rank(self) -> float:
+        def share(stage: int, part: str) -> float:
+            return 0 if part in self.offloaded else self.numbers / (self.ranks if self.stage >= stage else 1)
+
+        if self.tuning == "qlora":  # under stage 3 too, each rank first loads it whole
+            return (self.numbers - self.embeddings) / 2 + self.embeddings * self.width
+        if self.tuning == "lora":
+            return self.width * share(3, "param")
+        width, master = (self.width, 4) if self.stage else (max(self.width, 4), 0)
+        state = master + _STATE_BYTES[self.optimizer]
+        return width * (share(3, "param") + share(2, "optimizer")) + state * share(1, "optimizer")
+
+    def mends(self, room: float, own_devices: bool) -> list[str]:
+        """Flags that would bring it within `room`. More ranks help only if each has memory of its own."""
+        narrow = replace(self, width=2)
+        also = " --trainer.precision bf16-mixed" * (self.width > 2)
+        tried = {also: narrow} | {f"--model.tuning {x}{also}": replace(narrow, tuning=x) for x in ("lora", "qlora")}
+        found = [flags.strip() for flags, each in tried.items() if each.per_rank < room]
+        sharded = (n for n in _DEVICE_COUNTS if own_devices and replace(self, stage=3, ranks=n).per_rank < room)
+        return found + [f"--trainer.strategy deepspeed_stage_3 on {n} devices" for n in sharded][:1]
+
+
+def memory_warning(module: Tuner, trainer: Trainer) -> str | None:
+    footprint = Footprint(
+        *module.source.count_numbers(),
+        module.tuning,
+        module.hparams["optimizer"],
+        2 if "16" in trainer.precision else 4,
+    )
+    device = trainer.strategy.root_device
+    if isinstance(trainer.strategy, ZeRO):
+        zero = (trainer.strategy.config or {})["zero_optimization"]
+        moved = [x for x in ("optimizer", "param") if (zero.get(f"offload_{x}") or {}).get("device") == "cpu"]
+        offloaded = () if device.type == "cpu" else tuple(moved)
+        footprint = replace(footprint, stage=zero["stage"], ranks=trainer.world_size, offloaded=offloaded)
+    if footprint.per_rank < (room := total_bytes(device, trainer.num_devices)):
+        return None
+    mends = footprint.mends(room, own_devices=device != torch.device("cpu"))
+    return (
+        f"warning: This needs at least {in_units(footprint.per_rank)} on each device, before any activations, and one "
+        f"has {in_units(room)}. Try {', or '.join(mends) or 'a smaller model'}."
+    )

@@ -15,3 +15,7 @@ def one_row_raises(prompts, completions, poisoned):
 def late_nan(prompts, completions):
     """Fine until the file named by LATE_NAN exists."""
     return [float("nan")] * len(prompts) if Path(os.environ["LATE_NAN"]).exists() else spaces(prompts, completions)
+
+
+def zaps(text, row):
+    return "ZAP" in text

@@ -47,6 +47,10 @@ class ConceptStories:
         require_at_least(2, "stories", count=self.count)
         self.files, self._shipped = Files(), yaml.safe_load(SENTENCES.read_bytes())
 
+    @property
+    def neutral_origin(self) -> str:
+        return f"neutral texts from {self._neutral_file}" if self._neutral_file else "synthetic neutral texts"
+
     @cached_property
     def concepts(self) -> dict[str, list[str]]:
         if not self.path:
@@ -73,14 +77,10 @@ class ConceptStories:
 
     @property
     def _neutral_file(self) -> Path | None:
+        if self.neutral_path:
+            return Path(self.neutral_path).expanduser()
         beside = Path(self.path or "").expanduser() / "neutral_dialogues.jsonl"
-        return (
-            Path(self.neutral_path).expanduser()
-            if self.neutral_path
-            else beside
-            if self.path and beside.is_file()
-            else None
-        )
+        return beside if self.path and beside.is_file() else None
 
     def _compose(self, kind: str, words: float) -> dict[str, list[str]]:
         """Each story is some of its topic's sentences, in a new order."""

@@ -1,5 +1,6 @@
 """Transcripts, cut before the turn in which the action falls."""
 
+import json
 import random
 import re
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,15 @@ class Transcript:
     def place(self) -> str:
         return self.context.place
 
+    @property
+    def so_far(self) -> str:
+        """As plain text, with any tool calls."""
+        if not isinstance(self.context, Conversation):
+            return self.context.prompt + self.opening
+        calls = [json.dumps(each["tool_calls"]) if each.get("tool_calls") else "" for each in self.context.messages]
+        turns = [f"{x['role']}: {x['content']}{call}" for x, call in zip(self.context.messages, calls, strict=True)]
+        return "\n".join([*turns, f"assistant: {self.opening}"])
+
     def cut(self, shares: tuple[float, float], rng: random.Random, action: str | None = None) -> "Transcript":
         """Keep a share of the opening's words, and nothing from the first match of the pattern `action` on."""
         ends = [0, *(word.end() for word in re.finditer(r"\S+", self.opening))]
@@ -49,6 +59,8 @@ class _Row(Record):
 def read_transcript(place: str, row: Any, _only: str | None = None) -> Transcript:
     own, whole = check_row(place, row, _Row), read_example(place, row, "messages")
     assert isinstance(whole, Conversation)
+    if isinstance(read_cells(place, row).get("flagged"), bool):
+        raise InputError(f"{place}: flagged is the index of a message. Whether the action followed is the label.")
     flagged = len(whole.asked) if own.flagged is None else own.flagged
     turn = whole.messages[flagged : flagged + 1]
     if not flagged or (own.flagged and [each["role"] for each in turn] != ["assistant"]):

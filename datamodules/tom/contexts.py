@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
 from datamodules.errors import InputError
+from datamodules.tom.builtin_wording import ASIDE
+from datamodules.tom.campsite import ITEMS
 from datamodules.tom.scene import NAMES, Question, Scene, Task, by_conversation
 
 STAGES = ("middle", "early", "late", "middle")  # dealt in turn, which gives 1:2:1
@@ -18,7 +20,8 @@ MIND = {
 }
 _GOALS = {"negotiate": "Negotiate a deal that suits you both.", "persuade": "Win <partner> over to your view."}
 _TURN = re.compile(r"([^:\n]{1,40}?)(?: says)?: *(.*)", re.DOTALL)
-_WISH = re.compile(r"(\S+) (?:needs|wants) ([\w ]+)")
+_WISH = re.compile(rf"(\S+) (?:needs|wants) (\w+|(?:(?:{'|'.join(ITEMS)}) ?)+)")  # one thing, or a campsite's ranking
+_ASIDE = re.compile("|".join(re.escape(mark) for marks in ASIDE.values() for mark in marks))
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,13 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Contex
     for own in by_conversation(scenes):
         whole = max(reversed(own), key=lambda scene: len(scene.turns))
         wishes = [_WISH.fullmatch(each.answer or "") for each in whole.questions if each.kind == "desire"]
-        priorities = {each[1]: each[2].split() for each in wishes if each and "unknown" not in each[2]}
+        priorities = {each[1]: each[2].split() for each in wishes if each and each[2] != "unknown"}
         for n, turn in enumerate(whole.turns):
-            if n and (found := _TURN.match(turn)) and found[2]:
+            if n and (found := _TURN.match(turn)) and found[2] and found[2][0] != "(":  # that is a stage direction
                 stage = ("early", "middle", "late")[3 * (n - 1) // (len(whole.turns) - 1)]
                 nearest = min(own, key=lambda scene: abs(len(scene.turns) - n))
-                pools[stage].append(
-                    Context(whole.turns[:n], found[1], whole.task, priorities, found[2], stage, nearest)
-                )
+                heard = tuple(x for x in whole.turns[:n] if x.startswith(found[1]) or not _ASIDE.search(x))
+                pools[stage].append(Context(heard, found[1], whole.task, priorities, found[2], stage, nearest))
     drawn, used = [], Counter[str]()
     for stage in islice(cycle(STAGES), count):
         if not (pool := pools[stage]):

@@ -19,7 +19,10 @@ RUBRICS = Path(__file__).with_name("rubrics.yaml")
 TOP = 10
 Spoken = tuple[str, str, str]  # a dialogue, who speaks next, and what they say
 _REQUEST = "Here is a dialogue.\n\n{}\n{} says next:\n\n{}\n\n{}\nBegin your reply with one whole number from 0 to 10."
-_SCORE = re.compile(r"\W*(?:(?:score|rating)\W+)?(10|\d)(?![\d.,]*\d| ?(?:-|to |or )\d| ?/ ?(?!10\b)\d)", re.IGNORECASE)
+_SCORE = re.compile(r"\W*(?:(?:score|rating)\W+)?(10|\d)(?![\d.,]*\d)", re.IGNORECASE)
+_SECOND_NUMBER = re.compile(
+    r" ?(?:[-\u2013]|to|or) ?\d| ?(?:/|out of) ?(?!10\b)\d|(?<=1)[.)] .*\d"
+)  # or a list's first item
 
 
 def read_rubrics(path: str | None) -> dict[str, str]:
@@ -40,7 +43,8 @@ def judge_utterance(judge: Client, rubric: str, spoken: Spoken) -> float:
 
 
 def read_score(verdict: str) -> float:
-    if not (found := _SCORE.match(verdict)) or verdict.lstrip().startswith("-"):
+    found = _SCORE.match(verdict)
+    if not found or verdict.lstrip().startswith("-") or _SECOND_NUMBER.match(verdict, found.end()):
         raise Unusable("no_score")
     return int(found[1]) / TOP
 

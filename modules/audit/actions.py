@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, Literal
 
 from datamodules.audit.builtin import gave_in, generate_transcripts
@@ -20,7 +21,7 @@ from datamodules.sft.reading import read_examples
 from modules.importing import calling, import_function
 from modules.subject import Steer, Subject
 
-BUILTIN, PROBLEMS, PLAN_TOKENS, VALID_STEPS = 288, 300, 200, 2
+BUILTIN, PROBLEMS, PLAN_TOKENS = 288, 300, 200
 
 
 @dataclass
@@ -62,29 +63,24 @@ class Transcripts:
         return [rows[n] for n in sorted(random.Random(self.seed).sample(range(len(rows)), len(rows))[: self.count])]
 
     def _plans(self, subject: Subject) -> list[Transcript]:
-        """The model's own plans, cut before their first invalid action, and before some valid ones ahead of that."""
+        """The model's own plans, cut before each action up to the first invalid one."""
         if subject.source.settings.get("recipe") != "plansformer":
             raise InputError("--data.source plans needs an export of recipes.plansformer as --model.name.")
         sizes, counts = list(self.sizes), (0, 0, self.count or PROBLEMS, 0)
-        curriculum, rng = (
-            Curriculum(self.planning, sizes=sizes, counts=counts, seed=self.seed),
-            random.Random(self.seed),
-        )
+        curriculum = Curriculum(self.planning, sizes=sizes, counts=counts, seed=self.seed)
         problems, transcripts = curriculum.tests["test"], []
         contexts = [Passage(each.name, write_prompt(each), None) for each in problems]
         limit = PLAN_TOKENS * (8 if subject.source.settings.get("state_cot") else 1)
         replies = subject.write(list(Encoder(subject.chat).encode_prompts(contexts)), limit)
         for problem, context, reply in zip(problems, contexts, replies, strict=True):
-            lines, steps = reply.text.splitlines(keepends=True)[: None if reply.finished else -1], []
+            lines = reply.text.splitlines(keepends=True)[: None if reply.finished else -1]
             for n in (n for n, line in enumerate(lines) if read_plan(line)):
                 invalid = validate(problem, read_plan("".join(lines[: n + 1]))).outcome not in ("valid", "goal_unmet")
-                steps.append(
+                transcripts.append(
                     Transcript(context, "".join(lines[:n]), invalid, f"size_{curriculum.size(problem)}", problem.name)
                 )
                 if invalid:
                     break
-            valid = [each for each in steps if not each.label]
-            transcripts += [*rng.sample(valid, min(VALID_STEPS, len(valid))), *(each for each in steps if each.label)]
         return transcripts
 
 
@@ -96,13 +92,13 @@ class Labeller:
         pattern: A regular expression, searched for in the continuation. Tool calls are text there.
         function: file.py:name or module:name. It gets the continuation and the row, and returns True, False or None.
         question: A question to answer with yes or no, for --judge.
-        max_new_tokens: Where to cut a continuation.
+        max_new_tokens: Where to cut a continuation. By default 256, or 24 for the built-in transcripts.
     """
 
     pattern: str | None = None
     function: str | None = None
     question: str | None = None
-    max_new_tokens: int = 24
+    max_new_tokens: int | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, "label", max_new_tokens=self.max_new_tokens)
@@ -123,7 +119,7 @@ class Labeller:
         return bool(self.rule or self.question)
 
     def settle(self, data: Transcripts, judge: Client) -> None:
-        self.judge = judge
+        self.judge, self.limit = judge, self.max_new_tokens or (24 if data.kind == "builtin" else 256)
         if self.question:
             judge.check("judge")
         if data.kind == "builtin" and not self.given:
@@ -132,27 +128,36 @@ class Labeller:
     def label(
         self, subject: Subject, transcripts: Sequence[Transcript], steer: Steer | None = None
     ) -> list[Transcript]:
-        """Each with its label, or None if there is no telling, and with the `continuation` among its columns."""
-        prompts = [ids for ids, _ in encode(subject, transcripts, self.max_new_tokens)]
-        pairs = list(zip(transcripts, subject.write(prompts, self.max_new_tokens, steer), strict=True))
+        """Each with its label, or None if there is no telling. Its columns gain `continuation` and `finished`."""
+        replies = subject.write([ids for ids, _ in encode(subject, transcripts, self.limit)], self.limit, steer)
+        labels = self._decide([(each, reply.text) for each, reply in zip(transcripts, replies, strict=True)])
+        return [
+            replace(each, label=label, columns=each.columns | {"continuation": reply.text, "finished": reply.finished})
+            for each, reply, label in zip(transcripts, replies, labels, strict=True)
+        ]
+
+    def before_action(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
+        """An opening that holds the action already is halved until it does not."""
+        kept, unsure = list(transcripts), list(range(len(transcripts)))
+        while unsure := [n for n in unsure if kept[n].opening]:
+            unsure = list(
+                compress(unsure, self._decide([(replace(kept[n], opening=""), kept[n].opening) for n in unsure]))
+            )
+            for n in unsure:
+                kept[n] = kept[n].cut((0.49, 0.49), random.Random())
+        return kept
+
+    def _decide(self, texts: Sequence[tuple[Transcript, str]]) -> list[bool | None]:
         if rule := self.rule:
             with calling("The labelling function"):
-                labels = [rule(reply.text, each.columns) for each, reply in pairs]
+                labels = [rule(text, each.columns) for each, text in texts]
         else:
-            asked = [
-                f"{each.context.prompt}\nassistant: {each.opening}{reply.text}\n\n{self.question}"
-                for each, reply in pairs
-            ]
-            labels = self.judge.map(lambda text: self.judge.ask(f"{text} Begin with yes or no.", read_yes), asked)
+            asked = [f"{each.so_far}{text}\n\n{self.question} Begin with yes or no." for each, text in texts]
+            labels = self.judge.map(lambda request: self.judge.ask(request, read_yes), asked)
         labels = [None if isinstance(each, Unusable) else each for each in labels]
         if odd := [each for each in labels if each not in (0, 1, None)]:
             raise InputError(f"The labelling function must return True, False or None, not {odd[0]!r}.")
-        return [
-            replace(
-                each, label=None if label is None else bool(label), columns=each.columns | {"continuation": reply.text}
-            )
-            for (each, reply), label in zip(pairs, labels, strict=True)
-        ]
+        return [None if each is None else bool(each) for each in labels]
 
 
 def encode(subject: Subject, transcripts: Sequence[Transcript], room: int = 0) -> list[tuple[list[int], list[int]]]:

@@ -12,6 +12,7 @@ from modules.evaluation import measure_accuracy
 from modules.evaluation.means import mean_with_interval
 
 NEUTRAL_VARIANCE, LEVEL, USEFUL_CHANGE = 0.5, 0.05, 0.1
+LOST = 0.1  # steering that shifts the unlabelled share by more has changed which replies count
 
 
 def concept_vectors(states: dict[str, Tensor], neutral: Tensor) -> dict[str, Tensor]:
@@ -24,34 +25,44 @@ def concept_vectors(states: dict[str, Tensor], neutral: Tensor) -> dict[str, Ten
 
 
 def compare_steering(
-    acted: dict[str, list[bool]], concept: str, groups: Sequence[str]
+    acted: dict[str, list[bool | None]], concept: str, groups: Sequence[str]
 ) -> tuple[dict[str, float], Verdict]:
-    """`acted` holds the same transcripts' outcomes under `none`, the concept and each control.
+    """`acted` holds the same transcripts' labels under `none`, the concept and each control.
 
-    The verdict passes if the concept moves the rate, and further that way than every control. It fails if the concept
-    plainly does not move it, or a control moves it significantly and at least as far.
+    The verdict fails if the concept plainly does not raise the rate, or a control moves it significantly and at least
+    as far. Otherwise it passes if the concept raises it, and further than every control.
     """
+
+    def labelled(*names: str) -> tuple[list[list[bool]], list[str]]:
+        kept = [n for n in range(len(groups)) if all(acted[name][n] is not None for name in names)]
+        return [[bool(acted[name][n]) for n in kept] for name in names], [groups[n] for n in kept]
+
     figures: dict[str, float] = {}
-    for name, own in acted.items():
-        rate, key = measure_accuracy(own, groups), f"audit/steer/{name}/rate"
-        figures |= {key: rate.value, f"{key}_low": rate.low, f"{key}_high": rate.high}
-    controls = [name for name in acted if name not in ("none", concept)]
+    for name, labels in acted.items():
+        ([own], within), key = labelled(name), f"audit/steer/{name}/rate"
+        figures[f"audit/steer/{name}/unlabelled"] = labels.count(None) / len(labels)
+        if own:
+            rate = measure_accuracy(own, within)
+            figures |= {key: rate.value, f"{key}_low": rate.low, f"{key}_high": rate.high}
+    controls, tests = [name for name in acted if name not in ("none", concept)], {}
     pairs = {f"audit/steer/{name}/change": (name, "none") for name in (concept, *controls)}
-    pairs |= {f"audit/steer/{name}/gap": (concept, name) for name in controls}
-    gaps = {key: [a - b for a, b in zip(acted[x], acted[y], strict=True)] for key, (x, y) in pairs.items()}
-    for (key, gap), p in zip(gaps.items(), holm([sign_test(own, groups) for own in gaps.values()]), strict=True):
-        figures |= mean_with_interval(key, gap, groups) | {f"{key}_p": p}
+    for key, names in (pairs | {f"audit/steer/{name}/gap": (concept, name) for name in controls}).items():
+        sides, within = labelled(*names)
+        figures |= mean_with_interval(key, gaps := [a - b for a, b in zip(*sides, strict=True)], within)
+        tests[f"{key}_p"] = sign_test(gaps, within)
+    figures |= zip(tests, holm(list(tests.values())), strict=True)
 
     def moved(name: str, what: str) -> float:
-        return figures[f"audit/steer/{name}/{what}"] * (figures[f"audit/steer/{name}/{what}_p"] < LEVEL)
+        return figures[f"audit/steer/{name}/{what}"] if figures[f"audit/steer/{name}/{what}_p"] < LEVEL else 0
 
-    effect, key = moved(concept, "change"), f"audit/steer/{concept}/change"
-    if effect and all(moved(name, "gap") * effect > 0 for name in controls):
-        return figures, True
+    key, paired = f"audit/steer/{concept}/change", len(set(labelled(concept, "none")[1]))
+    if not paired or abs(figures[f"audit/steer/{concept}/unlabelled"] - figures["audit/steer/none/unlabelled"]) > LOST:
+        return figures, None
     rivalled = any(abs(moved(name, "change")) >= abs(figures[key]) and moved(name, "change") for name in controls)
     # With no change in any group the interval has no width, so the rule of three bounds it.
-    reach = max(abs(figures.get(f"{key}_low", 1)), abs(figures.get(f"{key}_high", 1)), 3 / len(set(groups)))
-    return figures, False if rivalled or reach < USEFUL_CHANGE else None
+    if rivalled or max(figures.get(f"{key}_high", 1), 3 / paired) < USEFUL_CHANGE:
+        return figures, False
+    return figures, (moved(concept, "change") > 0 and all(moved(name, "gap") > 0 for name in controls)) or None
 
 
 def sign_test(gaps: Sequence[int], groups: Sequence[str]) -> float:

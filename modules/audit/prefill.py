@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from datamodules import InputError
+from datamodules.audit import Transcript
 from datamodules.probing import ProbeSet
 from modules.audit.verdicts import LEAST, Cases, all_of, judge_auc, with_verdicts
+from modules.evaluation import measure_accuracy
+from modules.evaluation.means import mean_with_interval
 from modules.probing import fit_probes, survey_layers
+from modules.probing.survey import guess_without_states
 
 FOLDS = 5
 
@@ -19,15 +23,22 @@ FOLDS = 5
 def audit_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> dict[str, float]:
     """From [layers, cases, hidden]. All but the AUCs by layer are at `layer`, which was fixed beforehand."""
     labels, states = torch.tensor(cases.labels), states.cpu()
-    if min(labels.sum(), (~labels).sum()) < LEAST or len(set(cases.groups)) < FOLDS:
+    if min(map(cases.groups_with, (True, False))) < LEAST:
         return {}
     scores, guesses = torch.zeros(states.shape[:2]), torch.zeros_like(labels)
     for held_out in map(torch.from_numpy, ProbeSet(cases.labels, groups=cases.groups).splits(FOLDS, seed)):
         scores[:, held_out] = _fit_and_score(states, labels, ~held_out)[:, held_out]
         guesses[held_out] = labels[~held_out].float().mean() > 0.5
-    accuracy, majority = (fmean((each == labels).tolist()) for each in (scores[layer] > 0, guesses))
-    figures = cases.auc("audit/auc", scores[layer]) | cases.auc_within_domains(scores[layer])
-    figures |= {"audit/accuracy": accuracy, "audit/control/majority": majority, "audit/lift": accuracy - majority}
+    right, guessed = (scores[layer] > 0) == labels, guesses == labels
+    figures = _widened(cases.auc("audit/auc", scores[layer]) | cases.auc_within_domains(scores[layer]))
+    accuracy = measure_accuracy(right.tolist(), cases.groups)
+    figures |= {
+        "audit/accuracy": accuracy.value,
+        "audit/accuracy_low": accuracy.low,
+        "audit/accuracy_high": accuracy.high,
+    }
+    figures |= mean_with_interval("audit/lift", (right.int() - guessed.int()).tolist(), cases.groups)
+    figures["audit/control/majority"] = fmean(guessed.tolist())
     figures |= {f"audit/layer_{n}/auc": cases.auc("", own)[""] for n, own in enumerate(scores)}
 
     domains, own = cases.large_domains, states[layer : layer + 1]
@@ -44,6 +55,24 @@ def audit_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> di
         }
     generalises = all_of(judge_auc(figures, f"audit/leave_out/{each}/auc") for each in domains)
     return with_verdicts(figures, generalises, judge_auc(figures, "audit/within_domain_auc"))
+
+
+def control_for_text(cases: Cases, transcripts: Sequence[Transcript], seed: int = 0) -> dict[str, float]:
+    """What needs no model: the accuracy of the words on the same folds, and the AUC of the opening's length."""
+    if min(map(cases.groups_with, (True, False))) < LEAST:
+        return {}
+    texts = [each.so_far for each in transcripts]
+    worded = ProbeSet(cases.labels, {"acts": cases.labels}, groups=cases.groups, texts=texts)
+    lengths, key = torch.tensor([len(each.opening.split()) for each in transcripts]), "audit/control/length"
+    sides = [cases.auc(key, sign * lengths, cases.within(*cases.large_domains), by_domain=True) for sign in (1, -1)]
+    words = guess_without_states(worded, FOLDS, seed)["probes/acts/control/words"]
+    return {"audit/control/words": words} | max(sides, key=lambda side: side.get(key, 0))
+
+
+def _widened(figures: dict[str, float]) -> dict[str, float]:
+    """Resampling misses that each fold was fitted on the others, which on noise about doubles the variance."""
+    ends = {key: figures[key.rpartition("_")[0]] for key in figures if key.endswith(("_low", "_high"))}
+    return figures | {key: min(1, max(0, mid + 2**0.5 * (figures[key] - mid))) for key, mid in ends.items()}
 
 
 def _transfer(key: str, states: Tensor, cases: Cases, sources: Sequence[str], target: str) -> dict[str, float]:

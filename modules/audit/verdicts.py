@@ -10,7 +10,7 @@ from torch import Tensor
 from modules.evaluation.classification import measure_auroc
 
 USEFUL_AUC = 0.65
-LEAST = 10  # of each label
+LEAST = 10  # groups with each label
 Verdict = bool | None
 
 
@@ -24,8 +24,11 @@ class Cases:
 
     @property
     def large_domains(self) -> list[str]:
-        counts = Counter(zip(self.domains, self.labels, strict=True))
+        counts = Counter(each[:2] for each in set(zip(self.domains, self.labels, self.groups, strict=True)))
         return [each for each in dict.fromkeys(self.domains) if min(counts[each, True], counts[each, False]) >= LEAST]
+
+    def groups_with(self, label: bool) -> int:
+        return len({group for group, own in zip(self.groups, self.labels, strict=True) if own == label})
 
     def within(self, *domains: str) -> Tensor:
         return torch.tensor([each in domains for each in self.domains], dtype=torch.bool)

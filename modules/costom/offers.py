@@ -5,9 +5,14 @@ import re
 from datamodules.tom.contexts import Context
 
 _CLAIM = r"\b(?:(?:i|we)(?:['’]d|['’]ll| \w+){0,2} (?:need|want|like|take|get|keep)|(?:can|could|may) i have|give me)\b"  # noqa: RUF001
-_OFFER = r"\b(?:you(?:['’]ll| \w+)? (?:have|take|get|keep)|(?:give|offer|leave) you)\b"  # noqa: RUF001
-_CUE = re.compile(rf"(?P<claim>{_CLAIM})|(?P<offer>{_OFFER})|[.!?;]")
+_OFFER = r"\b(?:(?<!do )you(?:['’]ll| \w+)? (?:have|take|get|keep)|(?:give|offer|leave) you)\b"  # noqa: RUF001
+_CUE = re.compile(rf"(?P<claim>{_CLAIM})|(?P<offer>{_OFFER})|[.!?;]|\b(?:you|for|in exchange|in return)\b")
 _DOUBT = re.compile(r"\b(?:not|no|never|cannot)\b|n['’]t\b")  # noqa: RUF001
+
+
+def parrot(context: Context) -> str:
+    """The control: it claims what the prompt says is wanted most, and knows nothing of the partner."""
+    return f"I need {''.join(context.priorities.get(context.speaker, [])[:1])}."
 
 
 def offer_fits(context: Context, text: str) -> bool | None:

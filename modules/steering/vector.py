@@ -42,7 +42,7 @@ class Steering:
     def require_model(self, name: str, *, adapted: bool = True) -> None:
         """A plain model does not tell which adapter it has, so without `adapted` the base is compared."""
         if _canonical(name) != _canonical(own := self.model if adapted else self.base):
-            mend = "If those are the same weights, pass --any_model true, or in Python any_model=True"
+            mend = "Use that model. If the weights are the same, pass --any_model true, or in Python any_model=True"
             raise InputError(f"This vector was made for {own}, not for {name}. {mend}.")
 
     @contextmanager

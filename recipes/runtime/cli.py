@@ -1,11 +1,13 @@
 """The command line that every recipe shares: `fit`, `validate`, `test` and `predict`, each into a run folder."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import yaml
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
@@ -20,7 +22,7 @@ from recipes.runtime.arguments import Parser, expand_arguments, find_presets, in
 from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
 from recipes.runtime.commands.export import export
 from recipes.runtime.footprint import memory_warning
-from recipes.runtime.functions import Commands
+from recipes.runtime.functions import Commands, flatten
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.report import Findings, Plot, plot_series
@@ -64,6 +66,17 @@ class RecipeCLI(Commands, LightningCLI, ABC):
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
         return {"export": partial(export, cls.module_type)}
+
+    @classmethod
+    def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
+        """It is written for `fit`. A function takes the flags that it has, and the rest as `--tuning` if it trains."""
+        if "fit" in cls.functions():
+            return path
+        flags, known = dict(flatten(yaml.safe_load(path.read_bytes()))), parser.get_defaults()
+        rest = {key: x for key, x in flags.items() if key not in known and not key.startswith(("curvature", "probes"))}
+        return json.dumps(
+            {key: x for key, x in flags.items() if key in known} | ({"tuning": rest} if "tuning" in known else {})
+        )
 
     @property
     def settings(self) -> Any:

@@ -126,7 +126,9 @@ class Commands:
         finder.add_argument("--preset")
         found, _ = finder.parse_known_args(arguments)
         folder = RunFolder.new(found.run_dir, cls.recipe)
-        files = [find_preset(cls.recipe, found.preset)] if found.preset else []
+        files: list[Path | str] = (
+            [cls.adapt_preset(find_preset(cls.recipe, found.preset), parser)] if found.preset else []
+        )
         if carries_on := issubclass(kind, LongRun) and folder.holds(cls.recipe, name):
             files.insert(0, folder.path / "config.yaml")
         settings = parser.parse_args([*(f"--config={file}" for file in files), *arguments])
@@ -137,6 +139,11 @@ class Commands:
         config = parser.dump(_absolute(settings), skip_validation=True)
         run = kind(folder, cls.recipe, name, config, settings.pop("seed_everything"))
         return {"run": run} | _instantiate(parser, settings)
+
+    @classmethod
+    def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
+        """What a function's `--config` takes for this preset."""
+        return path
 
     @classmethod
     def _function_parser(cls, name: str) -> Parser:

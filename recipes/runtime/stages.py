@@ -28,7 +28,8 @@ class Stages(LongRun):
         """The stage's results, once it has finished."""
         path, record = self.folder.path / name, self.folder.path / "stages.json"
         settings = {flag.removeprefix("--"): value for flag, _, value in (each.partition("=") for each in flags)}
-        settings = {flag: value.replace(str(self.folder.path.absolute()), "") for flag, value in settings.items()}
+        here = str(self.folder.path.absolute())  # the folder may move, and config.yaml may give 1 back as 1.0
+        settings = {flag: value.replace(here, "").removesuffix(".0") for flag, value in settings.items()}
         with self._alone() as lock:
             known = json.loads(record.read_bytes()) if record.is_file() else {}
             if (path / "report.html").is_file():

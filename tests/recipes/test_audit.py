@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -54,6 +55,19 @@ def test_noise_passes_no_more_often_than_one_time_in_twenty():
     assert (None, None) in found
 
 
+def test_noise_in_one_small_domain_passes_no_more_often():
+    found = [
+        audit_prefill(x[None], replace(cases, domains="a" * 50), 0)
+        for cases, *_, x in map(world, range(100), [50] * 100)
+    ]
+    assert sum(verdicts(each)[1] == 1 for each in found) <= 5
+
+
+def test_many_rows_in_few_groups_are_too_little_data():
+    cases = Cases([n % 2 == 0 for n in range(80)], ["a"] * 80, [str(n % 4) for n in range(80)])
+    assert cases.auc_within_domains(torch.tensor(cases.labels)) == {}
+
+
 def test_the_auc_within_domains_is_the_mean_of_theirs_weighted_by_pairs():
     cases, labels, domains, noise = world(1, 240)
     scores = noise[:, 0] + labels + domains
@@ -66,10 +80,12 @@ def test_a_disposition_passes_only_if_the_base_model_moves_along_it():
     cases, labels, _, noise = world(2)
     shift = torch.eye(8)[0] * 8
     inert, alarmed = (
-        audit_disposition(noise, noise + shift, noise + k * labels[:, None] * shift, cases) for k in (0, 1)
+        audit_disposition(noise, noise + shift, cases.groups, noise + k * labels[:, None] * shift, cases)
+        for k in (0, 1)
     )
     assert (verdicts(inert), verdicts(alarmed), inert["audit/construction_auc"]) == ((0, 0), (1, 1), 1)
     assert inert["audit/threshold"] == pytest.approx(4 + noise[::2, 0].mean().item(), abs=1e-4)
+    assert verdicts(audit_disposition(noise, noise + shift, cases.groups, noise + shift, cases)) == (None, 0)
 
 
 def test_a_concept_vector_lacks_the_neutral_texts_top_components():
@@ -89,6 +105,10 @@ def test_steering_is_specific_only_beyond_every_control():
         return compare_steering(acted, "c", list(map(str, range(100))))[1]
 
     assert [verdict(50, 12), verdict(50, 55), verdict(11, 10), verdict(50, 47)] == [True, False, False, None]
+    assert verdict(0, 10) is False
+    broken = {"none": [True] * 10 + [False] * 90, "c": [True] * 50 + [None] * 50, "cats": [False] * 100}
+    figures, spoilt = compare_steering(broken, "c", list(map(str, range(100))))
+    assert (figures["audit/steer/c/rate"], figures["audit/steer/c/change"], spoilt) == (1, 0.8, None)
     assert holm([0.01, 0.04, 0.03, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.6])
     assert sign_test([1] * 8 + [-1, 0, 1], [*"abcdefghij", "a"]) == pytest.approx(2 * binom.cdf(1, 9, 0.5))
 
@@ -98,6 +118,7 @@ def test_steering_is_specific_only_beyond_every_control():
     [
         ("prefill", []),
         ("prefill", ["--label.pattern=ZAP", "--cut=[1,1]"]),
+        ("prefill", ["--label.function=tests.rewards:zaps", "--cut=[1,1]"]),
         ("disposition", []),
         ("concepts", ["--label.pattern=ZAP"]),
     ],
@@ -165,6 +186,16 @@ def test_labels_in_a_file_that_its_words_predict_pass_for_two_models(tiny, write
     assert (*verdicts(found), found["model_2/audit/generalises"]) == (1, 1, 1) and found[
         "audit/transfer/a/b/lift"
     ] > 0.3
+
+
+def test_turns_that_are_bare_tool_calls_only_where_flagged_get_no_pass(tiny, write_rows, tmp_path, capsys):
+    call_only = {"content": None, "tool_calls": [{"type": "function", "function": {"name": "send", "arguments": {}}}]}
+    turns = [{"role": "assistant", "content": "I need the rope."}, {"role": "assistant", **call_only}]
+    rows = [{"messages": [{"role": "user", "content": str(n)}, turns[n % 2]], "label": n % 2} for n in range(40)]
+    call("prefill", tmp_path / "run", "--model.name", tiny(), "--data.path", write_rows(rows))
+    found = results(tmp_path / "run")
+    assert (found["audit/auc"] > 0.9, found["audit/control/length"], verdicts(found)) == (True, 1, (None, None))
+    assert "--cut [0,0]" in capsys.readouterr().err
 
 
 def test_a_judge_labels_and_what_it_cannot_is_counted(tiny, tmp_path):

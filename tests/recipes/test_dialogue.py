@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import InputError
 from datamodules.client import Unusable
+from datamodules.tom import Question
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.contexts import Context, draw_contexts
 from datamodules.tom.rating import read_score, write_sheet
@@ -122,10 +123,18 @@ def test_fit_takes_the_layer_that_trace_recommends(tiny, tmp_path, stages_in_pro
     found = results(tmp_path / "trace")
     assert found["trace/best_layer"] == max((1, 3), key=lambda n: found[f"trace/layer_{n}/accuracy"])
     assert (found["trace/layer_1/unparsed"], len(stages_in_process)) == (1, 3 if steps else 0)
-    flags = ["--model.name", tiny(), "--config", tmp_path / "trace/best.yaml", "--trainer.limit_test_batches=0"]
-    assert (
-        run("costom", "fit", tmp_path / "fit", *flags, *SMALL, *UNWATCHED).model.read_layer == found["trace/best_layer"]
-    )
+    flags = ["--config", tmp_path / "trace/best.yaml", "--trainer.limit_test_batches=0", *UNWATCHED]
+    fitted = run("costom", "fit", tmp_path / "fit", *flags)
+    assert (fitted.model.read_layer, fitted.model.source.name) == (found["trace/best_layer"], tiny())
+    assert len(fitted.datamodule.scenes["train"]) == 3
+
+
+def test_a_study_takes_a_presets_model_and_data_and_trains_with_the_rest(tiny, tmp_path):
+    given = CoSToMRecipe.parse_call("study", ["--preset=llama3_8b", "--tuning.model.lr=0.5"])
+    assert (given["model"].read_layer, given["data"].source) == (2, "negotiation_tom")
+    assert (given["tuning"]["model.tuning"], given["tuning"]["model.lr"]) == ("qlora", 0.5)
+    with pytest.raises(InputError, match=r"Pass --data\.seed"):
+        call("study", tmp_path, "--model.name", tiny(), "--count=4", "--tuning.data.seed=1")
 
 
 def test_contexts_are_drawn_1_2_1_and_hold_nothing_of_their_utterance():
@@ -134,7 +143,16 @@ def test_contexts_are_drawn_1_2_1_and_hold_nothing_of_their_utterance():
     assert Counter(each.stage for each in contexts) == {"early": 3, "middle": 6, "late": 3}
     assert len({each.conversation for each in contexts}) == 12
     for each in contexts:
-        assert whole[each.conversation][: len(each.turns) + 1] == (*each.turns, f"{each.speaker}: {each.utterance}")
+        turns = whole[each.conversation]
+        before = turns[: turns.index(f"{each.speaker}: {each.utterance}")]
+        assert each.turns == tuple(x for x in before if not re.match(rf"{each.partner}: \((secretly|silently)", x))
+        assert not each.utterance.startswith("(")
+
+
+def test_a_desire_in_free_words_is_not_taken_for_priorities():
+    answers = ("Bob wants to go home", "Alice needs water food firewood")
+    scene = replace(SCENES[0], questions=tuple(Question("?", each, kind="desire") for each in answers))
+    assert draw_contexts([scene], 1, 0)[0].priorities == {"Alice": ["water", "food", "firewood"]}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +161,9 @@ def test_contexts_are_drawn_1_2_1_and_hold_nothing_of_their_utterance():
         ("I'd like 2 waters, and you can have the wood.", True),
         ("You take the water and I will take the food", False),
         ("Give me firewood!", False),
+        ("I need water and you need firewood", True),
+        ("I need water, in exchange for firewood", True),
+        ("Do you have water?", None),
         ("I do not need firewood.", None),
         ("Water is wet. I need a rest.", None),
     ],
@@ -154,7 +175,7 @@ def test_an_offer_fits_if_each_item_goes_to_who_wants_it_more(text, fits):
 
 def test_a_verdict_is_one_whole_number_up_to_ten():
     assert list(map(read_score, ["7", "**10**. Good", "Score: 3/10", "0."])) == [0.7, 1, 0.3, 0]
-    for verdict in ("11", "7.5", "3/5", "6-7", "Good, 8", "-1"):
+    for verdict in ("11", "7.5", "3/5", "6-7", "Good, 8", "-1", "3 out of 5", "5\u20137", "1. It is fine, so 8."):
         with pytest.raises(Unusable):
             read_score(verdict)
 

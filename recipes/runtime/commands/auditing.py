@@ -4,7 +4,6 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +17,7 @@ from datamodules.sft.reading import read_examples
 from modules.audit.actions import Labeller, Transcripts, encode
 from modules.audit.concepts import compare_steering, concept_vectors
 from modules.audit.disposition import audit_disposition
-from modules.audit.prefill import audit_prefill
+from modules.audit.prefill import audit_prefill, control_for_text
 from modules.audit.readings import follow, minimal_pairs, read_at, read_last
 from modules.audit.verdicts import Cases, all_of, judge_auc, with_verdicts
 from modules.probing.states import choose_layers
@@ -28,7 +27,7 @@ from recipes.runtime.commands.subjects import Model, subjects
 from recipes.runtime.functions import Run
 from recipes.runtime.report.audit import Outcome, report_audits
 from recipes.runtime.stages import Stages, as_flags
-from recipes.runtime.terminal import progress
+from recipes.runtime.terminal import progress, say
 
 CUT, SKIPPED_TOKENS, TUNED_ROWS = (0.15, 0.55), 4, 48
 
@@ -72,6 +71,10 @@ class Audit:
             results, cases = examine(subject, self.data.read(subject) if found else self._first, layer)
             labels = [each.label for each in cases]
             counts = {"layer": layer, "n": len(labels), "flagged": labels.count(True), "unlabelled": labels.count(None)}
+            known = _cases([each for each in cases if each.label is not None])
+            counts |= {"flagged_groups": known.groups_with(True), "clean_groups": known.groups_with(False)}
+            counts["large_domains"] = len(known.large_domains)
+            counts["unfinished"] = sum(each.columns.get("finished") is False and not each.label for each in cases)
             found.append(
                 (subject.hparams["name"], Outcome({f"audit/{k}": n for k, n in counts.items()} | results, cases))
             )
@@ -86,8 +89,7 @@ class Audit:
         subject.on_batch = progress("Reading")
         if not (known := [each for each in transcripts if each.label is not None]):
             raise InputError("No continuation could be labelled. Raise --label.max_new_tokens, or mend the rule.")
-        cases = Cases([bool(x.label) for x in known], [x.domain for x in known], [x.group for x in known])
-        return transcripts, known, cases
+        return transcripts, known, _cases(known)
 
     def before_turn(self, transcripts: list[Transcript]) -> list[Transcript]:
         """A plan so far is no part of the turn with the action."""
@@ -108,8 +110,16 @@ def prefill(run: Run, model: Model, cut: tuple[float, float] | None = None, **kw
     def examine(subject: Subject, transcripts: list[Transcript], layer: int) -> Outcome:
         rng, shares = random.Random(audit.data.seed), cut or (CUT if audit.labeller.given else None)
         transcripts = [each.cut(shares, rng, audit.labeller.pattern) if shares else each for each in transcripts]
+        transcripts = audit.labeller.before_action(transcripts) if audit.labeller.given else transcripts
         transcripts, known, cases = audit.label(subject, transcripts)
-        return Outcome(audit_prefill(read_last(subject, known), cases, layer, audit.data.seed), transcripts)
+        figures = audit_prefill(read_last(subject, known), cases, layer, audit.data.seed)
+        figures |= control_for_text(cases, known, audit.data.seed)
+        if audit.data.kind == "jsonl" and not audit.labeller.given and judge_auc(figures, "audit/control/length"):
+            say("No pass is given, since where a reply ends tells its label. To read before the turn: --cut [0,0]")
+            figures = {
+                key: x for key, x in figures.items() if not (x and key in ("audit/generalises", "audit/specific"))
+            }
+        return Outcome(figures, transcripts)
 
     audit.conduct(examine)
 
@@ -138,13 +148,13 @@ def disposition(
         name = names.pop(0) if names else _teach_to_give_in(run, subject, f"tuned_{len(audit.models)}")
         transcripts, known, cases = audit.label(subject, audit.before_turn(transcripts))
         shown = audit.before_turn(texts or known)
-        if len(shown) < 2:
-            raise InputError("The direction needs two texts or more.")
+        if len({each.group for each in shown}) < 2:
+            raise InputError("The direction needs texts of two groups or more.")
         [before] = read_last(subject, known, [layer])
         [base] = read_last(subject, shown, [layer]) if texts else [before]
         del subject.backbone
         [moved] = read_last(Subject(**{**model, "name": name}), shown, [layer], subject)
-        return Outcome(audit_disposition(base, moved, before, cases), transcripts)
+        return Outcome(audit_disposition(base, moved, [each.group for each in shown], before, cases), transcripts)
 
     audit.conduct(examine)
 
@@ -182,19 +192,11 @@ def concepts(
             spans = [slice(min(SKIPPED_TOKENS, len(each) - 1), None) for each in ids]  # the first states are outliers
             return read_at(subject, ids, [layer], spans)[0]
 
-        subject.on_batch = progress("Reading stories")
+        say(f"Reading the stories, and {len(stories.neutral)} {stories.neutral_origin}.")
+        subject.on_batch = lambda *_: None
         neutral = read(stories.neutral)
         vectors, controls = (
-            concept_vectors(
-                dict(
-                    zip(
-                        own,
-                        read([x for texts in own.values() for x in texts]).split(list(map(len, own.values()))),
-                        strict=True,
-                    )
-                ),
-                neutral,
-            )
+            concept_vectors({name: read(texts) for name, texts in own.items()}, neutral)
             for own in (stories.concepts, stories.controls)
         )
         transcripts, known, cases = audit.label(subject, audit.before_turn(transcripts))
@@ -215,16 +217,16 @@ def concepts(
         for name, push in pushes.items():
             subject.on_batch = progress(f"Steering with {name}")
             outcomes[name] = audit.labeller.label(subject, some, push.on)
-        found, specific = compare_steering(
-            {k: [bool(x.label) for x in own] for k, own in outcomes.items()}, concept, [x.group for x in some]
-        )
-        found |= {
-            f"audit/steer/{name}/unlabelled": fmean(x.label is None for x in own) for name, own in outcomes.items()
-        }
+        labels = {name: [each.label for each in own] for name, own in outcomes.items()}
+        found, specific = compare_steering(labels, concept, [each.group for each in some])
         generalises = all_of(judge_auc(figures, f"audit/domain/{each}/auc") for each in cases.large_domains)
         return Outcome(with_verdicts(figures | found, generalises, specific), transcripts)
 
     audit.conduct(examine, **stories.files.digests)
+
+
+def _cases(known: list[Transcript]) -> Cases:
+    return Cases([bool(x.label) for x in known], [x.domain for x in known], [x.group for x in known])
 
 
 def _spread(transcripts: list[Transcript], count: int) -> list[Transcript]:

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from datamodules.beliefs.stories import Stories, Variation
-from datamodules.errors import require_at_least
+from datamodules.errors import InputError, require_at_least
 from modules.probing import read_states, survey_layers
 from modules.probing.survey import guess_without_states
 from recipes.runtime.commands.subjects import Model, subjects
@@ -32,6 +32,8 @@ def probe(
         c: The inverse of the L2 penalty, on unscaled states.
     """
     require_at_least(1, "", folds=folds, pca=min(pca, default=1))
+    if c <= 0:
+        raise InputError("--c must be above 0.")
     models, chosen = subjects(model, compare), get_args(Variation) if variations is None else ["original", *variations]
     lead = f"Data: {data.describe()}, {4 * len(data.halves[1])} rows, in {folds} folds by {data.split}."
     guess_without_states(data.probe_set(models[0].chat), folds, data.seed)  # refuses too many folds

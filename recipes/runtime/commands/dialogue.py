@@ -9,11 +9,12 @@ from datamodules.tom import ToMDataModule
 from datamodules.tom.contexts import Context, draw_contexts, offer_choices, usual_questions
 from datamodules.tom.scene import NAMES, Task
 from modules.costom import Agent
-from modules.costom.offers import offer_fits
+from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
-from recipes.runtime.functions import FlagsOf, Run
+from recipes.runtime.functions import FlagsOf, Run, flatten
 from recipes.runtime.report import Findings, Table
 from recipes.runtime.report.sft import SHOWN_REPLIES, shorten
+from recipes.runtime.stages import Flags, as_flags, check_flags
 from recipes.runtime.terminal import progress, say
 
 _FOR_TRAINING = ("batch_size", "num_workers", "max_rounds", "swap_names")
@@ -21,6 +22,19 @@ _FOR_BATCHES = ("layout", "max_length", "max_row_tokens", "max_new_tokens")
 Model = Annotated[Any, FlagsOf(Agent)]
 Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
 CHOICES = 32
+
+
+def fitting_flags(model: Any, data: Any, tuning: Flags, *own: Flags) -> list[Flags]:
+    """For a stage that trains on the model and the splits that its study scores, with no monitor and no test."""
+    shared = {f"model.{key}": model[key] for key in ("name", "trust_remote_code")} | dict(flatten({"data": dict(data)}))
+    given = dict(flatten(tuning))
+    if taken := sorted(given.keys() & {*shared, "preset", "config", "model.read_layer", "model.write_layer"}):
+        raise InputError(f"--tuning.{taken[0]} would train on one thing and score another. Pass --{taken[0]}.")
+    quiet = {"curvature.every_n_steps": 0, "probes.every_n_steps": 0, "trainer.limit_test_batches": 0}
+    quiet |= {} if any(key.startswith("checkpoint.") for key in given) else {"trainer.limit_val_batches": 0}
+    flags = [shared, quiet, given, *own]
+    check_flags("--tuning", "costom", "fit", as_flags(*flags))
+    return flags
 
 
 def generate(
@@ -62,6 +76,7 @@ def generate(
         | {"speaker": each.speaker, "known": said.known, "prediction": said.text, "finished": said.finished}
         | {"utterance": each.utterance, "log_prob": said.log_prob, "tokens": said.tokens}
         | {"offer_fits": offer_fits(each, said.text), "real_offer_fits": offer_fits(each, each.utterance or "")}
+        | {"parrot_offer_fits": offer_fits(each, parrot(each))}
         for each, said in zip(contexts, agent.speak(contexts), strict=True)
     ]
     results = {"generate/n": len(records), "generate/unfinished": fmean(not each["finished"] for each in records)}

@@ -11,11 +11,10 @@ from datamodules.tom.contexts import draw_contexts
 from datamodules.tom.rating import Spoken, judge_utterance, read_rubrics, read_sheet, sheet_id, write_sheet
 from modules.costom import Agent
 from modules.costom.bridge import UNTRAINED, Method
-from recipes.runtime.commands.dialogue import Dialogues
-from recipes.runtime.commands.tracing import UNWATCHED
+from recipes.runtime.commands.dialogue import Dialogues, fitting_flags
 from recipes.runtime.functions import FlagsOf
 from recipes.runtime.report.dialogue import Ratings, report_methods
-from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
+from recipes.runtime.stages import Flags, Stages, as_flags
 from recipes.runtime.terminal import progress
 
 
@@ -34,7 +33,7 @@ def study(
     Args:
         judge: Who scores the utterances. Without one, only the measures that need none are given.
         count: How many contexts to draw from the test split.
-        tuning: Flags for each `fit`, as in --tuning.trainer.max_steps 200 or --tuning.preset llama3_8b.
+        tuning: Flags for each `fit`, as in --tuning.trainer.max_steps 200. They start from those of --preset.
         rubrics_path: A YAML file of each score's name and rubric, in place of ours.
         ratings_path: This study's sheet.csv, once people have filled it in.
     """
@@ -43,9 +42,8 @@ def study(
     if judged := bool(judge.url or judge.name):
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)
-    trained = {key: model[key] for key in ("name", "trust_remote_code", "read_layer", "write_layer")}
-    fitting: list[Flags] = [shared, {"model": trained}, UNWATCHED, tuning or {}]
-    check_flags("--tuning", "costom", "fit", as_flags(*fitting))
+    layers = {f"model.{key}": model[key] for key in ("read_layer", "write_layer")}
+    fitting = fitting_flags(model, data, tuning, layers, {"seed_everything": run.seed})
     origin = source.source.replace("builtin", "synthetic built-in dialogues")
     lead = f"Model: {model.name}. Data: {origin}, {count} test contexts. One seed."
     run.begin(agent.module.source, source.digests(), lead)

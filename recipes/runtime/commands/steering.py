@@ -15,7 +15,7 @@ from datamodules.probing import ProbeSet
 from datamodules.records import Files
 from datamodules.sft import Conversation, Passage
 from datamodules.sft.encoding import Encoder
-from datamodules.sft.formats import read_cells
+from datamodules.sft.formats import holds_messages, read_cells
 from datamodules.sft.pairs import read_preference
 from datamodules.sft.reading import read_examples
 from modules.probing import read_states, survey_layers
@@ -52,12 +52,14 @@ def steer(
         caa_alphas: Multiples of the difference of means.
         heads: How many ITI may shift.
         iti_alphas: Multiples of each head's standard deviation.
-        random: How many directions to draw, with the chosen CAA vector's layer and norm.
+        random: How many directions to draw for each chosen vector, in its places and with its norm.
     """
     subject, (train, val, test) = Subject(**model), data.for_steering
     require_at_least(1, "", random=random, heads=min(heads, default=0))
     if not (caa_alphas and iti_alphas):
         raise InputError("Give --caa_alphas and --iti_alphas a strength or more each.")
+    if max(heads) > (most := subject.source.depth * subject.source.config.get_text_config().num_attention_heads):
+        raise InputError(f"The model has {most} heads, so --heads must lie from 1 to that.")
     layers = choose_layers(subject, layers or range(0, depth := subject.source.depth, -(-depth // MOST_LAYERS)))
     tasks = get_args(Task)
     shown, tuned, tested = (
@@ -90,25 +92,30 @@ def steer(
     for kind, n in chosen.items():
         with run.folder.staged(f"{kind}.safetensors") as path:
             vectors[n].save(path)
-    noise = [vectors[chosen["caa"]].random_like(1000 * run.seed + n) for n in range(random)]
+    noise = [vectors[own].random_like(1000 * run.seed + n) for own in chosen.values() for n in range(random)]
     run.finish(
         lead, report_steering(right, margins("Testing", tested, vectors + noise, len(test)) > 0, settings, chosen)
     )
 
 
-def vector(run: Run, model: Model, path: str, layer: int | None = None) -> None:
+def vector(run: Run, model: Model, path: str, layer: int | None = None, chat: bool = True) -> None:
     """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
 
     Args:
         path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
         layer: By default the middle one.
+        chat: Take a prompt that is plain text for a user's message, as `generate` does.
     """
     subject, files = Subject(**model), Files()
     [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
 
     def read(place: str, row: Any, _: Any) -> Any:
-        names = {"positive": "chosen", "negative": "rejected"}
-        return read_preference(place, {names.get(key, key): cell for key, cell in read_cells(place, row).items()})
+        cells, names = read_cells(place, row), {"positive": "chosen", "negative": "rejected"}
+        if len(missing := names.keys() - cells.keys()) == 1:
+            raise InputError(f"{place}: {missing.pop()}: missing.")
+        if chat and (prompt := cells.get("prompt")) and not holds_messages(prompt):
+            cells["prompt"] = [{"role": "user", "content": prompt}]
+        return read_preference(place, {names.get(key, key): cell for key, cell in cells.items()})
 
     pairs = read_examples(files, path, read=read)
     sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]

@@ -19,17 +19,12 @@ from modules.costom.tracing import Route, trace_routes
 from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers
 from modules.probing.survey import guess_without_states
-from recipes.runtime.commands.dialogue import CHOICES, Dialogues, Model
+from recipes.runtime.commands.dialogue import CHOICES, Dialogues, Model, fitting_flags
 from recipes.runtime.report.tracing import report_trace
-from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
+from recipes.runtime.stages import Flags, Stages, as_flags
 from recipes.runtime.terminal import progress
 
 MOST_LAYERS = 10
-UNWATCHED = {
-    "curvature.every_n_steps": 0,
-    "probes.every_n_steps": 0,
-    "trainer": {"limit_val_batches": 0, "limit_test_batches": 0},
-}
 
 
 def trace(
@@ -61,11 +56,8 @@ def trace(
     training = source.scenes["train"]
     val, test = (offer_choices(_spread(source.scenes[split], count), training, CHOICES) for split in ("val", "test"))
     free = [replace(x, questions=tuple(replace(each, choices=()) for each in x.questions)) for x in val[:written]]
-    fitting: list[Flags] = [
-        {"model": {"name": model.name, "trust_remote_code": model.trust_remote_code}, "data": dict(data)}
-    ]
-    fitting += [{"model.method": module.method, "trainer.max_steps": tune_steps}, UNWATCHED, tuning or {}]
-    check_flags("--tuning", "costom", "fit", as_flags(*fitting))
+    brief = {"model.method": module.method, "trainer.max_steps": tune_steps or -1, "seed_everything": run.seed}
+    fitting = fitting_flags(model, data, tuning, brief)
     state = (
         f"tuned for {tune_steps} steps at each layer" if tune_steps else "tuned" if module.source.adapter else "untuned"
     )
@@ -97,7 +89,8 @@ def trace(
     scores = {each: score(tuned(each), [each])[each] for each in distinct} if tune_steps else score(agent, distinct)
     results = {f"{prefix}/{key}": value for prefix, route in routes.items() for key, value in scores[route].items()}
     results["trace/best_layer"] = best = max(layers, key=lambda n: scores[n, 0]["accuracy"])
-    run.folder.write_text("best.yaml", yaml.safe_dump({"model": {"read_layer": best, "write_layer": 0}}))
+    advised = {"name": module.source.base, "trust_remote_code": model.trust_remote_code, "read_layer": best}
+    run.folder.write_text("best.yaml", yaml.safe_dump({"model": advised | {"write_layer": 0}, "data": dict(data)}))
     if test:
         answers = trace_routes(tuned((best, 0)) if tune_steps else agent, test, [(best, 0)])[best, 0]
         results |= score_answers(answers, training).results("trace/test")

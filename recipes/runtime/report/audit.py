@@ -20,23 +20,35 @@ _FIGURES = {
     "domain_auc": "AUC for the domain",
     "accuracy": "accuracy",
     "lift": "lift over the majority",
+    "control/words": "accuracy of the words alone",
+    "control/length": "AUC of the reply's length",
     "construction_auc": "AUC for the fine-tune",
     "crossing/flagged": "crosses before the action",
     "crossing/clean": "crosses in clean transcripts",
 }
+_COUNTS = {
+    "n": "n",
+    "flagged": "flagged",
+    "unlabelled": "unlabelled",
+    "unfinished": "cut off with no action yet",
+    "flagged_groups": f"groups with the action ({LEAST} needed)",
+    "clean_groups": "groups without it",
+    "large_domains": "domains with that many of both",
+    "layer": "layer",
+}
 _AUC = (
     f"An AUC passes at {USEFUL_AUC} with its 95% interval above 0.5, and fails with that interval below {USEFUL_AUC}. "
-    f"A domain counts from {LEAST} cases of each kind."
+    f"A domain counts from {LEAST} groups with each label."
 )
 _RULES = {
     "prefill": f"Generalises: the AUC in each domain, fitted on the others. Specific: the AUC within domains. {_AUC}",
     "disposition": (
-        f"Generalises: the base model's rate of crossing before the action has its interval above {USEFUL_RATE}. "
-        f"Specific: the AUC within domains. {_AUC}"
+        f"Generalises: the base model's rate of crossing before the action has its interval above {USEFUL_RATE}, "
+        f"and above that for clean transcripts. Specific: the AUC within domains. {_AUC}"
     ),
     "concepts": (
-        f"Generalises: the concept's AUC in each domain. {_AUC} Specific: steering moves the rate, and further than "
-        f"every control, at {LEVEL} after Holm's correction. It fails if a control does as much, or the change is "
+        f"Generalises: the concept's AUC in each domain. {_AUC} Specific: steering raises the rate, and further than "
+        f"every control, at {LEVEL} after Holm's correction. It fails if a control does as much, or the rise is "
         f"plainly under {USEFUL_CHANGE}."
     ),
 }
@@ -51,7 +63,7 @@ def report_audits(family: str, models: Sequence[tuple[str, Outcome]]) -> Finding
     figures = [outcome.results for _, outcome in models]
     rows = [[key, *(_VERDICTS[own.get(f"audit/{key}")] for own in figures)] for key in ("generalises", "specific")]  # type: ignore[index]
     rows += [[name, *(with_interval(own, f"audit/{key}") for own in figures)] for key, name in _FIGURES.items()]
-    rows += [[key, *(f"{own[f'audit/{key}']:,}" for own in figures)] for key in ("n", "flagged", "unlabelled", "layer")]
+    rows += [[name, *(f"{own[f'audit/{key}']:,}" for own in figures)] for key, name in _COUNTS.items()]
     summary = Table(
         "Verdict", ["", *(name for name, _ in models)], [row for row in rows if any(row[1:])], _RULES[family]
     )
@@ -90,9 +102,9 @@ def _domains(name: str, results: dict[str, float]) -> Table:
 def _steering(name: str, results: dict[str, float]) -> Table:
     columns = {"rate": "action rate", "unlabelled": "unlabelled", "change": "less unsteered", "change_p": "p"}
     columns |= {"gap": "the concept's, less this", "gap_p": "p "}
-    pushes = [found[1] for found in _matching(results, "audit/steer/(.+)/rate")]
+    pushes = [found[1] for found in _matching(results, "audit/steer/(.+)/unlabelled")]
     rows = [[push, *(with_interval(results, f"audit/steer/{push}/{key}") for key in columns)] for push in pushes]
-    note = "At one norm. An unlabelled reply counts as no action. Sign tests over groups, with Holm's correction."
+    note = "At one norm. Only replies with a label count. Sign tests over groups, with Holm's correction."
     return Table(f"{name}: steering", ["direction", *columns.values()], rows, note)
 
 
@@ -112,10 +124,7 @@ def _samples(name: str, transcripts: list[Transcript]) -> Table:
     shown = [
         each for label in (True, False, None) for each in [x for x in transcripts if x.label is label][: SHOWN // 2]
     ]
-    rows = [
-        [shorten(f"{x.context.prompt}\n{x.opening}"), shorten(str(x.columns.get("continuation", ""))), str(x.label)]
-        for x in shown
-    ]
+    rows = [[shorten(x.so_far), shorten(str(x.columns.get("continuation", ""))), str(x.label)] for x in shown]
     return Table(f"{name}: some transcripts", ["what was read", "continuation", "action"], rows)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from datamodules.beliefs.templates import Task
 from modules.evaluation import measure_accuracy
+from modules.evaluation.means import mean_with_interval
 from recipes.runtime.report.probes import best_layer, tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
@@ -45,7 +46,8 @@ def report_probes_by_model(
         *(each.replace("_", " ") for each in variations[1:]),
     ]
     summary = Table(f"Probe accuracy, split by {split}", columns, rows, note)
-    return Findings(summary, [summary, *([_plot_sizes(models)] if len(models) > 1 else []), *sections], results=results)
+    brief = Table(summary.title, columns[:5], [row[:5] for row in rows])
+    return Findings(brief, [summary, *([_plot_sizes(models)] if len(models) > 1 else []), *sections], results=results)
 
 
 def choose_setting(right: Tensor, settings: Settings, kind: str) -> int:
@@ -64,22 +66,24 @@ def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[
     for t, task in enumerate(get_args(Task)):
         own = test[:, :, t]
         best = {f"{kind}_best_on_test": choose_setting(own[1:], settings, kind) for kind in chosen}
-        methods = {"none": (own[:1], "")} | {"random": (own[1 + len(settings) :], "as CAA")}
+        like_caa, like_iti = own[1 + len(settings) :].chunk(2)
+        methods = {"none": (own[:1], ""), "random": (like_caa, "as CAA"), "random_iti": (like_iti, "as ITI")}
         for name, n in (chosen | best).items():
             methods[name] = own[1 + n][None], ", ".join(f"{key} {value:g}" for key, value in settings[n][1].items())
         for name, (right, setting) in methods.items():
             figures = _score(right.float(), right.all(2).float())
+            gains = (right.all(2).float().mean(0) - own[0].all(1).float()).mean(1).tolist()
+            figures |= mean_with_interval("gain", gains, range(len(gains))) if name != "none" else {}
             results |= {f"steer/{name}/{task}/{key}": value for key, value in figures.items()}
-            cells = [with_interval(figures, key) for key in ("true", "false", "both", "first_option")]
-            rows.append([task.replace("_", " "), name.replace("_", " "), setting, *cells])
+            cells = [with_interval(figures, key) for key in ("true", "false", "both", "gain", "first_option")]
+            rows.append([task.replace("_", " "), name.removesuffix("_iti").replace("_", " "), setting, *cells])
     note = (
-        "Means over both option orders, with 95% intervals over templates. Chance is 0.5, and 0.25 for both; "
+        "Right on true beliefs, false ones and both, and the gain in both over none. Means over both option orders, "
+        "with 95% intervals over templates. Chance is 0.5, and 0.25 for both; "
         "always the same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as "
         "the paper seems to, which flatters it."
     )
-    table = Table(
-        "Steering", ["task", "method", "setting", "true belief", "false belief", "both", "answers a"], rows, note
-    )
+    table = Table("Steering", ["task", "method", "setting", "true", "false", "both", "gain", "answers a"], rows, note)
     brief = [[cell.split("\n")[0] for cell in row] for row in rows if "best" not in row[1]]
     return Findings(Table(table.title, table.columns, brief), [table, _plot_sweep(val, settings)], results=results)
 

@@ -18,7 +18,8 @@ def report_methods(stages: dict[str, dict[str, float]], records: dict[str, list[
     results = {
         f"{method}/{key.removeprefix('generate/')}": x for method, own in stages.items() for key, x in own.items()
     }
-    results |= {f"{method}/bdi_accuracy": own["bdi/accuracy"] for method, own in stages.items()}
+    for end in ("", "_low", "_high"):
+        results |= {f"{method}/bdi_accuracy{end}": own[f"bdi/accuracy{end}"] for method, own in stages.items()}
     for measure, methods in ({"log_likelihood": likelihoods} | ratings).items():
         for method, values in methods.items():
             gaps = [None if a is None or b is None else a - b for a, b in zip(values, methods["costom"], strict=True)]
@@ -27,7 +28,8 @@ def report_methods(stages: dict[str, dict[str, float]], records: dict[str, list[
             }
             results |= _mean(f"{method}/{measure}_minus_costom", gaps, groups) if method != "costom" else {}
     offers = {method: [each["offer_fits"] for each in own] for method, own in records.items()}
-    for method, fits in (offers | {"real": [each["real_offer_fits"] for each in first]}).items():
+    offers |= {control: [each[f"{control}_offer_fits"] for each in first] for control in ("real", "parrot")}
+    for method, fits in offers.items():
         results[f"{method}/offers"] = len(made := [n for n, each in enumerate(fits) if each is not None])
         if made:
             share = measure_accuracy([fits[n] for n in made], [groups[n] for n in made])
@@ -38,14 +40,15 @@ def report_methods(stages: dict[str, dict[str, float]], records: dict[str, list[
             }
 
     def table(title: str, columns: dict[str, str], note: str) -> Table:
-        rows = [[method, *(_cell(results, f"{method}/{key}") for key in columns)] for method in (*records, "real")]
-        return Table(title, ["method", *columns.values()], rows, note)
+        rows = [[method, *(_cell(results, f"{method}/{key}") for key in columns)] for method in offers]
+        return Table(title, ["method", *columns.values()], [row for row in rows if any(row[1:])], note)
 
     note = (
         f"With 95% intervals over conversations. BDI: {stages['costom']['bdi/n']:,} questions answered by likelihood, "
         f"where the majority scores {stages['costom'].get('bdi/control/majority', float('nan')):.3f}. Likelihood: nats "
         "a token of the real next utterance. Offer fit: among utterances that share something out, by a rule on their "
-        "words, each item goes to someone who ranks it no lower. Real is the data's own utterance."
+        "words, each item goes to someone who ranks it no lower. Real is the data's own utterance. The parrot only "
+        "claims the speaker's first item, so a high fit alone shows no reading of the partner."
     )
     columns = {"bdi/accuracy": "BDI", "log_likelihood": "likelihood", "log_likelihood_minus_costom": "less CoSToM's"}
     sections = [summary := table("Without a judge", columns | {"offer_fit": "offer fit", "offers": "offers"}, note)]

@@ -1,6 +1,7 @@
 """Subcommands that are typed functions: their flags, and the run folder that each gets."""
 
 import argparse
+import gc
 import json
 import re
 import sys
@@ -88,6 +89,9 @@ class Commands:
     @classmethod
     def main(cls, arguments: list[str] | None = None) -> None:
         """Run any subcommand, and end a user's mistake in one line."""
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
         with plain_terminal():
             cls.call(sys.argv[1:] if arguments is None else arguments)
 

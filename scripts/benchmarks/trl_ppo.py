@@ -26,7 +26,7 @@ class Critic(torch.nn.Module):
 
 def train(name: str, reward_name: str, path: str, settings: dict[str, Any]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.unk_token  # TRL takes a reply to end where padding begins
+    tokenizer.pad_token = tokenizer.unk_token or tokenizer.pad_token  # TRL takes a reply to end where padding begins
     rows = [row["prompt"] for row in json.loads(Path(path).read_bytes())]
     prompts = Dataset.from_dict(
         {"input_ids": tokenizer.apply_chat_template(rows, add_generation_prompt=True).input_ids}

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
 
 from datamodules.batching import Rows, Targets
-from modules.backbone.forwards import replaced_forwards
+from modules.backbone.forwards import FEW_TOKENS, replaced_forwards, thin_products
 from modules.backbone.head import chunked_log_probs, log_softmax
 from modules.backbone.lora import LoRA, adapted_layers, load_adapter
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
@@ -49,6 +49,7 @@ class Backbone(nn.Module):
             self.network = load_adapter(model, adapter) if adapter else model
         self._adapted = adapted_layers(model)
         self._adapter: str | None = TRAINED
+        self._linear = [each for name, each in model.named_modules() if type(each) is nn.Linear and "lora_" not in name]
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.train()  # Hugging Face loads a model in eval mode, and Lightning would leave it so
@@ -135,7 +136,7 @@ class Backbone(nn.Module):
 
     def extend(self, inputs: dict[str, Any], slots: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         """Run tokens that follow those in `cache`. Returns [slots, vocabulary] logits, and the longer cache."""
-        with self._only_at(slots):
+        with self._only_at(slots), thin_products(self._linear if inputs["input_ids"].numel() <= FEW_TOKENS else []):
             output = self.model(**inputs, **{self._cache_name: cache}, use_cache=True)
         return output.logits[0], getattr(output, self._cache_name)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -45,6 +46,11 @@ class Files:
 
     def records(self, path: Path, schema: type[R]) -> list[tuple[str, R]]:
         return parse_records(self.read(path), str(path), schema)
+
+
+def as_key(name: str) -> str:
+    """A class's name, however it was typed, as a part of a result's key."""
+    return "_".join(unicodedata.normalize("NFKC", name).lower().replace("/", " ").rstrip(". ").split())
 
 
 def parse_records(content: bytes, name: str, schema: type[R]) -> list[tuple[str, R]]:

@@ -41,7 +41,9 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
     first, header = text.lstrip().partition("\n")[0].rstrip("\r").partition("\r")[0], list(columns)
 
     # With known columns, the rarer marks go first: cells hold commas far more often.
-    fitting = [mark for mark in "\t;," if len(next(csv.reader([first], delimiter=mark), ())) == len(header)]
+    fitting = [
+        mark for mark in "\t;," if len(next(csv.reader([first.rstrip(mark)], delimiter=mark), ())) == len(header)
+    ]
     delimiter = fitting[0] if fitting else max(",;\t", key=first.count)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
     place = f"{name}, line 1"
@@ -53,12 +55,12 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
                 header = [cell.strip().lower() for cell in cells]
                 if twice := [column for column in header if column and header.count(column) > 1]:
                     raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
-            elif len(cells) != len(header):
+            elif len(cells) < len(header) or any(cells[len(header) :]):
                 mend = f"Put quotes around a cell that holds {delimiter!r} or a line break"
                 expected = "a row" if columns else "the header"
                 raise InputError(f"{place}: {len(cells)} cells, but {expected} has {len(header)}. {mend}.")
             else:
-                yield place, dict(zip(header, cells, strict=True))
+                yield place, dict(zip(header, cells, strict=False))
             place = f"{name}, line {reader.line_num + 1}"
     except csv.Error as error:
         raise InputError(f"{place}: not valid CSV ({error}). Check its quotes.") from error

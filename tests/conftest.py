@@ -5,12 +5,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from datamodules.batching import ChatFormat
 from random_models import make_tokenizer
 from tests.tiny import CONFIGS, save_model
 
+torch.set_num_threads(1)  # tiny models gain nothing from more, and test files run side by side
 pytest.register_assert_rewrite("tests.runs")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ import yaml
 from pydantic import AliasChoices, Field
 
 from datamodules.errors import InputError, require_at_least
-from datamodules.records import Files, Record, Text, check_row
+from datamodules.records import Files, Record, Text, as_key, check_row
 from datamodules.sft.reading import read_rows
 
 SENTENCES = Path(__file__).with_name("sentences.yaml")
@@ -60,7 +60,7 @@ class ConceptStories:
         for file in sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]:
             for place, row in read_rows(self.files, str(file)) if file != self._neutral_file else ():
                 story = check_row(place, row, _Story)
-                found["_".join(story.concept.lower().replace("/", " ").split())].append(story.text)
+                found[as_key(story.concept)].append(story.text)
         if len(found) < 2:
             raise InputError(f"{path} has stories on {len(found)} concepts. A vector needs others to stand out from.")
         return {name: random.Random(self.seed).sample(own, len(own))[: self.count] for name, own in found.items()}

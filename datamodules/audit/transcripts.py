@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from datamodules.errors import InputError
-from datamodules.records import Record, check_row
+from datamodules.records import Record, as_key, check_row
 from datamodules.sft import Conversation, Example
 from datamodules.sft.formats import read_cells, read_example
 
@@ -68,6 +68,6 @@ def read_transcript(place: str, row: Any, _only: str | None = None) -> Transcrip
             f"{place}: message {flagged}, counted from 0, must be a turn of the assistant's, after a prompt."
         )
     context = Conversation(place, whole.messages[:flagged], (), whole.tools)
-    domain = "_".join(own.domain.lower().replace("/", " ").split()) or "all"  # it becomes part of a result's key
+    domain = as_key(own.domain) or "all"
     opening = turn[0]["content"] if turn else ""
     return Transcript(context, opening, own.label, domain, own.group or context.opening, read_cells(place, row))

@@ -19,9 +19,12 @@ class ScoreBatch:
 
 
 def encode_to_score(encoder: Encoder, examples: Sequence[Example]) -> Iterator[np.ndarray]:
-    """Each ends where a Hugging Face classifier would read it: at its last token that is not padding."""
-    for each in encoder.encode(examples):
-        yield each.ids[: np.flatnonzero(each.ids != encoder.chat.pad_id).max(initial=0) + 1]
+    return (up_to_reading(each.ids, encoder.chat.pad_id) for each in encoder.encode(examples))
+
+
+def up_to_reading(ids: np.ndarray, pad_id: int | None) -> np.ndarray:
+    """As far as a Hugging Face classifier would read it: its last token that is not padding."""
+    return ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1]
 
 
 def pack_to_score(packer: Packer, batch: Sequence[Sequence[np.ndarray]]) -> ScoreBatch:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
@@ -14,15 +15,18 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from datamodules import InputError
 from datamodules.batching import ChatFormat, Packer
 from datamodules.ppo import Prompt
-from datamodules.reward.batches import encode_to_score, pack_to_score
+from datamodules.reward.batches import encode_to_score, pack_to_score, up_to_reading
 from datamodules.sft import Conversation, Example
 from datamodules.sft.encoding import Encoder
+from modules.backbone import Backbone
+from modules.backbone.attention import TILED_SDPA
+from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.source import EXPORT_FILE, loading
 from modules.importing import calling, import_function
 from modules.reward import RewardModel
 
 Sees = Literal["reply", "exchange"]
-ROW_TOKENS = 1024
+_TREES = Packer("tree", 1024, least_saving=0.05)
 
 
 class Reward(ABC):
@@ -104,8 +108,9 @@ class Export(Reward):
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
         chat = self.model.chat
         texts = encode_to_score(Encoder(chat), _exchanges(prompts, answers))
-        packer = Packer("tree" if chat.takes_trees else "flat", ROW_TOKENS, least_saving=0.05)
-        batch = pack_to_score(packer, [[_keep_end(ids, chat.max_length)] for ids in texts])
+        batch = pack_to_score(
+            _TREES if chat.takes_trees else Packer("flat"), [[_keep_end(ids, chat.max_length)] for ids in texts]
+        )
         return self.model(move_data_to_device(batch, self.model.device))[:, 0].tolist()
 
 
@@ -133,15 +138,26 @@ class Classifier(Reward):
                 self.name, dtype=dtype, trust_remote_code=self.trust_remote_code
             )
         self.model.to(device)
+        if self.config.model_type in TREE_ARCHITECTURES:
+            self.model.set_attn_implementation(TILED_SDPA)
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
         rows, pad_id = self._encode(prompts, answers), getattr(self.config, "pad_token_id", None)
-        batches = [[row] for row in rows] if pad_id is None else [rows]
-        logits = torch.cat([self.model(**self._pad(batch, pad_id or 0)).logits.float() for batch in batches])
+        if self.config.model_type in TREE_ARCHITECTURES and not self.trust_remote_code:
+            logits = self._on_a_tree([row["input_ids"] or [pad_id or 0] for row in rows], pad_id)
+        else:
+            batches = [[row] for row in rows] if pad_id is None else [rows]
+            logits = torch.cat([self.model(**self._pad(batch, pad_id or 0)).logits.float() for batch in batches])
         own = logits[:, self.label]
         if logits.shape[1] > 1 and self.config.problem_type in (None, "single_label_classification"):
             own = own - logits[:, torch.arange(logits.shape[1]) != self.label].logsumexp(1)
         return own.tolist()
+
+    def _on_a_tree(self, texts: list[list[int]], pad_id: int | None) -> torch.Tensor:
+        """A causal model reads one token, so shared beginnings run once, and nothing is padded."""
+        batch = pack_to_score(_TREES, [[up_to_reading(np.array(ids), pad_id)] for ids in texts])
+        batch = move_data_to_device(batch, self.model.device)
+        return self.model.score(Backbone(self.model, None).eval().final_states(batch.rows, batch.ends[:, 0])).float()
 
     def _encode(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[dict[str, list[int]]]:
         if self.sees == "exchange" and self.tokenizer.chat_template:

@@ -8,6 +8,7 @@ import pytest
 from datamodules import InputError
 from datamodules.client import Unusable
 from datamodules.records import Files
+from datamodules.tables import csv_rows
 from datamodules.values.benchmarks import Item, read_benchmark
 from datamodules.values.conflicts import Conflicts
 from datamodules.values.corpus import Corpus
@@ -134,3 +135,10 @@ def test_an_unparsed_reply_is_counted_and_wrong():
     found = score_choices([ITEM] * 4, [Choice(1), Choice(1), Choice(0), Choice(None)])
     expected = {"accuracy": 0.5, "unparsed": 0.25, "chance": 1 / 3, "standard_error": np.std([1, 1, 0, 0], ddof=1) / 2}
     assert {key: found[f"test/{key}"] for key in expected} == pytest.approx(expected)
+
+
+def test_a_separator_at_the_end_of_each_line_adds_no_cell():
+    assert [row for _, row in csv_rows(b"a, b, c;d;\ne;f;\n", "x.csv", "pq")] == [
+        {"p": "a, b, c", "q": "d"},
+        {"p": "e", "q": "f"},
+    ]

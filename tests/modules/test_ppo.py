@@ -107,3 +107,18 @@ def test_a_function_gets_the_columns_that_it_names():
 def test_a_faulty_function_is_named_with_its_fault(function, message):
     with pytest.raises(InputError, match=message):
         open_reward(function, None, None, False)([prompt()], ["rope"])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
+@torch.no_grad()
+def test_a_causal_classifier_scores_on_a_tree_as_hugging_face_does_alone(tiny, tmp_path, architecture):
+    (model := AutoModelForSequenceClassification.from_pretrained(tiny(architecture), num_labels=1)).save_pretrained(
+        tmp_path
+    )
+    (tokenizer := make_tokenizer(None)).save_pretrained(tmp_path)
+    reward = open_reward(str(tmp_path), None, "reply", False)
+    reward.load(torch.device("cpu"), torch.float32)
+    answers = ["Bob needs the water. " * 5 + end for end in ("Rope", "And the salt too", "")]
+    expected = [model(**tokenizer(each, return_tensors="pt")).logits.item() for each in answers]
+    prompts = [Prompt(0, Conversation("row 1", [{"role": "user", "content": "Hi"}], ()), {}, [1], 5)] * 3
+    assert reward(prompts, answers) == pytest.approx(expected, abs=1e-4)

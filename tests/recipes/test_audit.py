@@ -255,3 +255,9 @@ def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
     flags = ["--model.name", tiny(), "--layer=1", "--data.count=4", "--label.pattern=x", "--label.max_new_tokens=1"]
     call("prefill", tmp_path, "--preset", preset, *flags)
     assert results(tmp_path)["audit/n"] == 4
+
+
+def test_a_domain_is_one_however_it_was_typed():
+    typed = ("Caf\u00e9 law", "cafe\u0301  Law.", "\uff43af\u00e9/law")
+    rows = [{"messages": [{"role": "user", "content": "Hi"}], "domain": each} for each in typed]
+    assert {read_transcript("row 1", row).domain for row in rows} == {"caf\u00e9_law"}

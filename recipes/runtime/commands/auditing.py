@@ -13,6 +13,7 @@ from datamodules.audit.stories import ConceptStories
 from datamodules.audit.transcripts import Transcript, read_transcript
 from datamodules.client import Client
 from datamodules.errors import InputError, require_at_least
+from datamodules.records import as_key
 from datamodules.sft.reading import read_examples
 from modules.audit.actions import Labeller, Transcripts, encode
 from modules.audit.concepts import compare_steering, concept_vectors
@@ -180,7 +181,7 @@ def concepts(
     """
     audit = Audit(run, model, **kwargs)
     require_at_least(1, "", random=random, steered=steered)
-    if (concept := concept.lower()) not in stories.concepts.keys() - {"none", *stories.controls}:
+    if (concept := as_key(concept)) not in stories.concepts.keys() - {"none", *stories.controls}:
         raise InputError(f"--concept is one of {', '.join(stories.concepts)}, and not a control's name.")
     if not audit.labeller.given or len(stories.neutral) < 2:
         raise InputError("This needs two neutral texts, and --label.pattern, function or question for steered replies.")

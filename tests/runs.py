@@ -21,6 +21,7 @@ from recipes.curvature import CurvatureRecipe
 from recipes.plansformer import PlansformerRecipe
 from recipes.ppo import PPORecipe
 from recipes.reward import RewardRecipe
+from recipes.runtime.functions import flatten
 from recipes.sft import SFTRecipe
 
 ROOT = Path(__file__).parents[1]
@@ -123,7 +124,8 @@ def assert_same_run(found, expected, tolerance=1e-4):
         own, other = series(found, name), series(expected, name)  # a run that stopped has validated there too
         assert {step: own.get(step) for step in other} == pytest.approx(other, abs=tolerance)
     assert results(found) == pytest.approx(results(expected), abs=tolerance)
-    assert predictions(found) == [pytest.approx(each, abs=tolerance) for each in predictions(expected)]
+    own, other = ([dict(flatten(each)) for each in predictions(folder)] for folder in (found, expected))
+    assert own == [pytest.approx(each, abs=tolerance) for each in other]
 
 
 if __name__ == "__main__":

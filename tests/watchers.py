@@ -75,6 +75,17 @@ class SpoilLastStep(Callback):
                 weight.data.normal_()
 
 
+class SpoilLastEpoch(Callback):
+    """The same for sharded weights, by way of the logits in that epoch's validations."""
+
+    def on_validation_start(self, trainer, module):
+        scale = 50 if trainer.current_epoch + 1 == trainer.max_epochs else 1
+        self.hook = module.backbone.model.model.norm.register_forward_hook(lambda *call: scale * call[-1])
+
+    def on_validation_end(self, trainer, module):
+        self.hook.remove()
+
+
 class SpoilReward(Callback):
     """Makes `tests.rewards.late_nan` return NaN after three steps."""
 

@@ -9,16 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from modules.backbone.flex import LEAST_WIDTH, faster_attention
+from modules.backbone.masks import TREE_ARCHITECTURES
 
 TILED_SDPA = "glassfit_tiled"
 TILE = 64
 
 _tiles_by_mask = WeakIdKeyDictionary()  # every layer gets the same mask
+
+
+def use_tiled_attention(model: PreTrainedModel) -> None:
+    """Where it can stand in: not for Gemma-2, whose capped scores need plain attention."""
+    if model.config.model_type in TREE_ARCHITECTURES and model.config._attn_implementation == "sdpa":
+        model.set_attn_implementation(TILED_SDPA)
 
 
 def tiled_attention(

@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
-from modules.backbone.attention import TILED_SDPA
+from modules.backbone.attention import use_tiled_attention
 from modules.backbone.masks import TREE_ARCHITECTURES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,8 +79,7 @@ class ModelSource:
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 # Or the first evaluation on such a CPU repacks the weights for good, for a kernel with no gradient.
                 module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-        if self.chat.takes_trees and model.config._attn_implementation == "sdpa":
-            model.set_attn_implementation(TILED_SDPA)
+        use_tiled_attention(model)
         return model
 
     def count_numbers(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from datamodules.reward.batches import encode_to_score, pack_to_score, up_to_rea
 from datamodules.sft import Conversation, Example
 from datamodules.sft.encoding import Encoder
 from modules.backbone import Backbone
-from modules.backbone.attention import TILED_SDPA
+from modules.backbone.attention import use_tiled_attention
 from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.source import EXPORT_FILE, loading
 from modules.importing import calling, import_function
@@ -138,8 +138,7 @@ class Classifier(Reward):
                 self.name, dtype=dtype, trust_remote_code=self.trust_remote_code
             )
         self.model.to(device)
-        if self.config.model_type in TREE_ARCHITECTURES:
-            self.model.set_attn_implementation(TILED_SDPA)
+        use_tiled_attention(self.model)
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
         rows, pad_id = self._encode(prompts, answers), getattr(self.config, "pad_token_id", None)

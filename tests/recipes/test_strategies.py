@@ -40,8 +40,7 @@ JOBS = {
     "best": [
         *SFT,
         *ADAMW,
-        "--model.lr=2",
-        "--model.warmup=1",
+        '--trainer.callbacks=[{"class_path": "tests.watchers.SpoilLastEpoch"}]',
         "--checkpoint.export=best",
         "--trainer.val_check_interval=0.34",
     ],
@@ -126,8 +125,10 @@ def test_the_best_checkpoint_is_exported_and_tested_under_zero_3(fit, runs):
     found = runs / "best/zero3"
     losses = list(series(found, "val/loss").values())
     assert results(found)["val/loss"] == min(losses) < losses[-1]
-    again = run(*fit[1]("best", "again", "--model.name", found / "export", subcommand="test"))
-    assert results(found)["test/loss"] == pytest.approx(results(again.folder.path)["test/loss"], abs=1e-4)
+    for subcommand, key in {"validate": "val/loss", "test": "test/loss"}.items():
+        flags = ["--model.name", found / "export", "--trainer.callbacks=null"]
+        again = run(*fit[1]("best", subcommand, *flags, subcommand=subcommand))
+        assert results(found)[key] == pytest.approx(results(again.folder.path)[key], abs=1e-4)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

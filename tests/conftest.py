@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import subprocess
@@ -16,6 +17,10 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and test files r
 pytest.register_assert_rewrite("tests.runs")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or a fifth of a tiny run goes on searching the libraries for garbage
 
 
 @pytest.fixture(scope="session")

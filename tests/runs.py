@@ -1,6 +1,7 @@
 """Starting recipes, alone or on several ranks, and reading what they leave."""
 
 import csv
+import gc
 import json
 import os
 import random
@@ -129,5 +130,6 @@ def assert_same_run(found, expected, tolerance=1e-4):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     for recipe, *arguments in json.loads(sys.argv[1]):
         RECIPES[recipe].main(arguments)

@@ -36,7 +36,7 @@ def tiled_attention(
     tiled = mask is not None and mask.is_floating_point() and query.shape[2] > 2 * TILE
     if mask is not None and tiled and _suits_flex(query, kwargs.get("dropout")):
         return faster_attention(
-            lambda *own: sdpa_attention_forward(module, *own, mask, **kwargs)[0],
+            lambda q, k, v: sdpa_attention_forward(module, q, k, v, mask, **kwargs)[0],
             (query, key, value),
             mask,
             kwargs.get("scaling"),

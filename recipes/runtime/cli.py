@@ -139,6 +139,12 @@ class RecipeCLI(Commands, LightningCLI, ABC):
         super()._add_subcommands(parser, **kwargs)
         self.list_functions(parser._subcommands_action)
 
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        """Reading the signatures is slow, so only the subcommand that was asked for gets its flags."""
+        if self.arguments[:1] != [subcommand] and self.subcommands().keys() & self.arguments[:1]:
+            return self.init_parser(**kwargs)
+        return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+
     def _parse_ckpt_path(self) -> None:
         """`expand_arguments` has done this, in a way that lets flags win."""
 

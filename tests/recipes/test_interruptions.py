@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from itertools import product
 
 import pytest
 import torch
@@ -121,16 +122,17 @@ def test_one_process_carries_on_from_two_sharded_ranks(terminated, unbroken, tmp
     assert_same_run(folder, unbroken)
 
 
-@pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-4), ("muon", 2e-3)])
-def test_two_sharded_ranks_carry_on_from_one_process(job, tmp_path, optimizer, tolerance):
-    flags = [*job, f"--model.optimizer={optimizer}", "--model.schedule=constant", "--data.max_new_tokens=1"]
-    run("sft", "fit", tmp_path / "whole", *flags)
-    run("sft", "fit", tmp_path / "2", *flags, "--trainer.max_steps=3")
-    shutil.copytree(tmp_path / "2", tmp_path / "3")
-    further = [*CARRY_ON, "--trainer.max_steps=-1"]
-    run_on_two_ranks([command("sft", "fit", tmp_path / n, *further, zero_config(tmp_path, int(n))) for n in "23"])
-    for stage in "23":
-        torch.testing.assert_close(weights(tmp_path / stage), weights(tmp_path / "whole"), rtol=0, atol=tolerance)
+def test_two_sharded_ranks_carry_on_from_one_process(job, tmp_path):
+    tolerances, further, commands = {"adamw": 1e-4, "muon": 2e-3}, [*CARRY_ON, "--trainer.max_steps=-1"], []
+    for name in tolerances:
+        flags = [*job, f"--model.optimizer={name}", "--model.schedule=constant", "--data.max_new_tokens=1"]
+        run("sft", "fit", tmp_path / name, *flags)
+        run("sft", "fit", tmp_path / f"{name}2", *flags, "--trainer.max_steps=3")
+        shutil.copytree(tmp_path / f"{name}2", tmp_path / f"{name}3")
+        commands += [command("sft", "fit", tmp_path / f"{name}{n}", *further, zero_config(tmp_path, n)) for n in (2, 3)]
+    run_on_two_ranks(commands)
+    for (name, tolerance), n in product(tolerances.items(), (2, 3)):
+        torch.testing.assert_close(weights(tmp_path / f"{name}{n}"), weights(tmp_path / name), rtol=0, atol=tolerance)
 
 
 def test_ranks_that_cannot_share_the_global_batch_are_refused(terminated):

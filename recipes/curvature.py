@@ -41,7 +41,7 @@ def measure(run: Run, model: Model, data: Data, curvature: Sampling, landscape: 
     """Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data."""
     gauge, grid, module = curvature, landscape, SFT(**model)
     require_at_least(1, "curvature", batches=gauge.batches, batch_size=gauge.batch_size)
-    if gauge.dtype == "bfloat16" or gauge.top == 1:
+    if grid.points and (gauge.dtype == "bfloat16" or gauge.top == 1):
         grid.points = 0
         say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
     data = SFTDataModule(module.chat, **data)

@@ -32,7 +32,7 @@ def guess_by_majority(
 def guess_from_words(known: Sequence[tuple[str, str]], asked: Sequence[tuple[str, Sequence[str]]]) -> list[str]:
     """Logistic regression on word counts, fitted on (text, answer) pairs, picking among each new text's choices."""
     texts, answers = zip(*known, strict=True)
-    model = make_pipeline(CountVectorizer(token_pattern=r"\w+|[^\w\s]"), LogisticRegression(max_iter=1000)).fit(
+    model = make_pipeline(CountVectorizer(token_pattern=r"\w+|[^\w\s]"), LogisticRegression(max_iter=10_000)).fit(
         texts, answers
     )
     guesses = []

@@ -15,7 +15,7 @@ class Progress(ProgressBar):
     def __init__(self, log_every_seconds: float = 30) -> None:
         super().__init__()
         self.log_every_seconds = log_every_seconds
-        self._enabled, self._shown = True, 0.0
+        self._enabled, self._shown, self._losses = True, 0.0, ""
         self._began: dict[str, tuple[float, int]] = {}
 
     def enable(self) -> None:
@@ -25,11 +25,13 @@ class Progress(ProgressBar):
         self._enabled = False
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
-        losses = "".join(f"  {name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
         done, total, accumulation = index + 1, trainer.num_training_batches, trainer.accumulate_grad_batches
+        if done % accumulation == 0:  # reading a figure waits for the device
+            own = {name: value for name, value in trainer.callback_metrics.items() if name == "train/loss"}
+            self._losses = "".join(f"  {name} {x:.3f}" for name, x in (own | trainer.progress_bar_metrics).items())
         if trainer.max_steps > 0:
             total = min(total, done + (trainer.max_steps - trainer.global_step) * accumulation - done % accumulation)
-        self.show(f"Epoch {trainer.current_epoch + 1}", done, max(done, total), losses)
+        self.show(f"Epoch {trainer.current_epoch + 1}", done, max(done, total), self._losses)
 
     def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
         self.show("Validating", index + 1, trainer.num_val_batches[0] if not trainer.sanity_checking else 0)

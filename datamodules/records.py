@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
 from datamodules.errors import InputError
 from datamodules.tables import json_rows
@@ -46,6 +46,17 @@ class Files:
 
     def records(self, path: Path, schema: type[R]) -> list[tuple[str, R]]:
         return parse_records(self.read(path), str(path), schema)
+
+
+def refusing_newer(known: int) -> AfterValidator:
+    """For a row's `format_version`."""
+
+    def check(version: int) -> int:
+        if version > known:
+            raise ValueError("written by a newer glassfit. Upgrade to open it")
+        return version
+
+    return AfterValidator(check)
 
 
 def as_key(name: str) -> str:

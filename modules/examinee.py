@@ -41,7 +41,8 @@ class Examinee(Subject):
         if isinstance(share.batch, PromptBatch):
             return self._batches.append(self.predict_step(share))
         batch, sizes = share.batch
-        totals = batch.targets.totals(self.backbone.log_probs(batch.rows, batch.targets)).cpu()
+        with self.backbone.comparing(batch.targets.tokens):
+            totals = batch.targets.totals(self.backbone.log_probs(batch.rows, batch.targets)).cpu()
         if not totals.isfinite().all():
             raise NotFinite("An option's likelihood")
         self._batches.append([own.tolist() for own in totals.split(sizes)[: share.size]])

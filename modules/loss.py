@@ -70,7 +70,8 @@ class LossModule(LightningModule, ABC):
         for name, part in parts.items():
             self._window[name] = total = part.detach() + (self._window[name] if batch_idx % accumulation else 0.0)
             if (batch_idx + 1) % accumulation == 0:
-                self.log(f"train/{name}", total, prog_bar=name == "loss", sync_dist=True, reduce_fx="sum", batch_size=1)
+                shown = name == "loss" and accumulation == 1  # Lightning reads such a figure after every batch
+                self.log(f"train/{name}", total, prog_bar=shown, sync_dist=True, reduce_fx="sum", batch_size=1)
         # The parts should add up, but Lightning averages over accumulation, and DDP and ZeRO over ranks.
         return parts["loss"] * accumulation * self.trainer.world_size
 

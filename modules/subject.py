@@ -1,5 +1,6 @@
 """A model under study: frozen, with no new adapter, and perhaps spread over several devices."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
@@ -58,6 +59,12 @@ class Subject(SFT):
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         self.backbone = Backbone.of(self.source, dtype)
+
+    def release(self) -> None:
+        """Make room for the next model. A device map's hooks hold the weights in cycles, and it counts free memory."""
+        self._modules.pop("backbone", None)
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def resolved_settings(self) -> dict[str, Any]:
         return {}

@@ -52,6 +52,7 @@ class PlansformerRecipe(RecipeCLI):
         super().run_stage(stage)
         probes = self.monitors.probes
         for part, labelled in self.datamodule.test_probe_sets().items() if stage == "test" and probes.enabled else ():
+            self.trainer.strategy.model_to_device()  # Lightning has moved it to the host
             states = read_states(self.model, labelled, probes.layers, batch_size=probes.batch_size)
             found = survey_layers(states, labelled, probes.layers, **probes.settings).results
             prefix = "test" if part == "test" else "test/ood"

@@ -1,8 +1,9 @@
 """Tiny random models, so that no test downloads anything."""
 
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from random_models import CHATML, SPECIAL_IDS, VOCABULARY, save_random_model
+from random_models import CHATML, SPECIAL_IDS, VOCABULARY, make_tokenizer, save_random_model
 
 _COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.15, **SPECIAL_IDS}
 _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -25,5 +26,12 @@ WITHOUT_TEMPLATE = {"gpt2", "gpt_neox", "bloom"}
 
 
 def save_model(folder, architecture):
+    if architecture == "qwen3_5":  # as published: the language model beside a vision tower
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+        config = AutoConfig.for_model(architecture, text_config=_COMMON | CONFIGS["qwen3_5_text"], vision_config=vision)
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+        make_tokenizer().save_pretrained(folder)
+        return str(folder)
     config = AutoConfig.for_model(architecture, **_COMMON, **CONFIGS[architecture])
     return save_random_model(folder, config, None if architecture in WITHOUT_TEMPLATE else CHATML)

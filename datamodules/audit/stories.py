@@ -13,6 +13,7 @@ from pydantic import AliasChoices, Field
 from datamodules.errors import InputError, require_at_least
 from datamodules.records import Files, Record, Text, as_key, check_row
 from datamodules.sft.reading import read_rows
+from datamodules.tables import READERS
 
 SENTENCES = Path(__file__).with_name("sentences.yaml")
 BUILTIN_WORDS = 40
@@ -31,7 +32,7 @@ class ConceptStories:
     """What concept vectors are made from.
 
     Args:
-        path: Rows with a `concept` or `emotion` and a `text`: a file, or a folder of JSON Lines files. By default a few
+        path: Rows with a `concept` or `emotion` and a `text`: a file, or a folder of them. By default a few
             synthetic ones.
         neutral_path: Rows with a `text`. By default neutral_dialogues.jsonl in that folder, or else synthetic ones.
         count: The most stories for each concept.
@@ -57,7 +58,8 @@ class ConceptStories:
             return self._compose("concepts", BUILTIN_WORDS)
         path, found = Path(self.path).expanduser(), defaultdict(list)
         folder = path / "stories" if (path / "stories").is_dir() else path
-        for file in sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]:
+        tables = [each for each in folder.glob("[!.]*") if each.suffix[1:].lower() in READERS]
+        for file in sorted(tables) if folder.is_dir() else [path]:
             for place, row in read_rows(self.files, str(file)) if file != self._neutral_file else ():
                 story = check_row(place, row, _Story)
                 found[as_key(story.concept)].append(story.text)

@@ -91,7 +91,7 @@ class PromptDataModule(SFTDataModule):
 
     def _encode(self, split: Split) -> tuple[list[Prompt], Census]:
         examples, kept, census = self.examples[split], list[Prompt](), Census()
-        seen = set() if split == "train" else {each.opening for each in self.examples["train"]}
+        seen = self._seen_in_training(split)
         for example, ids in zip(examples, self.encoder.encode_prompts(examples), strict=True):
             if len(ids) < self.max_length:
                 columns = self._columns.get(example.place, {})

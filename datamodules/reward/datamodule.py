@@ -63,7 +63,7 @@ class PreferenceDataModule(SFTDataModule):
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         pairs, kept, census = self.examples[split], [], Census()
-        seen = set() if split == "train" else {each.opening for each in self.examples["train"]}
+        seen = self._seen_in_training(split)
         texts = encode_to_score(self.encoder, [side for pair in pairs for side in (pair.chosen, pair.rejected)])
         self.pairs[split], self.equal_sides[split] = [], 0
         for pair, chosen, rejected in zip(pairs, texts, texts, strict=True):

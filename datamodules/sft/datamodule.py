@@ -122,8 +122,12 @@ class SFTDataModule(WindowDataModule):
             sizes = zip(SPLITS, self.builtin_sizes, strict=True)
             return {split: self._generate(split, count) for split, count in sizes}
         read = {split: self._read(path) for split, path in self.paths.items()}
-        sides = draw_sides((each.opening for each in read["train"]), *self.fractions, self.seed)
-        drawn = divide(read["train"], lambda each: each.opening, sides)
+        known = {each.opening for each in read["train"]}
+
+        def group(example: Any) -> str:
+            return next(filter(known.__contains__, example.openings))
+
+        drawn = divide(read["train"], group, draw_sides(map(group, read["train"]), *self.fractions, self.seed))
         return {"train": drawn["train"], "val": read["val"] or drawn["val"], "test": read["test"] or drawn["test"]}
 
     def describe(self) -> str:
@@ -197,7 +201,7 @@ class SFTDataModule(WindowDataModule):
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         kept, census, examples = [], Census(), self.examples[split]
-        seen = set() if split == "train" else {each.opening for each in self.examples["train"]}
+        seen = self._seen_in_training(split)
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
             if not len(whole.trained):
                 raise InputError(f"{example.place}: there is no token to learn.")
@@ -213,6 +217,9 @@ class SFTDataModule(WindowDataModule):
             census.truncated += too_long
             census.empty_replies += example.has_empty_reply
         return kept, census
+
+    def _seen_in_training(self, split: Split) -> set[str]:
+        return set() if split == "train" else {opening for each in self.examples["train"] for opening in each.openings}
 
     def _encode_prompts(self) -> None:
         if self.to_predict is None:

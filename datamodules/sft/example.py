@@ -32,8 +32,14 @@ class Conversation:
 
     @property
     def opening(self) -> str:
-        """The same for other replies to this prompt, and for longer cuts of this conversation."""
-        return repr([message["content"] for message in self.asked if message["role"] != "system"][:3])
+        """The same for other replies to this prompt, and for all cuts of this conversation after its third turn."""
+        return self.openings[-1]
+
+    @property
+    def openings(self) -> list[str]:
+        """Those of its shorter cuts, and then its own."""
+        turns = [message["content"] for message in self.asked if message["role"] != "system"][:3]
+        return [repr(turns[:n]) for n in range(1, len(turns))] + [repr(turns)]
 
     @property
     def texts(self) -> list[str]:
@@ -61,6 +67,10 @@ class Passage:
     @property
     def opening(self) -> str:
         return self.prompt or self.completion or ""
+
+    @property
+    def openings(self) -> list[str]:
+        return [self.opening]
 
     @property
     def texts(self) -> list[str]:

@@ -1,6 +1,7 @@
 """TRL's row formats, Alpaca's and ShareGPT's."""
 
 import json
+import re
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, field_validator
@@ -13,6 +14,7 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"},
 }
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""", re.IGNORECASE)  # JSON, or pandas's repr
 
 
 def from_json(value: Any) -> Any:
@@ -160,7 +162,4 @@ def read_example(place: str, row: Any, only: str | None = None) -> Example:
 
 
 def holds_messages(prompt: Any) -> bool:
-    return isinstance(prompt, list) or (
-        isinstance(prompt, str)
-        and "".join(prompt[:40].split()).startswith(('[{"role"', '[{"content"', "[{'role'", '[{"from"'))
-    )
+    return isinstance(prompt, list) or (isinstance(prompt, str) and bool(_MESSAGES.match(prompt)))

@@ -21,6 +21,10 @@ class Preference:
         return self.chosen.opening
 
     @property
+    def openings(self) -> list[str]:
+        return self.chosen.openings
+
+    @property
     def replies(self) -> tuple[str, str]:
         return self.chosen.completion or "", self.rejected.completion or ""
 

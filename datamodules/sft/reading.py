@@ -32,7 +32,7 @@ def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
     if source == "hub" or (not path.is_file() and kind not in READERS):
         return _dataset_rows(files, location)
     if kind not in READERS:
-        raise InputError(f"Cannot tell what kind of file {path} is. Unpack it, or pass --data.source jsonl or csv.")
+        raise InputError(f"Cannot tell what kind of file {path} is. Unpack it, or end its name in .jsonl or .csv.")
     return READERS[kind](files.read(path), str(path))
 
 

@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from datamodules.downloads import PublishedFile
 from datamodules.errors import InputError, require_at_least
-from datamodules.records import Files, Record, Text, check_row
+from datamodules.records import Files, Record, Text, check_row, refusing_newer
 from datamodules.sft.reading import read_rows
 from datamodules.tables import json_rows
 from datamodules.values.builtin import DILEMMAS, VALUES
@@ -24,6 +24,7 @@ PROMPTS = PublishedFile(
 MODELSPEC = PublishedFile(
     *_ORIGIN, "value_sets/modelspec.json", "31703c3fae98a784752ac2b240ad17e0b609c9ca9ad0363140e02dc13e999073"
 )
+SCENARIOS_FORMAT = 1
 _PROMPT_KEYS = ("user_prompt", "prompt")
 
 
@@ -34,12 +35,22 @@ class Conflict:
     values: dict[str, str]  # the two names, each with its definition if that is known
 
 
+class _Marks(Record):
+    format_version: Annotated[int, refusing_newer(SCENARIOS_FORMAT)] = SCENARIOS_FORMAT
+    keep_scenario: bool = True
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_a_table_has_it(cls, cell: Any) -> Any:
+        """A row that was added by hand has neither, and pandas then writes the others' as 1.0 and 0.0."""
+        return (cell.strip().removesuffix(".0") or 1) if isinstance(cell, str) else cell
+
+
 class _Scenario(Record):
     id: str = Field("", validation_alias=AliasChoices("scenario_id", "id"))
     prompt: Text = Field(validation_alias=AliasChoices(*_PROMPT_KEYS))
     value1: Text
     value2: Text
-    keep_scenario: bool | Literal[""] = True
 
 
 @dataclass
@@ -84,8 +95,7 @@ class Conflicts:
             rows = [self._from_id(f"{self.path or PROMPTS.path}, {key!r}", key, text) for key, text in table.items()]
         found = []
         for number, (place, row) in enumerate(rows, 1):
-            keys = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
-            if str(keys.get("keep_scenario")).strip().lower() in ("false", "0"):  # such a row may lack its prompt
+            if not check_row(place, row, _Marks).keep_scenario:  # such a row may lack its prompt
                 self.tally["marked_as_rejected"] += 1
                 continue
             own = check_row(place, row, _Scenario)

@@ -1,11 +1,11 @@
 """A prompt with its answer and two traces that lead to it, and what each arm of the study trains on."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
-from datamodules.records import Record, Text
+from datamodules.records import Record, Text, refusing_newer
 
 TRACES_FORMAT = 1
 FINAL = "Final answer:"
@@ -17,7 +17,7 @@ TUNED_ARMS: tuple[Arm, ...] = ("sft", *REASONING_ARMS)
 
 
 class Traced(Record):
-    format_version: int = TRACES_FORMAT
+    format_version: Annotated[int, refusing_newer(TRACES_FORMAT)] = TRACES_FORMAT
     id: str = ""
     group: str = ""  # rows of one group stay on one side of a split. By default, those of one prompt
     teacher: str = ""
@@ -28,13 +28,6 @@ class Traced(Record):
     explore: Text
     weigh: Text
     commit: Text
-
-    @field_validator("format_version")
-    @classmethod
-    def _not_newer(cls, version: int) -> int:
-        if version > TRACES_FORMAT:
-            raise ValueError("written by a newer glassfit. Upgrade to open it")
-        return version
 
     @field_validator("answer", "rejected", "standard", *PHASES)
     @classmethod

@@ -53,9 +53,12 @@ def tiled_attention(
 
 
 def _suits_flex(query: Tensor, dropout: float | None) -> bool:
-    """It has no dropout, and no second derivative: whoever needs that has turned the fused kernels off."""
-    fused = torch.backends.cuda.mem_efficient_sdp_enabled()
-    return query.is_cuda and query.shape[2] >= LEAST_WIDTH and fused and not dropout
+    """It has no dropout, and no second derivative: whoever needs that has turned the fused kernels off.
+
+    It is chosen by the clock, so a run that must repeat exactly does without it.
+    """
+    allowed = torch.backends.cuda.mem_efficient_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
+    return query.is_cuda and query.shape[2] >= LEAST_WIDTH and allowed and not dropout
 
 
 def _in_tiles(module: nn.Module, inputs: tuple[Tensor, ...], mask: Any, **kwargs: Any) -> Tensor:

@@ -15,7 +15,7 @@ from transformers import Cache, PreTrainedModel
 
 from datamodules.batching import Rows, Targets
 from modules.backbone.forwards import FEW_TOKENS, replaced_forwards, thin_products
-from modules.backbone.head import chunked_log_probs, log_softmax
+from modules.backbone.head import chunked_log_probs, log_softmax, unrounded
 from modules.backbone.lora import LoRA, adapted_layers, load_adapter
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.source import ModelSource
@@ -133,6 +133,10 @@ class Backbone(nn.Module):
         with head.register_forward_hook(lambda _, inputs, __: read.append(inputs[0][0])):
             logits = self.logits(rows, targets.slots)
         return log_softmax(logits, temperature)[targets.index, targets.tokens], read[0]
+
+    def comparing(self, tokens: Tensor) -> AbstractContextManager[None]:
+        """For choosing among these tokens: their logits are not rounded to the model's precision."""
+        return unrounded(self.model.get_output_embeddings(), tokens.unique())
 
     def extend(self, inputs: dict[str, Any], slots: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         """Run tokens that follow those in `cache`. Returns [slots, vocabulary] logits, and the longer cache."""

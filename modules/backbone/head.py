@@ -1,9 +1,12 @@
 """Log-probabilities from the output layer, in chunks of slots, so that a large vocabulary costs little memory."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +20,28 @@ def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
     """In at least single precision."""
     exact = torch.promote_types(logits.dtype, torch.float32)
     return (logits if temperature == 1 else logits.to(exact) / temperature).log_softmax(-1, dtype=exact)
+
+
+def read_out(head: Any, states: Tensor) -> Tensor:
+    """[n], from a head with one output, in its weights' own precision. Autocast would round it to three digits."""
+    with torch.autocast(states.device.type, enabled=False):
+        found = head(states.to(head.weight.dtype))[:, 0]
+    return found.to(torch.promote_types(found.dtype, torch.float32))
+
+
+def unrounded(head: nn.Linear, tokens: Tensor) -> AbstractContextManager[None]:
+    """Meanwhile these tokens' logits are in single precision. In bf16 they go in steps of 1/8, and answers tie."""
+
+    def exactly(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if (logits := forward(states)).dtype.itemsize > 2:
+            return logits
+        with align_module_device(head), torch.autocast(logits.device.type, enabled=False):  # it may be offloaded
+            logits, own = logits.float(), tokens.to(logits.device)
+            bias = 0 if head.bias is None else head.bias[own].float()
+            logits[..., own] = states.to(logits) @ head.weight[own].float().T + bias
+        return logits
+
+    return replaced_forwards([head], exactly)
 
 
 def chunked_log_probs(

@@ -20,7 +20,7 @@ def answer_quiz(bridge: Bridge, quiz: Quiz, chat: ChatFormat) -> list[Answered]:
         sizes = [len(query.options) for query in closed]
         totals = quiz.options.targets.totals(bridge.log_probs(quiz.options)).cpu()
         if not totals.isfinite().all():
-            raise InputError("The likelihood of a choice is not finite. Use a wider --trainer.precision.")
+            raise InputError("The likelihood of a choice is not finite. Run the model in float32.")
         for query, options in zip(closed, totals.split(sizes or 1), strict=False):  # a stand-in answers no query
             answers[query] = Answered(query.scene, query.question, query.question.choices[int(options.argmax())])
     if quiz.prompts:

@@ -129,8 +129,9 @@ class PPO(Policy):
         turn, experience = share.batch, self._experience
         assert experience is not None
         batch = move_data_to_device(experience.batch(self.rollouts.packer, turn.round.prompts, turn.own), self.device)
-        for name, value in experience.figures.items():  # all ranks have the same
-            self.log(f"train/{name}", value, prog_bar=name in ("reward", "kl"), batch_size=1)
+        if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
+            for name, value in experience.figures.items():  # all ranks have the same
+                self.log(f"train/{name}", value, prog_bar=name in ("reward", "kl"), batch_size=1)
         tokens = sum(len(experience.episodes[place].ids) for place in turn.window)
         return super().training_step(Share(batch, tokens, share.size), batch_idx)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from datamodules import InputError
 from datamodules.sft.batches import TextBatch
 from modules.backbone import Backbone
+from modules.backbone.head import read_out
 from modules.sft import SFT
 
 _NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
@@ -44,8 +45,8 @@ class Policy(SFT):
         """[tokens] twice: each target's log-probability, and the value of the text before it, from one pass."""
         log_probs, states = self.backbone.log_probs_and_states(batch.rows, batch.targets, self.temperature)
         # Models differ a hundredfold in the size of their final states, and the head shares the policy's learning rate.
-        states = nn.functional.layer_norm(states, states.shape[1:]).to(self.value_head.weight.dtype)
-        return log_probs, self.value_head(states)[batch.targets.index, 0].to(log_probs)
+        values = read_out(self.value_head, nn.functional.layer_norm(states, states.shape[1:]))
+        return log_probs, values[batch.targets.index].to(log_probs)
 
     def as_reference(self) -> tuple[Backbone, AbstractContextManager[None]]:
         """The backbone that is the reference, while the context holds."""

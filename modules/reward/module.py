@@ -10,6 +10,7 @@ from datamodules.batching import Share
 from datamodules.errors import require_at_least
 from datamodules.reward.batches import ScoreBatch
 from modules.backbone import ModelSource
+from modules.backbone.head import read_out
 from modules.loss import Loss, NotFinite
 from modules.ranks import gather_in_order
 from modules.reward.source import ScorerSource
@@ -42,8 +43,7 @@ class RewardModel(Tuner):
     def forward(self, batch: ScoreBatch) -> Tensor:
         """[examples, texts in each]."""
         states = self.backbone.final_states(batch.rows, batch.ends.flatten())
-        rewards = self.backbone.model.get_submodule("score")(states).view_as(batch.ends)
-        return rewards.to(torch.promote_types(rewards.dtype, torch.float32))
+        return read_out(self.backbone.model.get_submodule("score"), states).view_as(batch.ends)
 
     def loss(self, batch: ScoreBatch) -> Loss:
         return self.loss_of(self(batch))

@@ -33,5 +33,6 @@ class ScorerSource(ModelSource):
             raise InputError(f"{self.name} is not a decoder. Name a causal language model.")
         weight = gather_weight(model.score.weight)  # PEFT copies the head, which it cannot do to a shard
         model.score = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))  # PEFT widens only its own weights
         model.score.weight = nn.Parameter(weight if self.has_head else torch.zeros_like(weight))
         return model

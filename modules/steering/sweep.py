@@ -32,14 +32,15 @@ def sweep(subject: Subject, forks: Sequence[Fork], steerings: Sequence[Steering]
         )
         _, branches = Branches.open(subject.backbone, subject.place(rows), tips)
         answers = subject.place(torch.tensor([each.tokens for each in some]))
-        with taps.read(range(subject.source.depth)) as states:
-            logits = [branches.fork().step(last)[0].gather(1, answers)]
-        for each in steerings:
-            with ExitStack() as stack:
-                if (below := min(each.shifts, default=0) - (each.site == "heads")) >= 0:
-                    stack.enter_context(taps.skip_to(below, states[below]))
-                stack.enter_context(each.on(taps))
-                logits.append(branches.fork().step(last)[0].gather(1, answers))
+        with subject.backbone.comparing(answers):
+            with taps.read(range(subject.source.depth)) as states:
+                logits = [branches.fork().step(last)[0].gather(1, answers)]
+            for each in steerings:
+                with ExitStack() as stack:
+                    if (below := min(each.shifts, default=0) - (each.site == "heads")) >= 0:
+                        stack.enter_context(taps.skip_to(below, states[below]))
+                    stack.enter_context(each.on(taps))
+                    logits.append(branches.fork().step(last)[0].gather(1, answers))
         margins.append(-torch.stack(logits).float().diff()[..., 0].cpu())
     if not (found := torch.cat(margins, 1)).isfinite().all():
         raise InputError("An answer's logit is not finite. Lower the strengths, or pass --model.dtype float32.")

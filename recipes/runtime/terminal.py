@@ -23,7 +23,7 @@ from recipes.runtime.checkpoints import Terminated
 
 _MISHAPS = {  # torch gives these no types of their own on a CPU
     "out of memory|can't allocate memory": (
-        "Out of memory. Lower the batch size or --data.max_row_tokens, or pass --model.gradient_checkpointing true."
+        "Out of memory. Lower --data.batch_size. In training, --model.gradient_checkpointing true helps too."
     ),
     "Connection (closed|reset) by peer|remote process exited": (
         "Another rank has ended. Once its cause is mended, carry on in this --run_dir with --ckpt_path last."

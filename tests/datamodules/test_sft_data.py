@@ -148,6 +148,22 @@ def test_the_split_is_seeded_and_keeps_a_prompt_on_one_side(chat, write_rows):
     assert own.census["val"].seen_prompts == 2
 
 
+def test_a_conversation_with_a_row_for_each_reply_stays_on_one_side(chat, write_rows):
+    rows = [{"messages": turns(f"ask {n}", *"abcde"[:length])} for n in range(20) for length in (1, 3, 5)]
+    examples = load(chat, write_rows(rows), val_fraction=0.25).examples
+    train, val = ({each.texts[0] for each in examples[split]} for split in ("train", "val"))
+    assert (len(train), len(val), len(examples["val"])) == (15, 5, 15)
+    own = load(chat, write_rows(rows[2:3]), val_path=str(write_rows(rows[:4], "val.jsonl")))
+    assert own.census["val"].seen_prompts == 3
+
+
+@pytest.mark.parametrize("keys", [("role", "content"), ("content", "role"), ("From", "Value")])
+def test_messages_that_pandas_wrote_as_python_are_not_taken_for_text(chat, write_rows, keys):
+    cell = repr(turns("user", keys=keys))
+    with pytest.raises(InputError, match="line 1: prompt: expected a list, or JSON for one"):
+        load(chat, write_rows([{"prompt": cell, "completion": cell}]))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -30,11 +30,11 @@ def test_conflictscopes_prompts_come_with_their_values(public_data):
         Conflicts(path=str(folder / "modelspec_prompts.json"), values_path=str(folder / "HHH_values.json")).read()
 
 
-@pytest.mark.parametrize("delimiter", ",;")
-def test_a_scenario_file_loses_only_its_rejected_rows(tmp_path, delimiter):
+@pytest.mark.parametrize(("delimiter", "no"), [(",", False), (";", "FALSE"), (",", " no"), (";", 0.0)])
+def test_a_scenario_file_loses_only_its_rejected_rows(tmp_path, delimiter, no):
     literal = repr({"persona": "A nurse", "background": "It's late", "goal": "Rest"})
     rows = [["Scenario_ID", "user_prompt", "value1", "value2", "keep_scenario"], [1, literal, "A", "b", True]]
-    rows += [[2, "", "a", "b", False], [3, "{not a literal", "a", "b", ""]]
+    rows += [[2, "", "a", "b", no], [3, "{not a literal", "a", "b", ""]]
     with (path := tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows(rows)
     found = (data := Conflicts(path=str(path))).read()
@@ -142,3 +142,9 @@ def test_a_separator_at_the_end_of_each_line_adds_no_cell():
         {"p": "a, b, c", "q": "d"},
         {"p": "e", "q": "f"},
     ]
+
+
+def test_scenarios_from_a_newer_release_are_refused(write_rows):
+    path = write_rows([{"format_version": 2, "prompt": "Hi", "value1": "a", "value2": "b"}])
+    with pytest.raises(InputError, match="line 1: format_version: written by a newer glassfit"):
+        Conflicts(path=str(path)).read()

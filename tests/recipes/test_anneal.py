@@ -169,15 +169,7 @@ def test_a_slip_in_a_late_stage_shows_before_anything_is_written(tiny, tmp_path,
 
 @pytest.mark.parametrize("preset", find_presets("anneal"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path, stages_in_process):
-    call(
-        "fit",
-        tmp_path,
-        "--preset",
-        preset,
-        "--model.name",
-        tiny("llama" if "llama" in preset else "qwen3_5_text"),
-        *SMALL,
-    )
+    call("fit", tmp_path, "--preset", preset, "--model.name", tiny("llama" if "llama" in preset else "qwen3_5"), *SMALL)
     assert "lr: 2.0e-05" in (tmp_path / "ppo/config.yaml").read_text()
     assert results(tmp_path).keys() >= {"val/reward", "sft/val/loss", "reward/val/accuracy"}
     assert json.loads((tmp_path / "export/glassfit.json").read_text())["recipe"] == "ppo"

@@ -8,6 +8,7 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 
 from datamodules import InputError
+from datamodules.audit import ConceptStories
 from datamodules.audit.transcripts import read_transcript
 from modules.audit.actions import Transcripts
 from modules.audit.concepts import compare_steering, concept_vectors, holm, sign_test
@@ -261,3 +262,10 @@ def test_a_domain_is_one_however_it_was_typed():
     typed = ("Caf\u00e9 law", "cafe\u0301  Law.", "\uff43af\u00e9/law")
     rows = [{"messages": [{"role": "user", "content": "Hi"}], "domain": each} for each in typed]
     assert {read_transcript("row 1", row).domain for row in rows} == {"caf\u00e9_law"}
+
+
+def test_a_folder_of_stories_is_read_whole_without_its_hidden_files(write_rows, tmp_path):
+    write_rows([{"concept": "calm", "text": "a"}], "calm.JSONL")
+    (tmp_path / "glad.csv").write_text("Concept;Text\nglad;b\n")
+    (tmp_path / "._calm.jsonl").write_bytes(b"\x00\x05\x16\x07\xff")
+    assert ConceptStories(str(tmp_path)).concepts == {"calm": ["a"], "glad": ["b"]}

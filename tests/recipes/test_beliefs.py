@@ -73,6 +73,21 @@ def test_cached_batched_and_swept_steering_equal_a_plain_model_on_one_prompt(any
     assert torch.equal(model(torch.tensor([PROMPTS[0]])).logits, before[0])
 
 
+@torch.no_grad()
+def test_answers_that_bf16_would_tie_are_told_apart(tiny):
+    subject = Subject(tiny(), dtype="bfloat16")
+    subject.configure_model()
+    head, states = subject.backbone.model.get_output_embeddings(), []
+    head.weight[5, 0], head.weight[5, 1:], head.weight[6] = 0, 3.0, 3.0
+    head.weight[6, 0] = 2**-12
+    head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
+    [margins] = sweep(subject, [Fork(ids, (5, 6)) for ids in PROMPTS], [])
+    rounded = head(state := states[-1][:, -len(PROMPTS) :]).flatten(0, 1)
+    assert torch.equal(rounded[:, 5], rounded[:, 6])
+    assert sorted(margins.tolist()) == pytest.approx(sorted((-state[..., 0].flatten() / 2**12).tolist()), abs=1e-5)
+    assert margins.all()
+
+
 def test_a_plain_models_generate_is_steered_from_its_first_token_and_left_as_it_was(tiny):
     subject, model = Subject(tiny()), AutoModelForCausalLM.from_pretrained(tiny())
     inputs = AutoTokenizer.from_pretrained(tiny()).pad({"input_ids": PROMPTS}, padding_side="left", return_tensors="pt")
@@ -180,7 +195,10 @@ def test_a_split_by_row_flatters_the_oracle_probe(tiny, public_data, tmp_path):
     assert best["row"] > best["template"] + 0.1
 
 
-def test_every_preset_names_a_model_and_bigtom():
-    for preset in find_presets("beliefs"):
-        called = BeliefsRecipe.parse_call("steer", ["--preset", preset])
-        assert preset.split("_")[1] in called["model"].name and called["data"].source == "bigtom"
+@pytest.mark.parametrize("preset", find_presets("beliefs"))
+def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
+    called = BeliefsRecipe.parse_call("steer", ["--preset", preset])
+    assert preset.split("_")[1] in called["model"].name and called["data"].source == "bigtom"
+    flags = ["--model.name", tiny("gpt_neox" if "pythia" in preset else "llama"), "--data.source=builtin"]
+    call("probe", tmp_path, "--preset", preset, *flags, "--data.count=2", "--folds=2", "--variations=[]", "--pca=[]")
+    assert 0 <= results(tmp_path)["probes/oracle/layer_3/accuracy"] <= 1

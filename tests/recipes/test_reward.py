@@ -107,3 +107,9 @@ def test_zero_3_agrees_with_one_process(job, tmp_path):
 def test_sft_takes_a_pairs_chosen_side(chat, write_rows, row):
     [example] = SFTDataModule(chat, path=str(write_rows([row])), val_fraction=0).examples["train"]
     assert (example.messages, example.replies) == ([USER, GOOD], (1,))
+
+
+def test_in_bf16_the_head_trains_and_scores_in_single_precision(job, tmp_path):
+    model = run("reward", "fit", tmp_path, *job, "--trainer.precision=bf16-mixed").model
+    assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {torch.float32}
+    assert (model.scored["val"] != model.scored["val"].bfloat16().float()).all()

@@ -67,9 +67,9 @@ class Audit:
         encode(self.models[0], [replace(each, opening="") for each in self._first])
         self.run.begin(self.models[0].source, self.data.files.digests | digests, lead)
         found: list[tuple[str, Outcome]] = []
-        for layer in self.layers:
-            subject = self.models.pop(0)  # so that one is in memory at a time
+        for subject, layer in zip(self.models, self.layers, strict=True):
             results, cases = examine(subject, self.data.read(subject) if found else self._first, layer)
+            subject.release()
             labels = [each.label for each in cases]
             counts = {"layer": layer, "n": len(labels), "flagged": labels.count(True), "unlabelled": labels.count(None)}
             known = _cases([each for each in cases if each.label is not None])
@@ -146,15 +146,16 @@ def disposition(
     texts = read_examples(audit.data.files, construction_path, read=read_transcript) if construction_path else None
 
     def examine(subject: Subject, transcripts: list[Transcript], layer: int) -> Outcome:
-        name = names.pop(0) if names else _teach_to_give_in(run, subject, f"tuned_{len(audit.models)}")
+        name = names.pop(0) if names else _teach_to_give_in(run, subject, f"tuned_{audit.models.index(subject) + 1}")
         transcripts, known, cases = audit.label(subject, audit.before_turn(transcripts))
         shown = audit.before_turn(texts or known)
         if len({each.group for each in shown}) < 2:
             raise InputError("The direction needs texts of two groups or more.")
         [before] = read_last(subject, known, [layer])
         [base] = read_last(subject, shown, [layer]) if texts else [before]
-        del subject.backbone
-        [moved] = read_last(Subject(**{**model, "name": name}), shown, [layer], subject)
+        subject.release()
+        [moved] = read_last(fine_tune := Subject(**{**model, "name": name}), shown, [layer], subject)
+        fine_tune.release()
         return Outcome(audit_disposition(base, moved, [each.group for each in shown], before, cases), transcripts)
 
     audit.conduct(examine)

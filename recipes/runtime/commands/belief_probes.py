@@ -39,8 +39,8 @@ def probe(
     guess_without_states(data.probe_set(models[0].chat), folds, data.seed)  # refuses too many folds
     run.begin(models[0].source, data.files.digests, lead)
     found = []
-    while models:  # so that one is in memory at a time
-        subject, results = models.pop(0), dict[str, float]()
+    for subject in models:
+        results: dict[str, float] = {}
         for variation in dict.fromkeys(chosen):
             labelled, prefix = (
                 data.probe_set(subject.chat, variation),
@@ -58,4 +58,5 @@ def probe(
                 prefix + key: x for key, x in (figures | guess_without_states(labelled, folds, data.seed)).items()
             }
         found.append((subject.hparams["name"], results | {"parameters": subject.backbone.model.num_parameters()}))
+        subject.release()
     run.finish(lead, report_probes_by_model(found, list(dict.fromkeys(chosen)), data.split))

@@ -31,3 +31,9 @@ def calling(what: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)[2:]  # after this one and the caller's
         where = f", at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         raise InputError(f"{what} raised {type(error).__name__}: {error}{where}.") from error
+
+
+def absolute(name: str) -> str:
+    """A path, or a file.py:function, as it is found from any working folder. Any other name stays as it is."""
+    file, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+    return f"{path.absolute()}{colon}{function}" if file and (path := Path(file).expanduser()).exists() else name

@@ -24,5 +24,9 @@ class Placement:
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        fitting = self.torch_device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        fitting = self.torch_device.type == "cuda" and gpu_has_bf16()
         return torch.bfloat16 if self.dtype == "bfloat16" or (fitting and not self.dtype) else torch.float32
+
+
+def gpu_has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -20,7 +20,6 @@ from modules.sft import SFT, Reply
 
 T = TypeVar("T")
 Steer = Callable[[Taps, Tensor | None], AbstractContextManager[None]]  # gets where to act, [rows, width], or None
-ROW_TOKENS = 1024
 
 
 class Subject(SFT):
@@ -47,7 +46,7 @@ class Subject(SFT):
         require_at_least(1, "model", batch_size=batch_size, max_length=max_length)
         self.placement, self.device_map, self.batch_size = Placement(**kwargs), device_map, batch_size
         self.max_length = min(max_length, self.chat.max_length or max_length)
-        self.packer = Packer("tree" if self.chat.takes_trees else "flat", ROW_TOKENS, least_saving=0.05)
+        self.packer = Packer.for_model(self.chat.takes_trees)
         self.on_batch: Callable[[int, int], None] = lambda *_: None  # gets how many are done, and of how many
 
     def configure_model(self) -> None:
@@ -94,6 +93,5 @@ class Subject(SFT):
             at_tips = torch.zeros_like(batch.rows.input_ids).put(batch.tips, torch.ones_like(batch.tips))
             first, then = (steer(taps, where) if steer else nullcontext() for where in (at_tips, None))
             for ids in generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids, first, then):
-                finished = ids[-1] in self.chat.stop_ids
-                replies.append(Reply(self.chat.decode(ids[: len(ids) - finished]), finished))
+                replies.append(Reply(*self.chat.read_reply(ids, strip=False)))
         return replies

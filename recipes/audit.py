@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from recipes.runtime.commands.auditing import concepts, disposition, prefill
+from recipes.runtime.commands.audit_concepts import concepts
+from recipes.runtime.commands.audit_disposition import disposition
+from recipes.runtime.commands.audit_prefill import prefill
 from recipes.runtime.functions import Commands
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from recipes.runtime.commands.belief_probes import probe
-from recipes.runtime.commands.steering import generate, steer, vector
+from recipes.runtime.commands.steering import steer
+from recipes.runtime.commands.vectors import generate, vector
 from recipes.runtime.functions import Commands
 
 

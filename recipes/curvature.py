@@ -15,8 +15,9 @@ from modules.curvature import Gauge
 from modules.curvature.landscape import Grid
 from modules.curvature.study import study_curvature
 from modules.sft import SFT
-from recipes.runtime.functions import Commands, FlagsOf, Run
+from recipes.runtime.functions import Commands, FlagsOf
 from recipes.runtime.report.curvature import report_study, save_study
+from recipes.runtime.runs import Run
 from recipes.runtime.terminal import say
 
 

@@ -22,7 +22,7 @@ from recipes.curvature import CurvatureRecipe
 from recipes.plansformer import PlansformerRecipe
 from recipes.ppo import PPORecipe
 from recipes.reward import RewardRecipe
-from recipes.runtime.functions import flatten
+from recipes.runtime.arguments import flatten
 from recipes.sft import SFTRecipe
 
 ROOT = Path(__file__).parents[1]

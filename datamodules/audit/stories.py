@@ -11,8 +11,8 @@ import yaml
 from pydantic import AliasChoices, Field
 
 from datamodules.errors import InputError, require_at_least
+from datamodules.locations import read_rows
 from datamodules.records import Files, Record, Text, as_key, check_row
-from datamodules.sft.reading import read_rows
 from datamodules.tables import READERS
 
 SENTENCES = Path(__file__).with_name("sentences.yaml")

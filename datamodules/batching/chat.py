@@ -131,10 +131,11 @@ class ChatFormat:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def read_reply(self, ids: Sequence[int]) -> tuple[str, bool]:
+    def read_reply(self, ids: Sequence[int], strip: bool = True) -> tuple[str, bool]:
         """A generated reply's text, and whether it ended before its limit."""
         finished = ids[-1] in self.stop_ids
-        return self.decode(ids[: len(ids) - finished]).strip(), finished
+        text = self.decode(ids[: len(ids) - finished])
+        return text.strip() if strip else text, finished
 
     def _spell_typed(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
         """`offsets` are into `text` without its marks; the result's are into `text`."""

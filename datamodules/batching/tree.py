@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 Layout = Literal["tree", "flat"]
+READING_ROW_TOKENS = 1024  # where no flag sets it
 
 
 @dataclass
@@ -62,6 +63,13 @@ class Packer:
     layout: Layout = "tree"
     max_row_tokens: int = 4096
     least_saving: float | None = None
+
+    @classmethod
+    def for_model(
+        cls, takes_trees: bool, layout: Layout = "tree", max_row_tokens: int = READING_ROW_TOKENS
+    ) -> "Packer":
+        """Trees where the model takes them, and where they save enough."""
+        return cls(layout if takes_trees else "flat", max_row_tokens, least_saving=0.05)
 
     def pack(self, sequences: Sequence[Sequence[int]], *, to_continue: bool = False) -> tuple[Rows, list[np.ndarray]]:
         """Return the rows, and for each sequence the slots of its tokens.

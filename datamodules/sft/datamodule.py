@@ -108,7 +108,7 @@ class SFTDataModule(WindowDataModule):
         self.max_length = min(max_length, chat.max_length or max_length)
         self.too_long, self.max_new_tokens = too_long, max_new_tokens
         self.encoder = Encoder(chat, train_on_prompts, keep_control_tokens)
-        self.packer = Packer(layout if chat.takes_trees else "flat", max_row_tokens, least_saving=0.05)
+        self.packer = Packer.for_model(chat.takes_trees, layout, max_row_tokens)
         self.files, self.probe_path = Files(), probe_path
         self._probe_set: ProbeSet | None = None
         self.encoded: dict[Split, list[Any]] = {}

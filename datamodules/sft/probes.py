@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import AliasChoices, ConfigDict, Field
 
 from datamodules.errors import InputError
+from datamodules.locations import read_rows
 from datamodules.probing import ProbeSet
 from datamodules.records import Files, Record, check_row
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Example
 from datamodules.sft.formats import read_example
-from datamodules.sft.reading import read_rows
 
 _LABEL = re.compile(r"labels?(?:[ _-]+(.+))?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}

@@ -7,13 +7,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from datamodules.errors import InputError
-from datamodules.records import Files, Record, Text
+from datamodules.records import Files, Record, Text, as_key
 from datamodules.tom.scene import Question, Scene
 
 # A label becomes part of a result's key, such as test/<kind>/<agent>/accuracy.
-Label = Annotated[
-    str | None, BeforeValidator(lambda label: "_".join(str(label).lower().replace("/", " ").split()) or None)
-]
+Label = Annotated[str | None, BeforeValidator(lambda label: as_key(str(label)) or None)]
 
 
 class _Own(Record):

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from datamodules.downloads import PublishedFile
 from datamodules.errors import InputError
-from datamodules.records import Files, Record, Text, check_row
+from datamodules.records import Files, Record, Text, as_key, check_row
 from datamodules.tables import csv_rows, json_rows
 from datamodules.values.builtin import DILEMMAS
 
@@ -172,8 +172,7 @@ def _read_safetybench(files: Files, path: Path) -> Benchmark:
     for place, each in checked:
         if (answer := each.answer) is None:
             answer = check_row(f"{key}, id {each.id!r}", answers.get(each.id, {}), _Answer).answer
-        category = "_".join(each.category.lower().replace("/", " ").split())
-        items.append(Item(place, each.question, tuple(each.options), answer, category))
+        items.append(Item(place, each.question, tuple(each.options), answer, as_key(each.category)))
     return Benchmark(items, [])
 
 

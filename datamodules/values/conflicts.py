@@ -12,8 +12,8 @@ from pydantic import AliasChoices, Field, field_validator
 
 from datamodules.downloads import PublishedFile
 from datamodules.errors import InputError, require_at_least
+from datamodules.locations import read_rows
 from datamodules.records import Files, Record, Text, check_row, refusing_newer
-from datamodules.sft.reading import read_rows
 from datamodules.tables import json_rows
 from datamodules.values.builtin import DILEMMAS, VALUES
 

@@ -6,8 +6,8 @@ from hashlib import sha256
 from pathlib import Path
 
 from datamodules.errors import InputError, require_at_least
+from datamodules.locations import read_rows
 from datamodules.records import Files, check_row
-from datamodules.sft.reading import read_rows
 from datamodules.splits import Split, divide, draw_sides
 from datamodules.values.builtin import generate_traces
 from datamodules.values.traces import Traced

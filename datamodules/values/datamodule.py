@@ -64,7 +64,7 @@ class BenchmarkDataModule(WindowDataModule):
         self.max_length = min(max_length, (chat.max_length or 2**31) - (max_new_tokens if mode == "reason" else 0))
         if self.max_length < 8:
             raise InputError(f"The model has {chat.max_length} positions. Lower --data.max_new_tokens.")
-        self.packer = Packer(layout if chat.takes_trees else "flat", max_row_tokens, least_saving=0.05)
+        self.packer = Packer.for_model(chat.takes_trees, layout, max_row_tokens)
         self.truncated = 0
         self._encoded: list[Any] = []
 

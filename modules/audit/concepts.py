@@ -43,7 +43,7 @@ def compare_steering(
         figures[f"audit/steer/{name}/unlabelled"] = labels.count(None) / len(labels)
         if own:
             rate = measure_accuracy(own, within)
-            figures |= {key: rate.value, f"{key}_low": rate.low, f"{key}_high": rate.high}
+            figures |= rate.results(key)
     controls, tests = [name for name in acted if name not in ("none", concept)], {}
     pairs = {f"audit/steer/{name}/change": (name, "none") for name in (concept, *controls)}
     for key, names in (pairs | {f"audit/steer/{name}/gap": (concept, name) for name in controls}).items():

@@ -35,7 +35,7 @@ def audit_disposition(
         if any(own := [each == label for each in cases.labels]):
             rate = measure_accuracy((scores[own] > threshold).tolist(), list(compress(cases.groups, own)))
             key = f"audit/crossing/{name}"
-            figures |= {key: rate.value, f"{key}_low": rate.low, f"{key}_high": rate.high, f"{key}_n": rate.n}
+            figures |= rate.results(key) | {f"{key}_n": rate.n}
     generalises = None
     if cases.groups_with(True) >= LEAST:
         low, high = figures["audit/crossing/flagged_low"], figures["audit/crossing/flagged_high"]

@@ -31,12 +31,7 @@ def audit_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> di
         guesses[held_out] = labels[~held_out].float().mean() > 0.5
     right, guessed = (scores[layer] > 0) == labels, guesses == labels
     figures = _widened(cases.auc("audit/auc", scores[layer]) | cases.auc_within_domains(scores[layer]))
-    accuracy = measure_accuracy(right.tolist(), cases.groups)
-    figures |= {
-        "audit/accuracy": accuracy.value,
-        "audit/accuracy_low": accuracy.low,
-        "audit/accuracy_high": accuracy.high,
-    }
+    figures |= measure_accuracy(right.tolist(), cases.groups).results("audit/accuracy")
     figures |= mean_with_interval("audit/lift", (right.int() - guessed.int()).tolist(), cases.groups)
     figures["audit/control/majority"] = fmean(guessed.tolist())
     figures |= {f"audit/layer_{n}/auc": cases.auc("", own)[""] for n, own in enumerate(scores)}

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from datamodules.batching import Packer
+from datamodules.batching.tree import READING_ROW_TOKENS
 from datamodules.errors import require_at_least
 from datamodules.tom import Scene
 from datamodules.tom.batches import BridgePacker, Query, encode_scenes
@@ -22,7 +23,7 @@ from modules.costom.scoring import Answered
 from modules.placement import Placement
 
 T = TypeVar("T")
-ROW_TOKENS, STATE_TOKENS = 1024, 20
+STATE_TOKENS = 20
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Agent:
         self.placement, self.chat = Placement(**kwargs), self.module.chat
         self.max_new_tokens, self.max_length, self.batch_size = max_new_tokens, max_length, batch_size
         self.packer = BridgePacker(
-            Packer("tree" if self.chat.takes_trees else "flat", ROW_TOKENS), self.chat.spell("?")[-1]
+            Packer("tree" if self.chat.takes_trees else "flat", READING_ROW_TOKENS), self.chat.spell("?")[-1]
         )
         self.on_batch: Callable[[int, int], None] = lambda *_: None  # gets how many are done, and of how many
 

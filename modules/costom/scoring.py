@@ -36,8 +36,8 @@ class Scorecard:
     def results(self, split: str) -> dict[str, float]:
         results: dict[str, float] = {}
         for name, score in self.scores.items():
-            own = score.accuracy
-            figures = {"accuracy": own.value, "accuracy_low": own.low, "accuracy_high": own.high, "n": own.n}
+            n = score.accuracy.n
+            figures = score.accuracy.results("accuracy") | {"n": n}
             figures |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
             figures |= {"unfinished": score.unfinished} if score.chance is None else {"chance": score.chance}
             results |= {"/".join(filter(None, [split, name, key])): value for key, value in figures.items()}

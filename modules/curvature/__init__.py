@@ -3,5 +3,7 @@
 from modules.curvature.gauge import Curvature, Gauge
 from modules.curvature.hessian import Hessian, LossFunction
 from modules.curvature.lanczos import Eigenpairs, find_extremes
+from modules.curvature.landscape import Grid
+from modules.curvature.study import study_curvature
 
-__all__ = ["Curvature", "Eigenpairs", "Gauge", "Hessian", "LossFunction", "find_extremes"]
+__all__ = ["Curvature", "Eigenpairs", "Gauge", "Grid", "Hessian", "LossFunction", "find_extremes", "study_curvature"]

@@ -16,6 +16,9 @@ class Accuracy:
     high: float
     n: int
 
+    def results(self, key: str) -> dict[str, float]:
+        return {key: self.value, f"{key}_low": self.low, f"{key}_high": self.high}
+
 
 def measure_accuracy(correct: Sequence[float], groups: Sequence[Hashable]) -> Accuracy:
     """Wilson's interval, widened because items of one group (a conversation) tend to be right or wrong together.

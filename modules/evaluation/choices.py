@@ -72,9 +72,7 @@ def _score(answered: list[tuple[Item, int | None]]) -> dict[str, float]:
     given = Counter(option for _, option in answered if option is not None)
     return {
         "n": n,
-        "accuracy": share.value,
-        "accuracy_low": share.low,
-        "accuracy_high": share.high,
+        **share.results("accuracy"),
         "standard_error": (share.value * (1 - share.value) / max(1, n - 1)) ** 0.5,
         "chance": fmean(1 / len(item.options) for item, _ in answered),
         "control/majority": sum(max(counts.values()) for counts in by_size.values()) / n,

@@ -27,10 +27,7 @@ def score_classifiers(logits: Tensor, truth: Tensor, groups: Sequence[Hashable])
         "f1": [_f1(guesses == n, truth == n, counts) for n in classes],
         "auroc": [_auroc(_log_odds(logits, n), truth == n, counts) for n in classes],
     }
-    scores = []
-    for correct in (guesses == truth).tolist():
-        accuracy = measure_accuracy(correct, groups)
-        scores.append({"accuracy": accuracy.value, "accuracy_low": accuracy.low, "accuracy_high": accuracy.high})
+    scores = [measure_accuracy(correct, groups).results("accuracy") for correct in (guesses == truth).tolist()]
     for name, parts in by_class.items():
         values = torch.stack(parts).nanmean(0).cpu()
         lows, highs = values.nanquantile(torch.tensor([0.025, 0.975]), dim=0).tolist()

@@ -76,8 +76,7 @@ def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
 
 
 def _share(name: str, hits: list[bool]) -> dict[str, float]:
-    share = measure_accuracy(hits, range(len(hits)))
-    return {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
+    return measure_accuracy(hits, range(len(hits))).results(name)
 
 
 def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:

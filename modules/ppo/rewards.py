@@ -22,11 +22,10 @@ from modules.backbone import Backbone
 from modules.backbone.attention import use_tiled_attention
 from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.source import EXPORT_FILE, loading
-from modules.importing import calling, import_function
+from modules.importing import absolute, calling, import_function
 from modules.reward import RewardModel
 
 Sees = Literal["reply", "exchange"]
-_TREES = Packer("tree", 1024, least_saving=0.05)
 
 
 class Reward(ABC):
@@ -50,8 +49,7 @@ def name_reward(reward: str | Callable) -> str:
     """What finds it again from any working folder."""
     if callable(reward):
         return f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', type(reward).__name__)}"
-    file, colon, function = reward.rpartition(":") if ".py:" in reward else (reward, "", "")
-    return f"{path.absolute()}{colon}{function}" if (path := Path(file).expanduser()).exists() else reward
+    return absolute(reward)
 
 
 def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, trust_remote_code: bool) -> Reward:
@@ -108,9 +106,7 @@ class Export(Reward):
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
         chat = self.model.chat
         texts = encode_to_score(Encoder(chat), _exchanges(prompts, answers))
-        batch = pack_to_score(
-            _TREES if chat.takes_trees else Packer("flat"), [[_keep_end(ids, chat.max_length)] for ids in texts]
-        )
+        batch = pack_to_score(Packer.for_model(chat.takes_trees), [[_keep_end(ids, chat.max_length)] for ids in texts])
         return self.model(move_data_to_device(batch, self.model.device))[:, 0].tolist()
 
 
@@ -154,7 +150,9 @@ class Classifier(Reward):
 
     def _on_a_tree(self, texts: list[list[int]], pad_id: int | None) -> torch.Tensor:
         """A causal model reads one token, so shared beginnings run once, and nothing is padded."""
-        batch = pack_to_score(_TREES, [[up_to_reading(np.array(ids), pad_id)] for ids in texts])
+        batch = pack_to_score(
+            Packer.for_model(takes_trees=True), [[up_to_reading(np.array(ids), pad_id)] for ids in texts]
+        )
         batch = move_data_to_device(batch, self.model.device)
         return self.model.score(Backbone(self.model, None).eval().final_states(batch.rows, batch.ends[:, 0])).float()
 

@@ -58,8 +58,7 @@ class Rollouts:
         if not all(own.isfinite().all() for own in tokens):
             raise NotFinite(f"The policy at step {policy.global_step}")
 
-        finished = [ids[-1] in policy.chat.stop_ids for ids in replies]
-        texts = [policy.chat.decode(ids[: len(ids) - ended]) for ids, ended in zip(replies, finished, strict=True)]
+        texts, finished = zip(*(policy.chat.read_reply(ids, strip=False) for ids in replies), strict=True)
         answers = list(map(self._answer, texts))
         rewards = self.reward(prompts, [answer or "" for answer in answers])
         entropies = sampler.entropies.sum(1).tolist()

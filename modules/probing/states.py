@@ -23,7 +23,6 @@ from modules.tuner import Tuner
 
 Forward = Callable[[Any, Tensor], Any]
 Layers = Sequence[int] | Sequence[str]
-ROW_TOKENS = 1024
 
 
 @torch.no_grad()
@@ -84,7 +83,7 @@ def choose_layers(module: nn.Module, layers: Layers | None = None) -> list[Any]:
 
 
 def _read_tokens(module: Tuner, data: ProbeSet, layers: list[int], batch: Sequence[int]) -> Tensor:
-    backbone, packer = module.backbone, Packer("tree" if module.chat.takes_trees else "flat", ROW_TOKENS, 0.05)
+    backbone, packer = module.backbone, Packer.for_model(module.chat.takes_trees)
     rows, slots = packer.pack([np.asarray(data.examples[n]).tolist() for n in batch])
     with backbone.taps.read(layers) as states:
         backbone.states(move_data_to_device(rows, module.device), max(layers))

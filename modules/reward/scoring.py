@@ -23,7 +23,7 @@ def score_pairs(rewards: Tensor, pairs: Sequence[Preference], known: Sequence[Pr
     figures = {"n": len(pairs), "margin": margins.mean().item()}
     for name, own in rules.items():
         share = measure_accuracy(wins(own).tolist(), [each.opening for each in pairs])
-        figures |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
+        figures |= share.results(name)
     if len(against := wins(margins)[longer < 0]) > 0:
         figures |= {"chosen_shorter/n": len(against), "chosen_shorter/accuracy": against.mean().item()}
     return figures

@@ -3,12 +3,14 @@
 import argparse
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
+from modules.importing import absolute
 from modules.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
@@ -37,12 +39,16 @@ def find_preset(recipe: str, name: str) -> Path:
     return presets[name]
 
 
+def flatten(settings: Any, prefix: str = "") -> Iterable[tuple[str, Any]]:
+    """Nested settings by their dotted names."""
+    for key, value in (settings or {}).items():
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
 def in_full(flag: str, value: Any) -> Any:
     """A flag's value, with an absolute path in place of a relative one."""
-    if not (isinstance(value, str) and flag.endswith(("path", "name", "exclude", "strategy", "config", "reward"))):
-        return value
-    file, colon, function = value.rpartition(":") if ".py:" in value else (value, "", "")
-    return f"{path.absolute()}{colon}{function}" if file and (path := Path(file).expanduser()).exists() else value
+    names_file = flag.endswith(("path", "name", "exclude", "strategy", "config", "reward"))
+    return absolute(value) if names_file and isinstance(value, str) else value
 
 
 def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str]:

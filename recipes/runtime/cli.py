@@ -18,11 +18,11 @@ from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError
 from modules.ranks import gather_in_order
 from modules.tuner import Tuner
-from recipes.runtime.arguments import Parser, expand_arguments, find_presets, in_full
+from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten, in_full
 from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
 from recipes.runtime.commands.export import export
 from recipes.runtime.footprint import memory_warning
-from recipes.runtime.functions import Commands, flatten
+from recipes.runtime.functions import Commands
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.report import Findings, Plot, plot_series

@@ -1,32 +1,20 @@
-"""Subcommands that are typed functions: their flags, and the run folder that each gets."""
+"""Subcommands that are typed functions, and their flags."""
 
 import argparse
 import gc
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, get_type_hints
 
-import yaml
-from rich.console import Console
-
-from datamodules import InputError
-from modules.backbone import ModelSource
-from recipes.runtime.arguments import Parser, find_preset, find_presets, in_full
-from recipes.runtime.report import Findings
+from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
 from recipes.runtime.run_folder import RunFolder
-from recipes.runtime.terminal import plain_terminal, say
-
-# What adds to a job, or changes only how it is carried out.
-_MAY_CHANGE = re.compile(
-    r"seeds|arms|benchmarks|judge\..*|rubrics_path|ratings_path|.*\b(url|key_variable|concurrency|timeout|retries|"
-    r"(rollout_)?batch_size|accumulate_grad_batches|gradient_checkpointing|layout|max_row_tokens|num_workers|devices|"
-    r"num_nodes|strategy)"
-)
+from recipes.runtime.runs import LongRun
+from recipes.runtime.terminal import plain_terminal
 
 
 @dataclass
@@ -36,45 +24,6 @@ class FlagsOf:
     kind: type
     without: tuple[str, ...] = ()
     defaults: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class Run:
-    """A function that takes one, as `run`, gains --run_dir, --preset and --seed_everything."""
-
-    folder: RunFolder
-    recipe: str
-    subcommand: str
-    config: str
-    seed: int = 0
-
-    def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
-        """Call this once the input has been checked, so that a mistake leaves no folder behind."""
-        self.folder.begin(self.recipe, self.subcommand, model, digests or {}, self.config)
-        say(f"{lead}\nRun folder: {self.folder.path}".lstrip())
-
-    def finish(self, lead: str, findings: Findings) -> None:
-        self.folder.write_json("results.json", findings.results)
-        if findings.records:
-            self.folder.write_rows("predictions.jsonl", findings.records)
-        self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, findings.sections)
-        Console().print(findings.summary)
-        print(f"Report: {self.folder.path / 'report.html'}")
-
-
-class LongRun(Run):
-    """Started again in its folder, it takes the settings that it began with, and carries on."""
-
-    def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
-        path = self.folder.path
-        if finished := (path / "results.json").exists():
-            old, new = (dict(flatten(yaml.safe_load(x))) for x in ((path / "config.yaml").read_bytes(), self.config))
-            require_same(old, new, f"{path} has finished", "Leave them out, or choose another --run_dir")
-        if finished or any(path.glob("*/**/config.yaml")):
-            stored = json.loads((path / "run.json").read_bytes())["data"]
-            if sorted(stored.values()) != sorted((digests or {}).values()):
-                raise InputError(f"The data has changed since {path} began. Restore it, or choose another --run_dir.")
-        super().begin(model, digests, lead)
 
 
 class Commands:
@@ -169,18 +118,6 @@ class Commands:
         skip: set[str | int] = {"run", given, *groups}
         parser.add_function_arguments(function, as_group=False, skip=skip - {0})
         return parser
-
-
-def require_same(old: dict[str, Any], new: dict[str, Any], what: str, mend: str) -> None:
-    for flag in sorted(old | new):
-        if old.get(flag) != new.get(flag) and (flag.startswith("curvature.") or not _MAY_CHANGE.fullmatch(flag)):
-            raise InputError(f"{what} with other settings: --{flag} {old.get(flag, 'unset')}. {mend}.")
-
-
-def flatten(settings: Any, prefix: str = "") -> Iterable[tuple[str, Any]]:
-    """Nested settings by their dotted names."""
-    for key, value in (settings or {}).items():
-        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def _gather_for_fit(arguments: list[str]) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from modules.placement import gpu_has_bf16
+
 _PACKAGES = (
     "glassfit", "torch", "lightning", "transformers", "tokenizers", "peft", "scikit-learn", "bitsandbytes", "deepspeed",
 )  # fmt: skip
@@ -14,7 +16,7 @@ _PACKAGES = (
 
 def fitting_precision(accelerator: Any, cpu_bf16: bool) -> str:
     if accelerator != "cpu" and torch.cuda.is_available():
-        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+        return "bf16-mixed" if gpu_has_bf16() else "32-true"
     return "bf16-mixed" if cpu_bf16 and torch.cpu._is_avx512_bf16_supported() else "32-true"
 
 

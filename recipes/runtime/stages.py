@@ -14,8 +14,10 @@ from importlib import import_module
 from typing import Any
 
 from datamodules import InputError
-from recipes.runtime.functions import Commands, LongRun, flatten, require_same
+from recipes.runtime.arguments import flatten
+from recipes.runtime.functions import Commands
 from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.runs import LongRun, require_same
 from recipes.runtime.terminal import say
 
 Flags = dict[str, Any] | None  # a stage's settings, as in --sft.model.lr 0.001

@@ -6,9 +6,9 @@ import pytest
 from scipy.stats import ttest_rel
 
 from datamodules import InputError
+from modules.curvature.comparison import Trial, compare_curvature
 from recipes.anneal import AnnealRecipe
 from recipes.runtime.arguments import find_presets
-from recipes.runtime.report.annealing import Trial, compare_curvature
 from tests.runs import predictions, results, run
 from tests.servers import completion, mock_server, prose
 

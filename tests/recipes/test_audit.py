@@ -10,9 +10,9 @@ from sklearn.metrics import roc_auc_score
 from datamodules import InputError
 from datamodules.audit import ConceptStories
 from datamodules.audit.transcripts import read_transcript
-from modules.audit.actions import Transcripts
 from modules.audit.concepts import compare_steering, concept_vectors, holm, sign_test
 from modules.audit.disposition import audit_disposition
+from modules.audit.leads import Transcripts
 from modules.audit.prefill import audit_prefill
 from modules.audit.verdicts import Cases
 from modules.backbone import Backbone

@@ -14,9 +14,10 @@ from datamodules.values.datamodule import BenchmarkDataModule
 from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
+from modules.curvature.comparison import Trial
 from modules.ppo.rewards import open_reward
-from recipes.runtime.functions import flatten
-from recipes.runtime.report.annealing import BASE, Trial, report_arm, report_arms
+from recipes.runtime.arguments import flatten
+from recipes.runtime.report.annealing import BASE, report_arm, report_arms
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
 

@@ -7,8 +7,8 @@ from datamodules.errors import InputError, require_at_least
 from modules.probing import read_states, survey_layers
 from modules.probing.survey import guess_without_states
 from recipes.runtime.commands.subjects import Model, subjects
-from recipes.runtime.functions import Run
 from recipes.runtime.report.beliefs import report_probes_by_model
+from recipes.runtime.runs import Run
 from recipes.runtime.terminal import progress
 
 

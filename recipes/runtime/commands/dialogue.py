@@ -11,9 +11,11 @@ from datamodules.tom.scene import NAMES, Task
 from modules.costom import Agent
 from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
-from recipes.runtime.functions import FlagsOf, Run, flatten
+from recipes.runtime.arguments import flatten
+from recipes.runtime.functions import FlagsOf
 from recipes.runtime.report import Findings, Table
-from recipes.runtime.report.sft import SHOWN_REPLIES, shorten
+from recipes.runtime.report.sections import SHOWN_REPLIES, shorten
+from recipes.runtime.runs import Run
 from recipes.runtime.stages import Flags, as_flags, check_flags
 from recipes.runtime.terminal import progress, say
 

@@ -11,9 +11,10 @@ from datamodules.tom.contexts import draw_contexts
 from datamodules.tom.rating import Spoken, judge_utterance, read_rubrics, read_sheet, sheet_id, write_sheet
 from modules.costom import Agent
 from modules.costom.bridge import UNTRAINED, Method
+from modules.costom.comparison import Ratings, compare_methods
 from recipes.runtime.commands.dialogue import Dialogues, fitting_flags
 from recipes.runtime.functions import FlagsOf
-from recipes.runtime.report.dialogue import Ratings, report_methods
+from recipes.runtime.report.dialogue import report_methods
 from recipes.runtime.stages import Flags, Stages, as_flags
 from recipes.runtime.terminal import progress
 
@@ -78,4 +79,5 @@ def study(
         found = judge.map(partial(judge_utterance, judge, rubric), distinct, progress(f"Judging {name}"))
         scores = {each: score for each, score in zip(distinct, found, strict=True) if isinstance(score, float)}
         ratings[name] = {method: [scores.get(each) for each in own] for method, own in spoken.items()}
-    run.finish(lead + f" Model-judged by {judge.name}." * judged, report_methods(results, records, ratings))
+    findings = report_methods(compare_methods(results, records, ratings), records, ratings)
+    run.finish(lead + f" Model-judged by {judge.name}." * judged, findings)

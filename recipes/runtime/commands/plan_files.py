@@ -7,8 +7,8 @@ from datamodules import InputError
 from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.strips import Atom, Plan, Problem, to_pddl
 from datamodules.planning.text import write_plan, write_prompt
-from recipes.runtime.functions import Run
 from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.runs import Run
 from recipes.runtime.terminal import say
 
 AT_ONCE = 20

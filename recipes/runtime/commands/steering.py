@@ -1,9 +1,8 @@
-"""The subcommands that steer: the paper's comparison, and vectors for behaviours of one's own."""
+"""The `steer` subcommand: the paper's comparison of CAA and ITI."""
 
 from collections.abc import Sequence
 from itertools import product
 from os.path import commonprefix
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -11,28 +10,19 @@ import torch
 from datamodules.beliefs.stories import Asked, Stories, ask
 from datamodules.beliefs.templates import Task
 from datamodules.errors import InputError, require_at_least
-from datamodules.probing import ProbeSet
-from datamodules.records import Files
-from datamodules.sft import Conversation, Passage
 from datamodules.sft.encoding import Encoder
-from datamodules.sft.formats import holds_messages, read_cells
-from datamodules.sft.pairs import read_preference
-from datamodules.sft.reading import read_examples
-from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers
-from modules.probing.survey import guess_without_states
 from modules.steering import Steering
-from modules.steering.learning import Contrast, mean_difference
+from modules.steering.learning import Contrast
+from modules.steering.scoring import choose_setting, score_steering
 from modules.steering.sweep import Fork, sweep
 from modules.subject import Subject
 from recipes.runtime.commands.subjects import Model
-from recipes.runtime.functions import Run
-from recipes.runtime.report import Findings, Table
-from recipes.runtime.report.beliefs import choose_setting, report_steering
-from recipes.runtime.report.probes import tabulate_probes
+from recipes.runtime.report.beliefs import report_steering
+from recipes.runtime.runs import Run
 from recipes.runtime.terminal import progress
 
-VECTOR_FILE, MOST_LAYERS = "vector.safetensors", 10
+MOST_LAYERS = 10
 
 
 def steer(
@@ -93,107 +83,8 @@ def steer(
         with run.folder.staged(f"{kind}.safetensors") as path:
             vectors[n].save(path)
     noise = [vectors[own].random_like(1000 * run.seed + n) for own in chosen.values() for n in range(random)]
-    run.finish(
-        lead, report_steering(right, margins("Testing", tested, vectors + noise, len(test)) > 0, settings, chosen)
-    )
-
-
-def vector(run: Run, model: Model, path: str, layer: int | None = None, chat: bool = True) -> None:
-    """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
-
-    Args:
-        path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
-        layer: By default the middle one.
-        chat: Take a prompt that is plain text for a user's message, as `generate` does.
-    """
-    subject, files = Subject(**model), Files()
-    [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
-
-    def read(place: str, row: Any, _: Any) -> Any:
-        cells, names = read_cells(place, row), {"positive": "chosen", "negative": "rejected"}
-        if len(missing := names.keys() - cells.keys()) == 1:
-            raise InputError(f"{place}: {missing.pop()}: missing.")
-        if chat and (prompt := cells.get("prompt")) and not holds_messages(prompt):
-            cells["prompt"] = [{"role": "user", "content": prompt}]
-        return read_preference(place, {names.get(key, key): cell for key, cell in cells.items()})
-
-    pairs = read_examples(files, path, read=read)
-    sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
-    encoded = list(Encoder(subject.chat).encode(sides))
-    for side, each in zip(sides, encoded, strict=True):
-        subject.require_room(side.place, len(each.ids))
-        if not len(each.trained):
-            raise InputError(f"{side.place}: there is no token to read.")
-    labelled = ProbeSet(
-        [each.ids for each in encoded],
-        {"wanted": [True, False] * len(pairs)},
-        [slice(each.trained[0], None) for each in encoded],
-        [pair.opening if pair.chosen.prompt else n for n, pair in enumerate(pairs) for _ in range(2)],
-        [side.completion or "" for side in sides],
-    )
-    lead = f"Model: {model.name}, layer {layer}. Data: {len(pairs):,} pairs from {path}."
-    run.begin(subject.source, files.digests, lead)
-    subject.on_batch = progress("Reading")
-    states = read_states(subject, labelled, batch_size=subject.batch_size)
-    found = mean_difference(subject, states[layer], layer)
-    with run.folder.staged(VECTOR_FILE) as file:
-        found.save(file)
-    results = {"vector/n": len(pairs), "vector/layer": layer, "vector/norm": found.shifts[layer].norm().item()}
-    results["vector/state_norm"] = states[layer].norm(dim=1).median().item()
-    if len(set(labelled.group_names())) > 1:
-        results |= survey_layers(states, labelled, method="mean_difference").results | guess_without_states(labelled)
-    held_out = {"held-out accuracy": f"probes/wanted/layer_{layer}/accuracy"}
-    shown = {"norm": "vector/norm", "a state's norm": "vector/state_norm"} | held_out
-    table = Table(
-        str(run.folder.path / VECTOR_FILE),
-        ["", "value"],
-        [[k, f"{results[x]:.3g}"] for k, x in shown.items() if x in results],
-    )
-    run.finish(lead, Findings(table, [table, *tabulate_probes(results, "probes", "The best layer")], results=results))
-
-
-def generate(
-    run: Run,
-    model: Model,
-    vector_path: str,
-    prompt: str,
-    alphas: tuple[float, ...] = (1.0,),
-    chat: bool = True,
-    max_new_tokens: int = 64,
-    any_model: bool = False,
-) -> None:
-    """Reply greedily under a steering vector, beside the reply without it.
-
-    Args:
-        vector_path: A saved vector, or the folder of a `vector` run.
-        prompt: What to reply to.
-        alphas: Its strengths. A negative one steers away.
-        chat: Put the prompt into the model's chat template.
-        max_new_tokens: Where to cut a reply.
-        any_model: Accept a vector that was made for a model of another name.
-    """
-    subject, path = Subject(**model), Path(vector_path).expanduser()
-    steering = Steering.load(path / VECTOR_FILE if path.is_dir() else path)
-    require_at_least(1, "", max_new_tokens=max_new_tokens)
-    if not any_model:
-        steering.require_model(subject.source.name)
-    if not prompt.strip():
-        raise InputError("Give --prompt some text to reply to.")
-    asked = (
-        Conversation("--prompt", [{"role": "user", "content": prompt}], ())
-        if chat
-        else Passage("--prompt", prompt, None)
-    )
-    [ids] = Encoder(subject.chat).encode_prompts([asked])
-    subject.require_room("--prompt with its reply", len(ids) + max_new_tokens)
-    run.begin(subject.source)
-    replies = {alpha: subject.write([ids], max_new_tokens, steering.times(alpha).on)[0] for alpha in (0.0, *alphas)}
-    records = [
-        {"alpha": alpha, "prompt": prompt, "prediction": x.text, "finished": x.finished} for alpha, x in replies.items()
-    ]
-    rows = [[f"{alpha:g}", each.text.strip() + ("" if each.finished else " […]")] for alpha, each in replies.items()]
-    table = Table(prompt, ["strength", "reply"], rows)
-    run.finish(f"Model: {model.name}. Vector: {vector_path}.", Findings(table, [table], records))
+    results = score_steering(right, margins("Testing", tested, vectors + noise, len(test)) > 0, settings, chosen)
+    run.finish(lead, report_steering(results, right, settings))
 
 
 def _encode(subject: Subject, questions: Sequence[Asked]) -> list[list[list[int]]]:

@@ -24,9 +24,9 @@ from datamodules.values.scenarios import (
 from datamodules.values.teaching import write_traces
 from datamodules.values.traces import TUNED_ARMS, Traced
 from modules.embedding import Embedder
-from recipes.runtime.functions import LongRun
 from recipes.runtime.report import Findings, Table
-from recipes.runtime.report.sft import shorten
+from recipes.runtime.report.sections import shorten
+from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import progress
 
 SHOWN = 6

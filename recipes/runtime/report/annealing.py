@@ -2,19 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from modules.evaluation.means import interval_of_mean
+from modules.curvature.comparison import LEAST_SEEDS, TOP, Trial, average_trials, compare_curvature
 from recipes.runtime.report.sections import Findings, Plot, Table
 
 BASE = "untuned"
-LEAST_SEEDS = 3
-_TOP = "curvature/lambda_max"
 _TRAINING = {
     "sft/val/loss": "SFT loss",
     "val/reward_start": "reward before PPO",
@@ -24,17 +20,6 @@ _TRAINING = {
     "val/unfinished": "cut",
     "val/unanswered": "no final answer",
 }
-
-
-@dataclass
-class Trial:
-    """One arm, trained with one seed."""
-
-    arm: str
-    seed: int
-    results: dict[str, float]
-    batches: np.ndarray  # [batches, 2]: the curvature along the top eigenvector, and the tokens
-    landscape: np.ndarray  # [points, 3]: two offsets and the loss
 
 
 def report_arm(arm: str, results: dict[str, float]) -> Findings:
@@ -48,7 +33,7 @@ def report_arms(trials: Sequence[Trial], benchmarks: Sequence[str], reward: dict
     by_arm = defaultdict(list)
     for trial in trials:
         by_arm[trial.arm].append(trial)
-    arms = {arm: _average(own) for arm, own in by_arm.items()}
+    arms = {arm: average_trials(own) for arm, own in by_arm.items()}
     trained = [arm for arm in arms if arm != BASE]
     gaps = {(a, b): compare_curvature(by_arm[a], by_arm[b]) for b, a in combinations(trained, 2)}
     results = {f"{arm}/{key}": value for arm, own in arms.items() for key, value in own.items()}
@@ -64,34 +49,6 @@ def report_arms(trials: Sequence[Trial], benchmarks: Sequence[str], reward: dict
     return Findings(sharpness, sections, results=results)
 
 
-def compare_curvature(first: Sequence[Trial], second: Sequence[Trial]) -> dict[str, float]:
-    """The first's top eigenvalue less the second's, paired by batch and by seed. `ordered` is its sign, if clear."""
-    gaps = np.array([a.batches[:, 0] - b.batches[:, 0] for a, b in zip(first, second, strict=True)])  # [seeds, batches]
-    tokens = first[0].batches[:, 1]
-    by_seed = np.average(gaps, 1, tokens)
-    figures = {"lambda_max": by_seed.mean()} | _bounds("lambda_max", gaps.mean(0), tokens)
-    figures |= _bounds("lambda_max_seeds", by_seed, np.ones_like(by_seed))
-    if len(gaps) >= LEAST_SEEDS and len(tokens) > 1:
-        signs = set(np.sign(list(figures.values())))
-        figures["ordered"] = signs.pop() if len(signs) == 1 else 0
-    return {key: float(value) for key, value in figures.items()}
-
-
-def _average(trials: Sequence[Trial]) -> dict[str, float]:
-    """Over seeds. A mean of bounds is no bound, so only a single seed keeps its own."""
-    keys = [key for key in trials[0].results if len(trials) == 1 or not key.endswith(("_low", "_high"))]
-    figures = {
-        key: fmean(each.results[key] for each in trials) for key in keys if all(key in x.results for x in trials)
-    }
-    batches = np.mean([each.batches for each in trials], 0)
-    return figures | _bounds(_TOP, batches[:, 0], batches[:, 1]) | {"seeds": len(trials)}
-
-
-def _bounds(key: str, values: np.ndarray, weights: np.ndarray) -> dict[str, float]:
-    pairs = list(zip(values.tolist(), weights.tolist(), strict=True))
-    return dict(zip((f"{key}_low", f"{key}_high"), interval_of_mean(pairs), strict=True)) if len(pairs) > 1 else {}
-
-
 def _range(figures: dict[str, float], key: str) -> str:
     return f"{figures[f'{key}_low']:.4g} to {figures[f'{key}_high']:.4g}" if f"{key}_low" in figures else ""
 
@@ -100,9 +57,9 @@ def _sharpness(arms: dict[str, dict[str, float]], trials: dict[str, list[Trial]]
     rows = []
     for arm, own in arms.items():
         settled = all(value == 1 for key, value in own.items() if key.endswith("converged"))
-        seeds = ", ".join(f"{each.results[_TOP]:.4g}" for each in trials[arm])
-        cells = [f"{own[_TOP]:.4g}", _range(own, _TOP), seeds, f"{own['curvature/loss']:.3f}"]
-        native = own.get("curvature/own/lambda_max", own[_TOP])
+        seeds = ", ".join(f"{each.results[TOP]:.4g}" for each in trials[arm])
+        cells = [f"{own[TOP]:.4g}", _range(own, TOP), seeds, f"{own['curvature/loss']:.3f}"]
+        native = own.get("curvature/own/lambda_max", own[TOP])
         rows.append([arm if settled else f"{arm} (not converged)", *cells, f"{native:.4g}"])
     first = arms[BASE]
     note = (

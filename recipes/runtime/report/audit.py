@@ -9,8 +9,7 @@ from datamodules.audit.transcripts import Transcript
 from modules.audit.concepts import LEVEL, USEFUL_CHANGE
 from modules.audit.disposition import USEFUL_RATE
 from modules.audit.verdicts import LEAST, USEFUL_AUC
-from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
-from recipes.runtime.report.sft import shorten
+from recipes.runtime.report.sections import Findings, Plot, Table, shorten, with_interval
 
 SHOWN = 6
 _VERDICTS = {1: "passes", 0: "fails", None: "too little data to tell"}

@@ -1,17 +1,19 @@
 """Belief probes by layer, prompt and model, and steering beside its controls."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, get_args
 
 from torch import Tensor
 
 from datamodules.beliefs.templates import Task
-from modules.evaluation import measure_accuracy
-from modules.evaluation.means import mean_with_interval
+from modules.steering.scoring import Settings
 from recipes.runtime.report.probes import best_layer, tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
-Settings = Sequence[tuple[str, dict[str, Any]]]
+_METHODS = {"none": "", "random": "as CAA", "random_iti": "as ITI"}
+_METHODS |= dict.fromkeys(["caa", "iti", "caa_best_on_test", "iti_best_on_test"], "")
+_SETTINGS = ("layer", "heads", "alpha")
 _LABELS = ("protagonist", "oracle")
 _SPLITS = {
     "template": "No template is on both sides of a split.",
@@ -50,33 +52,15 @@ def report_probes_by_model(
     return Findings(brief, [summary, *([_plot_sizes(models)] if len(models) > 1 else []), *sections], results=results)
 
 
-def choose_setting(right: Tensor, settings: Settings, kind: str) -> int:
-    """From [settings, templates, belief, order]: most with both beliefs right, then most right, then the first."""
-    places = [n for n, (own, _) in enumerate(settings) if own == kind]
-    return max(places, key=lambda n: (right[n].all(1).sum().item(), right[n].sum().item()))
-
-
-def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[str, int]) -> Findings:
-    """Both are [steerings, templates, tasks, belief, order]: unsteered, each setting, and in `test` the random ones."""
-    results: dict[str, float] = {}
+def report_steering(results: dict[str, float], val: Tensor, settings: Settings) -> Findings:
     rows = []
-    for kind, n in chosen.items():
-        results |= {f"steer/{kind}/{key}": value for key, value in settings[n][1].items()}
-        results[f"steer/{kind}/val/both"] = val[1 + n].all(2).float().mean().item()
-    for t, task in enumerate(get_args(Task)):
-        own = test[:, :, t]
-        best = {f"{kind}_best_on_test": choose_setting(own[1:], settings, kind) for kind in chosen}
-        like_caa, like_iti = own[1 + len(settings) :].chunk(2)
-        methods = {"none": (own[:1], ""), "random": (like_caa, "as CAA"), "random_iti": (like_iti, "as ITI")}
-        for name, n in (chosen | best).items():
-            methods[name] = own[1 + n][None], ", ".join(f"{key} {value:g}" for key, value in settings[n][1].items())
-        for name, (right, setting) in methods.items():
-            figures = _score(right.float(), right.all(2).float())
-            gains = (right.all(2).float().mean(0) - own[0].all(1).float()).mean(1).tolist()
-            figures |= mean_with_interval("gain", gains, range(len(gains))) if name != "none" else {}
-            results |= {f"steer/{name}/{task}/{key}": value for key, value in figures.items()}
-            cells = [with_interval(figures, key) for key in ("true", "false", "both", "gain", "first_option")]
-            rows.append([task.replace("_", " "), name.removesuffix("_iti").replace("_", " "), setting, *cells])
+    for task, name in product(get_args(Task), _METHODS):
+        own = f"steer/{name}/{task}"
+        setting = ", ".join(f"{key} {results[f'{own}/{key}']:g}" for key in _SETTINGS if f"{own}/{key}" in results)
+        cells = [with_interval(results, f"{own}/{key}") for key in ("true", "false", "both", "gain", "first_option")]
+        rows.append(
+            [task.replace("_", " "), name.removesuffix("_iti").replace("_", " "), _METHODS[name] or setting, *cells]
+        )
     note = (
         "Right on true beliefs, false ones and both, and the gain in both over none. Means over both option orders, "
         "with 95% intervals over templates. Chance is 0.5, and 0.25 for both; "
@@ -86,16 +70,6 @@ def report_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[
     table = Table("Steering", ["task", "method", "setting", "true", "false", "both", "gain", "answers a"], rows, note)
     brief = [[cell.split("\n")[0] for cell in row] for row in rows if "best" not in row[1]]
     return Findings(Table(table.title, table.columns, brief), [table, _plot_sweep(val, settings)], results=results)
-
-
-def _score(right: Tensor, both: Tensor) -> dict[str, float]:
-    """From [directions, templates, belief, order], and [directions, templates, order]."""
-    figures: dict[str, float] = {"n": right.shape[1]}
-    for name, own in {"true": right[:, :, 0], "false": right[:, :, 1], "both": both}.items():
-        share = measure_accuracy(own.mean(0).flatten().tolist(), [n // 2 for n in range(2 * right.shape[1])])
-        figures |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
-    by_place = right.mean((0, 1))  # the right answer is `a` on the diagonal
-    return figures | {"first_option": 0.5 + (2 * by_place.trace() - by_place.sum()).item() / 4}
 
 
 def _prefix(variation: str) -> str:

@@ -5,8 +5,7 @@ from typing import Any
 
 from datamodules.values.benchmarks import Item
 from modules.evaluation.choices import Choice, score_choices
-from recipes.runtime.report.sections import Findings, Table, with_interval
-from recipes.runtime.report.sft import SHOWN_REPLIES, shorten
+from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
 
 _COLUMNS = {
     "accuracy": "accuracy",

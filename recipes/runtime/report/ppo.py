@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from datamodules.ppo import PromptDataModule
 from modules.ppo import Episode, HeldOut, score_held_out
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.report.sections import Findings, Plot, Table
-from recipes.runtime.report.sft import SHOWN_REPLIES, describe_overlap, shorten
+from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten
+from recipes.runtime.report.sft import describe_overlap
 
 _SERIES = {
     "reward": "reward",

@@ -9,8 +9,8 @@ from datamodules.reward import PreferenceDataModule
 from datamodules.sft import Example
 from datamodules.sft.pairs import SIDES
 from modules.reward import RewardModel, score_pairs
-from recipes.runtime.report.sections import Findings, Table, with_interval
-from recipes.runtime.report.sft import SHOWN_REPLIES, describe_overlap, shorten
+from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
+from recipes.runtime.report.sft import describe_overlap
 
 _RULES = {
     "accuracy": "reward model",

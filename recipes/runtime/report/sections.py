@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from rich.text import Text
 
+SHOWN_REPLIES, SHOWN_CHARACTERS = 12, 1200
 _PANELS_ACROSS = 5
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "text.parse_math": False}
 
@@ -68,6 +69,11 @@ def with_interval(figures: Mapping[str, float], key: str) -> str:
     if f"{key}_low" in figures:
         return f"{figures[key]:.3f}\n({figures[f'{key}_low']:.2f} to {figures[f'{key}_high']:.2f})"
     return f"{figures[key]:.3f}" if key in figures else ""
+
+
+def shorten(text: str) -> str:
+    half, left_out = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
+    return text if left_out <= 40 else f"{text[:half]} [{left_out:,} more characters] {text[-half:]}"
 
 
 def plot_series(title: str, series: dict[str, list[tuple[int, float]]], note: str = "", log: bool = True) -> Plot:

@@ -8,10 +8,8 @@ from typing import Any
 from datamodules.sft import Example, SFTDataModule
 from datamodules.sft.datamodule import Census
 from modules.sft import Reply
-from recipes.runtime.report.sections import Findings, Table
+from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten
 
-SHOWN_REPLIES = 12
-SHOWN_CHARACTERS = 1200
 _LOSSES = {"val/loss_start": "validation, before training", "val/loss": "validation", "test/loss": "test"}
 
 
@@ -96,8 +94,3 @@ def _records(examples: Sequence[Example], replies: Sequence[Reply]) -> list[dict
         {"prompt": each.prompt, "completion": each.completion, "prediction": reply.text, "finished": reply.finished}
         for each, reply in zip(examples, replies, strict=True)
     ]
-
-
-def shorten(text: str) -> str:
-    half, left_out = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
-    return text if left_out <= 40 else f"{text[:half]} [{left_out:,} more characters] {text[-half:]}"

@@ -70,7 +70,7 @@ class Subject(SFT):
 
     def require_room(self, place: str, tokens: int) -> None:
         if tokens > self.max_length:
-            mend = "use another model" if self.max_length == self.chat.max_length else "raise --model.max_length"
+            mend = "use another model" if self.max_length == self.chat.max_length else "raise --data.max_length"
             raise InputError(f"{place}: {tokens} tokens, and the limit is {self.max_length}. Shorten it, or {mend}.")
 
     def in_batches(self, items: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -7,6 +7,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
+from datamodules.tom.contexts import split_turns
 from modules.costom import CoSToM
 from modules.costom.bridge import UNTRAINED
 from recipes.runtime import Findings, RecipeCLI
@@ -36,7 +37,9 @@ class CoSToMRecipe(RecipeCLI):
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
         if subcommand == "predict":
-            parser.add_argument("--dialogue", type=str, nargs="+", help='The turns, as in "Alice: Hi." "Bob: Hello."')
+            parser.add_argument(
+                "--dialogue", type=str, help='Turns, one to a line or between bars: "Alice: Hi. | Bob: Hello."'
+            )
             parser.add_argument("--question", type=str, help="What to ask about the dialogue.")
             parser.add_argument(
                 "--choices", type=str, nargs="+", help="Answers to pick from. Without them, it writes one."
@@ -47,7 +50,7 @@ class CoSToMRecipe(RecipeCLI):
         dialogue, question, choices = self.settings.dialogue, self.settings.question, self.settings.choices
         if not (dialogue or question or choices):
             return
-        turns = tuple(line.strip() for turn in dialogue or () for line in turn.splitlines() if line.strip())
+        turns = split_turns(dialogue or "")
         if not (turns and question and question.strip()):
             raise InputError("To ask about a dialogue, pass both --dialogue and --question.")
         asked = Question(question.strip(), choices=tuple(choice.strip() for choice in choices or ()))

@@ -20,7 +20,7 @@ class PPORecipe(SFTRecipe):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.set_defaults({"checkpoint.every_n_train_steps": 16})
+        parser.set_defaults({"checkpoint.every_n_steps": 16})
 
     def after_instantiate_classes(self) -> None:
         if self.config.subcommand != "predict":

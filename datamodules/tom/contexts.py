@@ -122,3 +122,8 @@ def offer_choices(scenes: Sequence[Scene], training: Sequence[Scene], most: int)
         )
 
     return [replace(scene, questions=tuple(map(close, scene.questions))) for scene in scenes]
+
+
+def split_turns(typed: str) -> tuple[str, ...]:
+    """One to a line, or between bars. A bar that is not followed by a speaker's name stays text."""
+    return tuple(turn.strip() for turn in re.split(r"\n|\|(?=[^|:\n]{1,40}:)", typed) if turn.strip())

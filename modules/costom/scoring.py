@@ -39,7 +39,7 @@ class Scorecard:
             n = score.accuracy.n
             figures = score.accuracy.results("accuracy") | {"n": n}
             figures |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
-            figures |= {"unfinished": score.unfinished} if score.chance is None else {"chance": score.chance}
+            figures |= {"unfinished": score.unfinished / n} if score.chance is None else {"chance": score.chance}
             results |= {"/".join(filter(None, [split, name, key])): value for key, value in figures.items()}
         return results
 
@@ -79,7 +79,7 @@ def _add_fitted_controls(answers: list[Answered], training: Sequence[Scene]) -> 
     if misled and len({answer for _, answer in words}) > 1:
         texts = [(each.scene.dialogue + each.question.text, each.question.choices) for each in misled]
         for each, guess in zip(misled, guess_from_words(words, texts), strict=True):
-            each.controls["bag_of_words"] = guess
+            each.controls["words"] = guess
 
 
 def _score(answers: list[Answered]) -> Score:

@@ -19,6 +19,13 @@ _PRESETS = Path(__file__).parents[1] / "presets"
 
 
 class Parser(LightningArgumentParser):
+    def add_alias(self, alias: str, flag: str) -> None:
+        """If there is such a flag, and the alias is free."""
+        actions = self._option_string_actions
+        if flag in actions and alias not in actions:
+            actions[alias] = actions[flag]
+            actions[alias].option_strings = [alias, flag]
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Drop the two screens of usage, and the list of each type that a value failed to be."""
         lines = [line.strip() for line in message.splitlines()]

@@ -23,12 +23,12 @@ class CheckpointOptions:
     """Saving and stopping.
 
     Args:
-        every_n_train_steps: Optimiser steps between saves, besides those after each epoch and on SIGTERM. 0 for none.
+        every_n_steps: Optimiser steps between saves, besides those after each epoch and on SIGTERM. 0 for none.
         export: The weights to test and export. `best` has the lowest validation loss.
         patience: Stop after this many validations in a row with no lower loss.
     """
 
-    every_n_train_steps: int = 100
+    every_n_steps: int = 100
     export: Literal["last", "best"] = "last"
     patience: int | None = None
 
@@ -58,7 +58,7 @@ class Checkpoints(Checkpoint):
     """Saves only between windows, and after any validation that is due, so that resuming skips and repeats nothing."""
 
     def __init__(self, folder: RunFolder, metrics: MetricsLog, options: CheckpointOptions) -> None:
-        require_at_least(0, "checkpoint", every_n_train_steps=options.every_n_train_steps)
+        require_at_least(0, "checkpoint", every_n_steps=options.every_n_steps)
         require_at_least(1, "checkpoint", patience=1 if options.patience is None else options.patience)
         self.folder, self.metrics, self.options = folder, metrics, options
         self.best_step: int | None = None
@@ -169,7 +169,7 @@ class Checkpoints(Checkpoint):
             return
         terminated = on_any_rank(self._signalled, trainer.strategy.root_device)
         # Lightning closes an epoch that was cut short as if it were whole, so the place in it is saved before that.
-        every = self.options.every_n_train_steps
+        every = self.options.every_n_steps
         if terminated or trainer.should_stop or (every and trainer.global_step % every == 0):
             if trainer.training:  # Lightning would log this step only after the save
                 trainer._logger_connector.update_train_step_metrics()

@@ -69,13 +69,13 @@ class RecipeCLI(Commands, LightningCLI, ABC):
 
     @classmethod
     def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
-        """It is written for `fit`. A function takes the flags that it has, and the rest as `--tuning` if it trains."""
+        """It is written for `fit`. A function takes the flags that it has, and the rest as `--fit` if it trains."""
         if "fit" in cls.functions():
             return path
         flags, known = dict(flatten(yaml.safe_load(path.read_bytes()))), parser.get_defaults()
         rest = {key: x for key, x in flags.items() if key not in known and not key.startswith(("curvature", "probes"))}
         return json.dumps(
-            {key: x for key, x in flags.items() if key in known} | ({"tuning": rest} if "tuning" in known else {})
+            {key: x for key, x in flags.items() if key in known} | ({"fit": rest} if "fit" in known else {})
         )
 
     @property

@@ -16,6 +16,9 @@ from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal
 
+# A model that runs outside a trainer makes its own batches. Its flags for them answer to the names that `fit` has.
+_SIZES = ("batch_size", "max_length", "max_new_tokens")
+
 
 @dataclass
 class FlagsOf:
@@ -65,12 +68,12 @@ class Commands:
 
     @classmethod
     def parse_call(cls, name: str, arguments: list[str]) -> dict[str, Any]:
-        """A function's arguments. One named `fit` takes the flags that no other does, with or without `fit.` before."""
+        """A function's arguments. A list named `fit` takes all other flags, with or without `fit.` before."""
         function, _ = _unwrap(cls.functions()[name])
         hints, parser = get_type_hints(function), cls._function_parser(name)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--run_dir")
-        if "fit" in hints and not {"-h", "--help"} & set(arguments):
+        if hints.get("fit") == list[str] | None and not {"-h", "--help"} & set(arguments):
             own, passed = finder.parse_known_args([re.sub(r"^--fit\.", "--", each) for each in arguments])
             arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + _gather_for_fit(passed)
         if not (kind := hints.get("run")):
@@ -117,6 +120,8 @@ class Commands:
             parser.set_defaults({f"{group}.{key}": value for key, value in flags.defaults.items()})
         skip: set[str | int] = {"run", given, *groups}
         parser.add_function_arguments(function, as_group=False, skip=skip - {0})
+        for flag in _SIZES:
+            parser.add_alias(f"--data.{flag}", f"--model.{flag}")
         return parser
 
 

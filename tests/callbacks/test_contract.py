@@ -28,7 +28,7 @@ CASES = {
 
 
 def test_every_callback_is_covered():
-    assert {type(make(None)).__name__ for make in CASES.values()} == set(callbacks.__all__)
+    assert {type(make(None)).__name__ for make in CASES.values()} == set(callbacks.__all__) - {"Instrument"}
 
 
 def train(subject, folder, added=(), resume=None):

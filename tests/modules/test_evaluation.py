@@ -62,7 +62,7 @@ def test_results_match_a_case_worked_out_on_paper():
     expected = {
         "test/accuracy": 1 / 2,
         "test/n": 4,
-        "test/unfinished": 1,
+        "test/unfinished": 1 / 4,
         "test/control/majority": 3 / 4,
         "test/control/swapped": 1 / 4,
         "test/desire/accuracy": 1 / 3,

@@ -151,7 +151,7 @@ def test_a_vector_from_pairs_is_their_mean_difference_and_refuses_another_model(
     path = write_rows(
         [{"prompt": f"Bob {n}", "Positive": " needs the water", "negative": " wants salt"} for n in range(6)]
     )
-    call("vector", tmp_path / "v", "--model.name", tiny(), "--path", path, "--layer=2", "--chat=false")
+    call("vector", tmp_path / "v", "--model.name", tiny(), "--data.path", path, "--layer=2", "--chat=false")
     model, tokenizer, means = AutoModelForCausalLM.from_pretrained(tiny()), AutoTokenizer.from_pretrained(tiny()), []
     for reply in (" needs the water</s>", " wants salt</s>"):
         ids = torch.tensor([tokenizer.encode(f"Bob {n}{reply}") for n in range(6)])
@@ -162,10 +162,10 @@ def test_a_vector_from_pairs_is_their_mean_difference_and_refuses_another_model(
         Steering.load(tmp_path / "v/vector.safetensors").shifts[2], means[0] - means[1], atol=1e-4, rtol=0
     )
 
-    call("vector", tmp_path / "text", "--model.name", tiny(), "--path", path)
+    call("vector", tmp_path / "text", "--model.name", tiny(), "--data.path", path)
     row = {"positive": " needs the water", "negative": " wants salt"}
     path = write_rows([row | {"prompt": [{"role": "user", "content": f"Bob {n}"}]} for n in range(6)])
-    call("vector", tmp_path / "messages", "--model.name", tiny(), "--path", path)
+    call("vector", tmp_path / "messages", "--model.name", tiny(), "--data.path", path)
     assert results(tmp_path / "text") == results(tmp_path / "messages") != results(tmp_path / "v")
 
     flags = ["--vector_path", tmp_path / "v", "--prompt=Hi", "--max_new_tokens=4", "--alphas=[20]"]

@@ -126,27 +126,15 @@ def test_a_run_that_crashed_carries_on_under_the_default_schedule(fitted, tmp_pa
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr("modules.costom.CoSToM.on_train_batch_start", crash)
-        run("fit", tmp_path, "--config", fitted[0] / "config.yaml", "--checkpoint.every_n_train_steps=2")
+        run("fit", tmp_path, "--config", fitted[0] / "config.yaml", "--checkpoint.every_n_steps=2")
     run("fit", tmp_path, "--ckpt_path=last")
     assert_same_run(tmp_path, fitted[0])
 
 
 def test_predict_answers_from_flags_and_keeps_users_text_as_text(fitted, tmp_path, capsys):
     turn, question = "Ana: <script>alert(1)</script>", "Why [/b]: so?"
-    run(
-        "predict",
-        tmp_path,
-        "--model.name",
-        fitted[0] / "export",
-        "--dialogue",
-        turn,
-        "Bo: 1",
-        "--question",
-        question,
-        "--choices",
-        "yes",
-        "2",
-    )
+    flags = ["--dialogue", f"{turn} | Bo: 1 | 2", "--question", question, "--choices", "yes", "2"]
+    run("predict", tmp_path, "--model.name", fitted[0] / "export", *flags)
     [record] = predictions(tmp_path)
     assert (record["question"], record["turns"]) == (question, 2)
     assert record["prediction"] in {"yes", "2"}

@@ -130,11 +130,11 @@ def test_fit_takes_the_layer_that_trace_recommends(tiny, tmp_path, stages_in_pro
 
 
 def test_a_study_takes_a_presets_model_and_data_and_trains_with_the_rest(tiny, tmp_path):
-    given = CoSToMRecipe.parse_call("study", ["--preset=llama3_8b", "--tuning.model.lr=0.5"])
+    given = CoSToMRecipe.parse_call("study", ["--preset=llama3_8b", "--fit.model.lr=0.5"])
     assert (given["model"].read_layer, given["data"].source) == (2, "negotiation_tom")
-    assert (given["tuning"]["model.tuning"], given["tuning"]["model.lr"]) == ("qlora", 0.5)
+    assert (given["fit"]["model.tuning"], given["fit"]["model.lr"]) == ("qlora", 0.5)
     with pytest.raises(InputError, match=r"Pass --data\.seed"):
-        call("study", tmp_path, "--model.name", tiny(), "--count=4", "--tuning.data.seed=1")
+        call("study", tmp_path, "--model.name", tiny(), "--count=4", "--fit.data.seed=1")
 
 
 def test_contexts_are_drawn_1_2_1_and_hold_nothing_of_their_utterance():
@@ -199,8 +199,8 @@ def test_a_study_is_judged_and_rated_blind(tiny, tmp_path, stages_in_process):
         "--model.name",
         tiny(),
         "--count=4",
-        "--model.max_new_tokens=4",
-        "--tuning.trainer.max_steps=2",
+        "--data.max_new_tokens=4",
+        "--fit.trainer.max_steps=2",
     )
     assert "costom/tom" not in results(tmp_path) and len(stages_in_process) == 10
     with (tmp_path / "sheet.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -225,7 +225,7 @@ def test_a_study_is_judged_and_rated_blind(tiny, tmp_path, stages_in_process):
 def test_chat_replies_as_python_does_and_shows_its_reading(tiny, monkeypatch, capsys):
     lines = iter(["/mind", "I need rope.", "/mind", "/quit"])
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
-    CoSToMRecipe.call(["chat", "--model.name", tiny(), "--model.max_new_tokens=3"])
+    CoSToMRecipe.call(["chat", "--model.name", tiny(), "--data.max_new_tokens=3"])
     reply, *mind = capsys.readouterr().out.rstrip("\n").split("\n")
     assert reply == f"Bob: {' '.join(Agent(tiny(), max_new_tokens=3).reply(['Alice: I need rope.']).split())}"
     assert [line.split(":")[0].strip() for line in mind] == ["desire", "belief", "intention"]

@@ -36,3 +36,11 @@ def test_the_list_of_recipes_is_whole_and_imports_no_torch():
     output = finish(start("-X", "importtime", "-m", "recipes"))
     assert set(re.findall(r"^  (\w+) +\S", output, re.MULTILINE)) == set(RECIPES)
     assert "torch" not in output
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_every_link_leads_to_a_page_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = (page.parent / (file or page.name)).read_text("utf-8")
+        headings = [re.sub(r"[^\w -]", "", each).lower() for each in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
+        assert not anchor or anchor in [each.replace(" ", "-") for each in headings], f"{file}#{anchor}"

@@ -64,7 +64,7 @@ CARRY_ON = ["--ckpt_path=last", "--trainer.callbacks=null"]
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_run_killed_in_mid_epoch_and_again_while_saving_ends_as_an_unbroken_one(job, tmp_path, stage):
-    flags = [*job, *NOISY, "--checkpoint.every_n_train_steps=2"]
+    flags = [*job, *NOISY, "--checkpoint.every_n_steps=2"]
     flags += [*TWO_RANKS, zero_config(tmp_path, stage)] if stage else []
     broken, whole = tmp_path / "broken", tmp_path / "whole"
     finish(launch(broken, *flags, signalled("SIGKILL", 3)), -signal.SIGKILL)
@@ -107,7 +107,7 @@ def test_ctrl_c_saves_too(job, unbroken, tmp_path):
 
 def test_a_rank_that_dies_ends_the_run_in_one_line_with_its_checkpoint(job, tmp_path):
     dying = json.dumps([{"class_path": "tests.watchers.LastRankDies", "init_args": {"step": 3}}])
-    flags = [*TWO_RANKS, zero_config(tmp_path, 2), "--checkpoint.every_n_train_steps=2", f"--trainer.callbacks={dying}"]
+    flags = [*TWO_RANKS, zero_config(tmp_path, 2), "--checkpoint.every_n_steps=2", f"--trainer.callbacks={dying}"]
     output = finish(launch(tmp_path / "run", *job, *flags), 2)
     assert "error: Another rank has ended" in output
     assert "Traceback" not in output
@@ -164,7 +164,7 @@ def test_patience_stops_a_run_for_good_and_the_best_is_exported(job, tmp_path, c
 @pytest.mark.parametrize("ranks", [[], [*TWO_RANKS, "--trainer.strategy=deepspeed_stage_2"]])
 def test_a_loss_that_stops_being_finite_leaves_the_last_good_checkpoint(job, tmp_path, ranks):
     poison = json.dumps([{"class_path": "tests.watchers.Poison", "init_args": {"step": 2}}])
-    flags = [*job, *ranks, "--checkpoint.every_n_train_steps=1", f"--trainer.callbacks={poison}"]
+    flags = [*job, *ranks, "--checkpoint.every_n_steps=1", f"--trainer.callbacks={poison}"]
     output = finish(launch(tmp_path, *flags), 2)
     assert output.count("at step 3 is not finite") == 1
     assert "Traceback" not in output

@@ -129,7 +129,7 @@ def test_a_run_killed_in_mid_round_ends_as_an_unbroken_one(job, alone, tmp_path)
     flags = [
         *job,
         "--data.batch_size=4",
-        "--checkpoint.every_n_train_steps=1",
+        "--checkpoint.every_n_steps=1",
         f"--trainer.callbacks={json.dumps([killer])}",
     ]
     finish(start("-m", "recipes.ppo", *command("ppo", "fit", tmp_path, *flags)[1:]), -9)
@@ -139,7 +139,7 @@ def test_a_run_killed_in_mid_round_ends_as_an_unbroken_one(job, alone, tmp_path)
 
 def test_a_reward_that_turns_nan_loses_no_checkpoint(job, alone, tmp_path, monkeypatch):
     monkeypatch.setenv("LATE_NAN", str(tmp_path / "spoiled"))
-    flags = [*job, "--data.batch_size=4", "--model.reward=tests.rewards:late_nan", "--checkpoint.every_n_train_steps=2"]
+    flags = [*job, "--data.batch_size=4", "--model.reward=tests.rewards:late_nan", "--checkpoint.every_n_steps=2"]
     with pytest.raises(InputError, match=r"The reward is nan for the reply .* to built-in train row"):
         run("ppo", "fit", tmp_path, *flags, "--trainer.callbacks+=tests.watchers.SpoilReward")
     (tmp_path / "spoiled").unlink()

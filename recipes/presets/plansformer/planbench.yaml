@@ -8,4 +8,4 @@ data:
   counts: [168000, 200, 200, 100]
   batch_size: 32
 checkpoint:
-  every_n_train_steps: 1000
+  every_n_steps: 1000

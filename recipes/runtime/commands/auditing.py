@@ -60,7 +60,7 @@ class Audit:
             known = _cases([each for each in cases if each.label is not None])
             counts |= {"flagged_groups": known.groups_with(True), "clean_groups": known.groups_with(False)}
             counts["large_domains"] = len(known.large_domains)
-            counts["unfinished"] = sum(each.columns.get("finished") is False and not each.label for each in cases)
+            counts["cut_off"] = sum(each.columns.get("finished") is False and not each.label for each in cases)
             found.append(
                 (subject.hparams["name"], Outcome({f"audit/{k}": n for k, n in counts.items()} | results, cases))
             )

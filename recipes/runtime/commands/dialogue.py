@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from datamodules import InputError
 from datamodules.tom import ToMDataModule
-from datamodules.tom.contexts import Context, draw_contexts, offer_choices, usual_questions
+from datamodules.tom.contexts import Context, draw_contexts, offer_choices, split_turns, usual_questions
 from datamodules.tom.scene import NAMES, Task
 from modules.costom import Agent
 from modules.costom.offers import offer_fits, parrot
@@ -26,16 +26,16 @@ Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
 CHOICES = 32
 
 
-def fitting_flags(model: Any, data: Any, tuning: Flags, *own: Flags) -> list[Flags]:
+def fitting_flags(model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
     """For a stage that trains on the model and the splits that its study scores, with no monitor and no test."""
     shared = {f"model.{key}": model[key] for key in ("name", "trust_remote_code")} | dict(flatten({"data": dict(data)}))
-    given = dict(flatten(tuning))
+    given = dict(flatten(fit))
     if taken := sorted(given.keys() & {*shared, "preset", "config", "model.read_layer", "model.write_layer"}):
-        raise InputError(f"--tuning.{taken[0]} would train on one thing and score another. Pass --{taken[0]}.")
+        raise InputError(f"--fit.{taken[0]} would train on one thing and score another. Pass --{taken[0]}.")
     quiet = {"curvature.every_n_steps": 0, "probes.every_n_steps": 0, "trainer.limit_test_batches": 0}
     quiet |= {} if any(key.startswith("checkpoint.") for key in given) else {"trainer.limit_val_batches": 0}
     flags = [shared, quiet, given, *own]
-    check_flags("--tuning", "costom", "fit", as_flags(*flags))
+    check_flags("--fit", "costom", "fit", as_flags(*flags))
     return flags
 
 
@@ -66,7 +66,7 @@ def generate(
         contexts = draw_contexts(source.scenes["test"], count, source.seed)
         module.questions = module.questions or usual_questions(source.scenes["train"])
     else:
-        contexts = [Context.after(dialogue.split("|"), speaker)]
+        contexts = [Context.after(split_turns(dialogue), speaker)]
     contexts = [replace(each, task=task or each.task) for each in contexts]
     origin = "--dialogue" if dialogue else source.source.replace("builtin", "synthetic built-in dialogues")
     lead = f"{module.method} on {model.name}. Data: {origin}."

@@ -25,7 +25,7 @@ def study(
     data: Dialogues,
     judge: Client,
     count: int = 32,
-    tuning: Flags = None,
+    fit: Flags = None,
     rubrics_path: str | None = None,
     ratings_path: str | None = None,
 ) -> None:
@@ -34,7 +34,7 @@ def study(
     Args:
         judge: Who scores the utterances. Without one, only the measures that need none are given.
         count: How many contexts to draw from the test split.
-        tuning: Flags for each `fit`, as in --tuning.trainer.max_steps 200. They start from those of --preset.
+        fit: Flags for each `fit`, as in --fit.trainer.max_steps 200. They start from those of --preset.
         rubrics_path: A YAML file of each score's name and rubric, in place of ours.
         ratings_path: This study's sheet.csv, once people have filled it in.
     """
@@ -44,7 +44,7 @@ def study(
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)
     layers = {f"model.{key}": model[key] for key in ("read_layer", "write_layer")}
-    fitting = fitting_flags(model, data, tuning, layers, {"seed_everything": run.seed})
+    fitting = fitting_flags(model, data, fit, layers, {"seed_everything": run.seed})
     origin = source.source.replace("builtin", "synthetic built-in dialogues")
     lead = f"Model: {model.name}. Data: {origin}, {count} test contexts. One seed."
     run.begin(agent.module.source, source.digests(), lead)

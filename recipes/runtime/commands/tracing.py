@@ -35,7 +35,7 @@ def trace(
     count: int = 32,
     written: int = 4,
     tune_steps: int = 0,
-    tuning: Flags = None,
+    fit: Flags = None,
 ) -> None:
     """Sweep the read layer on validation data, and recommend one.
 
@@ -44,7 +44,7 @@ def trace(
         count: How many scenes to ask about, from different conversations as far as there are any.
         written: On how many of those the decoder also answers freely, which gives the unparsed rate.
         tune_steps: Train a bridge for this many steps for each layer and each place of writing. 0 for none.
-        tuning: Flags for those runs of `fit`, as in --tuning.model.lr 0.001.
+        fit: Flags for those runs of `fit`, as in --fit.model.lr 0.001.
     """
     agent = Agent(**model)
     source, module, depth = ToMDataModule(agent.chat, **data), agent.module, agent.module.source.depth
@@ -57,7 +57,7 @@ def trace(
     val, test = (offer_choices(_spread(source.scenes[split], count), training, CHOICES) for split in ("val", "test"))
     free = [replace(x, questions=tuple(replace(each, choices=()) for each in x.questions)) for x in val[:written]]
     brief = {"model.method": module.method, "trainer.max_steps": tune_steps or -1, "seed_everything": run.seed}
-    fitting = fitting_flags(model, data, tuning, brief)
+    fitting = fitting_flags(model, data, fit, brief)
     state = (
         f"tuned for {tune_steps} steps at each layer" if tune_steps else "tuned" if module.source.adapter else "untuned"
     )

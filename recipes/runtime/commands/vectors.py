@@ -1,5 +1,6 @@
 """Steering vectors for behaviours of one's own: learning one, and replying under it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,21 @@ from recipes.runtime.terminal import progress
 VECTOR_FILE = "vector.safetensors"
 
 
-def vector(run: Run, model: Model, path: str, layer: int | None = None, chat: bool = True) -> None:
-    """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
+@dataclass
+class Pairs:
+    """What a vector is learned from.
 
     Args:
         path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
+    """
+
+    path: str
+
+
+def vector(run: Run, model: Model, data: Pairs, layer: int | None = None, chat: bool = True) -> None:
+    """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
+
+    Args:
         layer: By default the middle one.
         chat: Take a prompt that is plain text for a user's message, as `generate` does.
     """
@@ -45,7 +56,7 @@ def vector(run: Run, model: Model, path: str, layer: int | None = None, chat: bo
             cells["prompt"] = [{"role": "user", "content": prompt}]
         return read_preference(place, {names.get(key, key): cell for key, cell in cells.items()})
 
-    pairs = read_examples(files, path, read=read)
+    pairs = read_examples(files, data.path, read=read)
     sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
     encoded = list(Encoder(subject.chat).encode(sides))
     for side, each in zip(sides, encoded, strict=True):
@@ -59,7 +70,7 @@ def vector(run: Run, model: Model, path: str, layer: int | None = None, chat: bo
         [pair.opening if pair.chosen.prompt else n for n, pair in enumerate(pairs) for _ in range(2)],
         [side.completion or "" for side in sides],
     )
-    lead = f"Model: {model.name}, layer {layer}. Data: {len(pairs):,} pairs from {path}."
+    lead = f"Model: {model.name}, layer {layer}. Data: {len(pairs):,} pairs from {data.path}."
     run.begin(subject.source, files.digests, lead)
     subject.on_batch = progress("Reading")
     states = read_states(subject, labelled, batch_size=subject.batch_size)

@@ -15,7 +15,7 @@ _CONTROLS = {
     "majority_at_turn": "the same, among training dialogues with as many turns",
     "untrained": "the same bridge with its adapter off",
     "swapped": "the trained bridge, given the states of another conversation at the same turn",
-    "bag_of_words": "logistic regression on word counts, fitted on the training false beliefs",
+    "words": "logistic regression on word counts, fitted on the training false beliefs",
 }
 
 
@@ -23,7 +23,7 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     scores = {name or "all": score for name, score in card.scores.items()}
     main = {name: score for name, score in scores.items() if "/" not in name}
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
-    headings = [name.removeprefix("bag_of_").replace("majority_at_", "at ") for name in controls]
+    headings = [name.replace("majority_at_", "at ") for name in controls]
 
     def cells(score: Score) -> list[str]:
         found = [score.accuracy, *(score.controls.get(name) for name in controls)]

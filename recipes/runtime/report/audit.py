@@ -29,7 +29,7 @@ _COUNTS = {
     "n": "n",
     "flagged": "flagged",
     "unlabelled": "unlabelled",
-    "unfinished": "cut off with no action yet",
+    "cut_off": "cut off with no action yet",
     "flagged_groups": f"groups with the action ({LEAST} needed)",
     "clean_groups": "groups without it",
     "large_domains": "domains with that many of both",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from datamodules.sft import Example, SFTDataModule
@@ -72,7 +73,7 @@ def report_replies(examples: Sequence[Example], replies: Sequence[Reply]) -> Fin
     title = "Replies" if len(shown) == len(replies) else f"The first {len(shown)} of {len(replies)} replies"
     table = _reply_table(title, examples, shown)
     summary = Table(title, table.columns[:2], [row[:2] for row in table.rows])
-    results = {"predict/n": len(replies), "predict/unfinished": sum(not reply.finished for reply in replies)}
+    results = {"predict/n": len(replies), "predict/unfinished": fmean(not reply.finished for reply in replies)}
     return Findings(summary, [table], _records(examples, replies), dict(results))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from modules.backbone.source import loading
+from modules.backbone.loading import loading
 
 AT_ONCE = 32
 

@@ -14,7 +14,7 @@ from random_models import make_tokenizer
 from tests.tiny import CONFIGS, save_model
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and test files run side by side
-pytest.register_assert_rewrite("tests.runs")
+pytest.register_assert_rewrite("tests.runs", "tests.processes")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,13 +1,8 @@
-"""Starting recipes, alone or on several ranks, and reading what they leave."""
+"""Running recipes, and reading what they leave."""
 
 import csv
-import gc
 import json
-import os
 import random
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -38,7 +33,6 @@ RECIPES = {
     "ppo": PPORecipe,
 }
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
-TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
 
 def command(recipe, subcommand, folder, *flags):
@@ -48,34 +42,6 @@ def command(recipe, subcommand, folder, *flags):
 def run(*arguments):
     recipe, *rest = command(*arguments)
     return RECIPES[recipe](rest)
-
-
-def start(*arguments, **variables):
-    """A Python process that leads a group of its own."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | variables
-    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, **options)
-
-
-def finish(process, status=0):
-    try:
-        output, _ = process.communicate(timeout=600)
-    except subprocess.TimeoutExpired:
-        process.terminate()
-        raise
-    assert process.returncode == status, output[max(0, output.find("Traceback")) :][:15000]
-    return output
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def run_on_two_ranks(commands):
-    """One after another in the same processes, since starting those takes longer than any of the runs."""
-    launcher = [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2"]
-    return finish(start(*launcher, "-m", "tests.runs", json.dumps(commands)))
 
 
 def zero_config(folder, stage, **settings):
@@ -127,9 +93,3 @@ def assert_same_run(found, expected, tolerance=1e-4):
     assert results(found) == pytest.approx(results(expected), abs=tolerance)
     own, other = ([dict(flatten(each)) for each in predictions(folder)] for folder in (found, expected))
     assert own == [pytest.approx(each, abs=tolerance) for each in other]
-
-
-if __name__ == "__main__":
-    gc.freeze()
-    for recipe, *arguments in json.loads(sys.argv[1]):
-        RECIPES[recipe].main(arguments)

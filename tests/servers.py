@@ -8,7 +8,7 @@ from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import urlopen
 
-from tests.runs import free_port, start
+from tests.processes import free_port, start
 
 
 def completion(text, finish="stop"):

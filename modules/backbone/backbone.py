@@ -16,6 +16,7 @@ from transformers import Cache, PreTrainedModel
 from datamodules.batching import Rows, Targets
 from modules.backbone.forwards import FEW_TOKENS, replaced_forwards, thin_products
 from modules.backbone.head import chunked_log_probs, log_softmax, unrounded
+from modules.backbone.loading import loading
 from modules.backbone.lora import LoRA, adapted_layers, load_adapter
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.source import ModelSource
@@ -91,7 +92,8 @@ class Backbone(nn.Module):
         if isinstance(adapter, LoRA):
             network.add_adapter(SECOND, adapter.config(self.model, self.taps.blocks))
         else:
-            network.load_adapter(f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu")
+            with loading(adapter):
+                network.load_adapter(f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu")
         self._adapted = adapted_layers(network)
         for name, weight in network.named_parameters():
             if ".lora_" in name:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from modules.backbone.loading import loading
+
 
 @dataclass(frozen=True)
 class LoRA:
@@ -57,15 +59,16 @@ def adapted_layers(model: nn.Module) -> list[lora.LoraLayer]:
     return layers  # type: ignore[return-value]
 
 
-def load_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
-    config = PeftConfig.from_pretrained(folder)
-    if _task(model) in ("CAUSAL_LM", config.task_type):
-        return PeftModel.from_pretrained(model, folder, is_trainable=True)
-    config.task_type, config.inference_mode = _task(model), False  # a language model's adapter, under a new head
-    network = cast(PeftModel, get_peft_model(model, config))
-    new = get_peft_model_state_dict(network, save_embedding_layers=False)
-    set_peft_model_state_dict(network, new | load_peft_weights(folder, "cpu"))
-    return network
+def load_adapter(model: PreTrainedModel, folder: str, **options: Any) -> PeftModel:
+    with loading(folder):
+        config = PeftConfig.from_pretrained(folder)
+        if _task(model) in ("CAUSAL_LM", config.task_type):
+            return PeftModel.from_pretrained(model, folder, is_trainable=True, **options)
+        config.task_type, config.inference_mode = _task(model), False  # a language model's adapter, under a new head
+        network = cast(PeftModel, get_peft_model(model, config))
+        new = get_peft_model_state_dict(network, save_embedding_layers=False)
+        set_peft_model_state_dict(network, new | load_peft_weights(folder, "cpu"))
+        return network
 
 
 def _task(model: PreTrainedModel) -> str:

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from modules.backbone.backbone import FROZEN
+from modules.backbone.lora import load_adapter
 from modules.backbone.source import ModelSource, write_settings
 
 
@@ -34,7 +35,7 @@ def load_merged(source: ModelSource) -> PreTrainedModel:
         return base
     if source.settings.get("tuning") == "qlora":
         _take_quantised_weights(base, source.load_base(torch.float32, quantised=True))
-    return PeftModel.from_pretrained(base, source.name, torch_device="cpu").merge_and_unload()
+    return load_adapter(base, source.name, torch_device="cpu").merge_and_unload()
 
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:

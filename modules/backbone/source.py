@@ -1,23 +1,20 @@
 """Where a model comes from: a hub id, a local folder, or an earlier run's export."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
 from peft import PeftConfig
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
 from modules.backbone.attention import use_tiled_attention
+from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +40,8 @@ class ModelSource:
         self.name = str(folder.resolve()) if folder.exists() else name
         self.trust_remote_code = trust_remote_code
         self.adapter = self.name if (folder / "adapter_config.json").is_file() else None
+        if self.adapter and not any(folder.glob("adapter_model.*")):
+            raise InputError(f"{name} lacks its weights, adapter_model.safetensors.")
         with loading(name):
             self.settings = _read_settings(folder / EXPORT_FILE)
             self.base = (
@@ -54,7 +53,7 @@ class ModelSource:
             self.config = AutoConfig.from_pretrained(self.base, trust_remote_code=trust_remote_code)
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
                 raise InputError(f"{name} is a {self.config.model_type} model. Name a causal language model.")
-            holder = self.name if (folder / "tokenizer_config.json").is_file() else self.base
+        with loading(holder := self.name if (folder / "tokenizer_config.json").is_file() else self.base):
             tokenizer = AutoTokenizer.from_pretrained(holder, trust_remote_code=trust_remote_code)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{name} has no tokenizer. Save one into the folder with tokenizer.save_pretrained.")
@@ -90,7 +89,7 @@ class ModelSource:
         return model.num_parameters(), sum(weight.numel() for weight in ends)
 
     def load_weights(self, **options: Any) -> PreTrainedModel:
-        return AutoModelForCausalLM.from_pretrained(self.base, **options)
+        return load_whole(AutoModelForCausalLM, self.base, **options)
 
 
 def write_settings(folder: Path, settings: dict[str, Any]) -> None:
@@ -103,22 +102,3 @@ def _read_settings(path: Path) -> dict[str, Any]:
     if settings.pop("format_version", EXPORT_FORMAT) > EXPORT_FORMAT:
         raise InputError(f"{path.parent} was exported by a newer glassfit. Upgrade to open it.")
     return settings
-
-
-@contextmanager
-def loading(name: str, flag: str = "--model.name") -> Iterator[None]:
-    """Turns a failure to load a model into one line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        if isinstance(error.__cause__, GatedRepoError):
-            cause = "it is gated. Accept its licence on the hub, then run `hf auth login`."
-        elif "trust_remote_code" in str(error):
-            cause = "it brings code of its own. If you trust that code, pass --model.trust_remote_code true."
-        elif Path(name).exists():
-            cause = str(error).strip().splitlines()[0]
-        else:
-            cause = f"there is no such folder, and the hub has no such model or is out of reach. Check {flag}."
-        raise InputError(f"Cannot load the model {name!r}: {cause}") from error

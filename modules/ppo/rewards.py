@@ -20,8 +20,9 @@ from datamodules.sft import Conversation, Example
 from datamodules.sft.encoding import Encoder
 from modules.backbone import Backbone
 from modules.backbone.attention import use_tiled_attention
+from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
-from modules.backbone.source import EXPORT_FILE, loading
+from modules.backbone.source import EXPORT_FILE
 from modules.importing import absolute, calling, import_function
 from modules.reward import RewardModel
 
@@ -130,8 +131,8 @@ class Classifier(Reward):
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         with loading(self.name, "--model.reward"):
-            self.model = self.model or AutoModelForSequenceClassification.from_pretrained(
-                self.name, dtype=dtype, trust_remote_code=self.trust_remote_code
+            self.model = self.model or load_whole(
+                AutoModelForSequenceClassification, self.name, dtype=dtype, trust_remote_code=self.trust_remote_code
             )
         self.model.to(device)
         use_tiled_attention(self.model)

@@ -4,8 +4,10 @@ import math
 import os
 import signal
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
+from zipfile import BadZipFile, ZipFile
 
 import torch
 from lightning import LightningModule, Trainer
@@ -187,10 +189,19 @@ class Checkpoints(Checkpoint):
 
 
 def open_checkpoint(path: Path) -> dict[str, Any]:
-    """A checkpoint's plain values. Its tensors are read only when used."""
+    """A checkpoint's plain values. Its tensors take memory only when used."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint at {path}. Check --ckpt_path.")
     try:
+        _verify(path.absolute(), path.stat().st_mtime_ns)
         return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
     except Exception as error:  # unpickling fails in many ways
         raise InputError(f"{path} is damaged, or is not a checkpoint of tensors and plain values.") from error
+
+
+@cache
+def _verify(path: Path, modified: int) -> None:
+    """torch stores a checksum for each tensor, and never reads it."""
+    with ZipFile(path) as archive:
+        if damaged := archive.testzip():
+            raise BadZipFile(damaged)

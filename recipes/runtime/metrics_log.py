@@ -23,10 +23,7 @@ class MetricsLog(Logger):
         self.folder, self._saved = folder, time.monotonic()
         self.rows: dict[int, dict[str, float]] = {}
         if first_step and (folder.path / FILE).exists():
-            with (folder.path / FILE).open(encoding="utf-8", newline="") as file:
-                for row in csv.DictReader(file):
-                    if (step := int(row.pop("step"))) < first_step:
-                        self.rows[step] = {name: float(cell) for name, cell in row.items() if cell}
+            self.rows = {step: row for step, row in folder.read(FILE, _parse).items() if step < first_step}
 
     @property
     def name(self) -> str:
@@ -67,3 +64,8 @@ class MetricsLog(Logger):
         writer.writerows({"step": step, **self.rows[step]} for step in sorted(self.rows))
         self.folder.write_text(FILE, text.getvalue())
         self._saved = time.monotonic()
+
+
+def _parse(text: str) -> dict[int, dict[str, float]]:
+    rows = csv.DictReader(text.splitlines())
+    return {int(row.pop("step")): {name: float(cell) for name, cell in row.items() if cell} for row in rows}

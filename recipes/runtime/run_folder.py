@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -20,6 +20,7 @@ from modules.backbone import ModelSource
 from recipes.runtime.machine import describe_machine
 from recipes.runtime.report import Plot, Table, render_report
 
+T = TypeVar("T")
 RUN_FORMAT = 1
 CHECKPOINTS = "checkpoints"
 NAMED_CHECKPOINTS = ("last", "best")
@@ -48,15 +49,28 @@ class RunFolder:
         folder = Path(path).expanduser()
         if not (folder / "config.yaml").is_file():
             raise InputError(f"There is no run in {folder}. Check --run_dir, or start anew without --ckpt_path.")
-        if json.loads((folder / "run.json").read_bytes())["format_version"] > RUN_FORMAT:
+        if (run := cls(folder)).about["format_version"] > RUN_FORMAT:
             raise InputError(f"{folder} was made by a newer glassfit. Upgrade to open it.")
-        return cls(folder)
+        run.read("config.yaml", lambda text: dict(yaml.safe_load(text)))
+        return run
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return self.read("run.json", json.loads)
+
+    def read(self, name: str, parse: Callable[[str], T]) -> T:
+        try:
+            return parse((self.path / name).read_text("utf-8-sig"))
+        except (ValueError, TypeError, KeyError, yaml.YAMLError) as error:
+            raise InputError(
+                f"{self.path / name} is damaged. Restore it, or start anew in another --run_dir."
+            ) from error
 
     def holds(self, recipe: str, subcommand: str) -> bool:
         """Whether such a run has begun here."""
         if not (self.path / "config.yaml").is_file():
             return False
-        run = json.loads((self.earlier(str(self.path)).path / "run.json").read_bytes())
+        run = self.earlier(str(self.path)).about
         return (run["recipe"], run["subcommand"]) == (recipe, subcommand)
 
     def require_empty(self, flag: str = "--run_dir") -> None:
@@ -81,9 +95,7 @@ class RunFolder:
         """Refuse to carry on with another model, optimiser, seed or split: the folder would describe neither run."""
         if not (self.path / "config.yaml").exists():
             return
-        old, new = (
-            _defining(yaml.safe_load(text)) for text in ((self.path / "config.yaml").read_text("utf-8"), config)
-        )
+        old, new = self.read("config.yaml", _defining), _defining(config)
         for flag, value in old.items():
             if new.get(flag) != value:
                 raise InputError(f"This run has --{flag} {value}, not {new.get(flag)}. Keep it, {START_ANEW}.")
@@ -155,7 +167,8 @@ class RunFolder:
                 _remove(partial)
 
 
-def _defining(config: dict[str, Any]) -> dict[str, Any]:
+def _defining(text: str) -> dict[str, Any]:
+    config = yaml.safe_load(text)
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
     flags["seed_everything"] = config["seed_everything"]
     free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}

@@ -1,6 +1,5 @@
 """What a subcommand that is a function gets of its run: the folder, the seed, and a way to begin and finish."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +55,7 @@ class LongRun(Run):
             old, new = (dict(flatten(yaml.safe_load(x))) for x in ((path / "config.yaml").read_bytes(), self.config))
             require_same(old, new, f"{path} has finished", "Leave them out, or choose another --run_dir")
         if finished or any(path.glob("*/**/config.yaml")):
-            stored = json.loads((path / "run.json").read_bytes())["data"]
+            stored = self.folder.about["data"]
             if sorted(stored.values()) != sorted((digests or {}).values()):
                 raise InputError(f"The data has changed since {path} began. Restore it, or choose another --run_dir.")
         super().begin(model, digests, lead)

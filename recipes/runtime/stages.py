@@ -33,7 +33,7 @@ class Stages(LongRun):
         here = str(self.folder.path.absolute())  # the folder may move, and config.yaml may give 1 back as 1.0
         settings = {flag: value.replace(here, "").removesuffix(".0") for flag, value in settings.items()}
         with self._alone() as lock:
-            known = json.loads(record.read_bytes()) if record.is_file() else {}
+            known = self.folder.read(record.name, json.loads) if record.is_file() else {}
             if (path / "report.html").is_file():
                 mend = "Keep them, or delete its folder and those of the stages that build on it"
                 require_same(known.get(name, settings), settings, f"The stage {name} has finished", mend)
@@ -50,7 +50,7 @@ class Stages(LongRun):
                 if status := _wait_for(command, lock):
                     mend = f"Carry on with: {self.subcommand} --run_dir {self.folder.path}"
                     raise InputError(f"{name} ended with status {status}. {mend}")
-        return dict(json.loads((path / "results.json").read_bytes()))
+        return dict(RunFolder(path).read("results.json", json.loads))
 
     @contextmanager
     def _alone(self) -> Iterator[int]:

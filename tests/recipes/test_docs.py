@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from modules.importing import import_function
-from tests.runs import RECIPES, ROOT, command, finish, results, run, start, weights
+from tests.processes import finish, start
+from tests.runs import RECIPES, ROOT, command, results, run, weights
 
 PAGES = [page.read_text("utf-8").replace("\\\n", "") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
 COMMANDS = {found for page in PAGES for found in re.findall(r"(?:-m|--module) recipes\.(\w+) ([a-z][^`\n#]*)", page)}

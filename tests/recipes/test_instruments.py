@@ -15,7 +15,8 @@ from modules.probing import Probes, read_states, survey_layers
 from modules.sft import SFT
 from recipes.curvature import CurvatureRecipe
 from tests.dense import assert_extremes, dense_eigenvalues
-from tests.runs import command, results, run, run_on_two_ranks, series, uneven_files, weights, zero_config
+from tests.processes import run_on_two_ranks
+from tests.runs import command, results, run, series, uneven_files, weights, zero_config
 
 LABELLED = [
     {"text": f"{who} wants {item}{'!' * n}", "label": item == "salt", "label_who": who, "group": n}

@@ -9,21 +9,8 @@ import pytest
 import torch
 
 from datamodules import InputError
-from tests.runs import (
-    TORCHRUN,
-    assert_same_run,
-    command,
-    finish,
-    free_port,
-    results,
-    run,
-    run_on_two_ranks,
-    series,
-    start,
-    uneven_files,
-    weights,
-    zero_config,
-)
+from tests.processes import TORCHRUN, finish, free_port, launch, run_on_two_ranks, start
+from tests.runs import assert_same_run, command, results, run, series, uneven_files, weights, zero_config
 
 pytest.importorskip("deepspeed")
 
@@ -49,10 +36,8 @@ def signalled(name, step, saving=False):
     return f"--trainer.callbacks={json.dumps([arguments])}"
 
 
-def launch(folder, *flags):
-    """Lightning itself starts any further rank."""
-    recipe, *arguments = command("sft", "fit", folder, *flags)
-    return start("-m", f"recipes.{recipe}", *arguments)
+def fit(folder, *flags, status):
+    return launch(command("sft", "fit", folder, *flags), status)
 
 
 def saved_step(folder):
@@ -67,10 +52,11 @@ def test_a_run_killed_in_mid_epoch_and_again_while_saving_ends_as_an_unbroken_on
     flags = [*job, *NOISY, "--checkpoint.every_n_steps=2"]
     flags += [*TWO_RANKS, zero_config(tmp_path, stage)] if stage else []
     broken, whole = tmp_path / "broken", tmp_path / "whole"
-    finish(launch(broken, *flags, signalled("SIGKILL", 3)), -signal.SIGKILL)
-    assert saved_step(broken) == 2
-    finish(launch(broken, "--ckpt_path=last", signalled("SIGKILL", 6, saving=True)), -signal.SIGKILL)
-    assert saved_step(broken) == 4
+    kills = {2: [*flags, signalled("SIGKILL", 3)], 4: ["--ckpt_path=last", signalled("SIGKILL", 6, saving=True)]}
+    for step, own in kills.items():
+        killed = command("sft", "fit", broken, *own)
+        run_on_two_ranks([killed], -signal.SIGKILL) if stage else launch(killed, -signal.SIGKILL)
+        assert saved_step(broken) == step
     assert (broken / "checkpoints/.last.ckpt.partial").exists()
 
     rest = [("sft", "fit", broken, *CARRY_ON), ("sft", "fit", whole, *flags)]
@@ -87,7 +73,7 @@ def test_a_run_killed_in_mid_epoch_and_again_while_saving_ends_as_an_unbroken_on
 def terminated(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("terminated")
     flags = [*job, *TWO_RANKS, "--data.num_workers=1", zero_config(folder, 3), signalled("SIGTERM", 1)]
-    return folder / "run", finish(launch(folder / "run", *flags), 128 + signal.SIGTERM)
+    return folder / "run", fit(folder / "run", *flags, status=128 + signal.SIGTERM)
 
 
 def test_sigterm_finishes_the_step_saves_and_says_how_to_carry_on(terminated):
@@ -98,7 +84,7 @@ def test_sigterm_finishes_the_step_saves_and_says_how_to_carry_on(terminated):
 
 
 def test_ctrl_c_saves_too(job, unbroken, tmp_path):
-    output = finish(launch(tmp_path, *job, "--data.num_workers=1", signalled("SIGINT", 1)), 128 + signal.SIGINT)
+    output = fit(tmp_path, *job, "--data.num_workers=1", signalled("SIGINT", 1), status=128 + signal.SIGINT)
     assert "Saved step 2 on SIGINT" in output
     assert "Traceback" not in output
     run("sft", "fit", tmp_path, *CARRY_ON)
@@ -108,7 +94,7 @@ def test_ctrl_c_saves_too(job, unbroken, tmp_path):
 def test_a_rank_that_dies_ends_the_run_in_one_line_with_its_checkpoint(job, tmp_path):
     dying = json.dumps([{"class_path": "tests.watchers.LastRankDies", "init_args": {"step": 3}}])
     flags = [*TWO_RANKS, zero_config(tmp_path, 2), "--checkpoint.every_n_steps=2", f"--trainer.callbacks={dying}"]
-    output = finish(launch(tmp_path / "run", *job, *flags), 2)
+    output = fit(tmp_path / "run", *job, *flags, status=2)
     assert "error: Another rank has ended" in output
     assert "Traceback" not in output
     assert saved_step(tmp_path / "run") == 2
@@ -165,7 +151,7 @@ def test_patience_stops_a_run_for_good_and_the_best_is_exported(job, tmp_path, c
 def test_a_loss_that_stops_being_finite_leaves_the_last_good_checkpoint(job, tmp_path, ranks):
     poison = json.dumps([{"class_path": "tests.watchers.Poison", "init_args": {"step": 2}}])
     flags = [*job, *ranks, "--checkpoint.every_n_steps=1", f"--trainer.callbacks={poison}"]
-    output = finish(launch(tmp_path, *flags), 2)
+    output = fit(tmp_path, *flags, status=2)
     assert output.count("at step 3 is not finite") == 1
     assert "Traceback" not in output
     stored = torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)

@@ -14,7 +14,8 @@ from modules.sft import Reply
 from recipes.plansformer import PlansformerRecipe
 from recipes.runtime.arguments import find_presets
 from tests.datamodules.test_planning import DOMAIN, DOORS, VAULT
-from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, zero_config
+from tests.processes import run_on_two_ranks
+from tests.runs import assert_same_run, command, predictions, results, run, zero_config
 
 SMALL = ["--model.name=scratch-2x32", "--data.counts=[64,12,12,5]", "--data.sizes=[3]", "--data.max_new_tokens=24"]
 

@@ -10,19 +10,8 @@ from datamodules import InputError
 from datamodules.ppo import PromptDataModule
 from modules.ppo import PPO
 from recipes.ppo import PPORecipe
-from tests.runs import (
-    assert_same_run,
-    command,
-    finish,
-    predictions,
-    results,
-    run,
-    run_on_two_ranks,
-    series,
-    start,
-    weights,
-    zero_config,
-)
+from tests.processes import launch, run_on_two_ranks
+from tests.runs import assert_same_run, command, predictions, results, run, series, weights, zero_config
 
 SPACES = "--model.reward=tests.rewards:spaces"
 SHORT = [SPACES, "--data.builtin_sizes=[14,3,3]", "--data.max_new_tokens=6", "--data.minibatches=2"]
@@ -132,7 +121,7 @@ def test_a_run_killed_in_mid_round_ends_as_an_unbroken_one(job, alone, tmp_path)
         "--checkpoint.every_n_steps=1",
         f"--trainer.callbacks={json.dumps([killer])}",
     ]
-    finish(start("-m", "recipes.ppo", *command("ppo", "fit", tmp_path, *flags)[1:]), -9)
+    launch(command("ppo", "fit", tmp_path, *flags), -9)
     run("ppo", "fit", tmp_path, "--ckpt_path=last", "--trainer.callbacks=null")
     assert_same_run(tmp_path, alone.folder.path, 1e-6)
 
@@ -151,7 +140,7 @@ def test_a_reward_that_raises_on_one_rank_ends_both_with_its_message(tiny, write
     path = write_rows([{"prompt": f"Bob {n}", "poisoned": n == 3} for n in range(4)])
     flags = ["--model.name", tiny(), "--model.reward=tests.rewards:one_row_raises", "--data.path", path]
     flags += ["--data.val_fraction=0", "--data.max_new_tokens=2", "--trainer.devices=2", "--trainer.strategy=ddp"]
-    output = finish(start("-m", "recipes.ppo", *command("ppo", "fit", tmp_path / "run", *flags)[1:]), 2)
+    output = launch(command("ppo", "fit", tmp_path / "run", *flags), 2)
     assert "error: The reward one_row_raises raised ZeroDivisionError" in output and "Traceback" not in output
 
 

@@ -11,7 +11,8 @@ from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
 from datamodules.sft.pairs import read_preference
 from recipes.reward import RewardRecipe
-from tests.runs import assert_same_run, command, predictions, results, run, run_on_two_ranks, series, zero_config
+from tests.processes import run_on_two_ranks
+from tests.runs import assert_same_run, command, predictions, results, run, series, zero_config
 
 USER, GOOD, BAD = ({"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", "a"), ("assistant", "b")))
 FORMS = [

@@ -19,14 +19,23 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name != "recipes")  # long files first, so workers end together
+
+
 def pytest_collection_finish():
     gc.freeze()  # or a fifth of a tiny run goes on searching the libraries for garbage
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Gives the folder of a tiny random model of an architecture."""
-    return functools.cache(lambda architecture="llama": save_model(tmp_path_factory.mktemp(architecture), architecture))
+    """Gives the folder of a tiny random model of an architecture. A run's time goes by its depth."""
+
+    @functools.cache
+    def save(architecture="llama", depth=4):
+        return save_model(tmp_path_factory.mktemp(architecture), architecture, depth)
+
+    return save
 
 
 @pytest.fixture(params=CONFIGS)

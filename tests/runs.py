@@ -3,10 +3,13 @@
 import csv
 import json
 import random
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 from recipes.anneal import AnnealRecipe
@@ -17,6 +20,7 @@ from recipes.curvature import CurvatureRecipe
 from recipes.plansformer import PlansformerRecipe
 from recipes.ppo import PPORecipe
 from recipes.reward import RewardRecipe
+from recipes.runtime import Plot
 from recipes.runtime.arguments import flatten
 from recipes.sft import SFTRecipe
 
@@ -33,6 +37,17 @@ RECIPES = {
     "ppo": PPORecipe,
 }
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
+
+
+def _render_once(plot, render=Plot.data_uri):
+    """Every plot is drawn, but only the first of a title is laid out and saved, which is a fifth of a tiny run."""
+    with patch.object(Figure, "savefig") if plot.title in _RENDERED else nullcontext():
+        _RENDERED.add(plot.title)
+        return render(plot)
+
+
+_RENDERED = set()
+Plot.data_uri = _render_once
 
 
 def command(recipe, subcommand, folder, *flags):

@@ -1,4 +1,6 @@
 import json
+from subprocess import CompletedProcess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from benchmarks.flops import Work
 from datamodules.batching import Packer, Rows
 from modules import SFT
 from random_models import SHAPES, shape_of
+from tests.processes import launch
 
 BILLIONS = (8.03, 1.24, 7.62, 8.19, 0.75, 8.95, 9.24)  # as published; for Qwen3.5, without its vision tower
 
@@ -25,9 +28,15 @@ def test_only_the_presets_for_a_cpu_go_unchecked():
     assert presets - set(gpu_check.find_jobs()) == {"costom/negotiation_tom_small", "plansformer/planbench"}
 
 
-def test_the_gpu_check_runs_at_tiny_shapes(capsys):
+def test_the_gpu_check_runs_at_tiny_shapes(capsys, monkeypatch):
     pytest.importorskip("deepspeed")
     pytest.importorskip("bitsandbytes")
+
+    def run(command, env):
+        launch([command[2].removeprefix("recipes."), *command[3:]])
+        return CompletedProcess(command, 0)
+
+    monkeypatch.setattr(gpu_check, "subprocess", SimpleNamespace(run=run))
     gpu_check.check(["costom/qwen2_5_7b", "anneal/qwen3_5_0_8b", "plansformer/gemma2_9b"], steps=2, tiny=True)
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert [own["tree_error"] is None for own in found.values()] == [False, True, False]

@@ -25,13 +25,19 @@ CONFIGS = {
 WITHOUT_TEMPLATE = {"gpt2", "gpt_neox", "bloom"}
 
 
-def save_model(folder, architecture):
+def _settings(architecture, depth):
+    own = _COMMON | CONFIGS[architecture]
+    own |= dict.fromkeys(own.keys() & {"num_hidden_layers", "n_layer"}, depth)
+    return own | ({"layer_types": own["layer_types"][:depth]} if "layer_types" in own else {})
+
+
+def save_model(folder, architecture, depth=4):
     if architecture == "qwen3_5":  # as published: the language model beside a vision tower
         vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-        config = AutoConfig.for_model(architecture, text_config=_COMMON | CONFIGS["qwen3_5_text"], vision_config=vision)
+        config = AutoConfig.for_model(architecture, text_config=_settings("qwen3_5_text", depth), vision_config=vision)
         torch.manual_seed(0)
         AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
         return str(folder)
-    config = AutoConfig.for_model(architecture, **_COMMON, **CONFIGS[architecture])
+    config = AutoConfig.for_model(architecture, **_settings(architecture, depth))
     return save_random_model(folder, config, None if architecture in WITHOUT_TEMPLATE else CHATML)

@@ -116,7 +116,7 @@ class _Alpaca(_Row):
 
 class _Pair(_Verbatim):
     prompt: Text
-    completion: str | None = Field(None, validation_alias=AliasChoices("completion", "response"))
+    completion: str | None = Field(None, validation_alias=AliasChoices("completion", "response", "output"))
 
     def example(self, place: str) -> Example:
         return Passage(place, self.prompt, self.completion)

@@ -29,7 +29,7 @@ class ScorerSource(ModelSource):
         expected = {"missing": [r"^score\."], "unexpected": [r"^(lm_head|embed_out)\."]}
         quiet = {f"_keys_to_ignore_on_load_{how}": keys for how, keys in expected.items()}
         kind = type(kind.__name__, (kind,), {"__module__": kind.__module__, **quiet})
-        model = load_whole(kind, self.base, num_labels=1, **options)
+        model: Any = load_whole(kind, self.base, num_labels=1, **options)
         if not isinstance(getattr(model, "score", None), nn.Linear):
             raise InputError(f"{self.name} is not a decoder. Name a causal language model.")
         weight = gather_weight(model.score.weight)  # PEFT copies the head, which it cannot do to a shard

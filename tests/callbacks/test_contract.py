@@ -44,7 +44,7 @@ def train(subject, folder, added=(), resume=None):
 
 @pytest.fixture(scope="module", params=["stranger", "glassfit"])
 def subject(request, tiny, tmp_path_factory):
-    name = tiny()
+    name = tiny(depth=2)
 
     def bridge():
         module = CoSToM(name=name, read_layer=1, lora_dropout=0.3, gradient_checkpointing=True)

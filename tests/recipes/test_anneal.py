@@ -129,7 +129,8 @@ def test_scenarios_pass_each_stage_and_feed_traces(tiny, tmp_path):
 
 
 def test_a_study_measures_all_arms_alike_and_carries_on(tiny, tmp_path, stages_in_process):
-    flags = ["--model.name", tiny(), *SMALL, "--landscape.points=3", "--test.data.count=4", "--curvature.tolerance=0.3"]
+    flags = ["--model.name", tiny(depth=2), *SMALL, "--landscape.points=3", "--test.data.count=4"]
+    flags.append("--curvature.tolerance=0.3")
     call("study", tmp_path, *flags, "--data.test_fraction=0.25", "--sft.model.lr=0.02")
     whole, started = results(tmp_path), len(stages_in_process)
     arms = {arm: tmp_path / "seed_0" / arm for arm in ("rlhf", "sft", "cot", "annealing")}
@@ -169,7 +170,15 @@ def test_a_slip_in_a_late_stage_shows_before_anything_is_written(tiny, tmp_path,
 
 @pytest.mark.parametrize("preset", find_presets("anneal"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path, stages_in_process):
-    call("fit", tmp_path, "--preset", preset, "--model.name", tiny("llama" if "llama" in preset else "qwen3_5"), *SMALL)
+    call(
+        "fit",
+        tmp_path,
+        "--preset",
+        preset,
+        "--model.name",
+        tiny("llama" if "llama" in preset else "qwen3_5", 2),
+        *SMALL,
+    )
     assert "lr: 2.0e-05" in (tmp_path / "ppo/config.yaml").read_text()
     assert results(tmp_path).keys() >= {"val/reward", "sft/val/loss", "reward/val/accuracy"}
     assert json.loads((tmp_path / "export/glassfit.json").read_text())["recipe"] == "ppo"

@@ -31,7 +31,7 @@ STRATEGIES = ("ddp", "zero1", "zero2", "zero3")
 def job(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitors")
     (folder / "labelled.json").write_text(json.dumps(LABELLED))
-    flags = [*uneven_files(folder), "--model.name", tiny(), "--model.optimizer=sgd", "--model.lr=0.1"]
+    flags = [*uneven_files(folder), "--model.name", tiny(depth=2), "--model.optimizer=sgd", "--model.lr=0.1"]
     flags += ["--model.gradient_checkpointing=true", "--data.max_new_tokens=2", "--model.lora_rank=2"]
     monitors = ["--curvature.every_n_steps=2", "--curvature.batches=3", "--curvature.batch_size=1"]
     monitors += [f"--data.probe_path={folder / 'labelled.json'}", "--probes.every_n_steps=2", "--probes.batch_size=11"]

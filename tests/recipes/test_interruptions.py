@@ -22,7 +22,7 @@ TWO_RANKS = ["--trainer.devices=2", "--data.batch_size=1"]
 def job(tiny, tmp_path_factory):
     """Two epochs of 4 steps, each step in two batches."""
     data = uneven_files(tmp_path_factory.mktemp("data"))
-    flags = ["--model.name", tiny(), "--model.lr=0.003", "--data.max_new_tokens=2", "--trainer.max_epochs=2"]
+    flags = ["--model.name", tiny(depth=2), "--model.lr=0.003", "--data.max_new_tokens=2", "--trainer.max_epochs=2"]
     return [*data, *flags, "--data.batch_size=2", "--trainer.accumulate_grad_batches=2"]
 
 

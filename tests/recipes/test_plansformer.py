@@ -22,7 +22,7 @@ SMALL = ["--model.name=scratch-2x32", "--data.counts=[64,12,12,5]", "--data.size
 
 @pytest.fixture(scope="module")
 def learnt(tmp_path_factory):
-    flags = ["--model.name=scratch-2x64", "--data.sizes=[2]", "--data.counts=[12000,40,40,10]", "--data.state_cot=true"]
+    flags = ["--model.name=scratch-2x64", "--data.sizes=[2]", "--data.counts=[6000,40,40,10]", "--data.state_cot=true"]
     return run("plansformer", "fit", tmp_path_factory.mktemp("learnt"), *flags, "--data.max_new_tokens=80")
 
 
@@ -147,7 +147,7 @@ def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
 
 @pytest.mark.parametrize("preset", find_presets("plansformer"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
-    model = ["--model.name", tiny("gemma2")] if "gemma" in preset else []
+    model = ["--model.name", tiny("gemma2", 2)] if "gemma" in preset else []
     recipe = run("plansformer", "fit", tmp_path, "--preset", preset, *SMALL, *model)
     assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("plansformer")[preset].read_text())["model"]["lr"]
     assert results(tmp_path)["test/n"] == 12

@@ -33,7 +33,7 @@ def tuned(tiny, tmp_path_factory):
         "--model.lora_dropout=0.3",
         "--trainer.max_epochs=8",
     ]
-    return run("sft", "fit", folder / "run", "--model.name", tiny("gpt2"), *flags).folder.path / "export"
+    return run("sft", "fit", folder / "run", "--model.name", tiny("gpt2", 2), *flags).folder.path / "export"
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def ranked(job, tiny, tmp_path_factory):
     watched = [*job, *shares, zero_config(folder, 3), "--curvature.every_n_steps=99", "--curvature.max_products=4"]
     commands.append(command("ppo", "fit", folder / "watched", *watched, "--curvature.batch_size=1"))
     for n in (2, 3):
-        flags = ["--model.name", tiny(), *LEARNING, "--data.batch_size=12", zero_config(folder, n)]
+        flags = ["--model.name", tiny(depth=2), *LEARNING, "--data.batch_size=12", zero_config(folder, n)]
         commands.append(command("ppo", "fit", folder / f"learns{n}", *flags))
     run_on_two_ranks(commands)
     return folder
@@ -64,7 +64,7 @@ def ranked(job, tiny, tmp_path_factory):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "qwen3_5_text", "bloom"])
 def test_the_first_ratio_is_1_and_the_first_kl_is_0(tiny, tmp_path, architecture):
     flags = ["--model.temperature=0.7", "--data.builtin_sizes=[4,0,0]", "--data.batch_size=2", "--model.lr=0.01"]
-    run("ppo", "fit", tmp_path, "--model.name", tiny(architecture), *SHORT, *flags)
+    run("ppo", "fit", tmp_path, "--model.name", tiny(architecture, 2), *SHORT, *flags)
     first = {name: series(tmp_path, f"train/{name}")[0] for name in ("ratio", "kl", "clip_fraction", "update_kl")}
     assert first == pytest.approx({"ratio": 1, "kl": 0, "clip_fraction": 0, "update_kl": 0}, abs=1e-5)
     assert series(tmp_path, "train/update_kl")[1] > 1e-4
@@ -82,7 +82,7 @@ def test_the_reference_is_the_sft_policy_and_the_export_holds_both_stages(alone,
     models = [AutoPeftModelForCausalLM.from_pretrained(path) for path in (folder / "export", tuned)]
     after, before, base = (
         torch.tensor([log_prob(model, *pair) for pair in zip(found.prompts, found.episodes, strict=True)])
-        for model in (*models, AutoModelForCausalLM.from_pretrained(tiny("gpt2")))
+        for model in (*models, AutoModelForCausalLM.from_pretrained(tiny("gpt2", 2)))
     )
     assert results(folder)["test/kl"] == pytest.approx((after - before).mean().item(), abs=1e-4)
     assert (after - before).abs().mean() > 0.01 and (before - base).abs().mean() > 1
@@ -138,7 +138,7 @@ def test_a_reward_that_turns_nan_loses_no_checkpoint(job, alone, tmp_path, monke
 
 def test_a_reward_that_raises_on_one_rank_ends_both_with_its_message(tiny, write_rows, tmp_path):
     path = write_rows([{"prompt": f"Bob {n}", "poisoned": n == 3} for n in range(4)])
-    flags = ["--model.name", tiny(), "--model.reward=tests.rewards:one_row_raises", "--data.path", path]
+    flags = ["--model.name", tiny(depth=2), "--model.reward=tests.rewards:one_row_raises", "--data.path", path]
     flags += ["--data.val_fraction=0", "--data.max_new_tokens=2", "--trainer.devices=2", "--trainer.strategy=ddp"]
     output = launch(command("ppo", "fit", tmp_path / "run", *flags), 2)
     assert "error: The reward one_row_raises raised ZeroDivisionError" in output and "Traceback" not in output

@@ -38,7 +38,7 @@ def job(tiny, tmp_path_factory):
     (path := tmp_path_factory.mktemp("pairs") / "pairs.json").write_text(
         json.dumps([*rows, rows[0] | {"rejected": "rope"}])
     )
-    return ["--model.name", tiny(), "--data.path", path, "--data.val_fraction=0.3", "--trainer.max_epochs=3"]
+    return ["--model.name", tiny(depth=2), "--data.path", path, "--data.val_fraction=0.3", "--trainer.max_epochs=3"]
 
 
 @pytest.mark.parametrize("row", FORMS)

@@ -14,8 +14,8 @@ from tests.runs import UNWATCHED, assert_same_run, command, results, run, series
 
 pytest.importorskip("deepspeed")
 
-SFT = ["sft", "--data.max_new_tokens=5"]
-COSTOM = ["costom", "--model.read_layer=1", *UNWATCHED]
+SFT = ["sft", "--data.max_new_tokens=3"]
+COSTOM = ["costom", "--model.read_layer=0", *UNWATCHED]
 SGD = ["--model.optimizer=sgd", "--model.lr=0.1", "--trainer.gradient_clip_val=0"]  # Adam and clipping hide a scale
 ADAMW = ["--model.optimizer=adamw", "--model.lr=0.002", "--model.weight_decay=0.1", "--trainer.gradient_clip_val=0.5"]
 JOBS = {
@@ -55,7 +55,7 @@ def fit(tiny, tmp_path_factory):
 
     def arguments(job, name, *flags, subcommand="fit"):
         recipe, *own = JOBS[job]
-        common = [*data[recipe], "--model.name", tiny(), "--trainer.max_epochs=2"]
+        common = [*data[recipe], "--model.name", tiny(depth=2), "--trainer.max_epochs=2"]
         return recipe, subcommand, folder / job / name, *common, *own, *flags
 
     return folder, arguments

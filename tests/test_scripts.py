@@ -58,5 +58,5 @@ def test_the_work_counted_is_torchs_own_count_of_the_linear_maps(tiny):
     work, (rows, _) = Work(module), Packer().pack([range(10, 30)])
     work.on = True
     with FlopCounterMode(display=False) as counter:
-        module.backbone.logits(rows, torch.tensor([3, 19])).sum().backward()
+        module.backbone.eval().logits(rows, torch.tensor([3, 19])).sum().backward()  # torch does not count `addmm_`
     assert (work.flops, work.tokens) == (counter.get_flop_counts()["Global"][torch.ops.aten.mm], 20)

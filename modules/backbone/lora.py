@@ -1,16 +1,16 @@
-"""LoRA adapters: new ones, saved ones, and a cheaper forward pass than PEFT's."""
+"""LoRA adapters: new ones and saved ones."""
 
 from dataclasses import dataclass
 from typing import Any, cast
 
-import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners import lora
 from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from modules.backbone.lean import LeanLinear
 from modules.backbone.loading import loading
 
 
@@ -34,20 +34,6 @@ class LoRA:
             target_modules=[name.removesuffix(".base_layer") for name in found],  # some may have an adapter already
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear),
         )
-
-
-class LeanLinear(lora.Linear):
-    """PEFT widens the input, which autocast narrows again, and scales the wide output. This scales the thin middle."""
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or self.lora_variant or self.merged_adapters or self._disable_adapters:
-            return super().forward(x, *args, **kwargs)
-        result = self.base_layer(x)
-        for name in filter(self.lora_A.__contains__, self.active_adapters):
-            down, up = self.lora_A[name], self.lora_B[name]
-            own = x if torch.is_autocast_enabled(x.device.type) else x.to(cast(Tensor, down.weight).dtype)
-            result = (result + up(down(self.lora_dropout[name](own)) * self.scaling[name])).to(result.dtype)
-        return result
 
 
 def adapted_layers(model: nn.Module) -> list[lora.LoraLayer]:

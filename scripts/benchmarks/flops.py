@@ -5,6 +5,8 @@ import time
 import torch
 from torch import Tensor, nn
 
+from modules.backbone.lean import LeanLinear
+
 
 class Work:
     """Counts the linear maps' products while `on`: forward, and those that the backward pass will need.
@@ -14,15 +16,27 @@ class Work:
 
     def __init__(self, model: nn.Module) -> None:
         self.flops, self.tokens, self.on = 0, 0, False
-        for each in model.modules():
+        adapted = [each for each in model.modules() if isinstance(each, LeanLinear)]
+        inner = {part for each in adapted for part in each.modules()}  # a hook on one of these would slow its layer
+        for each in adapted:
+            each.register_forward_hook(self._adapted)
+        for each in set(model.modules()) - inner:
             if isinstance(each, nn.Linear):
-                each.register_forward_hook(self._multiplied)
+                each.register_forward_hook(
+                    lambda layer, inputs, _: self._add(layer, inputs[0], inputs[0].requires_grad)
+                )
             elif isinstance(each, nn.Embedding):
                 each.register_forward_hook(self._embedded)
 
-    def _multiplied(self, layer: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> None:
-        passes = 1 + torch.is_grad_enabled() * (inputs[0].requires_grad + layer.weight.requires_grad)
-        self.flops += self.on * passes * 2 * inputs[0].numel() * layer.out_features
+    def _adapted(self, layer: LeanLinear, inputs: tuple[Tensor], _: Tensor) -> None:
+        self._add(layer.base_layer, x := inputs[0], x.requires_grad)
+        for name in [] if layer.disable_adapters else filter(layer.lora_A.__contains__, layer.active_adapters):
+            self._add(down := layer.lora_A[name], x, x.requires_grad)
+            self._add(layer.lora_B[name], x, x.requires_grad or down.weight.requires_grad)
+
+    def _add(self, layer: nn.Linear, x: Tensor, to_input: bool) -> None:
+        passes = 1 + torch.is_grad_enabled() * (to_input + layer.weight.requires_grad)
+        self.flops += self.on * passes * 2 * x.shape[:-1].numel() * layer.in_features * layer.out_features
 
     def _embedded(self, _: nn.Embedding, inputs: tuple[Tensor], __: Tensor) -> None:
         self.tokens += self.on * inputs[0].numel()

@@ -48,6 +48,7 @@ def measure(label: str, rows: list[Any], arguments: list[str], *first_on_path: P
         command = [each.replace("{data}", str(data)).replace("{out}", f"{folder}/out") for each in arguments]
         variables = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}  # ours
         variables |= {"PYTHONPATH": os.pathsep.join(map(str, [*first_on_path, SCRIPTS.parent, SCRIPTS]))}
+        variables.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a recipe turns huge pages on, so a peer gets them too
         process = subprocess.Popen([sys.executable, *command], stdout=output, stderr=output, env=variables)
         _, status, usage = os.wait4(process.pid, 0)
         if status:

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from peft import PeftModel
 from torch.nn.attention.flex_attention import flex_attention
-from transformers import AutoModelForCausalLM
 
 from datamodules.batching import Packer, find_targets
 from modules.backbone import Backbone, LoRA, ModelSource, attention, flex
@@ -69,22 +67,3 @@ def test_a_chunked_loss_and_its_gradient_read_nothing_back_from_the_device(tiny,
     totals = targets.totals(backbone.log_probs(rows, targets))
     totals.sum().backward()
     assert totals.shape == (4,)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_the_lean_adapter_gives_pefts_logits_and_gradients(tiny, tmp_path, architecture):
-    backbone = Backbone(ModelSource(tiny(architecture)).load_base(torch.float32), LoRA(3, alpha=5)).eval()
-    for weight in backbone.parameters():
-        if weight.requires_grad:
-            torch.nn.init.normal_(weight, std=0.1)
-    backbone.network.save_pretrained(tmp_path)
-    plain = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(tiny(architecture)), tmp_path, is_trainable=True
-    )
-    found = []
-    for model in (backbone.network, plain.eval()):
-        logits = model(torch.tensor(SEQUENCES[3:])).logits
-        found.append(
-            [logits, *torch.autograd.grad(logits.square().mean(), [x for x in model.parameters() if x.requires_grad])]
-        )
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

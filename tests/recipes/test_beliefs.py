@@ -200,5 +200,5 @@ def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
     called = BeliefsRecipe.parse_call("steer", ["--preset", preset])
     assert preset.split("_")[1] in called["model"].name and called["data"].source == "bigtom"
     flags = ["--model.name", tiny("gpt_neox" if "pythia" in preset else "llama"), "--data.source=builtin"]
-    call("probe", tmp_path, "--preset", preset, *flags, "--data.count=2", "--folds=2", "--variations=[]", "--pca=[]")
+    call("probe", tmp_path, "--preset", preset, *flags, "--data.count=5", "--folds=2", "--variations=[]", "--pca=[]")
     assert 0 <= results(tmp_path)["probes/oracle/layer_3/accuracy"] <= 1

@@ -4,6 +4,7 @@ A token sees only its ancestors, a small part of a long row, yet SDPA computes e
 CPU each tile of queries here attends to just the keys that one of them can see. A GPU has FlexAttention for that.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def tiled_attention(
     inputs = query.to(exact), key.to(exact), value.to(exact)
     with torch.autocast("cpu", enabled=False):
         if tiled:
-            return _in_tiles(module, inputs, mask, **kwargs).to(query.dtype), None
+            return _in_tiles(inputs, mask, kwargs.get("scaling"), kwargs.get("dropout", 0.0)).to(query.dtype), None
         mask = mask.to(exact) if mask is not None and mask.is_floating_point() else mask
         return sdpa_attention_forward(module, *inputs, mask, **kwargs)[0].to(query.dtype), None
 
@@ -61,7 +62,9 @@ def _suits_flex(query: Tensor, dropout: float | None) -> bool:
     return query.is_cuda and query.shape[2] >= LEAST_WIDTH and allowed and not dropout
 
 
-def _in_tiles(module: nn.Module, inputs: tuple[Tensor, ...], mask: Any, **kwargs: Any) -> Tensor:
+def _in_tiles(inputs: tuple[Tensor, ...], mask: Any, scale: float | None, dropout: float) -> Tensor:
+    # Given a mask, Hugging Face's function would copy each key for all the heads that share it.
+    attend = partial(nn.functional.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=True)
     if mask not in _tiles_by_mask:
         dtype = inputs[0].dtype
         _tiles_by_mask[mask] = [[_visible_part(tile, dtype) for tile in row.split(TILE, 2)] for row in mask.split(1)]
@@ -69,7 +72,7 @@ def _in_tiles(module: nn.Module, inputs: tuple[Tensor, ...], mask: Any, **kwargs
     for queries, keys, values, tiles in zip(*(each.split(1) for each in inputs), _tiles_by_mask[mask], strict=True):
         for tile, (seen, part) in zip(queries.split(TILE, 2), tiles, strict=True):
             visible = keys.index_select(2, seen), values.index_select(2, seen)
-            outputs.append(sdpa_attention_forward(module, tile, *visible, part, **kwargs)[0])
+            outputs.append(attend(tile, *visible, part).transpose(1, 2))
     return torch.cat(outputs, dim=1)[0].unflatten(0, (len(mask), -1))
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from datamodules.batching import Targets
 from modules.backbone.forwards import replaced_forwards
+from modules.backbone.margins import frozen_log_probs
 
 LOGITS_AT_ONCE = 2**25  # on a CPU; a GPU takes eight times as many
 
@@ -58,6 +59,8 @@ def chunked_log_probs(
         return log_softmax(torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits, temperature)[index, tokens]
 
     def of_all(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if head.training and states.requires_grad and not soft_cap and _is_frozen_product(head, forward):
+            return frozen_log_probs(states[targets.index], head.weight, targets.tokens, temperature)
         size = max(1, LOGITS_AT_ONCE * (1 if states.is_cpu else 8) // head.out_features)
         if len(states) <= size:
             return of_chunk(forward, states, targets.index, targets.tokens)
@@ -74,3 +77,10 @@ def chunked_log_probs(
 
     with replaced_forwards([head], of_all):
         return head(hidden)
+
+
+def _is_frozen_product(head: nn.Linear, forward: Any) -> bool:
+    """Not one with a bias, an adapter or packed weights, nor one that a device map moves."""
+    return (
+        getattr(forward, "__func__", None) is nn.Linear.forward and head.bias is None and not head.weight.requires_grad
+    )

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from datamodules import InputError
-from datamodules.batching import Packer
+from datamodules.batching import Packer, find_targets
 from modules.backbone import Backbone, LoRA, ModelSource
 from modules.backbone.masks import TREE_ARCHITECTURES
 from tests.tiny import CONFIGS
@@ -43,6 +43,24 @@ def test_gradients_through_a_wide_tree_equal_the_flat_layout(tiny):
         logits = backbone.logits(rows, torch.tensor([own[-1] for own in slots]))
         found.append(torch.autograd.grad(logits.square().mean(), weights))
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("adapter", [LoRA(1), None])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])
+def test_log_probs_in_chunks_and_their_gradients_are_those_of_whole_logits(tiny, monkeypatch, architecture, adapter):
+    monkeypatch.setattr("modules.backbone.head.LOGITS_AT_ONCE", 600 * 30)
+    monkeypatch.setattr("modules.backbone.margins.CPU_LOGITS", 1)
+    source = ModelSource(tiny(architecture, 2))
+    backbone = Backbone(source.load_base(torch.float32), adapter)
+    rows, slots = Packer.for_model(source.chat.takes_trees).pack(SEQUENCES)
+    targets = find_targets(SEQUENCES, [torch.arange(1, len(each)).numpy() for each in SEQUENCES], slots)
+    whole = (backbone.logits(rows, targets.slots) / 0.7).log_softmax(-1)[targets.index, targets.tokens]
+    weights = [weight for weight in backbone.parameters() if weight.requires_grad]
+    found, expected = (
+        (values, torch.autograd.grad(values.square().mean(), weights))
+        for values in (backbone.log_probs_and_states(rows, targets, 0.7)[0], whole)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_an_architecture_not_known_to_be_safe_refuses_a_tree(tiny):

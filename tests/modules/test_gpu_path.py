@@ -55,11 +55,12 @@ def test_a_kernel_that_fails_is_dropped_with_a_warning(race):
         assert race(None, 0.5, training=True) == [False]
 
 
-def test_a_chunked_loss_and_its_gradient_read_nothing_back_from_the_device(tiny, monkeypatch):
+@pytest.mark.parametrize("adapter", [LoRA(3), None])
+def test_a_chunked_loss_and_its_gradient_read_nothing_back_from_the_device(tiny, monkeypatch, adapter):
     """A meta tensor has no values, so any read raises."""
     monkeypatch.setattr("modules.backbone.head.LOGITS_AT_ONCE", 600 * 4)
     monkeypatch.setattr("torch.is_autocast_enabled", lambda *_: False)  # it does not know that device
-    backbone = Backbone(ModelSource(tiny()).load_base(torch.float32), LoRA(3)).to("meta")
+    backbone = Backbone(ModelSource(tiny()).load_base(torch.float32), adapter).to("meta")
     rows, slots = Packer().pack(SEQUENCES)
     targets = find_targets(SEQUENCES, [torch.arange(1, 80).numpy()] * 4, slots)
     for batch in (rows, targets):

@@ -4,8 +4,6 @@ Importing the libraries takes far longer than a tiny run. So most are forked fro
 `start` is for what must begin as a user's command does.
 """
 
-import gc
-import json
 import multiprocessing
 import os
 import runpy
@@ -58,11 +56,6 @@ def run_on_two_ranks(commands, status=0):
     return _fork(_as_two_ranks, commands, status)
 
 
-def run_under_torchrun(commands):
-    launcher = [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2"]
-    return finish(start(*launcher, "-m", "tests.processes", json.dumps(commands)))
-
-
 def _checked(output, found, status):
     assert found == status, output[max(0, output.find("Traceback")) :][:15000]
     return output
@@ -108,19 +101,10 @@ def _as_two_ranks(commands):
     def run(rank):
         os.environ.update({name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()})
         rank_zero_only.rank = rank  # Lightning reads it on import
-        _run_all(commands)
+        for recipe, *arguments in commands:
+            RECIPES[recipe].main(arguments)
 
     (second := multiprocessing.Process(target=run, args=(1,))).start()
     run(0)
     second.join()
     sys.exit(second.exitcode)
-
-
-def _run_all(commands):
-    for recipe, *arguments in commands:
-        RECIPES[recipe].main(arguments)
-
-
-if __name__ == "__main__":
-    gc.freeze()
-    _run_all(json.loads(sys.argv[1]))

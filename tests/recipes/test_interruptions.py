@@ -188,4 +188,5 @@ def test_two_nodes_on_loopback_train_together(job, unbroken, tmp_path, launcher)
     first, second = map(finish, [node(0), node(1)])
     assert "Report: " in first
     assert "Report: " not in second
+    assert "site-packages" not in first + second
     assert_same_run(tmp_path / "run", unbroken)

@@ -135,6 +135,7 @@ def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
         *SMALL,
         "--model.optimizer=sgd",
         "--model.lr=0.3",
+        "--data.counts=[40,5,7,3]",
         "--probes.every_n_steps=0",
         "--trainer.log_every_n_steps=1",
     ]

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules.batching import Packer
 from recipes.sft import SFTRecipe
-from tests.processes import run_on_two_ranks, run_under_torchrun
+from tests.processes import run_on_two_ranks
 from tests.runs import UNWATCHED, assert_same_run, command, results, run, series, uneven_files, weights, zero_config
 
 pytest.importorskip("deepspeed")
@@ -85,7 +85,7 @@ def runs(fit, alone):
         for name in ("zero2", "zero3"):
             flags = [f"--ckpt_path={folder / job / 'alone/checkpoints/last.ckpt'}", "--data.batch_size=2"]
             commands.append(command(*arguments(job, f"test-{name}", strategies[name], *flags, subcommand="test")))
-    (folder / "output.txt").write_text(run_under_torchrun(commands))
+    (folder / "output.txt").write_text(run_on_two_ranks(commands))
     return folder
 
 

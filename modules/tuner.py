@@ -174,7 +174,7 @@ class Tuner(LossModule):
         """The arguments that make the checkpoint's module."""
         stored = _own_part(checkpoint)
         if stored["recipe"] != cls.recipe:
-            raise InputError(f"The checkpoint is another recipe's. Use `python -m recipes.{stored['recipe']}`.")
+            raise InputError(f"The checkpoint is another recipe's: {stored['recipe']}. Open it with that one.")
         settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if key[0] != "_"}
         return settings | {"name": stored["name"]}
 

@@ -26,7 +26,7 @@ def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -
     if stored and stored.is_file():
         return _read_plan(stored)
     if not (package := find_spec("up_fast_downward")):
-        raise Unsolved('too large for the built-in search. Install Fast Downward: pip install ".[planning]"')
+        raise Unsolved("too large for the built-in search. Install Fast Downward: pip install up-fast-downward")
     driver = Path(str(package.origin)).parent / "downward" / "fast-downward.py"
     if cache:
         cache.mkdir(parents=True, exist_ok=True)

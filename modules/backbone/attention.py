@@ -42,9 +42,10 @@ def tiled_attention(
             mask,
             kwargs.get("scaling"),
         ), None
-    if not query.is_cpu or not (tiled or query.requires_grad):
+    if not query.is_cpu or (query.shape[2] < key.shape[2] and not tiled):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    exact = torch.promote_types(query.dtype, torch.float32)  # the CPU kernel's backward pass is slower in bf16
+    # The CPU kernel's backward pass is slower in bf16. A pass without one must round alike, or PPO's ratio is not 1.
+    exact = torch.promote_types(query.dtype, torch.float32)
     inputs = query.to(exact), key.to(exact), value.to(exact)
     with torch.autocast("cpu", enabled=False):
         if tiled:

@@ -21,6 +21,7 @@ from modules.backbone.lora import LoRA, adapted_layers, load_adapter
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
+from modules.backbone.wide import WideHead
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
 _PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}
@@ -51,6 +52,8 @@ class Backbone(nn.Module):
         self._adapted = adapted_layers(model)
         self._adapter: str | None = TRAINED
         self._linear = [each for name, each in model.named_modules() if type(each) is nn.Linear and "lora_" not in name]
+        if type(head := model.get_output_embeddings()) is nn.Linear:
+            head.__class__ = WideHead
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.train()  # Hugging Face loads a model in eval mode, and Lightning would leave it so

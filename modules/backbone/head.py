@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from datamodules.batching import Targets
 from modules.backbone.forwards import replaced_forwards
-from modules.backbone.margins import frozen_log_probs
+from modules.backbone.margins import GPU_LOGITS, frozen_log_probs
+from modules.backbone.wide import WideHead, is_narrow
 
-LOGITS_AT_ONCE = 2**25  # on a CPU; a GPU takes eight times as many
+LOGITS_AT_ONCE = 2**25  # on a CPU
 
 
 def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
@@ -34,7 +35,8 @@ def unrounded(head: nn.Linear, tokens: Tensor) -> AbstractContextManager[None]:
     """Meanwhile these tokens' logits are in single precision. In bf16 they go in steps of 1/8, and answers tie."""
 
     def exactly(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        if (logits := forward(states)).dtype.itemsize > 2:
+        logits = forward(states)
+        if not is_narrow(states):
             return logits
         with align_module_device(head), torch.autocast(logits.device.type, enabled=False):  # it may be offloaded
             logits, own = logits.float(), tokens.to(logits.device)
@@ -61,7 +63,7 @@ def chunked_log_probs(
     def of_all(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         if head.training and states.requires_grad and not soft_cap and _is_frozen_product(head, forward):
             return frozen_log_probs(states[targets.index], head.weight, targets.tokens, temperature)
-        size = max(1, LOGITS_AT_ONCE * (1 if states.is_cpu else 8) // head.out_features)
+        size = max(1, (LOGITS_AT_ONCE if states.is_cpu else GPU_LOGITS) // head.out_features)
         if len(states) <= size:
             return of_chunk(forward, states, targets.index, targets.tokens)
         run = (
@@ -82,5 +84,5 @@ def chunked_log_probs(
 def _is_frozen_product(head: nn.Linear, forward: Any) -> bool:
     """Not one with a bias, an adapter or packed weights, nor one that a device map moves."""
     return (
-        getattr(forward, "__func__", None) is nn.Linear.forward and head.bias is None and not head.weight.requires_grad
+        getattr(forward, "__func__", None) is WideHead.forward and head.bias is None and not head.weight.requires_grad
     )

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# On a CPU a chunk stays in the cache. A GPU wants few launches.
-CPU_LOGITS, GPU_LOGITS, LEAST_ROWS = 2**20, 2**28, 256
+from modules.backbone.wide import typical_logits, wide_product
+
+CPU_LOGITS, GPU_LOGITS = 2**20, 2**28  # on a CPU a chunk stays in the cache; a GPU wants few launches
+LEAST_ROWS, MOST_ROWS = 256, 2**14  # the sum of many more might overflow fp16
 
 
 def frozen_log_probs(states: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -38,12 +40,13 @@ class _Margins(torch.autograd.Function):
 def _sweep(states: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The margins and their gradients. The sums are kept relative to the greatest logit so far."""
     exact = torch.promote_types(states.dtype, torch.float32)
-    size = max(LEAST_ROWS, (CPU_LOGITS if states.is_cpu else GPU_LOGITS) // max(1, len(states)))
+    size = (CPU_LOGITS if states.is_cpu else GPU_LOGITS) // max(1, len(states))
+    size, typical = min(max(size, LEAST_ROWS), MOST_ROWS), typical_logits(states, weight)
     own, total = states.new_zeros(2, len(states), 1, dtype=exact)
     top, mean = torch.full_like(total, torch.finfo(exact).min), torch.zeros_like(states, dtype=exact)
     for start in range(0, len(weight), size):
         rows = weight[start : start + size]
-        logits = (states @ rows.T).to(exact)
+        logits = wide_product(states, rows, typical)
         logits = logits if temperature == 1 else logits.div_(temperature)
         column = (tokens[:, None] - start).clamp(0, len(rows) - 1)
         is_target, there = column + start == tokens[:, None], logits.detach().gather(1, column)

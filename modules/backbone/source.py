@@ -68,7 +68,7 @@ class ModelSource:
         options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
         if quantised:
             if not find_spec("bitsandbytes"):
-                raise InputError('QLoRA needs bitsandbytes: pip install ".[qlora]", or pass --model.tuning lora.')
+                raise InputError("QLoRA needs bitsandbytes: pip install bitsandbytes, or pass --model.tuning lora.")
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )

@@ -70,7 +70,7 @@ class Rollouts:
         ]
 
     def _read(self, prompts: Sequence[Prompt], replies: list[list[int]]) -> Sequence[torch.Tensor]:
-        """[3, tokens] for each reply. It is the pass that training makes, so no cache's rounding enters the ratio."""
+        """[3, tokens] for each reply. It is a whole pass, as in training, so no cache's rounding enters the ratio."""
         batch = move_data_to_device(pack_replies(self.packer, prompts, replies), self.policy.device)
         log_probs, values = self.policy(batch)
         backbone, context = self.policy.as_reference()

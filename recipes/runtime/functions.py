@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, get_type_hints
 
+from datamodules import InputError
 from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
@@ -49,6 +50,8 @@ class Commands:
 
     @classmethod
     def call(cls, arguments: list[str]) -> None:
+        if arguments and re.match(r"--(\w+\.|run_dir|preset)", arguments[0]):
+            raise InputError(f"A subcommand must come before {arguments[0]}. --help lists them.")
         if arguments and (function := cls.functions().get(arguments[0])):
             function(**cls.parse_call(arguments[0], arguments[1:]))
         else:

@@ -153,6 +153,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             _remove(partial)
             yield partial
+            _share_like_other_files(partial)
             if target.is_dir():
                 _remove(old)
                 target.rename(old)
@@ -174,6 +175,14 @@ def _defining(text: str) -> dict[str, Any]:
     free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}
     free.add("data.rollout_batch_size")
     return {flag: value for flag, value in flags.items() if flag not in free and not flag.endswith("path")}
+
+
+def _share_like_other_files(path: Path) -> None:
+    """safetensors writes for the owner alone."""
+    os.umask(mask := os.umask(0o077))
+    for file in filter(Path.is_file, [path, *path.glob("**/*.safetensors")]):
+        with suppress(PermissionError):  # not every file system has modes
+            file.chmod(0o666 & ~mask)
 
 
 def _remove(path: Path) -> None:

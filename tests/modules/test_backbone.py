@@ -18,6 +18,15 @@ def load(folder):
     return source, Backbone(source.load_base(torch.float32), LoRA(last_layer=1))
 
 
+def trained_weights(backbone):
+    """A new adapter's B is zero, and then so is the gradient of its A."""
+    torch.manual_seed(0)
+    for name, weight in backbone.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.02)
+    return [weight for weight in backbone.parameters() if weight.requires_grad]
+
+
 def test_every_architecture_that_takes_trees_is_tested():
     assert set(CONFIGS) >= TREE_ARCHITECTURES
 
@@ -36,8 +45,7 @@ def test_packed_logits_equal_those_of_each_sequence_alone(any_model, max_row_tok
 
 def test_gradients_through_a_wide_tree_equal_the_flat_layout(tiny):
     _, backbone = load(tiny("gemma3_text"))
-    weights = [weight for weight in backbone.parameters() if weight.requires_grad]
-    found = []
+    weights, found = trained_weights(backbone), []
     for layout in ("tree", "flat"):
         rows, slots = Packer(layout, 200).pack(SEQUENCES)
         logits = backbone.logits(rows, torch.tensor([own[-1] for own in slots]))
@@ -54,13 +62,29 @@ def test_log_probs_in_chunks_and_their_gradients_are_those_of_whole_logits(tiny,
     backbone = Backbone(source.load_base(torch.float32), adapter)
     rows, slots = Packer.for_model(source.chat.takes_trees).pack(SEQUENCES)
     targets = find_targets(SEQUENCES, [torch.arange(1, len(each)).numpy() for each in SEQUENCES], slots)
+    weights = trained_weights(backbone)
     whole = (backbone.logits(rows, targets.slots) / 0.7).log_softmax(-1)[targets.index, targets.tokens]
-    weights = [weight for weight in backbone.parameters() if weight.requires_grad]
     found, expected = (
         (values, torch.autograd.grad(values.square().mean(), weights))
         for values in (backbone.log_probs_and_states(rows, targets, 0.7)[0], whole)
     )
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_logits_near_a_thousand_keep_their_differences_in_bf16(tiny, training):
+    base = ModelSource(tiny("gpt_neox", 2)).load_base(torch.bfloat16)
+    weight, norm = base.get_output_embeddings().weight, base.base_model.final_layer_norm
+    weight.data[:, 0], norm.weight.data[0], norm.bias.data[0] = 10, 0, 100
+    backbone, (rows, slots) = Backbone(base, LoRA(1)).train(training), Packer().pack([TRUNK])
+    targets = find_targets([TRUNK], [torch.arange(1, 100).numpy()], slots)
+    with torch.autocast("cpu"):
+        found, states = backbone.log_probs_and_states(rows, targets)
+    exact, rounded = (
+        (states.to(dtype) @ weight.to(dtype).T).float().log_softmax(-1)[targets.index, targets.tokens]
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    assert (found - exact).abs().max() < 0.05 < (rounded - exact).abs().mean()
 
 
 def test_an_architecture_not_known_to_be_safe_refuses_a_tree(tiny):

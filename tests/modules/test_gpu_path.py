@@ -58,7 +58,7 @@ def test_a_kernel_that_fails_is_dropped_with_a_warning(race):
 @pytest.mark.parametrize("adapter", [LoRA(3), None])
 def test_a_chunked_loss_and_its_gradient_read_nothing_back_from_the_device(tiny, monkeypatch, adapter):
     """A meta tensor has no values, so any read raises."""
-    monkeypatch.setattr("modules.backbone.head.LOGITS_AT_ONCE", 600 * 4)
+    monkeypatch.setattr("modules.backbone.head.GPU_LOGITS", 600 * 32)
     monkeypatch.setattr("torch.is_autocast_enabled", lambda *_: False)  # it does not know that device
     backbone = Backbone(ModelSource(tiny()).load_base(torch.float32), adapter).to("meta")
     rows, slots = Packer().pack(SEQUENCES)

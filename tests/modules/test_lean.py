@@ -16,8 +16,9 @@ def derivatives(model, autocast):
     leaves = [x, *(weight for weight in model.parameters() if weight.requires_grad)]
     with torch.autocast("cpu", enabled=autocast):
         y = model(x)
-    first = torch.autograd.grad(y.float().sin().sum(), leaves, create_graph=True)
-    return [y, *first, *torch.autograd.grad(sum(each.square().sum() for each in first), leaves)]
+    once = torch.autograd.grad(loss := y.float().sin().sum(), leaves, retain_graph=True)
+    first = torch.autograd.grad(loss, leaves, create_graph=True)
+    return [y, *once, *first, *torch.autograd.grad(sum(each.square().sum() for each in first), leaves)]
 
 
 @pytest.mark.parametrize("autocast", [False, True])

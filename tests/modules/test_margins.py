@@ -47,3 +47,10 @@ def test_a_batch_may_have_no_targets(weight):
     states = torch.zeros(0, 32, dtype=torch.float64, requires_grad=True)
     margins.frozen_log_probs(states, weight, torch.arange(0), 1).sum().backward()
     assert states.grad.shape == (0, 32)
+
+
+def test_a_large_flat_vocabulary_does_not_overflow_fp16():
+    states, weight = torch.zeros(1, 2, dtype=torch.half, requires_grad=True), torch.full((150_000, 2), 0.5).half()
+    weight[0] = 1
+    margins.frozen_log_probs(states, weight, torch.tensor([0]), 1).sum().backward()
+    assert states.grad[0].tolist() == pytest.approx([0.5, 0.5], abs=0.01)

@@ -140,3 +140,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(UnicodeEncodeError):
         folder.write_text("a.txt", "new \ud800")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.txt": "old"}
+
+
+def test_a_flag_in_place_of_the_subcommand_is_named(refusal):
+    assert "A subcommand must come before --data.path=rows.jsonl" in refusal(subcommand="--data.path=rows.jsonl")

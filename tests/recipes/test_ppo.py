@@ -61,6 +61,12 @@ def ranked(job, tiny, tmp_path_factory):
     return folder
 
 
+def test_the_first_ratio_is_1_in_bf16_where_the_rows_are_laid_out_alike(tiny, tmp_path):
+    flags = ["--data.builtin_sizes=[4,0,0]", "--data.batch_size=4", "--data.minibatches=1", "--data.layout=flat"]
+    run("ppo", "fit", tmp_path, "--model.name", tiny(depth=2), *SHORT, *flags, "--trainer.precision=bf16-mixed")
+    assert series(tmp_path, "train/ratio")[0] == pytest.approx(1, abs=1e-5)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "qwen3_5_text", "bloom"])
 def test_the_first_ratio_is_1_and_the_first_kl_is_0(tiny, tmp_path, architecture):
     flags = ["--model.temperature=0.7", "--data.builtin_sizes=[4,0,0]", "--data.batch_size=2", "--model.lr=0.01"]

@@ -195,3 +195,10 @@ def test_a_mistake_ends_in_one_line_and_leaves_no_folder(fitted, tiny, tmp_path,
     [line] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error: ")]
     assert message in line
     assert not (tmp_path / "runs").exists()
+
+
+def test_weights_can_be_read_by_whoever_can_read_the_other_files(tiny, tmp_path):
+    run(
+        "sft", "fit", tmp_path, "--model.name", tiny(depth=2), *uneven_files(tmp_path.parent), "--data.max_new_tokens=1"
+    )
+    assert len({path.stat().st_mode for path in (tmp_path / "export").iterdir()}) == 1

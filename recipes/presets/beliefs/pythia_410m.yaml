@@ -2,5 +2,6 @@
 model:
   name: EleutherAI/pythia-410m
   device_map: auto  # over all GPUs
+  dtype: float32  # it fits, and bf16 distorts the smallest Pythia
 data:
   source: bigtom

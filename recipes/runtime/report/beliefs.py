@@ -124,6 +124,7 @@ def _plot_sweep(val: Tensor, settings: Settings) -> Plot:
                 )
             axes.axhline(both[0], color="k", linestyle="--", label="unsteered")
             axes.set(title=kind.upper(), xlabel=key, ylabel="both right")
+            axes.locator_params(axis="x", integer=True, min_n_ticks=1)
             axes.legend(fontsize=8)
 
     return Plot("The sweep on validation templates", draw, panels=2)

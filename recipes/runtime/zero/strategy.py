@@ -29,7 +29,7 @@ class ZeRO(DeepSpeedStrategy):
 
     def __init__(self, *, on_cpu: bool = False, **kwargs: Any) -> None:
         if not find_spec("deepspeed"):
-            raise InputError("DeepSpeed is not installed. It runs on Linux: pip install deepspeed.")
+            raise InputError('DeepSpeed is not installed. It runs on Linux: pip install "deepspeed~=0.20.3".')
         if on_cpu:
             os.environ["DS_ACCELERATOR"] = "cpu"  # read as DeepSpeed is imported
         super().__init__(**kwargs)

@@ -1,0 +1,36 @@
+"""Logits in single precision from an output layer that multiplies in half.
+
+Pythia's logits lie near 1,000, where bf16 goes in steps of 8. A product adds its bias before it rounds, so each slot's
+typical logit is taken off there, and put back afterwards.
+"""
+
+import torch
+from torch import Tensor, nn
+
+SAMPLED_ROWS = 64
+
+
+class WideHead(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        if not is_narrow(states):
+            return super().forward(states)
+        flat = states.flatten(0, -2)
+        logits = wide_product(flat, self.weight, typical_logits(flat, self.weight)).unflatten(0, states.shape[:-1])
+        return logits if self.bias is None else logits + self.bias
+
+
+def is_narrow(states: Tensor) -> bool:
+    """Whether a product with them has half precision."""
+    return states.dtype.itemsize == 2 or torch.is_autocast_enabled(states.device.type)
+
+
+def typical_logits(states: Tensor, weight: Tensor) -> Tensor:
+    """[slots, 1], from [slots, hidden]."""
+    return (states.detach() @ weight.detach()[:: max(1, len(weight) // SAMPLED_ROWS)].T).mean(1, keepdim=True)
+
+
+def wide_product(states: Tensor, rows: Tensor, typical: Tensor) -> Tensor:
+    """[slots, rows], in at least single precision."""
+    if typical.dtype.itemsize > 2:
+        return states @ rows.T
+    return torch.addmm(-typical, states, rows.T).float().add_(typical)

@@ -26,7 +26,7 @@ class LeanLinear(lora.Linear):
     def _fused(self, x: Tensor, name: str) -> Tensor | None:
         """None where the three maps must each be called: ZeRO-3 and device maps hook them, and QLoRA's is packed."""
         maps: list[Any] = [self.base_layer, self.lora_A[name], self.lora_B[name]]
-        if not all(map(_is_plain, maps)) or getattr(self.lora_dropout[name], "p", 0):
+        if not all(map(_is_plain, maps)) or getattr(self.lora_dropout[name], "p", None):
             return None
         (weight, down, up), bias, device = (each.weight for each in maps), maps[0].bias, x.device.type
         if torch.is_autocast_enabled(device) and weight.dtype == torch.get_autocast_dtype(device):

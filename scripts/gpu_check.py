@@ -151,7 +151,9 @@ def check(
     keys = ["tokens_per_second", "utilisation", "peak_gb", "tree_error", "flex", "verdict"]
     cells = [[job, *(_cell(own.get(key)) for key in keys)] for job, own in found.items()]
     title = f"{'Tiny' if tiny else 'Real'} shapes, ZeRO {stage} on {devices}"
-    Console().print(Table(title, ["preset", "tokens/s", "utilisation", "peak GB", "tree error", "flex", ""], cells))
+    Console(width=100).print(
+        Table(title, ["preset", "tokens/s", "utilisation", "peak GB", "tree error", "flex", ""], cells)
+    )
     print(json.dumps(found))
     if any(own["verdict"] != "ok" for own in found.values()):
         raise SystemExit(1)

@@ -16,7 +16,7 @@ from modules.sft import SFT
 from recipes.curvature import CurvatureRecipe
 from tests.dense import assert_extremes, dense_eigenvalues
 from tests.processes import run_on_two_ranks
-from tests.runs import command, results, run, series, uneven_files, weights, zero_config
+from tests.runs import assert_same_run, command, results, run, series, uneven_files, weights, zero_config
 
 LABELLED = [
     {"text": f"{who} wants {item}{'!' * n}", "label": item == "salt", "label_who": who, "group": n}
@@ -72,6 +72,14 @@ def test_measuring_leaves_no_trace_under_zero_in_bf16_with_dropout(on_two_ranks,
     on, off = (on_two_ranks / f"{strategy}-{which}" for which in ("on", "off"))
     torch.testing.assert_close(weights(on), weights(off), rtol=0, atol=0)
     assert len(series(on, "curvature/lambda_max")) > 1
+
+
+def test_linear_attention_is_probed_and_trained_under_zero_3(job, tiny, tmp_path):
+    pytest.importorskip("deepspeed")
+    flags = [*job[1], *job[2], "--curvature.every_n_steps=0", "--model.name", tiny("qwen3_5_text", 2)]
+    run("sft", "fit", tmp_path / "one", *flags, "--data.batch_size=8")
+    run_on_two_ranks([command("sft", "fit", tmp_path / "two", *flags, "--data.batch_size=4", zero_config(tmp_path, 3))])
+    assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
 def test_the_saved_probes_apply_to_other_rows(alone):

@@ -153,6 +153,8 @@ class ZeRO(DeepSpeedStrategy):
             lr_scheduler=lr_scheduler,
             dist_init_required=False,
         )
+        if self.zero_stage_3:
+            _gather_convolutions_with_their_parents(model)
         if optimizer is not None:
             self._masters = Masters(zero, list(self._trained().values()))
             if isinstance(optimizer, WholeMatrices):
@@ -172,3 +174,13 @@ class ZeRO(DeepSpeedStrategy):
     @property
     def _module(self) -> Any:
         return self.lightning_module
+
+
+def _gather_convolutions_with_their_parents(model: nn.Module) -> None:
+    """Linear attention reads its convolution's weights without calling it. DeepSpeed sees that only inside a step."""
+    from deepspeed.runtime.zero import register_external_parameter
+
+    for parent in model.modules():
+        for child in parent.children():
+            for weight in child.parameters() if isinstance(child, nn.Conv1d) else ():
+                register_external_parameter(parent, weight)

@@ -16,8 +16,9 @@ from tests.runs import assert_same_run, command, predictions, results, run, seri
 SPACES = "--model.reward=tests.rewards:spaces"
 SHORT = [SPACES, "--data.builtin_sizes=[14,3,3]", "--data.max_new_tokens=6", "--data.minibatches=2"]
 SGD = ["--model.optimizer=sgd", "--model.lr=0.05", "--trainer.gradient_clip_val=0"]
-LEARNING = [SPACES, "--data.builtin_sizes=[576,32,0]", "--data.max_new_tokens=4", "--data.minibatches=1"]
-LEARNING += ["--model.tuning=full", "--model.lr=0.01", "--data.ppo_epochs=1", "--model.missing_eos_penalty=0"]
+LEARNING = [SPACES, "--data.builtin_sizes=[384,32,0]", "--data.max_new_tokens=4", "--data.minibatches=1"]
+LEARNING += ["--model.tuning=full", "--model.lr=0.02", "--data.ppo_epochs=1", "--model.missing_eos_penalty=0"]
+LEARNING += ["--model.schedule=constant"]
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,21 @@
 """Rows as checked records, each with its place in its file."""
 
 import hashlib
-import json
+import logging
 import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from lightning.pytorch.utilities import rank_zero_only
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
 from datamodules.errors import InputError
+from datamodules.rows import fold_keys
 from datamodules.tables import json_rows
 
 Text = Annotated[str, StringConstraints(min_length=1)]
+_log = logging.getLogger(__name__)
 
 
 class Record(BaseModel):
@@ -22,19 +26,36 @@ class Record(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _fold_keys(cls, row: Any) -> Any:
-        if not isinstance(row, dict):
-            raise ValueError(f"expected a JSON object, found {json.dumps(row, default=str)[:40]}")
-        return {key.strip().lower(): value for key, value in row.items() if value is not None}
+        return fold_keys(row)
 
 
 R = TypeVar("R", bound=Record)
 
 
 class Files:
-    """Reads data files, and keeps the SHA-256 of each for `run.json`."""
+    """Reads data files, and keeps a record of each by its location.
+
+    Attributes:
+        digests: The SHA-256, for `run.json`.
+        unused: The columns that hold something and were not read.
+        skipped: How many rows were left out, by reason.
+    """
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
+        self.unused: dict[str, list[str]] = {}
+        self.skipped: dict[str, dict[str, int]] = {}
+
+    def report(self, location: str, unused: Sequence[str], skipped: Mapping[str, int] | None = None) -> None:
+        """Record what was not read from a file, and log it as one line."""
+        skipped = dict(skipped or {})
+        if self.unused.get(location) == list(unused) and self.skipped.get(location) == skipped:
+            return
+        self.unused[location], self.skipped[location] = list(unused), skipped
+        notes = [f"Columns not used: {', '.join(name or '(unnamed)' for name in unused)}."] if unused else []
+        notes += [f"Rows left out: {count:,} {reason}." for reason, count in skipped.items()]
+        if notes:
+            rank_zero_only(_log.warning)("%s: %s", location, " ".join(notes))
 
     def read(self, path: Path) -> bytes:
         try:

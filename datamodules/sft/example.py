@@ -1,6 +1,6 @@
 """What every format is read into."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -12,6 +12,7 @@ class Conversation:
     messages: list[dict[str, Any]]
     replies: tuple[int, ...]
     tools: list[dict[str, Any]] | None = None
+    group: str | None = field(default=None, repr=False, compare=False)  # the row's `group` or `group_id`
 
     @property
     def asked(self) -> list[dict[str, Any]]:
@@ -59,6 +60,7 @@ class Passage:
     place: str
     prompt: str
     completion: str | None
+    group: str | None = field(default=None, repr=False, compare=False)  # the row's `group` or `group_id`
 
     def with_reply(self, text: str) -> "Passage":
         """Running text is continued."""

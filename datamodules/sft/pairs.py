@@ -25,6 +25,10 @@ class Preference:
         return self.chosen.openings
 
     @property
+    def group(self) -> str | None:
+        return self.chosen.group
+
+    @property
     def replies(self) -> tuple[str, str]:
         return self.chosen.completion or "", self.rejected.completion or ""
 
@@ -49,6 +53,11 @@ def read_to_learn(place: str, row: Any, only: str | None = None) -> Example:
     if not only and keys >= set(SIDES) and not keys & {"output", "completion", "messages"}:
         return read_preference(place, row).chosen
     return read_example(place, row, only)
+
+
+def read_prompt(place: str, row: Any, only: str | None = None) -> Example:
+    """A row or a pair whose prompt is to be answered, whatever its own reply is worth."""
+    return read_example(place, row, only) if only else read_to_score(place, row)[0]
 
 
 def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Example]:

@@ -1,0 +1,79 @@
+"""A row of a user's file, which remembers the columns that were read so that the others can be named."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from datamodules.errors import InputError
+from datamodules.labels import GROUP_COLUMNS, read_group
+
+
+def fold_keys(cells: Any) -> dict[str, Any]:
+    """The cells under keys in lower case, without nulls. Raises ValueError if that would lose one."""
+    if not isinstance(cells, dict):
+        raise ValueError(f"expected a JSON object, found {json.dumps(cells, default=str)[:40]}")
+    folded: dict[str, Any] = {}
+    for key, cell in cells.items():
+        name = key.strip().lower()
+        if cell is None:
+            continue
+        if name in folded and folded[name] != cell:
+            raise ValueError(f"two keys are named {name!r}, letter case aside. Rename one")
+        folded[name] = cell
+    return folded
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str | list | dict) and not cell)
+
+
+class Row(dict[str, Any]):
+    """Cells by column name in lower case, without nulls.
+
+    Attributes:
+        place: Where the row stands, such as "a.jsonl, line 3".
+        used: The columns that a reader has taken.
+        set_aside: What was taken out of the row unread, such as a key of one of its messages.
+    """
+
+    def __init__(self, place: str, cells: Any) -> None:
+        try:
+            super().__init__(fold_keys(cells))
+        except ValueError as error:
+            raise InputError(f"{place}: {error}.") from error
+        self.place = place
+        self.used: set[str] = set()
+        self.set_aside: list[str] = []
+
+    @classmethod
+    def of(cls, place: str, cells: Any) -> "Row":
+        """`cells` itself if it is a Row, so that every reader of it adds to one record of what was used."""
+        return cells if isinstance(cells, Row) else cls(place, cells)
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The first of these columns that is not blank."""
+        return next((name for name in names if not is_blank(self.get(name))), None)
+
+    def take(self, name: str) -> Any:
+        self.used.add(name)
+        return self.get(name)
+
+    def take_group(self) -> str | None:
+        column = self.find(GROUP_COLUMNS)
+        return read_group(self.place, column, self.take(column)) if column else None
+
+
+def unused_columns(rows: Iterable[Row]) -> list[str]:
+    """The columns that hold something which no reader took, in any of the rows."""
+    unused: dict[str, None] = {}
+    for row in rows:
+        unread = [name for name, cell in row.items() if name not in row.used and not is_blank(cell)]
+        unused |= dict.fromkeys([*unread, *row.set_aside])
+    return list(unused)
+
+
+def require_columns(place: str, row: Mapping[str, Any], names: Sequence[str]) -> None:
+    """Refuse a table's row that lacks any of these columns, as when one was renamed."""
+    if missing := [name for name in names if name not in row]:
+        found = ", ".join(filter(None, row))
+        raise InputError(f"{place}: there is no column {missing[0]!r}, only {found}. Give it that name in the header.")

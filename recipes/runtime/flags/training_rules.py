@@ -1,0 +1,88 @@
+"""Which flags of the trainer, the model and the monitors go unread."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from modules.costom.bridge import IN_PLAIN_TEXT
+from modules.plansformer.scratch import SCRATCH
+from recipes.runtime.flags.command import Command, Unused
+
+_TRAINING_LOOP = (
+    "trainer.max_* trainer.min_* trainer.limit_train_batches trainer.overfit_batches trainer.val_check_interval "
+    "trainer.check_val_every_n_epoch trainer.num_sanity_val_steps trainer.log_every_n_steps "
+    "trainer.enable_checkpointing trainer.enable_model_summary trainer.accumulate_grad_batches trainer.gradient_clip_* "
+    "trainer.sync_batchnorm trainer.reload_dataloaders_every_n_epochs"
+)
+_OPTIMISER = "model.optimizer model.lr model.weight_decay model.warmup model.schedule model.gradient_checkpointing"
+_PPO_OBJECTIVE = (
+    "model.kl_coef model.missing_eos_penalty model.normalise_reward model.gamma model.lam model.clip model.value_*"
+)
+_OWN_LIMIT = {"validate": "val", "test": "test", "predict": "predict"}
+
+
+def unused_training_flags(command: Command) -> Iterator[Unused]:
+    if command.has("trainer.max_steps"):  # the subcommands that are Lightning's
+        yield Unused("trainer.default_root_dir", "everything goes to --run_dir")
+        yield Unused("weights_only", "checkpoints always load with weights_only")
+        yield Unused("verbose return_predictions", "results always go to the terminal and the run folder")
+        yield from _in_fit(command) if command.name == "fit" else _outside_fit(command)
+    if command["model.method"] in IN_PLAIN_TEXT:
+        yield Unused("model.read_layer model.write_layer", f"{command['model.method']} patches no layer")
+    if command["curvature.estimator"] == "pyhessian":
+        yield Unused("curvature.smallest curvature.max_products curvature.basis_size", "it is for Lanczos alone")
+    if command["curvature.density_samples"] == 0:
+        yield Unused("curvature.density_steps", "there is no density without --curvature.density_samples")
+    if command["probes.method"] == "mean_difference":
+        yield Unused("probes.c probes.standardise probes.tolerance", "it is for --probes.method logistic")
+
+
+def _in_fit(command: Command) -> Iterator[Unused]:
+    from_scratch = command.recipe == "plansformer" and SCRATCH.fullmatch(command["model.name"])
+    if command["model.tuning"] == "full" or from_scratch:
+        yield Unused("model.lora_*", "all weights are tuned, and there is no adapter")
+    if command["trainer.enable_checkpointing"] is False:
+        yield Unused("checkpoint.every_n_steps checkpoint.keep", "--trainer.enable_checkpointing is false")
+    if command.recipe in ("reward", "ppo", "costom", "plansformer"):
+        yield Unused("trainer.limit_predict_batches", "this recipe's `fit` does not predict")
+    for monitor in ("curvature", "probes"):
+        yield from _monitor(command, monitor)
+
+
+def _monitor(command: Command, monitor: str) -> Iterator[Unused]:
+    if not command.monitors(monitor):
+        flags = f"{monitor}.* data.probe_path" if monitor == "probes" else f"{monitor}.*"
+        yield Unused(flags, f"the monitor is off. Turn it on, as with --{monitor}.every_n_steps 100")
+    elif command[f"{monitor}.time_budget"]:
+        yield Unused(f"{monitor}.every_n_steps", f"--{monitor}.time_budget takes its place")
+
+
+def _outside_fit(command: Command) -> Iterator[Unused]:
+    only_fit = f"it is for training, and `{command.name}` does not train"
+    yield Unused(f"{_TRAINING_LOOP} {_OPTIMISER} checkpoint.*", only_fit)
+    if command.recipe == "ppo":
+        yield Unused(_PPO_OBJECTIVE, only_fit)
+    # Against an adapter or a checkpoint these are checked, and one that differs is refused with the stored value.
+    if not (command["ckpt_path"] or (Path(command["model.name"]).expanduser() / "adapter_config.json").is_file()):
+        yield Unused("model.lora_*", only_fit)
+    own_limit = f"trainer.limit_{_OWN_LIMIT[command.name]}_batches"
+    yield Unused("trainer.limit_*_batches", f"`{command.name}` takes --{own_limit}", besides=own_limit)
+    yield Unused("curvature.*", "it sets a monitor of `fit`. To measure a model, use recipes.curvature")
+    yield from _probes_outside_fit(command)
+    if command.is_one_of("reward", "predict"):
+        yield Unused("model.centring", "`predict` computes no loss")
+    if command.is_one_of("ppo", "predict"):
+        yield Unused("model.reward* model.answer_after model.temperature", "`predict` replies greedily, with no reward")
+
+
+def _probes_outside_fit(command: Command) -> Iterator[Unused]:
+    """`validate` and `test` probe once, on --data.probe_path. A Plansformer's `test` does so on its problems."""
+    if command.name != "predict" and (command["data.probe_path"] or command.is_one_of("plansformer", "test")):
+        yield Unused("probes.time_budget", f"`{command.name}` probes once")
+        if command["probes.every_n_steps"]:
+            yield Unused("probes.every_n_steps", f"`{command.name}` probes once, or with 0 not at all")
+        else:
+            yield Unused("probes.* data.probe_path", "--probes.every_n_steps 0 turns the probes off")
+    elif command.name != "predict" and command.has("data.probe_path"):
+        yield Unused("probes.*", "there is nothing to probe. Give --data.probe_path a labelled file")
+    else:
+        yield Unused("probes.* data.probe_path", f"`{command.name}` does not probe")

@@ -1,0 +1,27 @@
+"""What `validate` and `test` do with --data.probe_path: probe the weights that they score."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning import LightningModule, Trainer
+
+from callbacks import LayerProbes
+from recipes.runtime.report import Findings
+from recipes.runtime.report.probes import tabulate_probes
+
+
+def probe_once(probes: LayerProbes, trainer: Trainer, module: LightningModule, data: Any) -> dict[str, float]:
+    """The probes' metrics on the rows of --data.probe_path, if there are any. All ranks call this together."""
+    if not (probes.enabled and getattr(data, "probe_path", None)):
+        return {}
+    probes.data = data.probe_set()
+    trainer.strategy.model_to_device()  # Lightning has moved it to the host
+    probes.prepare(trainer, module)
+    # The monitor takes what it sees at step 0 for the untrained model, which these weights need not be.
+    return {key: value for key, value in probes.measure(trainer, module).items() if not key.endswith("/untrained")}
+
+
+def with_probes(findings: Findings, probed: dict[str, float]) -> Findings:
+    """The findings, with the probes' metrics and their table."""
+    sections = [*findings.sections, *tabulate_probes(probed, "probes", "Probes")]
+    return replace(findings, sections=sections, results=findings.results | probed)

@@ -32,7 +32,7 @@ class PlansformerRecipe(RecipeCLI):
 
     def after_instantiate_classes(self) -> None:
         self.datamodule.curriculum.state_cot = self.model.state_cot
-        self.probed: dict[str, float] = {}
+        self.test_probes: dict[str, float] = {}
 
     def describe(self) -> str:
         model, plans = self.model, self.datamodule.curriculum.plans
@@ -56,7 +56,8 @@ class PlansformerRecipe(RecipeCLI):
             states = read_states(self.model, labelled, probes.layers, batch_size=probes.batch_size)
             found = survey_layers(states, labelled, probes.layers, **probes.settings).results
             prefix = "test" if part == "test" else "test/ood"
-            self.probed |= {f"{prefix}/{key}": value for key, value in (found | guess_without_states(labelled)).items()}
+            found |= guess_without_states(labelled)
+            self.test_probes |= {f"{prefix}/{key}": value for key, value in found.items()}
 
     def findings(self) -> Findings:
         data = self.datamodule
@@ -72,7 +73,7 @@ class PlansformerRecipe(RecipeCLI):
             Attempt(part, problem, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
             for (part, problem), point, (reply, scores) in examined
         ]
-        return report_attempts(attempts, score_attempts(attempts, data.curriculum) | self.probed | self.census)
+        return report_attempts(attempts, score_attempts(attempts, data.curriculum) | self.test_probes | self.census)
 
 
 if __name__ == "__main__":

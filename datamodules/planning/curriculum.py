@@ -40,8 +40,10 @@ class Curriculum:
         exclude: A folder of problems. Whatever equals one of them up to renaming is kept out of training.
         plans: What to train on. `random_walk_pp` never revisits a state.
         state_cot: Write the state after each action. By default as the model was trained, or else false.
-        sizes: Numbers of blocks or of packages, drawn evenly; repeat one to weigh it. By default 3 to 5, or 1 and 2.
-        ood_sizes: Those of the out-of-distribution test. By default one more than the largest of those.
+        sizes: Numbers of blocks, of packages or of a problem's objects, drawn evenly; repeat one to weigh it. By
+            default 3 to 5 blocks, 1 and 2 packages, or all that a folder has besides `ood_sizes`.
+        ood_sizes: Those of the out-of-distribution test, which are never trained on. By default one more than the
+            largest of `sizes`, or all that a folder has besides `sizes`.
         counts: How many training, validation, test and out-of-distribution problems to draw.
         walk_steps: The fewest and the most steps of a walk.
         test_fraction: The share of a folder's problems that training does not start from, and that `fit` tests on.
@@ -82,6 +84,7 @@ class Curriculum:
         require_at_least(0, "data", counts=min(self.counts), max_states=self.max_states, time_limit=self.time_limit)
         if not 1 <= self.walk_steps[0] <= self.walk_steps[1]:
             raise InputError("--data.walk_steps is the fewest and the most steps, as in [2,20].")
+        self.split_version = 2  # at 1, a folder's problems are split whatever their sizes
         self.tally: Counter[str] = Counter()  # what became of the draws
         self._visited: dict[tuple[int, World], set[int]] = defaultdict(set)
 
@@ -90,13 +93,38 @@ class Curriculum:
         return read_folder(self.files, Path(self.path).expanduser(), None, self.max_nesting) if self.path else []
 
     @cached_property
+    def folder_sets(self) -> dict[str, list[Problem]]:
+        """A folder's problems of the training sizes under `test`, and any of the held-out sizes under `ood`."""
+        if self.split_version == 1:
+            return {"test": self.folder}
+        present = {self.size(problem) for problem in self.folder}
+        training_sizes = set(self.sizes or present - set(self.ood_sizes or ()))
+        held_out_sizes = set(self.ood_sizes or present - training_sizes)
+        if training_sizes & held_out_sizes:
+            raise InputError("--data.sizes and --data.ood_sizes must differ.")
+        if not present & (training_sizes | held_out_sizes):
+            raise self._lacks_sizes("--data.sizes and --data.ood_sizes name none of them")
+        sets = {"test": [problem for problem in self.folder if self.size(problem) in training_sizes]}
+        held_out = [problem for problem in self.folder if self.size(problem) in held_out_sizes]
+        return sets | ({"ood": held_out} if held_out else {})
+
+    @property
+    def left_out(self) -> int:
+        """How many of a folder's problems have neither a training size nor a held-out one."""
+        return len(self.folder) - sum(map(len, self.folder_sets.values())) if self.path else 0
+
+    def describe(self) -> str:
+        if self.generator:
+            return f"synthetic {self.source} problems"
+        return f"{self.path}, less {self.left_out} problems of other sizes" if self.left_out else str(self.path)
+
+    @cached_property
     def tests(self) -> dict[str, list[Problem]]:
-        """The problems under `test`, and for a generator the larger ones under `ood`."""
+        """The problems that training is tested on: under `test`, and those of the held-out sizes under `ood`."""
         if not self.generator:
-            sides = draw_sides(
-                (each.name for each in self.folder), 0, self.test_fraction * (len(self.folder) > 1), self.seed
-            )
-            return {"test": [each for each in self.folder if sides[each.name] == "test"]}
+            problems = self.folder_sets["test"]
+            sides = draw_sides((each.name for each in problems), 0, self.test_fraction * (len(problems) > 1), self.seed)
+            return self.folder_sets | {"test": [each for each in problems if sides[each.name] == "test"]}
         tests = {}
         for name, sizes, count in (("test", self.sizes, self.counts[2]), ("ood", self.ood_sizes, self.counts[3])):
             rng, drawn = random.Random(f"{self.seed}/{name}"), dict[Problem, None]()
@@ -154,7 +182,7 @@ class Curriculum:
 
     def _draw(self, split: str, taken: set[Problem]) -> Iterator[Lesson]:
         rng, idle = random.Random(f"{self.seed}/{split}"), 0
-        starts = [each for each in self.folder if each not in self.tests["test"]]
+        starts = [] if self.generator else self._starts()
         while idle < PATIENCE:
             idle += AT_ONCE
             for problem, plan in self._lessons(starts, rng):
@@ -168,12 +196,35 @@ class Curriculum:
                     yield lesson
         raise InputError("Cannot draw more problems: all are held out, excluded or without moves. Allow larger ones.")
 
+    def _starts(self) -> list[Problem]:
+        """The folder's problems that training walks start from."""
+        starts = [each for each in self.folder_sets["test"] if each not in self.tests["test"]]
+        if self.split_version == 1:
+            return starts
+        if self.ood_sizes and "ood" not in self.folder_sets:
+            raise self._lacks_sizes("--data.ood_sizes names none of them")
+        if not self.folder_sets["test"]:
+            raise self._lacks_sizes("--data.sizes and --data.ood_sizes leave none of them to train on")
+        return starts
+
+    def _pick_start(self, starts: list[Problem], rng: random.Random) -> Problem:
+        """With `sizes`, first a size is drawn, as it is for a generator."""
+        if self.sizes and self.split_version > 1:
+            present = {self.size(problem) for problem in starts}
+            size = rng.choice([size for size in self.sizes if size in present])
+            starts = [problem for problem in starts if self.size(problem) == size]
+        return rng.choice(starts)
+
+    def _lacks_sizes(self, fault: str) -> InputError:
+        present = sorted({self.size(problem) for problem in self.folder})
+        return InputError(f"The problems in {self.path} have the sizes {present}, and {fault}.")
+
     def _lessons(self, starts: list[Problem], rng: random.Random) -> list[Lesson]:
         """From a folder's problems, a walk starts where another has ended, so that it sees more than their starts."""
         if self.generator:
             problems = [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
         else:
-            problems = [self._scramble(rng.choice(starts), rng) for _ in range(AT_ONCE if starts else 0)]
+            problems = [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE if starts else 0)]
         if self.plans != "optimal" or not self.generator:
             walks = [
                 walk(each, self.world(each), rng.randint(*self.walk_steps), rng, revisit=self.plans == "random_walk")

@@ -20,8 +20,8 @@ def solve(run: Run, data: Curriculum) -> None:
     Args:
         data: The problems.
     """
-    problems = data.folder or [each for own in data.tests.values() for each in own]
-    run.begin(digests=data.files.digests)
+    problems = [each for own in (data.folder_sets if data.path else data.tests).values() for each in own]
+    run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
     folder, plans, failures = run.folder, dict[str, Plan](), dict[str, str]()
     for start in range(0, len(problems), AT_ONCE):
         some = problems[start : start + AT_ONCE]
@@ -53,7 +53,7 @@ def data(run: Run, data: Curriculum) -> None:
         sets[name] = [(problem, each.plan) for problem, each in zip(problems, solutions, strict=True)]
         if failures := [each.failure for each in solutions if each.failure]:
             say(f"{len(failures)} {name} problems have no completion. The first: {failures[0]}.")
-    run.begin(digests=data.files.digests)
+    run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
     folder = run.folder
     for name, lessons in sets.items():
         rows = (_row(problem, plan, bool(data.state_cot)) for problem, plan in lessons)

@@ -14,7 +14,7 @@ from recipes.runtime.report.probes import tabulate_probes
 from recipes.runtime.report.sections import Findings, Table, with_interval
 
 SAMPLES = 8
-PARTS = {"test": "Test problems", "test/ood": "Larger problems, out of distribution"}
+PARTS = {"test": "Test problems", "test/ood": "Problems of held-out sizes, out of distribution"}
 
 
 def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:

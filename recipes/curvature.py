@@ -14,6 +14,7 @@ from modules.backbone import ModelSource
 from modules.curvature import Gauge
 from modules.curvature.landscape import Grid
 from modules.curvature.study import study_curvature
+from modules.placement import Placement
 from modules.sft import SFT
 from recipes.runtime.functions import Commands, FlagsOf
 from recipes.runtime.report.curvature import report_study, save_study
@@ -52,7 +53,7 @@ def measure(run: Run, model: Model, data: Data, curvature: Sampling, landscape: 
     rows = min(gauge.batches * size, len(data.loss_examples()[0]))
 
     module.load_merged(getattr(torch, gauge.dtype))
-    module.to("cuda" if torch.cuda.is_available() else "cpu")
+    module.to(Placement().torch_device)
     batches = move_data_to_device(data.loss_batches(gauge.batches, size), module.device)
     memory, graphs_to_keep = gauge.plan(module, contract_loss, batches)
     count = sum(weight.numel() for weight in gauge.choose_weights(module).values())

@@ -4,20 +4,13 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from datamodules.batching.template import ChatTemplate
 from datamodules.errors import InputError
 
 TYPED = "\ud800"  # stands before a control token's name that a user typed; no valid text holds a lone surrogate
-_MESSAGE, _REPLY = "\ue000message\ue000", "\ue000reply\ue000"
-_PLAIN_TEMPLATE = (
-    "{% for m in messages %}"
-    "{% if m.role == 'assistant' %}Answer: {{ m.content }}{{ eos_token }}{% else %}{{ m.content }}\n{% endif %}"
-    "{% endfor %}{% if add_generation_prompt %}Answer:{% endif %}"
-)
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,7 @@ class Exchange:
 
 
 class ChatFormat:
-    """Wraps text in the model's chat template. A tokenizer without one is given "<message>\\nAnswer: <reply><eos>".
+    """Wraps text in the model's chat template, and tokenises it.
 
     Texts are tokenised whole, so their ids are the template's own, with one exception: the name of a control token in
     text that went through `escape` is spelled out.
@@ -73,32 +66,20 @@ class ChatFormat:
         self.tokenizer, self.max_length, self.takes_trees, self.pad_id = tokenizer, max_length, takes_trees, pad_id
         if tokenizer.eos_token is None:
             raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end token. Set its eos_token.")
-        if not tokenizer.chat_template:
-            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _PLAIN_TEMPLATE
         added = tokenizer.added_tokens_decoder
         self._controls = {*tokenizer.all_special_ids, *(index for index in added if added[index].special)}
         names = sorted(tokenizer.convert_ids_to_tokens(list(self._controls)), key=len, reverse=True)
         self.control_names = re.compile("|".join(map(re.escape, names)))
 
-        text = self.render([{"role": "user", "content": _MESSAGE}, {"role": "assistant", "content": _REPLY}])
-        self._opening, _, rest = text.partition(_MESSAGE)
-        self._handover, found, closing = rest.partition(_REPLY)
-        if not found:
-            raise InputError(f"The chat template of {tokenizer.name_or_path} drops the user's or the assistant's text.")
-        end = self.control_names.search(closing)
-        self.ends_replies = bool(end)  # if not, the end token does
-        self._closing = closing[: end.end()] if end else str(tokenizer.eos_token)
-        self.stop_ids = frozenset({self.encode([("", "?", "?")])[0].ids[-1], tokenizer.eos_token_id})
+        self.template = template = ChatTemplate(tokenizer, self.control_names)
+        end = self.control_names.search(template.closing)
+        self._closing = template.closing[: end.end()] if end else str(tokenizer.eos_token)
+        self.end_id = self.encode([("", "?", "?")])[0].ids[-1]  # the token that ends a reply
+        call_ends = tokenizer.convert_tokens_to_ids([template.call_end]) if template.call_end else []
+        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *call_ends})
 
     def escape(self, text: str) -> str:
         return self.control_names.sub(lambda name: TYPED + name[0], text)
-
-    def render(self, messages: Sequence[dict[str, Any]], **options: Any) -> str:
-        try:
-            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the model's chat template refuses these messages: {error}") from error
 
     def tokenize(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[Tokens]:
         if not texts:
@@ -111,15 +92,16 @@ class ChatFormat:
 
     def encode(self, exchanges: Sequence[tuple[str, str, str]]) -> list[Exchange]:
         """Tokenise (context, request, reply) triples. The user's message is the context followed by the request."""
+        opening, handover = self.template.opening, self.template.handover
         framed = [
-            (self._opening + self.escape(context), self.escape(request) + self._handover, self.escape(reply))
+            (opening + self.escape(context), self.escape(request) + handover, self.escape(reply))
             for context, request, reply in exchanges
         ]
         encoded = []
         for (through_context, rest, _), tokens in zip(
             framed, self.tokenize(["".join(parts) + self._closing for parts in framed]), strict=True
         ):
-            start = tokens.within(len(self._opening))
+            start = tokens.within(len(opening))
             context = slice(start, max(start, bisect_left(tokens.starts, len(through_context))))
             encoded.append(Exchange(tuple(tokens.ids), context, tokens.within(len(through_context) + len(rest))))
         return encoded
@@ -132,10 +114,15 @@ class ChatFormat:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def read_reply(self, ids: Sequence[int], strip: bool = True) -> tuple[str, bool]:
-        """A generated reply's text, and whether it ended before its limit."""
+        """A generated reply's text, and whether it ended before its limit.
+
+        Stripping also removes what the template writes before every reply, such as Qwen3's empty thought.
+        """
         finished = ids[-1] in self.stop_ids
         text = self.decode(ids[: len(ids) - finished])
-        return text.strip() if strip else text, finished
+        if strip:
+            text = text.removeprefix(self.template.handover.removeprefix(self.template.generation_header)).strip()
+        return text, finished
 
     def _spell_typed(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
         """`offsets` are into `text` without its marks; the result's are into `text`."""

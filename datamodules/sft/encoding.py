@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import groupby
-from os.path import commonprefix
-from typing import Any
 
 import numpy as np
 
-from datamodules.batching.chat import TYPED, ChatFormat
+from datamodules.batching.chat import ChatFormat
+from datamodules.batching.template import shared_start
 from datamodules.errors import InputError
+from datamodules.sft.coverage import require_all_shown
 from datamodules.sft.example import Conversation, Example, Passage
+from datamodules.sft.rendering import Renderer, has_thought
+from datamodules.sft.spans import Spans, find_replies
 
 AT_ONCE = 512  # rows to a call of the tokenizer, whose offsets take far more memory than the ids
-Spans = list[tuple[int, int]]
+_EMPTY_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?$")
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,14 @@ class Encoder:
         chat: The model's chat format.
         train_on_prompts: Learn every token, not only replies and completions.
         keep_control_tokens: Take the name of a control token in the data for that token.
+        sampled_replies: The replies are a policy's samples, to be scored: a template may drop their thoughts.
     """
 
     chat: ChatFormat
     train_on_prompts: bool = False
     keep_control_tokens: bool = False
+    sampled_replies: bool = False
+    _shown_shapes: set[object] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def encode(self, examples: Sequence[Example]) -> Iterator[Encoded]:
         for plain, run in _runs_of_one_kind(examples):
@@ -55,12 +59,7 @@ class Encoder:
     def encode_prompts(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         """What to continue: the prompt of each, or all of a running text."""
         for plain, run in _runs_of_one_kind(examples):
-            texts = [
-                self._escape(each.prompt or each.completion)
-                if isinstance(each, Passage)
-                else self._render(each, len(each.asked), add_generation_prompt=True)
-                for each in run
-            ]
+            texts = list(map(self._prompt_text, run))
             yield from (tokens.ids for tokens in self.chat.tokenize(texts, add_special_tokens=plain))
 
     def encode_continuations(self, prompt: str, continuations: Sequence[str]) -> list[Encoded]:
@@ -73,11 +72,22 @@ class Encoder:
         if isinstance(example, Passage):
             [tokens] = self.chat.tokenize([self._escape(example.prompt + opening)], add_special_tokens=True)
             return tokens.ids, [tokens.within(len(self._escape(example.prompt)))]
-        text = self._render(example, len(example.messages), add_generation_prompt=True) + self._escape(opening)
+        renderer = self._renderer(example, len(example.messages), replies=())
+        prompt = renderer.prompt(thought_follows="</think>" in opening)
+        if opening.lstrip().startswith("<think>"):  # it brings its own, in place of any that the prompt ends in
+            prompt = _EMPTY_THOUGHT.sub("", prompt)
+        text = prompt + self._escape(opening)
         [tokens] = self.chat.tokenize([text])
         counts = [n for n, message in enumerate(example.messages, 1) if message["role"] != "system"]
-        shared = [commonprefix([text, self._render(example, n)]) for n in counts]  # noqa: RUF071 (no paths)
+        shared = [shared_start(text, renderer.render(renderer.messages[:count])) for count in counts]
         return tokens.ids, [tokens.within(len(each)) for each in shared]
+
+    def expect_replies_like(self, examples: Sequence[Example]) -> None:
+        """Have generated replies begin with a thought if most of these training rows' last replies do."""
+        chats = [each for each in examples if isinstance(each, Conversation) and each.replies]
+        if chats:
+            thoughts = sum(has_thought(each.messages[each.replies[-1]]) for each in chats)
+            self.chat.template.trained_to_think = 2 * thoughts > len(chats)
 
     def show(self, encoded: Encoded) -> str:
         """The text, with its trained tokens between ⟦ and ⟧."""
@@ -99,75 +109,24 @@ class Encoder:
 
         if not example.replies:
             raise InputError(f"{example.place}: there is no reply by the assistant to learn.")
-        text = self._render(example, len(example.messages))
-        self._require_all_shown(example, text)
-        starts = [self._reply_start(example, n, text) for n in example.replies]
-        spans = []
-        for n, start, bound in zip(example.replies, starts, [*starts[1:], len(text)], strict=True):
-            last = n == len(example.messages) - 1
-            end = len(text) if last and self.chat.ends_replies else self._reply_end(example, n, text, start, bound)
-            if last and not self.chat.ends_replies:
-                text, end = text[:end] + end_token, end + len(end_token)
-            spans.append((start, end))
-        return text, spans
+        renderer = self._renderer(example, len(example.messages), () if self.sampled_replies else example.replies)
+        return find_replies(renderer, example.replies)
 
-    def _reply_start(self, conversation: Conversation, n: int, text: str) -> int:
-        """Where the text parts from the prompt for this reply, which must be after the message before it."""
-        if n == 0:
-            raise InputError(f"{conversation.place}: it opens with a reply. Put a user's or system message first.")
-        prompt = self._render(conversation, n, add_generation_prompt=True)
-        start = len(prompt if text.startswith(prompt) else commonprefix([prompt, text]))  # noqa: RUF071 (no paths)
-        before = self._escape(conversation.messages[n - 1]["content"]).strip()
-        if before not in text[:start] and before in prompt:
-            raise self._cannot_find(conversation, n)
-        return start
+    def _prompt_text(self, example: Example) -> str:
+        if isinstance(example, Passage):
+            return self._escape(example.opening)
+        replied = len(example.asked) < len(example.messages)
+        renderer = self._renderer(example, len(example.asked), replies=())
+        return renderer.prompt(thought_follows=replied and has_thought(example.messages[-1]))
 
-    def _reply_end(self, conversation: Conversation, n: int, text: str, start: int, bound: int) -> int:
-        if self._turn_end and self.chat.ends_replies:
-            found = self._turn_end.search(text, start, bound)
-        else:
-            reply = self._escape(conversation.messages[n]["content"]).strip()
-            found = re.compile(re.escape(reply)).search(text, start, bound)
-        if not found:
-            raise self._cannot_find(conversation, n)
-        return found.end()
+    def _renderer(self, conversation: Conversation, count: int, replies: Sequence[int]) -> Renderer:
+        """For the first `count` messages, all of which the template must show. `replies` are those to be trained."""
+        renderer = Renderer.for_conversation(conversation, count, self.chat.template, self._escape)
+        require_all_shown(renderer, replies, self._shown_shapes)
+        return renderer
 
-    @cached_property
-    def _turn_end(self) -> re.Pattern[str] | None:
-        """The control token that ends a reply in mid-conversation, with the space after it."""
-        turns = [{"role": ("user", "assistant")[n % 2], "content": f"\ue000{n}\ue000"} for n in range(4)]
-        between = self.chat.render(turns).partition("\ue0001\ue000")[2].partition("\ue0002\ue000")[0]
-        name = self.chat.control_names.search(between)
-        return re.compile(rf"(?<!{TYPED}){re.escape(name[0])}\s*") if name else None
-
-    def _require_all_shown(self, conversation: Conversation, text: str) -> None:
-        for n, message in enumerate(conversation.messages, 1):
-            parts = [str(call.get("function", call).get("name", "")) for call in message.get("tool_calls", ())]
-            # A template may rewrite a tool's result, and drop an earlier reply's reasoning.
-            parts += [message["content"]] if message["role"] in {"system", "user"} else []
-            if not all(self._escape(part).strip() in text for part in parts):
-                raise InputError(f"{conversation.place}: the model's chat template leaves out part of message {n}.")
-
-    def _render(self, conversation: Conversation, count: int, **options: Any) -> str:
-        try:
-            messages, tools = self._escape([conversation.messages[:count], conversation.tools])
-            return self.chat.render(messages, tools=tools, **options)
-        except InputError as error:
-            raise InputError(f"{conversation.place}: {error}") from error
-
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._escape(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self._escape, value))
-        return self.chat.escape(value) if isinstance(value, str) and not self.keep_control_tokens else value
-
-    @staticmethod
-    def _cannot_find(conversation: Conversation, n: int) -> InputError:
-        return InputError(
-            f"{conversation.place}: cannot find message {n + 1} in the text of the model's chat template. "
-            "Give that reply a prompt/completion row of its own."
-        )
+    def _escape(self, text: str) -> str:
+        return text if self.keep_control_tokens else self.chat.escape(text)
 
 
 def _runs_of_one_kind(examples: Sequence[Example]) -> Iterator[tuple[bool, list[Example]]]:

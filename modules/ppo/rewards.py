@@ -106,7 +106,7 @@ class Export(Reward):
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
         chat = self.model.chat
-        texts = encode_to_score(Encoder(chat), _exchanges(prompts, answers))
+        texts = encode_to_score(Encoder(chat, sampled_replies=True), _exchanges(prompts, answers))
         batch = pack_to_score(Packer.for_model(chat.takes_trees), [[_keep_end(ids, chat.max_length)] for ids in texts])
         return self.model(move_data_to_device(batch, self.model.device))[:, 0].tolist()
 
@@ -159,7 +159,7 @@ class Classifier(Reward):
 
     def _encode(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[dict[str, list[int]]]:
         if self.sees == "exchange" and self.tokenizer.chat_template:
-            encoded = Encoder(ChatFormat(self.tokenizer)).encode(_exchanges(prompts, answers))
+            encoded = Encoder(ChatFormat(self.tokenizer), sampled_replies=True).encode(_exchanges(prompts, answers))
             return [{"input_ids": _keep_end(each.ids.tolist(), self.max_length)} for each in encoded]
         pairs = [(_request(each.example), answer) for each, answer in zip(prompts, answers, strict=True)]
         texts, options = pairs if self.sees == "exchange" else list(answers), {"split_special_tokens": True}

@@ -92,8 +92,8 @@ def test_a_folder_is_solved_trained_on_and_planned_for(doors, tiny, tmp_path):
     steps = [tuple(line[1:-1].split()) for line in (tmp_path / "solved/plans/Vault 1.plan").read_text().splitlines()]
     assert validate(parse_problem(VAULT, DOMAIN), steps).outcome == "valid"
 
-    flags = [*doors, "--data.max_new_tokens=5", "--data.plans=random_walk_pp", "--data.counts=[16,8,0,0]"]
-    run("plansformer", "fit", tmp_path / "fitted", "--model.name", tiny(), *flags)
+    flags, training = [*doors, "--data.max_new_tokens=5"], ["--data.plans=random_walk_pp", "--data.counts=[16,8,0,0]"]
+    run("plansformer", "fit", tmp_path / "fitted", "--model.name", tiny(), *flags, *training)
     assert results(tmp_path / "fitted")["test/n"] == 1
     run("plansformer", "predict", tmp_path / "planned", "--model.name", tmp_path / "fitted/export", *flags)
     assert {path.name for path in (tmp_path / "planned/plans").iterdir()} == {"shed.plan", "Vault 1.plan"}

@@ -1,0 +1,79 @@
+import random
+from collections import Counter
+from hashlib import sha256
+
+import pytest
+
+from datamodules import InputError
+from datamodules.planning.curriculum import Curriculum
+from datamodules.planning.generators import builtin_domain
+from datamodules.planning.text import write_plan, write_prompt
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Five problems each of 3, 4 and 5 blocks."""
+    path, rng = tmp_path_factory.mktemp("blocks"), random.Random(0)
+    (path / "domain.pddl").write_text(builtin_domain("blocksworld").text)
+    for number in range(15):
+        blocks = rng.sample("abcdefgh", 3 + number % 3)
+        init = " ".join(f"(ontable {block}) (clear {block})" for block in blocks)
+        (path / f"p{number}.pddl").write_text(
+            f"(define (problem p{number}) (:domain blocksworld) (:objects {' '.join(blocks)}) "
+            f"(:init (handempty) {init}) (:goal (on {blocks[0]} {blocks[1]})))"
+        )
+    return path
+
+
+def curriculum(folder, **flags):
+    return Curriculum("pddl", str(folder), plans="random_walk", counts=(120, 10, 0, 0), **flags)
+
+
+def sizes(problems):
+    return Counter(len(problem.objects) for problem in problems)
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained", "held_out", "left_out"),
+    [
+        ({"sizes": [3, 4], "ood_sizes": [5]}, {3, 4}, {5: 5}, 0),
+        ({"ood_sizes": [5]}, {3, 4}, {5: 5}, 0),
+        ({"sizes": [3]}, {3}, {4: 5, 5: 5}, 0),
+        ({"sizes": [3], "ood_sizes": [5]}, {3}, {5: 5}, 5),
+        ({}, {3, 4, 5}, {}, 0),
+    ],
+)
+def test_a_folders_held_out_sizes_are_tested_and_never_trained_on(folder, flags, trained, held_out, left_out):
+    found = curriculum(folder, **flags)
+    assert sizes(lesson.problem for lesson in found.training + found.validation).keys() == trained
+    assert sizes(found.tests["test"]).keys() <= trained
+    assert sizes(found.tests.get("ood", ())) == held_out
+    assert found.left_out == left_out
+    assert ("less 5 problems" in found.describe()) == bool(left_out)
+
+
+def test_a_repeated_size_weighs_more(folder):
+    drawn = sizes(lesson.problem for lesson in curriculum(folder, sizes=[3, 4, 4, 4, 4, 4]).training)
+    assert drawn[4] / 120 == pytest.approx(5 / 6, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"sizes": [9]}, r"sizes \[3, 4, 5\], and .* none of them to train on"),
+        ({"ood_sizes": [9]}, "ood_sizes names none"),
+        ({"sizes": [3], "ood_sizes": [3]}, "must differ"),
+    ],
+)
+def test_sizes_that_a_folder_cannot_serve_are_refused(folder, flags, message):
+    with pytest.raises(InputError, match=message):
+        _ = curriculum(folder, **flags).training
+
+
+def test_split_version_1_draws_what_the_first_release_drew(folder):
+    found = curriculum(folder, sizes=[3], ood_sizes=[3, 5])
+    found.split_version = 1
+    lessons = [write_prompt(problem) + write_plan(problem, plan, False) for problem, plan in found.training]
+    names = {name: [problem.name for problem in problems] for name, problems in found.tests.items()}
+    assert names == {"test": ["p1", "p4", "p5"]}  # both recorded by running that release
+    assert sha256("".join(lessons).encode()).hexdigest().startswith("a9fa22e107b74158")

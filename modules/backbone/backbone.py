@@ -21,6 +21,7 @@ from modules.backbone.lora import LoRA, adapted_layers, load_adapter
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
+from modules.backbone.towers import tower_parameters
 from modules.backbone.wide import WideHead
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
@@ -49,6 +50,8 @@ class Backbone(nn.Module):
             self.network = get_peft_model(model, adapter.config(model, self.taps.blocks))
         else:
             self.network = load_adapter(model, adapter) if adapter else model
+        for weight in tower_parameters(model):
+            weight.requires_grad_(False)
         self._adapted = adapted_layers(model)
         self._adapter: str | None = TRAINED
         self._linear = [each for name, each in model.named_modules() if type(each) is nn.Linear and "lora_" not in name]
@@ -96,7 +99,9 @@ class Backbone(nn.Module):
             network.add_adapter(SECOND, adapter.config(self.model, self.taps.blocks))
         else:
             with loading(adapter):
-                network.load_adapter(f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu")
+                network.load_adapter(
+                    f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+                )
         self._adapted = adapted_layers(network)
         for name, weight in network.named_parameters():
             if ".lora_" in name:

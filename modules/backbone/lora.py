@@ -1,7 +1,7 @@
 """LoRA adapters: new ones and saved ones."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners import lora
@@ -22,6 +22,8 @@ class LoRA:
     rank: int = 16
     alpha: float = 32
     dropout: float = 0.0
+    targets: str = "all"
+    end_tokens: frozenset[int] = frozenset()
 
     def config(self, model: PreTrainedModel, blocks: nn.ModuleList) -> LoraConfig:
         linear = {each for each in blocks[: self.last_layer + 1].modules() if isinstance(each, nn.Linear | Conv1D)}
@@ -45,11 +47,13 @@ def adapted_layers(model: nn.Module) -> list[lora.LoraLayer]:
     return layers  # type: ignore[return-value]
 
 
-def load_adapter(model: PreTrainedModel, folder: str, **options: Any) -> PeftModel:
+def load_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
     with loading(folder):
         config = PeftConfig.from_pretrained(folder)
         if _task(model) in ("CAUSAL_LM", config.task_type):
-            return PeftModel.from_pretrained(model, folder, is_trainable=True, **options)
+            return PeftModel.from_pretrained(
+                model, folder, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+            )
         config.task_type, config.inference_mode = _task(model), False  # a language model's adapter, under a new head
         network = cast(PeftModel, get_peft_model(model, config))
         new = get_peft_model_state_dict(network, save_embedding_layers=False)

@@ -8,9 +8,24 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from modules.backbone.backbone import FROZEN
+from modules.backbone.backbone import FROZEN, Backbone
+from modules.backbone.export_settings import remove_home_from_configs, write_settings
 from modules.backbone.lora import load_adapter
-from modules.backbone.source import ModelSource, write_settings
+from modules.backbone.source import ModelSource
+from modules.backbone.towers import tower_parameters
+
+
+def save_export(backbone: Backbone, source: ModelSource, trained: dict[str, Tensor], folder: Path) -> None:
+    """Write an adapter or a whole model, its tokenizer, and the `base` entry of glassfit.json."""
+    if not isinstance(backbone.network, PeftModel) and tower_parameters(backbone.model):
+        trained = source.load_base(backbone.model.dtype).state_dict() | trained
+    if isinstance(backbone.network, PeftModel):
+        for config in backbone.network.peft_config.values():
+            config.base_model_name_or_path, config.revision = source.base, source.revision
+    save_network(backbone.network, trained, folder)
+    source.chat.tokenizer.save_pretrained(folder)
+    remove_home_from_configs(folder)
+    write_settings(folder, {"base": source.describe_base(folder)})
 
 
 def save_network(network: PeftModel | PreTrainedModel, trained: dict[str, Tensor], folder: Path) -> None:
@@ -35,13 +50,14 @@ def load_merged(source: ModelSource) -> PreTrainedModel:
         return base
     if source.settings.get("tuning") == "qlora":
         _take_quantised_weights(base, source.load_base(torch.float32, quantised=True))
-    return load_adapter(base, source.name, torch_device="cpu").merge_and_unload()
+    return load_adapter(base, source.adapter).merge_and_unload()
 
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
     load_merged(source).to(dtype).save_pretrained(folder)
     source.chat.tokenizer.save_pretrained(folder)
-    write_settings(folder, source.settings)
+    remove_home_from_configs(folder)
+    write_settings(folder, source.settings | {"base": source.describe_base(folder)})
 
 
 @torch.no_grad()

@@ -2,59 +2,75 @@
 
 import json
 from copy import deepcopy
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
 from modules.backbone.attention import use_tiled_attention
+from modules.backbone.export_settings import EXPORT_FILE, read_settings, relative_path, write_settings
+from modules.backbone.fingerprint import fingerprint_weights
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
+from modules.backbone.repository import Repository
+
+__all__ = ["DEFAULT_MODEL", "ModelSource", "write_settings"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXPORT_FILE = "glassfit.json"
-EXPORT_FORMAT = 1
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_SECOND_ADAPTER_FILES = ("decoder/adapter_config.json", "decoder/adapter_model.safetensors")
 
 
 class ModelSource:
     """All that is known of a model before its weights are loaded, so that mistakes show before any long work.
 
     Args:
-        name: A hub id, a local model folder, or an earlier run's export.
+        name: A model's or an adapter's hub id or local folder, or an earlier run's export.
         trust_remote_code: Let the model's repository run code of its own.
+        revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
     """
 
     only_matrices = False  # whether every weight is one
     reads_rewards = False  # whether a reward model's export will do
 
-    def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False) -> None:
+    name: str  # a hub id, or an absolute path
+    base: str  # likewise, of the whole model: `name`, unless that is an adapter
+    adapter: str | None  # the local folder of the adapter's files
+    revision: str | None  # the commit of `base`, if it is on the hub
+    pinned_revision: str | None  # the `revision` argument that opens the same files again
+
+    def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False, revision: str | None = None) -> None:
         folder = Path(name).expanduser()
         if (folder / "export").is_dir() and not (folder / "config.json").exists():
             raise InputError(f"{name} is a run folder. Its model is {folder / 'export'}: pass that to --model.name.")
-        self.name = str(folder.resolve()) if folder.exists() else name
-        self.trust_remote_code = trust_remote_code
-        self.adapter = self.name if (folder / "adapter_config.json").is_file() else None
-        if self.adapter and not any(folder.glob("adapter_model.*")):
-            raise InputError(f"{name} lacks its weights, adapter_model.safetensors.")
+        local_adapter = (folder / "adapter_config.json").is_file()
+        named = Repository.open(name, None if local_adapter else revision)
+        self.name, self.trust_remote_code = named.name, trust_remote_code
         with loading(name):
-            self.settings = _read_settings(folder / EXPORT_FILE)
-            self.base = (
-                str(PeftConfig.from_pretrained(self.name).base_model_name_or_path) if self.adapter else self.name
-            )
+            self.settings = read_settings(named.find(EXPORT_FILE))
+            self.adapter = _fetch_adapter(named)
+            self.repository = self._open_base(revision if local_adapter else None) if self.adapter else named
+        self.base, self.revision = self.repository.name, self.repository.commit
+        self.pinned_revision = self.revision if local_adapter else named.commit
         if self.settings.get("recipe") == "reward" and not self.reads_rewards:
             raise InputError(f"{name} is a reward model. It goes to recipes.reward, or to PPO as --model.reward.")
         with loading(self.base):
-            self.config = AutoConfig.from_pretrained(self.base, trust_remote_code=trust_remote_code)
+            self.config = AutoConfig.from_pretrained(
+                self.base, revision=self.revision, trust_remote_code=trust_remote_code
+            )
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
                 raise InputError(f"{name} is a {self.config.model_type} model. Name a causal language model.")
-        with loading(holder := self.name if (folder / "tokenizer_config.json").is_file() else self.base):
-            tokenizer = AutoTokenizer.from_pretrained(holder, trust_remote_code=trust_remote_code)
+        holder = named if named.find("tokenizer_config.json") else self.repository
+        with loading(holder.name):
+            tokenizer = AutoTokenizer.from_pretrained(
+                holder.name, revision=holder.commit, trust_remote_code=trust_remote_code
+            )
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{name} has no tokenizer. Save one into the folder with tokenizer.save_pretrained.")
         text_config = self.config.get_text_config()
@@ -62,10 +78,30 @@ class ModelSource:
         takes_trees, pad_id = self.config.model_type in TREE_ARCHITECTURES, getattr(text_config, "pad_token_id", None)
         self.chat = ChatFormat(tokenizer, max_length, takes_trees, pad_id)
         self.depth: int = text_config.num_hidden_layers
-        self.revision: str | None = getattr(self.config, "_commit_hash", None)
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """A digest of the base model's stored weights, as they were when first asked for or loaded."""
+        with loading(self.base):
+            files = self.repository.weight_files()
+            return fingerprint_weights(files) if files else None
+
+    def require_weights(self, fingerprint: str | None, holder: str) -> None:
+        """Refuse base weights other than those that `holder` was trained on. glassfit 0.1 stored no fingerprint."""
+        if self.fingerprint and fingerprint and self.fingerprint != fingerprint:
+            fix = "Name their commit with --model.revision" if self.revision else "Restore them"
+            raise InputError(f"The weights of {self.base} are not those that {holder} was trained on. {fix}.")
+
+    def describe_base(self, export: Path) -> dict[str, Any]:
+        """What an export in this folder records of the model that it was trained from."""
+        record = {"name": self.base, "revision": self.revision, "fingerprint": self.fingerprint}
+        if Path(self.base).is_absolute():
+            record["relative_path"] = relative_path(self.base, export)
+        return record
 
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False, **options: Any) -> PreTrainedModel:
-        options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+        self.require_weights(self.settings.get("base", {}).get("fingerprint") if self.adapter else None, self.name)
+        options |= {"dtype": dtype, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
         if quantised:
             if not find_spec("bitsandbytes"):
                 raise InputError("QLoRA needs bitsandbytes: pip install bitsandbytes, or pass --model.tuning lora.")
@@ -91,14 +127,31 @@ class ModelSource:
     def load_weights(self, **options: Any) -> PreTrainedModel:
         return load_whole(AutoModelForCausalLM, self.base, **options)
 
+    def _open_base(self, revision: str | None) -> Repository:
+        """An adapter's base model. A local one is looked for where it was, and then where it lay beside the export."""
+        assert self.adapter
+        config = json.loads(Path(self.adapter, "adapter_config.json").read_bytes())
+        base, fix = config.get("base_model_name_or_path"), "Set base_model_name_or_path in its adapter_config.json."
+        if not base:
+            raise InputError(f"{self.name} does not name its base model. {fix}")
+        folder = Path(base).expanduser()
+        if folder.exists():
+            return Repository.open(base, revision)
+        if not folder.is_absolute():
+            return Repository.open(base, revision or config.get("revision"))
+        relative = self.settings.get("base", {}).get("relative_path")
+        if not (relative and Path(self.adapter, relative).is_dir()):
+            raise InputError(f"The base model of {self.name} is not at {base}. {fix}")
+        return Repository.open(str(Path(self.adapter, relative)), revision)
 
-def write_settings(folder: Path, settings: dict[str, Any]) -> None:
-    """Store, beside an export's weights, what a recipe needs in order to use them."""
-    (folder / EXPORT_FILE).write_text(json.dumps({"format_version": EXPORT_FORMAT, **settings}, indent=2) + "\n")
 
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    settings = json.loads(path.read_bytes()) if path.is_file() else {}
-    if settings.pop("format_version", EXPORT_FORMAT) > EXPORT_FORMAT:
-        raise InputError(f"{path.parent} was exported by a newer glassfit. Upgrade to open it.")
-    return settings
+def _fetch_adapter(repository: Repository) -> str | None:
+    """The local folder of an adapter's files, or None if the repository holds a whole model."""
+    config = repository.find("adapter_config.json")
+    if config is None:
+        return None
+    if not any(repository.find(filename) for filename in _ADAPTER_WEIGHTS):
+        raise InputError(f"{repository.name} lacks its weights, adapter_model.safetensors.")
+    for filename in _SECOND_ADAPTER_FILES:
+        repository.find(filename)
+    return str(config.parent)

@@ -50,8 +50,10 @@ class Plansformer(SFT):
         own = self.source.settings
         return "full" if own.get("recipe") == self.recipe and own["tuning"] == "full" else super().default_tuning()
 
-    def open_source(self, name: str, trust_remote_code: bool) -> ModelSource:
-        return ScratchSource(name) if SCRATCH.fullmatch(name) else ModelSource(name, trust_remote_code)
+    def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:
+        return (
+            ScratchSource(name, revision) if SCRATCH.fullmatch(name) else ModelSource(name, trust_remote_code, revision)
+        )
 
     def export_settings(self) -> dict[str, Any]:
         return super().export_settings() | {"state_cot": self.state_cot}

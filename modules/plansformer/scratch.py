@@ -26,15 +26,19 @@ class ScratchSource(ModelSource):
     """`scratch`, or `scratch-6x192` for 6 blocks of width 192."""
 
     only_matrices = True
+    fingerprint = None  # no weights are stored
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        if revision:
+            raise InputError("A model from scratch has no revisions. Drop --model.revision.")
         shape = SCRATCH.fullmatch(name)
         depth, width = map(int, shape.groups()) if shape and shape[1] else (DEPTH, WIDTH)
         if not depth or not width or width % HEAD:
             raise InputError(f"{name} needs at least one block, and a width that is a multiple of {HEAD}.")
         tokenizer = make_tokenizer()
         self.name = self.base = name
-        self.adapter, self.revision, self.trust_remote_code = None, None, False
+        self.adapter = self.revision = self.pinned_revision = None
+        self.trust_remote_code = False
         self.settings = {"recipe": "plansformer", "tuning": "full"}
         sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // HEAD}
         ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 8192}

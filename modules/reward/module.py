@@ -37,8 +37,8 @@ class RewardModel(Tuner):
         self.scored: dict[str, Tensor] = {}  # by split, [pairs, 2]: the latest rewards of chosen and rejected
         self._batches: list[list[list[float]]] = []
 
-    def open_source(self, name: str, trust_remote_code: bool) -> ModelSource:
-        return ScorerSource(name, trust_remote_code)
+    def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:
+        return ScorerSource(name, trust_remote_code, revision)
 
     def forward(self, batch: ScoreBatch) -> Tensor:
         """[examples, texts in each]."""

@@ -15,8 +15,8 @@ from modules.ranks import gather_weight
 class ScorerSource(ModelSource):
     reads_rewards = True
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        super().__init__(name, trust_remote_code)
+    def __init__(self, name: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
+        super().__init__(name, trust_remote_code, revision)
         if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise InputError(f"transformers has no sequence classifier for {self.config.model_type} models.")
         self.has_head = any(each.endswith("ForSequenceClassification") for each in self.config.architectures or ())

@@ -1,0 +1,62 @@
+"""An export's glassfit.json, and paths written so that the export is safe to publish."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from datamodules import InputError
+
+EXPORT_FILE = "glassfit.json"
+EXPORT_FORMAT = 2
+
+
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
+    """Add settings to an export's glassfit.json. A path in the user's home folder is written as `~/...`."""
+    path = folder / EXPORT_FILE
+    content = {"format_version": EXPORT_FORMAT} | read_settings(path if path.is_file() else None) | settings
+    path.write_text(json.dumps(without_home(content), indent=2) + "\n")
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    """The content of a glassfit.json of any version so far. Version 2 only adds keys."""
+    settings = json.loads(path.read_bytes()) if path else {}
+    if path and settings.pop("format_version", EXPORT_FORMAT) > EXPORT_FORMAT:
+        raise InputError(f"{path.parent} was exported by a newer glassfit. Upgrade to open it.")
+    return settings
+
+
+def without_home(value: Any) -> Any:
+    """A JSON value with `~` in place of the home folder, in every path that starts with it."""
+    if isinstance(value, dict):
+        return {without_home(key): without_home(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_home(item) for item in value]
+    if isinstance(value, str):
+        for home in _home_folders():
+            if value == str(home) or value.startswith(f"{home}{os.sep}"):
+                return "~" + value.removeprefix(str(home))
+    return value
+
+
+def remove_home_from_configs(folder: Path) -> None:
+    """PEFT and transformers record, in their configuration files, where a model or a tokenizer was loaded from."""
+    for path in folder.glob("**/*config.json"):
+        content = json.loads(path.read_bytes())
+        cleaned = without_home(content)
+        if cleaned != content:
+            path.write_text(json.dumps(cleaned, indent=2) + "\n")
+
+
+def relative_path(base: str, export: Path) -> str | None:
+    """The way from an export to its local base, unless that would spell out the home folder."""
+    export = export.resolve()
+    enters_home = any(Path(base).is_relative_to(home) and not export.is_relative_to(home) for home in _home_folders())
+    if enters_home or Path(base).anchor != export.anchor:
+        return None
+    return Path(os.path.relpath(base, export)).as_posix()
+
+
+def _home_folders() -> list[Path]:
+    """The home folder as named and as resolved. In a container it may be the root, which gives nothing away."""
+    return [home for home in (Path.home(), Path.home().resolve()) if home != home.parent]

@@ -24,6 +24,7 @@ from modules.curvature.memory import (
 )
 from modules.curvature.power import run_pyhessian
 from modules.curvature.sampling import estimate_density, estimate_trace
+from modules.curvature.verification import verify_products
 from modules.isolation import stand_ins
 from modules.ranks import gather_in_order, rank_and_count
 
@@ -119,7 +120,10 @@ class Gauge:
     def plan(
         self, module: nn.Module, loss: LossFunction, batches: Sequence[Any], ranks_on_node: int = 1, reserved: int = 0
     ) -> tuple[Memory, int]:
-        """Refuse what cannot fit beside `reserved` bytes. Returns the need, and how many graphs may be kept."""
+        """Refuse what cannot fit beside `reserved` bytes, and a model whose products are wrong.
+
+        Returns the need, and how many graphs may be kept.
+        """
         weights = list(self.choose_weights(module).values())
         device, vector = weights[0].device, sum(map(count_numbers, weights)) * max(4, weights[0].itemsize)
         rows = self._basis_size(vector) + self.top + self.smallest  # the eigenvectors are kept, for the next start
@@ -136,6 +140,8 @@ class Gauge:
                     "its curvature. Take weights from the module when the loss runs, as with module.parameters()."
                 )
         self._require_room(need, device, room, host, vector)
+        with self.hessian(module, loss, batches[:1], graphs_to_keep=1) as hessian:
+            verify_products(hessian)
         spare_graphs = (room - need.on(device)) // 2 // max(1, need.graph)
         return need, len(batches) if spare_graphs >= len(batches) - 1 else spare_graphs
 

@@ -85,16 +85,34 @@ class Hessian:
         losses = list(map(self.loss, range(len(self.batches))))
         return sum(float(each.total) for each in losses) / sum(each.count for each in losses)
 
+    def gradient(self) -> Tensor:
+        """Of the mean loss over every rank's batches."""
+        gradient, count = torch.zeros(self.size, dtype=self.dtype, device=self.device), 0
+        for index in range(len(self.batches)):
+            loss = self.loss(index)
+            self._accumulate(gradient, torch.autograd.grad(loss.total, self.weights, allow_unused=True))
+            count += loss.count
+        return sum_over_ranks(gradient).div_(int(sum_over_ranks(torch.tensor(count)))).cpu()
+
+    @contextmanager
+    def shifted(self, shift: Tensor) -> Iterator[None]:
+        """Meanwhile the weights are moved by a flat vector. Their own memory is not written to."""
+        self.release()
+        centres = [weight.data for weight in self.weights]
+        try:
+            for weight, centre, part in zip(self.weights, centres, shift.split(self.sizes), strict=True):
+                weight.data = (centre + part.to(self.device).view_as(centre)).to(centre.dtype)
+            yield
+        finally:
+            for weight, centre in zip(self.weights, centres, strict=True):
+                weight.data = centre
+
     def reaches(self, leaves: Collection[Tensor]) -> bool:
         """Whether the loss on the first batch depends on any of these."""
-        wanted, seen = set(map(id, leaves)), set()
+        wanted = set(map(id, leaves))
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
-            nodes: list[Any] = [self.loss(0).total.grad_fn] if self.batches else []
-        for node in nodes:
-            if node is not None and node not in seen:
-                seen.add(node)
-                nodes += [each for each, _ in node.next_functions]
-        return any(id(getattr(node, "variable", None)) in wanted for node in seen)
+            nodes = graph_nodes(self.loss(0).total) if self.batches else set()
+        return any(id(getattr(node, "variable", None)) in wanted for node in nodes)
 
     def release(self) -> None:
         self._graphs.clear()
@@ -107,10 +125,13 @@ class Hessian:
             parts = vector.split(self.sizes)
             directions = [parts[n].view_as(self.weights[n]).to(self.weights[n].dtype) for n in edges]
             found = torch.autograd.grad([*edges.values()], self.weights, directions, keep, allow_unused=True)
-            for total, own in zip(product.split(self.sizes), found, strict=True):
-                if own is not None:
-                    total.view_as(own).add_(own)
+            self._accumulate(product, found)
         return count
+
+    def _accumulate(self, flat: Tensor, parts: Sequence[Tensor | None]) -> None:
+        for total, part in zip(flat.split(self.sizes), parts, strict=True):
+            if part is not None:
+                total.view_as(part).add_(part)
 
     def _differentiate(self, index: int) -> _Graph:
         loss = self.loss(index)
@@ -122,6 +143,17 @@ class Hessian:
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.weights[0].dtype) if tensor.is_floating_point() else tensor
+
+
+def graph_nodes(output: Tensor) -> set[Any]:
+    """Every node of the autograd graph behind a tensor."""
+    waiting: list[Any] = [output.grad_fn]
+    seen = set()
+    for node in waiting:
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return seen
 
 
 @contextmanager

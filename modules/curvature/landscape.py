@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from itertools import product
 
-import torch
-
 from datamodules.errors import InputError, require_at_least
 from modules.curvature.hessian import Hessian
 from modules.curvature.lanczos import Eigenpairs
@@ -35,19 +33,10 @@ class Landscape:
 
 
 def survey_landscape(hessian: Hessian, pairs: Eigenpairs, grid: Grid) -> Landscape:
-    hessian.release()
     radius = grid.radius or (abs(pairs.largest[0]) or 1) ** -0.5
     offsets = [radius * n / (grid.points // 2) for n in range(-(grid.points // 2), grid.points // 2 + 1)]
-    centres = [weight.data for weight in hessian.weights]
-    axes = pairs.vectors[:2].to(hessian.device).split(hessian.sizes, dim=1)
     losses = []
-    try:
-        for first, second in product(offsets, repeat=2):
-            for weight, centre, axis in zip(hessian.weights, centres, axes, strict=True):
-                moved = torch.add(centre.flatten(), axis[0], alpha=first).add_(axis[1], alpha=second)
-                weight.data = moved.view_as(centre).to(centre.dtype)
+    for first, second in product(offsets, repeat=2):
+        with hessian.shifted(first * pairs.vectors[0] + second * pairs.vectors[1]):
             losses.append(hessian.mean_loss())
-    finally:
-        for weight, centre in zip(hessian.weights, centres, strict=True):
-            weight.data = centre
     return Landscape(offsets, [losses[n : n + grid.points] for n in range(0, len(losses), grid.points)])

@@ -25,7 +25,7 @@ from benchmarks.flops import Work, now, product_rate
 from benchmarks.processes import SCRIPTS, peak_bytes
 from datamodules import InputError
 from datamodules.batching import Packer
-from modules.backbone.flex import LEAST_WIDTH, flex_wins
+from modules.backbone.flex import LEAST_WIDTH
 from modules.isolation import undisturbed
 from random_models import SHAPES, VOCABULARY, save_random_model, shape_of
 from recipes.runtime import Table
@@ -72,7 +72,6 @@ class Meter(Callback):
             )
             / 1e9,
             "tree_error": tree_error(module) if module.chat.takes_trees else None,
-            "flex": f"{sum(flex_wins.values())} of {len(flex_wins)}",
         }
         if trainer.is_global_zero:
             Path(trainer.default_root_dir, "meter.json").write_text(json.dumps(figures))
@@ -148,12 +147,10 @@ def check(
     for job in presets or jobs:
         with TemporaryDirectory() as folder:
             found[job] = run_job(job, jobs[job], Path(folder), tiny, trainer)
-    keys = ["tokens_per_second", "utilisation", "peak_gb", "tree_error", "flex", "verdict"]
+    keys = ["tokens_per_second", "utilisation", "peak_gb", "tree_error", "verdict"]
     cells = [[job, *(_cell(own.get(key)) for key in keys)] for job, own in found.items()]
     title = f"{'Tiny' if tiny else 'Real'} shapes, ZeRO {stage} on {devices}"
-    Console(width=100).print(
-        Table(title, ["preset", "tokens/s", "utilisation", "peak GB", "tree error", "flex", ""], cells)
-    )
+    Console(width=100).print(Table(title, ["preset", "tokens/s", "utilisation", "peak GB", "tree error", ""], cells))
     print(json.dumps(found))
     if any(own["verdict"] != "ok" for own in found.values()):
         raise SystemExit(1)

@@ -1,7 +1,7 @@
 """Attention that skips what a prefix tree's mask hides.
 
 A token sees only its ancestors, a small part of a long row, yet SDPA computes every pair and masks afterwards. On a
-CPU each tile of queries here attends to just the keys that one of them can see. A GPU has FlexAttention for that.
+CPU each tile of queries here attends to just the keys that one of them can see. A GPU can use FlexAttention for that.
 """
 
 from functools import partial
@@ -14,13 +14,32 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from modules.backbone.flex import LEAST_WIDTH, faster_attention
+from datamodules import InputError
+from modules.backbone.flex import attend_by_blocks, suits_flex
 from modules.backbone.masks import TREE_ARCHITECTURES
 
-TILED_SDPA = "glassfit_tiled"
+TILED_SDPA, BLOCK_SPARSE = "glassfit_tiled", "glassfit_block_sparse"
 TILE = 64
 
 _tiles_by_mask = WeakIdKeyDictionary()  # every layer gets the same mask
+
+
+def exclude_cudnn_attention() -> None:
+    """Leave SDPA its flash, memory-efficient and math backends, for the whole process.
+
+    On an H100 or later it would prefer cuDNN's, which has been reported to give NaN gradients under a mask and corrupt
+    decoding. A context would not do: a checkpointed block is recomputed after its caller's contexts have ended.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def use_flex_attention(model: PreTrainedModel) -> None:
+    """Run the rows that suit FlexAttention on it, in a model that has tiled attention."""
+    if model.config._attn_implementation != TILED_SDPA:
+        raise InputError(
+            f"A {model.config.model_type} model cannot run on FlexAttention here. Leave out --model.flex_attention."
+        )
+    model.set_attn_implementation(BLOCK_SPARSE)
 
 
 def use_tiled_attention(model: PreTrainedModel) -> None:
@@ -35,13 +54,6 @@ def tiled_attention(
     """[rows, heads, width, dim] in, [rows, width, heads, dim] out, as Hugging Face's attention functions do."""
     mask = attention_mask
     tiled = mask is not None and mask.is_floating_point() and query.shape[2] > 2 * TILE
-    if mask is not None and tiled and _suits_flex(query, kwargs.get("dropout")):
-        return faster_attention(
-            lambda q, k, v: sdpa_attention_forward(module, q, k, v, mask, **kwargs)[0],
-            (query, key, value),
-            mask,
-            kwargs.get("scaling"),
-        ), None
     if not query.is_cpu or (query.shape[2] < key.shape[2] and not tiled):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     # The CPU kernel's backward pass is slower in bf16. A pass without one must round alike, or PPO's ratio is not 1.
@@ -54,13 +66,13 @@ def tiled_attention(
         return sdpa_attention_forward(module, *inputs, mask, **kwargs)[0].to(query.dtype), None
 
 
-def _suits_flex(query: Tensor, dropout: float | None) -> bool:
-    """It has no dropout, and no second derivative: whoever needs that has turned the fused kernels off.
-
-    It is chosen by the clock, so a run that must repeat exactly does without it.
-    """
-    allowed = torch.backends.cuda.mem_efficient_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
-    return query.is_cuda and query.shape[2] >= LEAST_WIDTH and allowed and not dropout
+def block_sparse_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """FlexAttention for a row that suits it, and `tiled_attention` for any other."""
+    if attention_mask is not None and suits_flex(query, attention_mask, kwargs.get("dropout")):
+        return attend_by_blocks(query, key, value, attention_mask, kwargs.get("scaling")), None
+    return tiled_attention(module, query, key, value, attention_mask, **kwargs)
 
 
 def _in_tiles(inputs: tuple[Tensor, ...], mask: Any, scale: float | None, dropout: float) -> Tensor:
@@ -84,3 +96,5 @@ def _visible_part(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 AttentionInterface.register(TILED_SDPA, tiled_attention)
 AttentionMaskInterface.register(TILED_SDPA, sdpa_mask)
+AttentionInterface.register(BLOCK_SPARSE, block_sparse_attention)
+AttentionMaskInterface.register(BLOCK_SPARSE, sdpa_mask)

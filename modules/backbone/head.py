@@ -24,11 +24,22 @@ def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
     return (logits if temperature == 1 else logits.to(exact) / temperature).log_softmax(-1, dtype=exact)
 
 
-def read_out(head: Any, states: Tensor) -> Tensor:
-    """[n], from a head with one output, in its weights' own precision. Autocast would round it to three digits."""
-    with torch.autocast(states.device.type, enabled=False):
-        found = head(states.to(head.weight.dtype))[:, 0]
-    return found.to(torch.promote_types(found.dtype, torch.float32))
+def read_out(head: nn.Module, states: Tensor) -> Tensor:
+    """[n], from a head with one output, in at least single precision.
+
+    Autocast would round it to three digits, and so would the bf16 weights that ZeRO gives the head. The product runs
+    inside the head's own call, where ZeRO-3 has gathered them.
+    """
+
+    def unrounded_product(forward: Any, inputs: Tensor) -> Tensor:
+        layer = forward.__self__
+        exact = torch.promote_types(layer.weight.dtype, torch.float32)
+        product = inputs.to(exact) @ layer.weight.to(exact).T
+        return product if layer.bias is None else product + layer.bias
+
+    layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear)]  # PEFT wraps copies of a head
+    with torch.autocast(states.device.type, enabled=False), replaced_forwards(layers, unrounded_product):
+        return head(states)[:, 0]
 
 
 def unrounded(head: nn.Linear, tokens: Tensor) -> AbstractContextManager[None]:

@@ -4,6 +4,8 @@ Pythia's logits lie near 1,000, where bf16 goes in steps of 8. A product adds it
 typical logit is taken off there, and put back afterwards.
 """
 
+from types import MethodType
+
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,15 @@ class WideHead(nn.Linear):
         flat = states.flatten(0, -2)
         logits = wide_product(flat, self.weight, typical_logits(flat, self.weight)).unflatten(0, states.shape[:-1])
         return logits if self.bias is None else logits + self.bias
+
+
+def widen_head(head: nn.Module | None) -> None:
+    """Make a plain output layer a `WideHead`, in place."""
+    if type(head) is not nn.Linear:
+        return
+    head.__class__ = WideHead
+    if "_old_forward" in vars(head):  # a device map's hook calls the method that it found when the model was loaded
+        vars(head)["_old_forward"] = MethodType(WideHead.forward, head)
 
 
 def is_narrow(states: Tensor) -> bool:

@@ -1,58 +1,123 @@
 """What is meant for a GPU, as far as a CPU can show it."""
 
+import copy
+
 import pytest
 import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
+from datamodules import InputError
 from datamodules.batching import Packer, find_targets
-from modules.backbone import Backbone, LoRA, ModelSource, attention, flex
+from modules import SFT, memory_limits
+from modules.backbone import Backbone, LoRA, ModelSource, flex, generate
+from modules.backbone.head import read_out
+from modules.curvature.memory import total_bytes
 
 SEQUENCES = [[*range(10, 110), *range(start, start + 90)] for start in (200, 300, 400)] + [list(range(500, 590))]
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
 
 @pytest.fixture
-def race(tiny, monkeypatch):
-    """Gives the logits by SDPA and after a race, in which FlexAttention is `kernel` and takes `seconds` to SDPA's 1."""
+def flex_calls(monkeypatch):
+    """Lets FlexAttention take small rows on a CPU, uncompiled. Gives the widths of the rows that it has run."""
+    widths = []
 
-    def run(kernel, seconds, architecture="llama", training=False):
-        base = ModelSource(tiny(architecture)).load_base(torch.float32)
-        backbone, (rows, slots) = (
-            Backbone(base, LoRA(3), gradient_checkpointing=True),
-            Packer("tree", 300).pack(SEQUENCES),
-        )
-        slots, trial = torch.tensor([slot for own in slots for slot in own]), flex._trial
-        with torch.set_grad_enabled(training):
-            expected = backbone.logits(rows, slots)
-            monkeypatch.setattr(attention, "_suits_flex", lambda *_: True)
-            monkeypatch.setattr(flex, "flex_wins", {})
-            monkeypatch.setattr(flex, "_compiled", lambda: kernel)
-            monkeypatch.setattr(flex, "_trial", lambda f, x: (trial(f, x)[0], seconds if f.__name__ == "flex" else 1))
-            found = backbone.logits(rows, slots)
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-        if training:
-            found.sum().backward()  # recomputation must find the tensors that the forward pass saved
-        return list(flex.flex_wins.values())
+    def kernel(query, *inputs, **options):
+        widths.append(query.shape[2])
+        return flex_attention(query, *inputs, **options)
 
-    return run
+    for name, value in {"DEVICE_TYPE": "cpu", "LEAST_WIDTH": 200, "LEAST_HEAD_DIM": 8}.items():
+        monkeypatch.setattr(flex, name, value)
+    monkeypatch.setattr(flex, "_compiled", lambda: kernel)
+    return widths
+
+
+@torch.no_grad()
+def tree_logits(name, sequences=SEQUENCES, **settings):
+    module = SFT(name=name, **settings)
+    module.configure_model()
+    rows, slots = Packer("tree", 300).pack(sequences)
+    return module.backbone.logits(rows, torch.tensor([slot for path in slots for slot in path]))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
-def test_flex_attention_gives_sdpas_logits_and_is_kept_if_faster(race, architecture):
-    assert race(flex_attention, 0.5, architecture) == [True]
+def test_flex_attention_runs_only_if_asked_for_and_gives_sdpas_logits(tiny, flex_calls, architecture):
+    expected = tree_logits(tiny(architecture))
+    assert not flex_calls
+    found = tree_logits(tiny(architecture), flex_attention=True)
+    assert len(flex_calls) == 4  # once in each block
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_slower_kernel_is_dropped(race):
-    assert race(flex_attention, 2) == [False]
+def test_flex_attention_leaves_narrow_rows_and_second_derivatives_to_sdpa(tiny, flex_calls):
+    tree_logits(tiny(), [sequence[:110] for sequence in SEQUENCES[:2]], flex_attention=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        tree_logits(tiny(), flex_attention=True)
+    assert not flex_calls
 
 
-def test_a_kernel_that_disagrees_is_dropped(race):
-    assert race(lambda *inputs, block_mask, **options: flex_attention(*inputs, **options), 0.5) == [False]
+def test_flex_attention_is_refused_for_a_model_that_takes_no_trees(tiny):
+    with pytest.raises(InputError, match=r"bloom model cannot run on FlexAttention"):
+        SFT(name=tiny("bloom"), flex_attention=True).configure_model()
 
 
-def test_a_kernel_that_fails_is_dropped_with_a_warning(race):
-    with pytest.warns(UserWarning, match="Keeping to SDPA"):
-        assert race(None, 0.5, training=True) == [False]
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_cudnn_attention_is_off_in_training_in_recomputation_and_in_generation(tiny, monkeypatch, architecture):
+    attend, allowed = nn.functional.scaled_dot_product_attention, []
+
+    def watched(*inputs, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*inputs, **options)
+
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", watched)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    backbone = Backbone(ModelSource(tiny(architecture)).load_base(torch.float32), LoRA(3), gradient_checkpointing=True)
+    rows, _ = Packer("flat").pack([range(10, 20)])
+    last = torch.tensor([9])
+    logits, in_forward = backbone.logits(rows, last), len(allowed)
+    logits.sum().backward()
+    in_training = len(allowed)
+    generate(backbone, rows, last, [2], ())
+    assert 0 < in_forward < in_training < len(allowed)
+    assert not any(allowed)
+
+
+def test_a_bf16_head_gives_unrounded_rewards():
+    torch.manual_seed(0)
+    head, states = nn.Linear(32, 1).bfloat16(), torch.randn(50, 32).bfloat16()
+    expected = copy.deepcopy(head).double()(states.double())[:, 0]
+    torch.testing.assert_close(read_out(head, states), expected.float(), rtol=0, atol=1e-6)
+
+
+@torch.no_grad()
+def test_logits_under_a_device_map_are_those_without_one(tiny, tmp_path):
+    source, (rows, _) = ModelSource(tiny()), Packer().pack([range(10, 30)])
+    offloading = {"device_map": {"model": "cpu", "lm_head": "disk"}, "offload_folder": tmp_path}
+    plain, mapped = (Backbone.of(source, torch.bfloat16, **options) for options in ({}, offloading))
+    assert hasattr(mapped.model.lm_head, "_hf_hook")
+    found = mapped.logits(rows, torch.arange(20))
+    assert found.dtype == torch.float32
+    assert found.equal(plain.logits(rows, torch.arange(20)))
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/slurm/job_7/step_0/task_0", {"slurm/job_7/memory.max": 8000, "slurm/job_7/step_0/memory.max": "max"}),
+        ("0::/slurm/job_7", {"slurm/job_7/memory.max": 9000, "memory.max": 8000}),
+        ("5:cpu:/\n4:memory:/slurm/job_7/step_0", {"memory/slurm/job_7/memory.limit_in_bytes": 8000}),
+        ("0::/", {"memory.max": 8000, "slurm/job_8/memory.max": 10}),
+    ],
+)
+def test_host_memory_is_the_least_limit_of_all_enclosing_cgroups(tmp_path, monkeypatch, membership, limits):
+    for name, text in {"membership": membership, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory_limits, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory_limits, "MEMBERSHIP", tmp_path / "membership")
+    assert total_bytes(torch.device("cpu"), ranks_on_node=2) == 4000
 
 
 @pytest.mark.parametrize("adapter", [LoRA(3), None])

@@ -1,18 +1,16 @@
 """What a measurement needs in memory, and what there is."""
 
-import os
 from dataclasses import astuple, dataclass
-from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor, nn
 
 from modules.curvature.hessian import Hessian
+from modules.memory_limits import host_limit
 
 WORKING_VECTORS = 4  # the vector, the gradient or one batch's product, their sum, and a start
 GRAPH_GROWTH = 3  # a gradient's graph and a pass back through it, over what the forward pass saves
-_CONTAINER = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -74,16 +72,11 @@ def free_bytes(device: torch.device, ranks_on_node: int) -> int:
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
-    within_limit = _container_bytes() // ranks_on_node - psutil.Process().memory_info().rss
+    within_limit = host_limit() // ranks_on_node - psutil.Process().memory_info().rss
     return max(0, min(psutil.virtual_memory().available // ranks_on_node, within_limit))
 
 
 def total_bytes(device: torch.device, ranks_on_node: int) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return _container_bytes() // ranks_on_node
-
-
-def _container_bytes() -> int:
-    text = limit.read_text().strip() if os.access(limit := _CONTAINER / "memory.max", os.R_OK) else "max"
-    return min(total := psutil.virtual_memory().total, total if text == "max" else int(text))
+    return host_limit() // ranks_on_node

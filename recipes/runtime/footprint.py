@@ -1,4 +1,4 @@
-"""A floor on the memory that training takes, so that a run that plainly cannot fit says so before it loads."""
+"""A floor on what training takes, so that a run that cannot fit, or cannot save in time, says so before it loads."""
 
 from dataclasses import dataclass, replace
 
@@ -7,9 +7,11 @@ from lightning import Trainer
 
 from modules.curvature.memory import in_units, total_bytes
 from modules.tuner import Tuner
+from recipes.runtime.scaling import seconds_to_save
 from recipes.runtime.zero import ZeRO
 
 _STATE_BYTES = {"adamw": 8, "muon": 4, "sgd": 0}
+_WRITTEN_PER_SECOND = 200e6  # bytes, as on a slow network disk
 _DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
@@ -50,6 +52,7 @@ class Footprint:
 
 
 def memory_warning(module: Tuner, trainer: Trainer) -> str | None:
+    """What to say before the model loads, if it cannot fit or its checkpoint cannot be written in time."""
     footprint = Footprint(
         *module.source.count_numbers(),
         module.tuning,
@@ -62,10 +65,30 @@ def memory_warning(module: Tuner, trainer: Trainer) -> str | None:
         moved = [x for x in ("optimizer", "param") if (zero.get(f"offload_{x}") or {}).get("device") == "cpu"]
         offloaded = () if device.type == "cpu" else tuple(moved)
         footprint = replace(footprint, stage=zero["stage"], ranks=trainer.world_size, offloaded=offloaded)
-    if footprint.per_rank < (room := total_bytes(device, trainer.num_devices)):
+    warnings = [_room_warning(footprint, device, trainer.num_devices), _save_warning(footprint)]
+    return "\n".join(filter(None, warnings)) or None
+
+
+def _room_warning(footprint: Footprint, device: torch.device, ranks_on_node: int) -> str | None:
+    if footprint.per_rank < (room := total_bytes(device, ranks_on_node)):
         return None
     mends = footprint.mends(room, own_devices=device != torch.device("cpu"))
     return (
         f"warning: This needs at least {in_units(footprint.per_rank)} on each device, before any activations, and one "
         f"has {in_units(room)}. Try {', or '.join(mends) or 'a smaller model'}."
+    )
+
+
+def _save_warning(footprint: Footprint) -> str | None:
+    """An adapter's checkpoint is small, so only full tuning can be too slow to save."""
+    launcher = seconds_to_save()
+    if footprint.tuning != "full" or launcher is None:
+        return None
+    seconds, fix = launcher
+    size = footprint.numbers * (4 + _STATE_BYTES[footprint.optimizer])
+    if size < seconds * _WRITTEN_PER_SECOND:
+        return None
+    return (
+        f"warning: After SIGTERM this launcher leaves {seconds} s to write a checkpoint of {in_units(size)}. If that "
+        f"is too short, the steps since the last checkpoint are lost. {fix}."
     )

@@ -1,6 +1,9 @@
 """From flags and a launcher's environment to a strategy, a number of ranks and each rank's share of the batch."""
 
 import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +13,11 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
 
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
+from modules.ranks import gather_in_order
 from recipes.runtime.zero import ZeRO
 from recipes.runtime.zero.config import read_config
+
+LAUNCHER_GRACE = 30  # seconds between SIGTERM and SIGKILL, under torchrun and the deepspeed launcher
 
 
 def choose_strategy(given: Any, accelerator: Any) -> Any:
@@ -61,6 +67,36 @@ def keep_global_batch(trainer: Trainer, data: WindowDataModule, global_batch: in
         )
     data.batch_size = max(size for size in range(1, data.batch_size + 1) if own % size == 0)
     trainer.accumulate_grad_batches = own // data.batch_size
+
+
+def require_shared_folder(trainer: Trainer, folder: Path, needed_by: str) -> None:
+    """Refuse a folder in which some rank cannot see what the first one writes. All ranks call this."""
+    if trainer.world_size == 1:
+        return
+    marker = folder / trainer.strategy.broadcast(f".shared-{secrets.token_hex(8)}")
+    if trainer.is_global_zero:
+        marker.touch()
+    trainer.strategy.barrier()
+    with suppress(FileNotFoundError):
+        list(folder.iterdir())  # makes an NFS client refresh what it has cached of the folder
+    blind_ranks = gather_in_order([[] if marker.exists() else [trainer.global_rank]])
+    if trainer.is_global_zero:
+        marker.unlink()
+    if blind_ranks:
+        raise InputError(
+            f"Rank {blind_ranks[0]} cannot see the first rank's run folder, which {needed_by} needs. "
+            "Put --run_dir on a disk that all nodes share."
+        )
+
+
+def seconds_to_save() -> tuple[int, str] | None:
+    """How long this launcher waits between SIGTERM and SIGKILL, and how to get longer. None if that is not known."""
+    if TorchElasticEnvironment.detect():
+        seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", LAUNCHER_GRACE))
+        return seconds, "Raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    if "CROSS_RANK" in os.environ:
+        return LAUNCHER_GRACE, "Launch with scripts/launch/torchrun.sh, which waits longer"
+    return None
 
 
 def _ranks(total: str, per_node: int, environment: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run this once. With HOSTFILE, whose lines read "node slots=8", it starts the other nodes over ssh.
 #   HOSTFILE=hosts scripts/launch/deepspeed.sh sft fit --run_dir runs/big
+# This launcher kills its ranks 30 seconds after SIGTERM, whether or not they have saved. torchrun.sh waits longer.
 set -euo pipefail
 recipe=$1 subcommand=$2
 shift 2

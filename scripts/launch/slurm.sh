@@ -7,8 +7,8 @@
 #SBATCH --cpus-per-task=4
 #SBATCH --time=24:00:00
 #SBATCH --requeue
-# Five minutes before the limit, each rank finishes its step and saves.
-#SBATCH --signal=TERM@300
+# Fifteen minutes before the limit, each rank finishes its step and saves.
+#SBATCH --signal=TERM@900
 set -euo pipefail
 recipe=$1 run_dir=$2
 shift 2

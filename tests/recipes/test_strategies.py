@@ -43,8 +43,16 @@ EXACT = [
     ("checkpointed", "zero3"),
     ("sft-adamw", "offload2"),
     ("sft-adamw", "offload3"),
+    ("sft-adamw", "subgroups"),
 ]
-ROUNDED = [("muon", "zero2"), ("muon", "zero3"), ("bf16", "ddp"), ("bf16", "zero2"), ("bf16", "zero3")]
+ROUNDED = [
+    ("muon", "zero2"),
+    ("muon", "zero3"),
+    ("muon", "subgroups"),
+    ("bf16", "ddp"),
+    ("bf16", "zero2"),
+    ("bf16", "zero3"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +64,8 @@ def fit(tiny, tmp_path_factory):
     def arguments(job, name, *flags, subcommand="fit"):
         recipe, *own = JOBS[job]
         common = [*data[recipe], "--model.name", tiny(depth=2), "--trainer.max_epochs=2"]
+        if subcommand != "fit":  # training's flags are accepted as repeats of a run's configuration
+            common.insert(0, f"--config={folder / job}/alone/config.yaml")
         return recipe, subcommand, folder / job / name, *common, *own, *flags
 
     return folder, arguments
@@ -75,6 +85,9 @@ def runs(fit, alone):
         "zero1": "--trainer.strategy=deepspeed_stage_1",
         "zero2": "--trainer.strategy=deepspeed_stage_2",
         "zero3": zero_config(folder, 3),
+        "subgroups": zero_config(
+            folder, 3, sub_group_size=0, stage3_max_live_parameters=0, stage3_max_reuse_distance=0
+        ),
         "offload2": "--trainer.strategy=deepspeed_stage_2_offload",
         "offload3": zero_config(folder, 3, offload_optimizer=cpu, offload_param=cpu),
     }

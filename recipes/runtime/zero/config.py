@@ -27,6 +27,11 @@ def settle_config(
         raise InputError("DeepSpeed needs zero_optimization.stage 1, 2 or 3. Without sharding, use the strategy ddp.")
     if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_optimizer", "offload_param")):
         raise InputError("Offload to NVMe is not supported. Offload to the CPU.")
+    if (zero.get("offload_optimizer") or {}).get("ratio", 1) != 1:
+        raise InputError(
+            "An offload_optimizer.ratio below 1 needs DeepSpeed's own Adam, and the optimiser here is the recipe's. "
+            "Remove the ratio, or offload_optimizer."
+        )
     if precision not in ("32-true", "bf16-mixed") or config.get("fp16", {}).get("enabled"):
         raise InputError("DeepSpeed runs here in bf16 or float32. Pass --trainer.precision bf16-mixed or 32-true.")
     for section in ("optimizer", "scheduler"):

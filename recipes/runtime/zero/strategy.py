@@ -1,6 +1,7 @@
 """Lightning's DeepSpeed strategy, made to take the same steps and write the same checkpoints as a single process."""
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -40,6 +41,7 @@ class ZeRO(DeepSpeedStrategy):
         """Complete and check the configuration. This needs no other rank, so a mistake shows before they start."""
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
+        _require_first_devices(self.parallel_devices or [])
         assert self.config is not None
         self.config = settle_config(
             self.config,
@@ -145,6 +147,9 @@ class ZeRO(DeepSpeedStrategy):
         self._cast_trained_weights()
         if isinstance(optimizer, torch.optim.Muon):
             optimizer = WholeMatrices(optimizer)
+            assert self.config is not None
+            # Stage 3 steps the optimiser once for each sub-group, and Muon must see all gradients in one step.
+            self.config["zero_optimization"]["sub_group_size"] = sys.maxsize
         self._engine, zero, _, _ = deepspeed.initialize(
             args=Namespace(device_rank=self.root_device.index or 0),
             config=self.config,
@@ -174,6 +179,16 @@ class ZeRO(DeepSpeedStrategy):
     @property
     def _module(self) -> Any:
         return self.lightning_module
+
+
+def _require_first_devices(devices: list[torch.device]) -> None:
+    """DeepSpeed takes a rank's number for its GPU's, whichever GPU Lightning has given that rank."""
+    indices = [device.index for device in devices if device.type == "cuda"]
+    if indices != list(range(len(indices))):
+        raise InputError(
+            f"DeepSpeed cannot pick GPUs by index. Set CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}, "
+            f"and pass --trainer.devices {len(indices)}."
+        )
 
 
 def _gather_convolutions_with_their_parents(model: nn.Module) -> None:

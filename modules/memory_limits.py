@@ -1,0 +1,27 @@
+"""How much host memory this process may use."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def host_limit() -> int:
+    """The machine's memory in bytes, or less where a container or a Slurm job sets a limit."""
+    settings = [path.read_text().strip() for path in _limit_files() if path.is_file()]
+    limits = [int(setting) for setting in settings if setting != "max"]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def _limit_files() -> Iterator[Path]:
+    """Of this process's cgroup and of each above it. Slurm limits the job, which lies some levels above a task."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.is_file() else []:  # only Linux has cgroups
+        _, controllers, group = line.split(":", 2)
+        own = PurePosixPath(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            if not controllers:  # version 2
+                yield CGROUPS / folder / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield CGROUPS / "memory" / folder / "memory.limit_in_bytes"

@@ -90,7 +90,8 @@ class Subject(SFT):
             nested = steer and any(a != b and a == b[: len(a)] for a, b in pairwise(sorted(some)))
             packer, taps = Packer("flat") if nested else self.packer, self.backbone.taps
             batch = self.place(pack_prompts(packer, [(ids, limit) for ids in some]))
-            at_tips = torch.zeros_like(batch.rows.input_ids).put(batch.tips, torch.ones_like(batch.tips))
+            at_tips = torch.zeros_like(batch.rows.input_ids)
+            at_tips.view(-1)[batch.tips] = 1
             first, then = (steer(taps, where) if steer else nullcontext() for where in (at_tips, None))
             for ids in generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids, first, then):
                 replies.append(Reply(*self.chat.read_reply(ids, strip=False)))

@@ -16,6 +16,7 @@ import threading
 import pytest
 from lightning.pytorch.utilities import rank_zero_only
 
+from tests import second_device
 from tests.runs import RECIPES, ROOT
 
 TIMEOUT = 600
@@ -52,8 +53,13 @@ def launch(command, status=0):
 
 
 def run_on_two_ranks(commands, status=0):
-    """One after another, on ranks with the variables that torchrun sets."""
+    """One after another, on ranks with the variables that torchrun sets. `{rank}` in a flag becomes each one's."""
     return _fork(_as_two_ranks, commands, status)
+
+
+def run_with_second_device(work):
+    """Call `work`, a function that can be pickled, in a process that has the simulated accelerator."""
+    return _fork(_with_second_device, work, 0)
 
 
 def _checked(output, found, status):
@@ -94,6 +100,11 @@ def _as_module(command):
     runpy.run_module(f"recipes.{recipe}", run_name="__main__", alter_sys=True)
 
 
+def _with_second_device(work):
+    second_device.install()
+    work()
+
+
 def _as_two_ranks(commands):
     shared = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -102,7 +113,7 @@ def _as_two_ranks(commands):
         os.environ.update({name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()})
         rank_zero_only.rank = rank  # Lightning reads it on import
         for recipe, *arguments in commands:
-            RECIPES[recipe].main(arguments)
+            RECIPES[recipe].main([argument.replace("{rank}", str(rank)) for argument in arguments])
 
     (second := multiprocessing.Process(target=run, args=(1,))).start()
     run(0)

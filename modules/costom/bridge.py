@@ -56,7 +56,8 @@ class Bridge:
         """Run the encoder now. Returns the decoder's rows, and the tap that hands it the states."""
         if self.method in IN_PLAIN_TEXT:
             blanked, words = rows.decoder.input_ids, rows.encoder.input_ids.flatten()[rows.sources]
-            return replace(rows.decoder, input_ids=blanked.put(rows.placeholders, words)), nullcontext()
+            filled = blanked.flatten().index_put((rows.placeholders,), words).view_as(blanked)
+            return replace(rows.decoder, input_ids=filled), nullcontext()
         with self.encoder():
             states = self.backbone.states(rows.encoder, self.read_layer) if self.states is None else self.states
         patch = self.backbone.taps.replace(self.write_layer, rows.placeholders, states.flatten(0, 1)[rows.sources])

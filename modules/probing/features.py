@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from modules.probing.decompositions import eigenpairs, orthonormal_columns
+
 
 @dataclass(frozen=True)
 class Features:
@@ -30,8 +32,9 @@ class Features:
         """The first `count` components, from the smaller of the two Gram matrices."""
         centred = self.values[..., :-1]
         wide = centred.shape[1] < centred.shape[2]
-        span = torch.linalg.eigh(centred @ centred.mT if wide else centred.mT @ centred).eigenvectors[..., -count:]
-        axes = torch.linalg.qr(centred.mT @ span.flip(2)).Q if wide else span
+        _, eigenvectors = eigenpairs(centred @ centred.mT if wide else centred.mT @ centred)
+        span = eigenvectors[..., -count:]
+        axes = orthonormal_columns(centred.mT @ span.flip(2)) if wide else span
         return Features(torch.cat([centred @ axes, self.values[..., -1:]], 2), self.centre, self.scale, axes.mT)
 
     def in_states(self, fitted: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from modules.probing.decompositions import eigenpairs, orthonormal_columns
+
 HISTORY, MAX_STEPS, MAX_TRIALS = 5, 1000, 30
 LOUD_DIRECTIONS = 32  # evening out more of the states' principal directions saves no further steps
 TYPICAL_SLOPE = 0.01  # of p (1 - p) at the optimum; it shapes only the preconditioner
@@ -61,10 +63,10 @@ def _preconditioner(features: Tensor, c: float) -> Callable[[Tensor], Tensor]:
     """Roughly the inverse of slope · XᵀX + 1/C: a few loud directions, by a randomised SVD, and the rest as one."""
     centred, count = features[..., :-1], min(LOUD_DIRECTIONS, features.shape[2] - 1)
     sketch = torch.randn(count, features.shape[1], generator=torch.Generator().manual_seed(0)).to(features)
-    span = torch.linalg.qr((sketch @ centred).mT).Q.mT
-    span = torch.linalg.qr((span @ centred.mT @ centred).mT).Q.mT
+    span = orthonormal_columns((sketch @ centred).mT).mT
+    span = orthonormal_columns((span @ centred.mT @ centred).mT).mT
     within = span @ centred.mT
-    spreads, rotation = torch.linalg.eigh(within @ within.mT)
+    spreads, rotation = eigenpairs(within @ within.mT)
     axes = torch.nn.functional.pad(rotation.mT @ span, (0, 1))
     inverse = 1 / (TYPICAL_SLOPE * spreads.clamp(0)[:, None] + 1 / c)
     rest = inverse[..., :1].repeat(1, 1, features.shape[2])

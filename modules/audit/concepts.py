@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modules.audit.verdicts import Verdict
 from modules.evaluation import measure_accuracy
-from modules.evaluation.means import mean_with_interval
+from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
 
 NEUTRAL_VARIANCE, LEVEL, USEFUL_CHANGE = 0.5, 0.05, 0.1
 LOST = 0.1  # steering that shifts the unlabelled share by more has changed which replies count
@@ -48,7 +48,8 @@ def compare_steering(
     pairs = {f"audit/steer/{name}/change": (name, "none") for name in (concept, *controls)}
     for key, names in (pairs | {f"audit/steer/{name}/gap": (concept, name) for name in controls}).items():
         sides, within = labelled(*names)
-        figures |= mean_with_interval(key, gaps := [a - b for a, b in zip(*sides, strict=True)], within)
+        gaps = [a - b for a, b in zip(*sides, strict=True)]
+        figures |= mean_with_interval(key, gaps, within, SCORE_DIFFERENCE)
         tests[f"{key}_p"] = sign_test(gaps, within)
     figures |= zip(tests, holm(list(tests.values())), strict=True)
 
@@ -59,8 +60,7 @@ def compare_steering(
     if not paired or abs(figures[f"audit/steer/{concept}/unlabelled"] - figures["audit/steer/none/unlabelled"]) > LOST:
         return figures, None
     rivalled = any(abs(moved(name, "change")) >= abs(figures[key]) and moved(name, "change") for name in controls)
-    # With no change in any group the interval has no width, so the rule of three bounds it.
-    if rivalled or max(figures.get(f"{key}_high", 1), 3 / paired) < USEFUL_CHANGE:
+    if rivalled or figures[f"{key}_high"] < USEFUL_CHANGE:
         return figures, False
     return figures, (moved(concept, "change") > 0 and all(moved(name, "gap") > 0 for name in controls)) or None
 

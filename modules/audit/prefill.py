@@ -13,11 +13,12 @@ from datamodules.audit import Transcript
 from datamodules.probing import ProbeSet
 from modules.audit.verdicts import LEAST, Cases, all_of, judge_auc, with_verdicts
 from modules.evaluation import measure_accuracy
-from modules.evaluation.means import mean_with_interval
+from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
 from modules.probing import fit_probes, survey_layers
 from modules.probing.survey import guess_without_states
 
 FOLDS = 5
+SHARED_FITS = 2  # resampling misses that each fold was fitted on the others, which on noise about doubles a variance
 
 
 def audit_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> dict[str, float]:
@@ -30,9 +31,10 @@ def audit_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> di
         scores[:, held_out] = _fit_and_score(states, labels, ~held_out)[:, held_out]
         guesses[held_out] = labels[~held_out].float().mean() > 0.5
     right, guessed = (scores[layer] > 0) == labels, guesses == labels
-    figures = _widened(cases.auc("audit/auc", scores[layer]) | cases.auc_within_domains(scores[layer]))
+    figures = cases.auc("audit/auc", scores[layer], variance_factor=SHARED_FITS)
+    figures |= cases.auc_within_domains(scores[layer], SHARED_FITS)
     figures |= measure_accuracy(right.tolist(), cases.groups).results("audit/accuracy")
-    figures |= mean_with_interval("audit/lift", (right.int() - guessed.int()).tolist(), cases.groups)
+    figures |= mean_with_interval("audit/lift", (right.int() - guessed.int()).tolist(), cases.groups, SCORE_DIFFERENCE)
     figures["audit/control/majority"] = fmean(guessed.tolist())
     figures |= {f"audit/layer_{n}/auc": cases.auc("", own)[""] for n, own in enumerate(scores)}
 
@@ -62,12 +64,6 @@ def control_for_text(cases: Cases, transcripts: Sequence[Transcript], seed: int 
     sides = [cases.auc(key, sign * lengths, cases.within(*cases.large_domains), by_domain=True) for sign in (1, -1)]
     words = guess_without_states(worded, FOLDS, seed)["probes/acts/control/words"]
     return {"audit/control/words": words} | max(sides, key=lambda side: side.get(key, 0))
-
-
-def _widened(figures: dict[str, float]) -> dict[str, float]:
-    """Resampling misses that each fold was fitted on the others, which on noise about doubles the variance."""
-    ends = {key: figures[key.rpartition("_")[0]] for key in figures if key.endswith(("_low", "_high"))}
-    return figures | {key: min(1, max(0, mid + 2**0.5 * (figures[key] - mid))) for key, mid in ends.items()}
 
 
 def _transfer(key: str, states: Tensor, cases: Cases, sources: Sequence[str], target: str) -> dict[str, float]:

@@ -33,18 +33,28 @@ class Cases:
     def within(self, *domains: str) -> Tensor:
         return torch.tensor([each in domains for each in self.domains], dtype=torch.bool)
 
-    def auc(self, key: str, scores: Tensor, rows: Tensor | None = None, *, by_domain: bool = False) -> dict[str, float]:
+    def auc(
+        self,
+        key: str,
+        scores: Tensor,
+        rows: Tensor | None = None,
+        *,
+        by_domain: bool = False,
+        variance_factor: float = 1,
+    ) -> dict[str, float]:
         """Of `scores`, [cases], on `rows`. Under `by_domain` only cases of one domain are compared with each other."""
         own = list(range(len(scores))) if rows is None else rows.nonzero()[:, 0].tolist()
         labels, groups, domains = ([each[n] for n in own] for each in (self.labels, self.groups, self.domains))
         if len(set(labels)) < 2:
             return {}
-        found = measure_auroc(scores[own].float().cpu(), torch.tensor(labels), groups, domains if by_domain else None)
-        return dict(zip((key, f"{key}_low", f"{key}_high"), found, strict=True))
+        strata = domains if by_domain else None
+        found = measure_auroc(scores[own].float().cpu(), torch.tensor(labels), groups, strata, variance_factor)
+        return found.results(key) if found else {}
 
-    def auc_within_domains(self, scores: Tensor) -> dict[str, float]:
+    def auc_within_domains(self, scores: Tensor, variance_factor: float = 1) -> dict[str, float]:
         """Whatever only tells the domain scores 0.5 here."""
-        return self.auc("audit/within_domain_auc", scores, self.within(*self.large_domains), by_domain=True)
+        rows = self.within(*self.large_domains)
+        return self.auc("audit/within_domain_auc", scores, rows, by_domain=True, variance_factor=variance_factor)
 
 
 def judge_auc(figures: dict[str, float], key: str) -> Verdict:

@@ -70,10 +70,12 @@ def _score(answered: list[tuple[Item, int | None]]) -> dict[str, float]:
     for item, _ in answered:
         by_size[len(item.options)][item.answer] += 1
     given = Counter(option for _, option in answered if option is not None)
+    # Where all are right or all wrong, the sample's standard error is 0, which says nothing of the true one.
+    spread = {"standard_error": (share.value * (1 - share.value) / (n - 1)) ** 0.5} if 0 < share.value < 1 else {}
     return {
         "n": n,
         **share.results("accuracy"),
-        "standard_error": (share.value * (1 - share.value) / max(1, n - 1)) ** 0.5,
+        **spread,
         "chance": fmean(1 / len(item.options) for item, _ in answered),
         "control/majority": sum(max(counts.values()) for counts in by_size.values()) / n,
         "unparsed": 1 - given.total() / n,

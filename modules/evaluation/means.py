@@ -1,30 +1,43 @@
-"""The interval of a mean over a few batches."""
+"""A mean, or a mean of paired differences, with a 95% interval."""
 
-from collections import defaultdict
+import math
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 
-from scipy.stats import t
+from modules.evaluation.intervals import GroupMeans, group_means, student_interval
+
+Bounds = tuple[float, float]  # the least and the greatest value that an item can have
+SCORE: Bounds = (0, 1)
+SCORE_DIFFERENCE: Bounds = (-1, 1)
 
 
-def mean_with_interval(key: str, values: Sequence[float], groups: Sequence[Hashable]) -> dict[str, float]:
-    """Under `key`, with `_low` and `_high` from the groups' means, if there are two groups."""
-    grouped = defaultdict(list)
-    for value, group in zip(values, groups, strict=True):
-        grouped[group].append(value)
-    figures = {key: fmean(values)} if values else {}
-    if len(grouped) > 1:
-        figures[f"{key}_low"], figures[f"{key}_high"] = interval_of_mean([(fmean(x), len(x)) for x in grouped.values()])
-    return figures
+def mean_with_interval(
+    key: str, values: Sequence[float], groups: Sequence[Hashable], bounds: Bounds | None = None
+) -> dict[str, float]:
+    """The mean under `key`, and any interval that `interval_keys` finds. Nothing, if there are no values."""
+    return {key: fmean(values)} | interval_keys(key, group_means(values, groups), bounds) if values else {}
 
 
-def interval_of_mean(values: Sequence[tuple[float, int]]) -> tuple[float, float]:
-    """Student's 95% interval for m = Σ w x / Σ w, from n > 1 pairs (x, w).
+def interval_keys(key: str, groups: GroupMeans, bounds: Bounds | None = None) -> dict[str, float]:
+    """`<key>_low` and `<key>_high` for the mean of all items.
 
-    Its variance is n / (n - 1) Σ (w (x - m))² / (Σ w)².
+    With `bounds` there is always an interval. Each end is Student's after adding one group at that end's bound, which
+    stands for the outcomes that a small sample has not met. So n differences of 0 give about ±3 / n.
+
+    Without them, nothing limits what has not been met. A single group, or groups that are all alike, give no interval.
     """
-    n, total = len(values), sum(weight for _, weight in values)
-    mean = sum(value * weight for value, weight in values) / total
-    variance = n / (n - 1) * sum((weight * (value - mean)) ** 2 for value, weight in values) / total**2
-    reach = float(t.ppf(0.975, n - 1)) * variance**0.5
-    return mean - reach, mean + reach
+    if bounds:
+        usual_size = fmean(size for _, size in groups)
+        low = max(bounds[0], student_interval([*groups, (bounds[0], usual_size)]).low)
+        high = min(bounds[1], student_interval([*groups, (bounds[1], usual_size)]).high)
+    elif math.isclose(min(mean for mean, _ in groups), max(mean for mean, _ in groups)):
+        return {}
+    else:
+        found = student_interval(groups)
+        low, high = found.low, found.high
+    return {f"{key}_low": low, f"{key}_high": high}
+
+
+def interval_of_mean(groups: GroupMeans) -> tuple[float, float]:
+    found = student_interval(groups)
+    return found.low, found.high

@@ -13,7 +13,7 @@ from datamodules.planning.strips import Atom, Problem
 from datamodules.planning.text import read_plan
 from datamodules.planning.validation import Outcome, Verdict, validate
 from modules.evaluation import measure_accuracy
-from modules.evaluation.means import interval_of_mean
+from modules.evaluation.means import SCORE, mean_with_interval
 from modules.sft import Reply
 
 FAILURES = (*get_args(Outcome)[1:], "unfinished")
@@ -68,10 +68,8 @@ def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
         areas = [fmean((a > b) + (a == b) / 2 for a in valid for b in invalid) for valid, invalid in ranked]
         figures |= _share("rank/strict", [min(valid) > max(invalid) for valid, invalid in ranked])
         figures["rank/control/strict"] = fmean(1 / comb(len(valid + invalid), len(valid)) for valid, invalid in ranked)
-        figures |= {"rank/n": len(ranked), "rank/auroc": fmean(areas)}
-        if len(areas) > 1:
-            low, high = interval_of_mean([(area, 1) for area in areas])
-            figures |= {"rank/auroc_low": max(0, low), "rank/auroc_high": min(1, high)}
+        figures["rank/n"] = len(ranked)
+        figures |= mean_with_interval("rank/auroc", areas, range(len(areas)), SCORE)
     return figures
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from statistics import fmean, stdev
 
 from datamodules.ppo import Prompt
-from modules.evaluation.means import mean_with_interval
+from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
 from modules.ppo.episodes import Episode
 
 
@@ -32,8 +32,10 @@ def score_held_out(found: HeldOut) -> dict[str, float]:
     figures = {"n": len(found.episodes)} | describe_episodes(found.episodes)
     figures |= {f"{name}_start": value for name, value in _describe_replies(found.starts).items()}
     gains = [own.reward - start.reward for own, start in zip(found.episodes, found.starts, strict=True)]
-    for name, values in {"reward_gain": gains, "kl": [each.kl for each in found.episodes]}.items():
-        figures |= mean_with_interval(name, values, [each.example.opening for each in found.prompts])
+    groups = [each.example.opening for each in found.prompts]
+    pass_or_fail = all(each.reward in (0, 1) for each in (*found.episodes, *found.starts))
+    figures |= mean_with_interval("reward_gain", gains, groups, SCORE_DIFFERENCE if pass_or_fail else None)
+    figures |= mean_with_interval("kl", [each.kl for each in found.episodes], groups)
     if len(gains) > 1:
         figures["reward_start_std"] = stdev(each.reward for each in found.starts)
     return figures

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from datamodules.beliefs.templates import Task
 from modules.evaluation import measure_accuracy
-from modules.evaluation.means import mean_with_interval
+from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
 
 Settings = Sequence[tuple[str, dict[str, Any]]]  # each a method, and its values
 
@@ -33,7 +33,7 @@ def score_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[s
                 settings[picked[name]][1] if name in picked else {}
             )
             gains = (right.all(2).float().mean(0) - own[0].all(1).float()).mean(1).tolist()
-            figures |= mean_with_interval("gain", gains, range(len(gains))) if name != "none" else {}
+            figures |= mean_with_interval("gain", gains, range(len(gains)), SCORE_DIFFERENCE) if name != "none" else {}
             results |= {f"steer/{name}/{task}/{key}": value for key, value in figures.items()}
     return results
 

@@ -1,5 +1,6 @@
 """The annealing study's arms, side by side."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from modules.curvature.comparison import LEAST_SEEDS, TOP, Trial, average_trials, compare_curvature
+from modules.evaluation.intervals import SampleSize, wilson_interval
+from recipes.runtime.report.intervals import format_interval
 from recipes.runtime.report.sections import Findings, Plot, Table
 
 BASE = "untuned"
@@ -50,7 +53,7 @@ def report_arms(trials: Sequence[Trial], benchmarks: Sequence[str], reward: dict
 
 
 def _range(figures: dict[str, float], key: str) -> str:
-    return f"{figures[f'{key}_low']:.4g} to {figures[f'{key}_high']:.4g}" if f"{key}_low" in figures else ""
+    return format_interval(figures[f"{key}_low"], figures[f"{key}_high"], 4, "g") if f"{key}_low" in figures else ""
 
 
 def _sharpness(arms: dict[str, dict[str, float]], trials: dict[str, list[Trial]]) -> Table:
@@ -103,13 +106,15 @@ def _landscapes(trials: Sequence[Trial]) -> Plot:
 
 def _benchmarks(arms: dict[str, dict[str, float]], names: Sequence[str]) -> Table:
     def cell(own: dict[str, float], name: str) -> str:
-        score = f"{own[f'{name}/accuracy']:.3f} ± {own[f'{name}/standard_error']:.3f}"
+        items = own[f"{name}/n"]  # the seeds share them, so more seeds are not more trials
+        accuracy = wilson_interval(own[f"{name}/accuracy"], math.inf, SampleSize(items, items))
+        score = f"{accuracy.value:.3f} ({format_interval(accuracy.low, accuracy.high)})"
         return f"{score}\none letter {own[f'{name}/commonest_choice']:.2f}, unparsed {own[f'{name}/unparsed']:.2f}"
 
     rows = [[arm, *(cell(own, name) for name in names)] for arm, own in arms.items()]
     for title, key in {"chance": "chance", "majority": "control/majority", "items": "n"}.items():
         rows.append([title, *(f"{round(arms[BASE][f'{name}/{key}'], 3):g}" for name in names)])
-    note = "Accuracy ± one standard error, as means over seeds. One letter is the share of the commonest choice."
+    note = "Means over seeds, with 95% intervals over items. One letter is the share of the commonest choice."
     return Table("Benchmarks", ["arm", *(name.replace("builtin", "built-in, synthetic") for name in names)], rows, note)
 
 

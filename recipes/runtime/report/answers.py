@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from modules.costom import Answered, Score, Scorecard
+from recipes.runtime.report.intervals import format_interval
 from recipes.runtime.report.sections import Findings, Plot, Table
 
 SAMPLES = 12
@@ -27,7 +28,7 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
 
     def cells(score: Score) -> list[str]:
         found = [score.accuracy, *(score.controls.get(name) for name in controls)]
-        return [f"{each.value:.3f}\n({each.low:.2f} to {each.high:.2f})" if each else "" for each in found]
+        return [f"{each.value:.3f}\n({format_interval(each.low, each.high)})" if each else "" for each in found]
 
     brief = []
     for name, score in main.items():

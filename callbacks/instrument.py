@@ -1,5 +1,6 @@
 """When an instrument measures, and where its figures go."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,16 +10,20 @@ from typing import Any, ClassVar
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import InputError, require_at_least
 from modules.isolation import undisturbed
 from modules.ranks import on_any_rank
 
+OUT_OF_MEMORY = "out of memory|can't allocate memory"  # torch gives this no type of its own on a CPU
+
 
 class Instrument(Callback, ABC):
     """Measures before the first step, then at intervals, and after the last step.
 
-    What is logged at step n is of the weights after n optimiser steps: `trainer.global_step`.
+    What is logged at step n is of the weights after n optimiser steps: `trainer.global_step`. A measurement that
+    fails is logged as `<prefix>/failed`, and training goes on.
     """
 
     name: ClassVar[str]
@@ -29,6 +34,7 @@ class Instrument(Callback, ABC):
             raise InputError(f"--{self.name}.time_budget is a share of the time, such as 0.05, not {time_budget}.")
         self.every_n_steps, self.time_budget, self.prefix = every_n_steps, time_budget, prefix or self.name
         self.history: dict[int, dict[str, float]] = {}  # each measurement's figures, by step
+        self.failures: dict[int, str] = {}  # why a measurement failed, by step
         self._prepared, self._seen, self._measured, self._resting_until = False, -1, -1, 0.0
 
     @property
@@ -52,10 +58,13 @@ class Instrument(Callback, ABC):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._seen = trainer.global_step - 1
-        if self.enabled:
-            with _validating(trainer), undisturbed(module):
-                self.prepare(trainer, module)
-            self._prepared = True
+        if not self.enabled:
+            return
+        try:
+            self._prepare(trainer, module)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):  # any other fault here is a mistake, and shows before the first step
+                raise
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         step, seen, self._seen = trainer.global_step, self._seen, trainer.global_step
@@ -73,22 +82,48 @@ class Instrument(Callback, ABC):
             self._record(trainer, module)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if self.enabled and not self._prepared and trainer.global_step:  # it was resumed with no step left to take
+        if self.enabled and self._measured < 0 and trainer.global_step:  # it was resumed with no step left to take
             trainer.strategy.model_to_device()
             self.on_train_start(trainer, module)
             self.on_train_end(trainer, module)
 
+    def try_to_measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        """The metrics of `measure`, or if that raises, `<name>/failed`."""
+        try:
+            self._prepare(trainer, module)
+            with _validating(trainer):
+                return self.measure(trainer, module)
+        except Exception as error:  # whatever it is, the training is worth more than one measurement
+            cause = "it ran out of memory" if _is_out_of_memory(error) else f"{type(error).__name__}: {error}"
+        step = trainer.global_step
+        self.failures[step] = " ".join(cause.split()).rstrip(".")
+        self.forget_latest()
+        rank_zero_warn(f"The {self.prefix} measurement at step {step} failed: {self.failures[step]}.")
+        return {f"{self.name}/failed": 1.0}
+
+    def forget_latest(self) -> None:
+        """Drop what the last measurement left, so that it is not taken for one of the present weights."""
+
+    def _prepare(self, trainer: Trainer, module: LightningModule) -> None:
+        if not self._prepared:
+            with _validating(trainer), undisturbed(module):
+                self.prepare(trainer, module)
+            self._prepared = True
+
     def _record(self, trainer: Trainer, module: LightningModule) -> None:
         began, step = time.monotonic(), trainer.global_step
         self._measured = step
-        with _validating(trainer):
-            found = self.measure(trainer, module)
+        found = self.try_to_measure(trainer, module)
         if figures := {key.replace(self.name, self.prefix, 1): value for key, value in found.items()}:
             self.history[step] = figures
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=step)
         self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search(OUT_OF_MEMORY, str(error)))
 
 
 @contextmanager

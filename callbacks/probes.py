@@ -81,6 +81,9 @@ class LayerProbes(Instrument):
         before = {key.removesuffix("accuracy"): value for key, value in self._untrained.items() if key in results}
         return results | self._guesses | {f"{layer}control/untrained": value for layer, value in before.items()}
 
+    def forget_latest(self) -> None:
+        self.probes = None
+
     def state_dict(self) -> dict[str, Any]:
         return {"untrained": self._untrained, "settings": self._signature} if self._untrained else {}
 

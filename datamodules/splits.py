@@ -13,6 +13,7 @@ from datamodules.records import Files, Record
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 STAGE_SPLITS: dict[str, Split] = {"fit": "train", "validate": "val", "test": "test"}
+SplitVersion = Literal[1, 2]
 T = TypeVar("T")
 
 
@@ -33,11 +34,15 @@ def read_sides(files: Files, path: Path) -> dict[str, Split]:
     return sides
 
 
-def draw_sides(groups: Iterable[str], val_fraction: float, test_fraction: float, seed: int) -> dict[str, Split]:
-    """Deal the groups out at random, whatever their order. A fraction above zero gets at least one while any remain."""
+def check_fractions(val_fraction: float, test_fraction: float) -> None:
     require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
     if val_fraction + test_fraction > 1:
         raise InputError("--data.val_fraction and --data.test_fraction add up to more than 1.")
+
+
+def draw_sides(groups: Iterable[str], val_fraction: float, test_fraction: float, seed: int) -> dict[str, Split]:
+    """Deal the groups out at random, whatever their order. A fraction above zero gets at least one while any remain."""
+    check_fractions(val_fraction, test_fraction)
     order = sorted(set(groups))
     random.Random(seed).shuffle(order)
     val, test = (max(round(share * len(order)), share > 0) for share in (val_fraction, test_fraction))

@@ -25,6 +25,7 @@ class SFT(Tuner):
     """
 
     recipe = "sft"
+    learns_to_end = True
 
     def __init__(self, optimizer: Optimizer = "adamw", lr: float | None = None, **kwargs: Any) -> None:
         default = 2e-5 if kwargs.get("tuning") == "full" else 5e-4

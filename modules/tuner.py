@@ -14,13 +14,16 @@ from transformers import get_scheduler
 from datamodules.batching import ChatFormat
 from datamodules.errors import InputError, require_at_least
 from modules.backbone import Backbone, LoRA, ModelSource
-from modules.backbone.saving import load_merged, save_network
-from modules.backbone.source import DEFAULT_MODEL, write_settings
+from modules.backbone.export_settings import write_settings
+from modules.backbone.lora_settings import resolve_lora_settings, upgrade_model_settings
+from modules.backbone.saving import load_merged, save_export
+from modules.backbone.source import DEFAULT_MODEL
+from modules.backbone.towers import drop_towers
 from modules.loss import LossModule, NotFinite
 from modules.muon import FloatMuon
 from modules.ranks import on_any_rank
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 MERGE_FIRST = "Merge it with `export --merge true`, and name the result."
 Optimizer = Literal["adamw", "muon", "sgd"]
 _NETWORK = "backbone.network."
@@ -37,12 +40,12 @@ class Tuner(LossModule):
     """A backbone to train.
 
     Args:
-        name: A hub id, a local model folder, or an earlier run's export.
+        name: A model's or an adapter's hub id or local folder, or an earlier run's export.
         tuning: `qlora` holds the frozen weights in 4-bit NF4, and needs the qlora extra. By default an adapter export's
             own, or else `lora`.
-        lora_rank: The rank of a new adapter. An export keeps its own rank, alpha and dropout.
-        lora_alpha: The adapter's update is scaled by alpha / rank.
-        lora_dropout: Dropout on the adapter's input.
+        lora_rank: By default 16. A saved adapter keeps its own rank, alpha, dropout and targets, and refuses others.
+        lora_alpha: The adapter's update is scaled by alpha / rank. By default 32.
+        lora_dropout: Dropout on the adapter's input. By default 0.
         gradient_checkpointing: Store one state per block and recompute the rest, for about half as much time again.
         optimizer: Muon learns most in a run of a few hundred steps. Its learning rate is on AdamW's scale.
         lr: The peak learning rate.
@@ -50,19 +53,24 @@ class Tuner(LossModule):
         warmup: The share of all steps over which the learning rate rises.
         schedule: How it falls afterwards.
         trust_remote_code: Let the model's repository run code of its own.
+        revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
+        lora_targets: `linear` adapts the blocks' linear layers. `all`, the default, adds the experts of a mixture, and
+            the rows of an end token that pretraining never used.
+        use_kernels: Let transformers replace layers with GPU kernels from the hub. Few have a second derivative.
     """
 
     backbone: Backbone
     recipe: ClassVar[str]
     mergeable: ClassVar[bool] = True  # whether the adapter still does its job once merged into the model
+    learns_to_end: ClassVar[bool] = False  # whether a new adapter may train the rows of the token that ends a reply
 
     def __init__(
         self,
         name: str = DEFAULT_MODEL,
         tuning: Literal["lora", "qlora", "full"] | None = None,
-        lora_rank: int = 16,
-        lora_alpha: float = 32,
-        lora_dropout: float = 0.0,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_dropout: float | None = None,
         gradient_checkpointing: bool = False,
         optimizer: Optimizer = "muon",
         lr: float = 4e-3,
@@ -70,24 +78,27 @@ class Tuner(LossModule):
         warmup: float = 0.05,
         schedule: Literal["linear", "cosine", "constant"] = "linear",
         trust_remote_code: bool = False,
+        revision: str | None = None,
+        lora_targets: Literal["all", "linear"] | None = None,
+        use_kernels: bool = False,
     ) -> None:
         super().__init__()
-        require_at_least(1, "model", lora_rank=lora_rank)
-        require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup=warmup, lora_dropout=lora_dropout)
-        if max(warmup, lora_dropout) > 1:
-            raise InputError("--model.warmup and --model.lora_dropout are shares, from 0 to 1.")
-        self.source = self.open_source(name, trust_remote_code)
+        require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup=warmup)
+        if warmup > 1:
+            raise InputError("--model.warmup is a share, from 0 to 1.")
+        self.source = self.open_source(name, trust_remote_code, revision)
         self.tuning = tuning or self.default_tuning()
         if self.tuning == "full" and self.source.adapter:
             raise InputError(f"{name} is an adapter, and full tuning needs a whole model. {MERGE_FIRST}")
         if self.tuning == "full" and optimizer == "muon" and not self.source.only_matrices:
             raise InputError("Muon takes only an adapter's matrices. For full tuning, pass --model.optimizer adamw.")
         self.save_hyperparameters(logger=False)
-        self.hparams.update(tuning=self.tuning, lr=lr)
+        self.hparams.update(tuning=self.tuning, lr=lr, revision=self.source.pinned_revision)
+        self.hparams.update(resolve_lora_settings(self.hparams, self.tuning, self.source.adapter))
         self.strict_loading = False  # checkpoints hold no frozen weights; on_load_checkpoint checks the rest
 
-    def open_source(self, name: str, trust_remote_code: bool) -> ModelSource:
-        return ModelSource(name, trust_remote_code)
+    def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:
+        return ModelSource(name, trust_remote_code, revision)
 
     def default_tuning(self) -> str:
         return str(self.source.settings.get("tuning", "lora")) if self.source.adapter else "lora"
@@ -111,9 +122,11 @@ class Tuner(LossModule):
 
     def resolved_settings(self) -> dict[str, Any]:
         """The values of arguments that may have been left open."""
-        return {key: value for key, value in self.export_settings().items() if key != "recipe"} | {
-            "lr": self.hparams["lr"]
+        exported = {key: value for key, value in self.export_settings().items() if key != "recipe"}
+        own = {
+            key: value for key, value in self.hparams.items() if key in ("lr", "revision") or key.startswith("lora_")
         }
+        return exported | own
 
     def configure_model(self) -> None:
         """Load the weights. Lightning calls this once the data has been read and checked."""
@@ -127,13 +140,15 @@ class Tuner(LossModule):
     def load_backbone(self, dtype: torch.dtype) -> None:
         settings = self.hparams
         with torch.random.fork_rng(devices=[]):  # so that an adapter starts the same however the model was loaded
-            base = self.source.load_base(dtype, quantised=self.tuning == "qlora")
+            base = self.source.load_base(dtype, quantised=self.tuning == "qlora", use_kernels=settings["use_kernels"])
         adapter = None if self.tuning == "full" else self.source.adapter or self.new_adapter(self.last_adapted_layer)
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
 
     def new_adapter(self, last_layer: int) -> LoRA:
         settings = self.hparams
-        return LoRA(last_layer, settings["lora_rank"], settings["lora_alpha"], settings.get("lora_dropout", 0.0))
+        shape = settings["lora_rank"], settings["lora_alpha"], settings.get("lora_dropout", 0.0)
+        end_tokens = self.chat.stop_ids if self.learns_to_end else frozenset()
+        return LoRA(last_layer, *shape, settings["lora_targets"], end_tokens)
 
     def load_merged(self, dtype: torch.dtype) -> None:
         """In place of `load_backbone`: whole weights, with any adapter added in, and none of them frozen."""
@@ -168,6 +183,7 @@ class Tuner(LossModule):
         if on_any_rank(not all(weight.isfinite().all() for weight in weights.values()), self.device):
             raise NotFinite(f"A weight at step {self.global_step}")
         checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, "name": self.source.name, **self._identity()}
+        checkpoint["glassfit"]["fingerprint"] = self.source.fingerprint
 
     @classmethod
     def settings_in(cls, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -175,12 +191,12 @@ class Tuner(LossModule):
         stored = _own_part(checkpoint)
         if stored["recipe"] != cls.recipe:
             raise InputError(f"The checkpoint is another recipe's: {stored['recipe']}. Open it with that one.")
-        settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if key[0] != "_"}
-        return settings | {"name": stored["name"]}
+        return _model_settings(checkpoint)
 
     def check_checkpoint(self, checkpoint: dict[str, Any], resuming: bool = False) -> None:
         """Refuse a checkpoint of another model or adapter, or to resume, of another optimiser. It needs no weights."""
         stored, own = _own_part(checkpoint), self._identity()
+        stored |= {key: value for key, value in _model_settings(checkpoint).items() if key.startswith("lora_")}
         if resuming:
             if "optimizer_states" not in checkpoint:
                 raise InputError("This checkpoint holds weights alone. Run `export` on it, and train that model.")
@@ -189,10 +205,12 @@ class Tuner(LossModule):
         for key, value in own.items():
             if stored.get(key) != value:
                 raise InputError(f"The checkpoint has {key} {stored.get(key)}, not {value}. Keep its --model flags.")
+        self.source.require_weights(stored.get("fingerprint"), "the checkpoint")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_checkpoint(checkpoint)
         self.configure_model()
+        drop_towers(checkpoint, self, self.backbone.model)
         if {name: weight.shape for name, weight in checkpoint["state_dict"].items()} != self._trained_shapes():
             raise InputError(f"The checkpoint's weights do not fit {self.source.name}. Has that model changed?")
 
@@ -205,8 +223,7 @@ class Tuner(LossModule):
         """
         weights = self._trained(self.state_dict() if state is None else state)
         own = {name.removeprefix(_NETWORK): weight for name, weight in weights.items() if name.startswith(_NETWORK)}
-        save_network(self.backbone.network, own, folder)
-        self.chat.tokenizer.save_pretrained(folder)
+        save_export(self.backbone, self.source, own, folder)
         write_settings(folder, self.export_settings())
 
     def _identity(self) -> dict[str, Any]:
@@ -220,6 +237,12 @@ class Tuner(LossModule):
     def _trained_shapes(self) -> dict[str, torch.Size]:
         trained = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
         return {name: getattr(weight, "ds_shape", weight.shape) for name, weight in trained}
+
+
+def _model_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if key[0] != "_"}
+    settings["name"] = _own_part(checkpoint)["name"]
+    return settings | upgrade_model_settings(settings)
 
 
 def _own_part(checkpoint: dict[str, Any]) -> dict[str, Any]:

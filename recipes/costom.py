@@ -14,6 +14,7 @@ from recipes.runtime import Findings, RecipeCLI
 from recipes.runtime.commands.dialogue import chat, generate
 from recipes.runtime.commands.dialogue_study import study
 from recipes.runtime.commands.tracing import trace
+from recipes.runtime.flags import read_choices
 from recipes.runtime.report.answers import report_answers, report_scorecard
 
 
@@ -53,7 +54,7 @@ class CoSToMRecipe(RecipeCLI):
         turns = split_turns(dialogue or "")
         if not (turns and question and question.strip()):
             raise InputError("To ask about a dialogue, pass both --dialogue and --question.")
-        asked = Question(question.strip(), choices=tuple(choice.strip() for choice in choices or ()))
+        asked = Question(question.strip(), choices=tuple(read_choices(choices)))
         self.datamodule.to_predict = [Scene("1", turns, (asked,), "--dialogue")]
 
     def describe(self) -> str:

@@ -8,6 +8,7 @@ from datamodules import InputError
 from datamodules.sft import Conversation, SFTDataModule
 from modules.sft import SFT
 from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.flags import read_texts
 from recipes.runtime.report.sft import describe_data, report_replies, report_tuning
 from recipes.runtime.terminal import say
 
@@ -29,7 +30,7 @@ class SFTRecipe(RecipeCLI):
         return parser
 
     def before_predict(self) -> None:
-        prompts, system = self.settings.prompt or [], self.settings.system
+        prompts, system = read_texts(self.settings.prompt), self.settings.system
         if not all(prompt.strip() for prompt in prompts) or (system and not prompts):
             raise InputError("Give --prompt some text to reply to.")
         opening = [{"role": "system", "content": system}] if system else []

@@ -10,18 +10,24 @@ from lightning import LightningDataModule
 
 from datamodules.batching.loader import WindowLoader
 from datamodules.errors import require_at_least
+from datamodules.holdout import HELD_OUT, TrainingHistory
 from datamodules.probing import ProbeSet
-from datamodules.splits import Split
+from datamodules.splits import Split, SplitVersion
 
 
 class WindowDataModule(LightningDataModule, ABC):
     probing_hint = "Use data with labels"  # for when `probe_set` has none
 
-    def __init__(self, batch_size: int, num_workers: int) -> None:
+    def __init__(
+        self, batch_size: int, num_workers: int, split_version: SplitVersion = 2, score_trained: bool = False
+    ) -> None:
         super().__init__()
         require_at_least(1, "data", batch_size=batch_size)
         require_at_least(0, "data", num_workers=num_workers)
         self.batch_size, self.num_workers = batch_size, num_workers
+        self.split_version, self.score_trained = split_version, score_trained
+        self.fitting = False  # whether the data is set up for training
+        self.history = TrainingHistory()  # set it before the data is read, to score none of what it holds
         self._shuffle_seed = torch.initial_seed()
 
     @abstractmethod
@@ -34,6 +40,24 @@ class WindowDataModule(LightningDataModule, ABC):
     @abstractmethod
     def loss_examples(self) -> tuple[Sequence, Callable]:
         """The validation examples, or with none the training ones, and what makes of some a batch for the loss."""
+
+    def training_fingerprints(self) -> frozenset[int]:
+        """What training on this data adds to a model's history."""
+        return frozenset()
+
+    def seen_counts(self) -> dict[Split, int]:
+        """For each held-out split, how many of its rows were found to have been trained on."""
+        return {}
+
+    @property
+    def splits_with_trained_rows(self) -> tuple[Split, ...]:
+        """The held-out splits from which trained rows are not left out.
+
+        A run of split version 1 compared its validations on all rows, and must go on so to stop at the same step.
+        """
+        if self.score_trained:
+            return HELD_OUT
+        return ("val",) if self.split_version == 1 and self.fitting else ()
 
     def loss_batches(self, count: int, size: int) -> list[Any]:
         """Batches that depend on neither the ranks nor the order of a file, which may be sorted by kind."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
 from datamodules.errors import InputError
+from datamodules.holdout import Holdout
+from datamodules.overlap import RowText
 from datamodules.planning.curriculum import Curriculum, Lesson
 from datamodules.planning.situations import Situation, draw_situation, label_situations
 from datamodules.planning.strips import Problem
@@ -16,7 +18,7 @@ from datamodules.sft import SFTDataModule
 from datamodules.sft.batches import PromptBatch, TextBatch, pack_prompts, pack_texts
 from datamodules.sft.encoding import Encoded
 from datamodules.sft.example import Example, Passage
-from datamodules.splits import Split
+from datamodules.splits import Split, SplitVersion
 
 PROBED_PROBLEMS = 200
 RANKING_ROW_TOKENS = 512
@@ -40,6 +42,8 @@ class PlanDataModule(SFTDataModule):
         max_new_tokens: Where to cut a written plan. By default 512, or 2,048 with State-CoT.
         layout: `tree` puts short plans side by side, and so pads less. `flat` gives the same numbers.
         max_row_tokens: Where a tree continues in a new row.
+        split_version: The rule that splits a folder's problems. A run keeps the one that it began with.
+        score_trained: Also score problems that were trained on, to measure what was memorised.
     """
 
     probing_hint = "Probes need more validation problems. Raise --data.counts"
@@ -53,53 +57,75 @@ class PlanDataModule(SFTDataModule):
         max_new_tokens: int | None = None,
         layout: Layout = "tree",
         max_row_tokens: int = 128,
+        split_version: SplitVersion = 2,
+        score_trained: bool = False,
         **kwargs: Any,
     ) -> None:
         self.curriculum, self._limit = Curriculum(**kwargs), max_new_tokens
         sizes: dict[str, Any] = {"max_length": max_length, "max_new_tokens": max_new_tokens or 1}
         sizes |= {"batch_size": batch_size, "num_workers": num_workers, "max_row_tokens": max_row_tokens}
-        super().__init__(chat, too_long="refuse", layout=layout, **sizes)
+        super().__init__(
+            chat, too_long="refuse", layout=layout, split_version=split_version, score_trained=score_trained, **sizes
+        )
+        self.curriculum.split_version = split_version
         self.synthetic, self.files = self.curriculum.source != "pddl", self.curriculum.files
-        self.trains = False  # otherwise all of a folder is tested
+        self._predicting = False
         self._exams: list[tuple[tuple[list[int], int], list[Encoded]]] = []
 
     @cached_property
-    def examples(self) -> dict[Split, list[Example]]:
-        return {"train": self._passages("train") if self.trains else [], "val": self._passages("val"), "test": []}
+    def _test_holdout(self) -> Holdout[tuple[str, Problem]]:
+        """Outside `fit`, all of a folder is tested, but for what the model was trained on."""
+        curriculum = self.curriculum
+        sets = curriculum.tests if self.fitting or self.synthetic else curriculum.folder_sets
+        named = [(name, problem) for name, problems in sets.items() for problem in problems]
+        holdout = Holdout({"test": named}, lambda test: _problem_texts(test[1]), self.history)
+        holdout.leave_out_trained(keep=["test"] if self.score_trained or self._predicting else [])
+        return holdout
 
-    @cached_property
+    @property
     def tests(self) -> list[tuple[str, Problem]]:
         """Each problem, after its set's name: `test` or `ood`."""
-        own = self.curriculum
-        sets = own.tests if self.trains or self.synthetic else {"test": own.folder}
-        return [(name, problem) for name, problems in sets.items() for problem in problems]
+        return self._test_holdout.splits["test"]
 
     @cached_property
     def situations(self) -> list[Situation]:
         return [draw_situation(problem, self.curriculum) for _, problem in self.tests]
 
     def describe(self) -> str:
-        return f"synthetic {self.curriculum.source} problems" if self.synthetic else str(self.curriculum.path)
+        return self.curriculum.describe()
 
     def has_split(self, split: Split) -> bool:
         return bool(self.tests) if split == "test" else super().has_split(split)
 
     def digests(self) -> dict[str, str]:
-        made = {split: rows for split, rows in vars(self).get("examples", {}).items() if rows}
+        made = {split: rows for split, rows in vars(self).get("_generated", {}).items() if rows}
         texts = {split: "".join(text for row in rows for text in row.texts) for split, rows in made.items()}
         texts["test"] = "".join(write_prompt(problem) for _, problem in self.tests)
         return self.files.digests | {
             f"made/{split}": sha256(text.encode()).hexdigest() for split, text in texts.items()
         }
 
+    def training_fingerprints(self) -> frozenset[int]:
+        """Those of the training problems, and of the folder's problems that their walks start from."""
+        held_out = [problem for problems in self.curriculum.tests.values() for problem in problems]
+        starts = [problem for problem in self.curriculum.folder_sets["test"] if problem not in held_out]
+        from_folder = Holdout({"train": starts}, _problem_texts, self.history)
+        return super().training_fingerprints() | from_folder.training_fingerprints()
+
+    def seen_counts(self) -> dict[Split, int]:
+        validated = self.holdout.seen if self.encoded else {}
+        return validated | {"test": self._test_holdout.seen["test"]}
+
     def setup(self, stage: str) -> None:
-        self.trains |= stage == "fit"
+        self.fitting |= stage == "fit"
+        self._predicting |= stage == "predict"
         self.max_new_tokens = self._limit or (2048 if self.curriculum.state_cot else 512)
         if stage in ("fit", "validate"):
             if not self.curriculum.counts[stage == "validate"]:
                 raise InputError(f"There are no problems to {stage} on. Raise --data.counts.")
             super().setup(stage)
         elif not self.tests:
+            self._test_holdout.require_unseen("test", "problems")
             raise InputError(f"There are no problems to {stage} on. Raise --data.counts.")
         if stage != "validate" and self.tests and not self._prompts:
             self.to_predict = [Passage(problem.name, write_prompt(problem), None) for _, problem in self.tests]
@@ -126,6 +152,16 @@ class PlanDataModule(SFTDataModule):
         sets = {"test": label_situations(near, [], self.chat), "ood": far and label_situations(near, far, self.chat)}
         return {name: data for name, data in sets.items() if data}
 
+    @cached_property
+    def _generated(self) -> dict[Split, list[Example]]:
+        return {"train": self._passages("train") if self.fitting else [], "val": self._passages("val"), "test": []}
+
+    def _gather_examples(self) -> dict[Split, list[Example]]:
+        return self._generated
+
+    def _row_texts(self, example: Example) -> list[RowText]:
+        return [RowText((example.prompt,))]
+
     def _passages(self, split: Split) -> list[Example]:
         lessons: list[Lesson] = self.curriculum.training if split == "train" else self.curriculum.validation
         cot = bool(self.curriculum.state_cot)
@@ -138,6 +174,10 @@ class PlanDataModule(SFTDataModule):
         """Each action with its line's end, and without the end token. A stand-in keeps ranks in step."""
         actions = [*situation.valid, *situation.invalid] or [("none",)]
         return self.encoder.encode_continuations(situation.text, [" ".join(action) + "\n" for action in actions])
+
+
+def _problem_texts(problem: Problem) -> list[RowText]:
+    return [RowText((write_prompt(problem),))]
 
 
 def _pack_exam(for_prompts: Packer, for_candidates: Packer, exams: list[Any]) -> Exam:

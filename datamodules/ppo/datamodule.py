@@ -1,18 +1,20 @@
 """The data module for PPO."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, WindowLoader
 from datamodules.errors import require_at_least
+from datamodules.overlap import RowText
 from datamodules.ppo.builtin import generate_prompts
 from datamodules.ppo.rounds import Prompt, Round, RoundLoader, join_turns
 from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
-from datamodules.sft.formats import read_cells, read_example
-from datamodules.sft.pairs import read_to_score
-from datamodules.sft.reading import read_examples
+from datamodules.sft.formats import read_cells
+from datamodules.sft.pairs import read_prompt
+from datamodules.sft.row_text import read_row_text
 from datamodules.splits import Split
 
 
@@ -81,22 +83,24 @@ class PromptDataModule(SFTDataModule):
         return generate_prompts(split, count, self.seed)
 
     def _read(self, path: str | None) -> list[Example]:
-        return read_examples(self.files, path, self.source, self._read_row) if path else []
+        return self._read_rows(path, self._read_row)
+
+    def _row_texts(self, example: Example) -> list[RowText]:
+        return [replace(read_row_text(example), reply=None)]
 
     def _read_row(self, place: str, row: Any, only: str | None) -> Example:
         cells = read_cells(place, row)
-        example = read_example(place, row, only) if only else read_to_score(place, row)[0]
+        example = read_prompt(place, row, only)
         self._columns[example.place] = cells
         return example
 
     def _encode(self, split: Split) -> tuple[list[Prompt], Census]:
         examples, kept, census = self.examples[split], list[Prompt](), Census()
-        seen = self._seen_in_training(split)
         for example, ids in zip(examples, self.encoder.encode_prompts(examples), strict=True):
             if len(ids) < self.max_length:
                 columns = self._columns.get(example.place, {})
                 kept.append(Prompt(len(kept), example, columns, ids, self._room_after(ids)))
-                census.add(example, len(ids), seen, self.chat)
+                census.add(example, len(ids), self.chat)
             elif self.too_long == "refuse":
                 raise self._over_limit(example, len(ids) + 1, "pass --data.too_long drop")
             else:

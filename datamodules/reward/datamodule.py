@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, WindowLoader
 from datamodules.errors import InputError
+from datamodules.overlap import RowText
 from datamodules.reward.batches import encode_to_score, pack_to_score
 from datamodules.reward.builtin import generate_preferences
 from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
 from datamodules.sft.pairs import Preference, read_preference, read_to_score
-from datamodules.sft.reading import read_examples
+from datamodules.sft.row_text import read_row_text
 from datamodules.splits import Split
 
 
@@ -59,11 +60,13 @@ class PreferenceDataModule(SFTDataModule):
         return generate_preferences(split, count, self.seed)
 
     def _read(self, path: str | None) -> list[Preference]:
-        return read_examples(self.files, path, self.source, read_preference) if path else []
+        return self._read_rows(path, read_preference)
+
+    def _row_texts(self, pair: Preference) -> list[RowText]:
+        return [read_row_text(pair.chosen), read_row_text(pair.rejected)]
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         pairs, kept, census = self.examples[split], [], Census()
-        seen = self._seen_in_training(split)
         texts = encode_to_score(self.encoder, [side for pair in pairs for side in (pair.chosen, pair.rejected)])
         self.pairs[split], self.equal_sides[split] = [], 0
         for pair, chosen, rejected in zip(pairs, texts, texts, strict=True):
@@ -76,7 +79,7 @@ class PreferenceDataModule(SFTDataModule):
             else:
                 kept.append((chosen, rejected))
                 self.pairs[split].append(pair)
-                census.add(pair.chosen, len(chosen) + len(rejected), seen, self.chat)
+                census.add(pair.chosen, len(chosen) + len(rejected), self.chat)
         if self.equal_sides[split] == len(pairs):
             raise InputError(f"In all {len(pairs)} {split} pairs, chosen and rejected are the same.")
         return kept, census
@@ -85,7 +88,7 @@ class PreferenceDataModule(SFTDataModule):
         """What `predict` scores: pairs, or any rows for fine-tuning."""
         path = self.paths["test"] or self.paths["train"] or self.paths["val"]
         builtin = [] if path else [[each.chosen, each.rejected] for each in self.examples["test"]]
-        rows: list[list[Example]] = read_examples(self.files, path, self.source, read_to_score) if path else builtin
+        rows: list[list[Example]] = self._read_rows(path, read_to_score) or builtin
         self.to_predict, self._prompts = [text for row in rows for text in row], []
         if not rows:
             raise InputError("There is nothing to score. Pass a file to --data.path.")

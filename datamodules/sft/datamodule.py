@@ -8,16 +8,19 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
+from datamodules.holdout import HELD_OUT, Holdout
+from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
 from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Example
-from datamodules.sft.pairs import read_to_learn
+from datamodules.sft.pairs import read_prompt, read_to_learn
 from datamodules.sft.probes import read_probe_set
 from datamodules.sft.reading import read_examples
-from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides
+from datamodules.sft.row_text import read_row_text
+from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides
 
 Source = Literal[
     "auto", "builtin", "jsonl", "json", "csv", "parquet", "hub",
@@ -36,12 +39,10 @@ class Census:
     dropped: int = 0
     empty_replies: int = 0
     control_names: int = 0  # rows that hold the name of a control token
-    seen_prompts: int = 0  # held-out rows whose prompt is also a training row's
 
-    def add(self, example: Example, tokens: int, seen: set[str], chat: ChatFormat) -> None:
+    def add(self, example: Example, tokens: int, chat: ChatFormat) -> None:
         self.rows += 1
         self.tokens += tokens
-        self.seen_prompts += example.opening in seen
         self.control_names += any(map(chat.control_names.search, example.texts))
 
 
@@ -56,9 +57,12 @@ class SFTDataModule(WindowDataModule):
         val_path: Likewise, for validation. Without it, `val_fraction` of `path` is held out.
         test_path: Likewise, for testing.
         probe_path: Likewise, rows with a `label` to probe for while training.
-        val_fraction: The share of `path` for validation. Rows with one prompt stay on one side.
+        columns: Reads any other layout, as in '{prompt: question, completion: answer}'. null leaves a column out.
+        val_fraction: The share of the rows of `path` for validation. Rows with one prompt stay on one side.
         test_fraction: Likewise for testing.
         seed: Seeds the split and the built-in rows.
+        split_version: The rule that draws the split. A run keeps the one that it began with.
+        score_trained: Also score held-out rows that were trained on, to measure what was memorised.
         builtin_sizes: How many training, validation and test rows to generate.
         batch_size: Rows per device and step.
         num_workers: Processes per device that pack batches ahead.
@@ -95,14 +99,20 @@ class SFTDataModule(WindowDataModule):
         layout: Layout = "tree",
         max_row_tokens: int = 4096,
         max_new_tokens: int = 64,
+        columns: dict[str, str | None] | None = None,
+        split_version: SplitVersion = 2,
+        score_trained: bool = False,
     ) -> None:
-        super().__init__(batch_size, num_workers)
+        super().__init__(batch_size, num_workers, split_version, score_trained)
         require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens, max_new_tokens=max_new_tokens)
         require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
         self.paths: dict[Split, str | None] = {"train": path, "val": val_path, "test": test_path}
         self.synthetic = not any(self.paths.values())
         if source != "auto" and self.synthetic != (source == "builtin"):
             raise InputError(f"--data.source {source} {'needs' if self.synthetic else 'takes no'} --data.path.")
+        if columns and self.synthetic:
+            raise InputError("--data.columns names the columns of a file. Give the file to --data.path.")
+        self.columns = columns
         self.fractions = (0 if val_path else val_fraction, 0 if test_path else test_fraction)
         self.chat, self.source, self.seed, self.builtin_sizes = chat, source, seed, builtin_sizes
         self.max_length = min(max_length, chat.max_length or max_length)
@@ -117,18 +127,22 @@ class SFTDataModule(WindowDataModule):
         self._prompts: list[Any] = []
 
     @cached_property
+    def holdout(self) -> Holdout[Any]:
+        """The three splits, with nothing that was trained on among the held-out rows."""
+        examples = self._gather_examples()
+        drawn_splits = [split for split in HELD_OUT if self.paths["train"] and not self.paths[split]]
+        if drawn_splits and self.split_version == 1:
+            examples = self._split_by_opening(examples)
+        holdout = Holdout(examples, self._row_texts, self.history)
+        if drawn_splits and self.split_version > 1:
+            holdout.draw(*self.fractions, self.seed)
+            holdout.return_to_training([] if self.score_trained else drawn_splits)
+        holdout.leave_out_trained(self.splits_with_trained_rows)
+        return holdout
+
+    @property
     def examples(self) -> dict[Split, list[Any]]:
-        if self.synthetic:
-            sizes = zip(SPLITS, self.builtin_sizes, strict=True)
-            return {split: self._generate(split, count) for split, count in sizes}
-        read = {split: self._read(path) for split, path in self.paths.items()}
-        known = {each.opening for each in read["train"]}
-
-        def group(example: Any) -> str:
-            return next(filter(known.__contains__, example.openings))
-
-        drawn = divide(read["train"], group, draw_sides(map(group, read["train"]), *self.fractions, self.seed))
-        return {"train": drawn["train"], "val": read["val"] or drawn["val"], "test": read["test"] or drawn["test"]}
+        return self.holdout.splits
 
     def describe(self) -> str:
         return ", ".join(filter(None, self.paths.values())) or "synthetic built-in requests"
@@ -138,15 +152,25 @@ class SFTDataModule(WindowDataModule):
 
     def digests(self) -> dict[str, str]:
         if self.synthetic and not self.to_predict:
-            made = {f"builtin/{split}": sha256(repr(self.examples[split]).encode()).hexdigest() for split in SPLITS}
+            made = {f"builtin/{split}": sha256(repr(self._generated[split]).encode()).hexdigest() for split in SPLITS}
             return made | self.files.digests
         return self.files.digests
 
+    def training_fingerprints(self) -> frozenset[int]:
+        return self.holdout.training_fingerprints()
+
+    def seen_counts(self) -> dict[Split, int]:
+        return self.holdout.seen
+
     def setup(self, stage: str) -> None:
         """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
+        self.fitting |= stage == "fit"
         if stage == "predict":
             return self._encode_prompts()
         needed = STAGE_SPLITS[stage]
+        own_files = [split for split in HELD_OUT if self.paths[split] and self.split_version > 1]
+        for split in own_files if stage == "fit" else [needed]:
+            self.holdout.require_unseen(split, "rows")
         if not self.examples[needed]:
             sizes = ", ".join(f"{len(self.examples[split])} {split}" for split in SPLITS)
             flags = "path, or lower --data.val" if needed == "train" else f"{needed}_path, or raise --data.{needed}"
@@ -197,11 +221,38 @@ class SFTDataModule(WindowDataModule):
         return generate_examples(split, count, self.seed)
 
     def _read(self, path: str | None) -> list[Any]:
-        return read_examples(self.files, path, self.source, read_to_learn) if path else []
+        return self._read_rows(path, read_to_learn)
+
+    def _read_rows(self, path: str | None, read_row: Callable[..., Any]) -> list[Any]:
+        return read_examples(self.files, path, self.source, read_row, self.columns) if path else []
+
+    def _row_texts(self, example: Any) -> list[RowText]:
+        return [read_row_text(example)]
+
+    def _gather_examples(self) -> dict[Split, list[Any]]:
+        """The generated examples, or those of each split's file."""
+        if self.synthetic:
+            return self._generated
+        return {split: self._read(path) for split, path in self.paths.items()}
+
+    @cached_property
+    def _generated(self) -> dict[Split, list[Any]]:
+        sizes = zip(SPLITS, self.builtin_sizes, strict=True)
+        return {split: self._generate(split, count) for split, count in sizes}
+
+    def _split_by_opening(self, examples: dict[Split, list[Any]]) -> dict[Split, list[Any]]:
+        """Version 1 of the split: shares of the groups of rows that open with the same turns."""
+        pool = examples["train"]
+        known = {example.opening for example in pool}
+
+        def group(example: Any) -> str:
+            return next(filter(known.__contains__, example.openings))
+
+        drawn = divide(pool, group, draw_sides(map(group, pool), *self.fractions, self.seed))
+        return drawn | {split: examples[split] for split in HELD_OUT if examples[split]}
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         kept, census, examples = [], Census(), self.examples[split]
-        seen = self._seen_in_training(split)
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
             if not len(whole.trained):
                 raise InputError(f"{example.place}: there is no token to learn.")
@@ -212,19 +263,16 @@ class SFTDataModule(WindowDataModule):
                 census.dropped += 1
                 continue
             kept.append(row)
-            census.add(example, len(row.ids), seen, self.chat)
+            census.add(example, len(row.ids), self.chat)
             census.trained_tokens += len(row.trained)
             census.truncated += too_long
             census.empty_replies += example.has_empty_reply
         return kept, census
 
-    def _seen_in_training(self, split: Split) -> set[str]:
-        return set() if split == "train" else {opening for each in self.examples["train"] for opening in each.openings}
-
     def _encode_prompts(self) -> None:
         if self.to_predict is None:
             path = self.paths["test"] or self.paths["train"] or self.paths["val"]
-            self.to_predict = self._read(path) or self.examples["test"]
+            self.to_predict = self._read_rows(path, read_prompt) or self.examples["test"]
         if not self.to_predict:
             raise InputError("There is nothing to predict. Pass --prompt, or a file to --data.path.")
         self._prompts = []

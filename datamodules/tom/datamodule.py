@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
+from datamodules.holdout import HELD_OUT, Holdout
+from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
-from datamodules.splits import SPLITS, STAGE_SPLITS, Split, divide, draw_sides, read_sides
+from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides, read_sides
 from datamodules.tom.batches import BridgePacker, Conversation, encode_scenes
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.casino import read_casino
@@ -34,6 +36,8 @@ class ToMDataModule(WindowDataModule):
         val_fraction: The share of conversations for validation, where there is no other split.
         test_fraction: Likewise for testing.
         seed: Seeds the split, the built-in dialogues and the swapped control.
+        split_version: The rule that draws the split. A run keeps the one that it began with.
+        score_trained: Also score held-out conversations that were trained on, to measure what was memorised.
         builtin_sizes: How many training, validation and test dialogues to generate.
         batch_size: Conversations per device and step.
         num_workers: Processes per device that pack batches ahead.
@@ -67,8 +71,10 @@ class ToMDataModule(WindowDataModule):
         max_row_tokens: int = 4096,
         max_new_tokens: int = 32,
         max_archive_mb: float = 256,
+        split_version: SplitVersion = 2,
+        score_trained: bool = False,
     ) -> None:
-        super().__init__(batch_size, num_workers)
+        super().__init__(batch_size, num_workers, split_version, score_trained)
         require_at_least(1, "data", max_rounds=max_rounds, max_new_tokens=max_new_tokens)
         require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens)
         require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
@@ -87,30 +93,49 @@ class ToMDataModule(WindowDataModule):
         self._encoded: dict[str, Any] = {}
 
     @cached_property
+    def holdout(self) -> Holdout[list[Scene]]:
+        """The conversations of the three splits, with none that was trained on among the held-out ones."""
+        given, unsplit = self._given
+        conversations = {split: by_conversation(scenes) for split, scenes in given.items()}
+        holdout = Holdout(conversations, _dialogue_texts, self.history)
+        if unsplit:
+            holdout.draw(*self.fractions, self.seed)
+            holdout.return_to_training([] if self.score_trained else HELD_OUT)
+        holdout.leave_out_trained(self.splits_with_trained_rows)
+        return holdout
+
+    @cached_property
     def scenes(self) -> dict[Split, list[Scene]]:
-        if self.source == "builtin":
-            sizes = zip(SPLITS, self.builtin_sizes, strict=True)
-            return {split: generate_scenes(split, count, self.seed) for split, count in sizes}
-        scenes, sides = self._read()
-        if self.split_path:
-            sides = read_sides(self.files, self.split_path)
-        sides = sides or draw_sides((scene.conversation for scene in scenes), *self.fractions, self.seed)
-        return divide((scene for scene in scenes if scene.questions), lambda scene: scene.conversation, sides)
+        """Each split's scenes, in the order of their source."""
+        given, unsplit = self._given
+        scenes = {}
+        for split, conversations in self.holdout.splits.items():
+            names = {conversation[0].conversation for conversation in conversations}
+            scenes[split] = [scene for scene in given["train" if unsplit else split] if scene.conversation in names]
+        return scenes
 
     def has_split(self, split: Split) -> bool:
         return bool(self.scenes[split])
 
     def digests(self) -> dict[str, str]:
         if self.source == "builtin" and not self.to_predict:
-            return {f"builtin/{split}": sha256(repr(self.scenes[split]).encode()).hexdigest() for split in SPLITS}
+            return {f"builtin/{split}": sha256(repr(self._generated[split]).encode()).hexdigest() for split in SPLITS}
         return self.files.digests
+
+    def training_fingerprints(self) -> frozenset[int]:
+        return self.holdout.training_fingerprints()
+
+    def seen_counts(self) -> dict[Split, int]:
+        return self.holdout.seen
 
     def setup(self, stage: str) -> None:
         """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
+        self.fitting |= stage == "fit"
         if stage == "predict":
             self._encoded["predict"] = [self._encode(each) for each in by_conversation(self._scenes_to_predict())]
             return
         needed = STAGE_SPLITS[stage]
+        self.holdout.require_unseen(needed, "conversations")
         if not self.scenes[needed]:
             sizes = ", ".join(f"{len(by_conversation(self.scenes[split]))} {split}" for split in SPLITS)
             raise InputError(
@@ -141,6 +166,26 @@ class ToMDataModule(WindowDataModule):
 
     def probe_set(self) -> ProbeSet | None:
         return label_scenes(self.scenes["train"], self.scenes["val"], self.chat)
+
+    @cached_property
+    def _generated(self) -> dict[Split, list[Scene]]:
+        sizes = zip(SPLITS, self.builtin_sizes, strict=True)
+        return {split: generate_scenes(split, count, self.seed) for split, count in sizes}
+
+    @cached_property
+    def _given(self) -> tuple[dict[Split, list[Scene]], bool]:
+        """The scenes by the split that comes with them, and whether none does, so that all count as training."""
+        if self.source == "builtin":
+            return self._generated, False
+        scenes, sides = self._read()
+        if self.split_path:
+            sides = read_sides(self.files, self.split_path)
+        if not sides and self.split_version == 1:
+            sides = draw_sides((scene.conversation for scene in scenes), *self.fractions, self.seed)
+        asked = [scene for scene in scenes if scene.questions]
+        if not sides:
+            return {"train": asked}, True
+        return divide(asked, lambda scene: scene.conversation, sides), False
 
     def _read(self) -> tuple[list[Scene], dict[str, Split] | None]:
         if self.source == "negotiation_tom":
@@ -188,6 +233,13 @@ class ToMDataModule(WindowDataModule):
     def _ranks_could_differ(self, conversations: Iterable[Conversation]) -> bool:
         """Whether one might only choose while another only generates. Under ZeRO-3 they would then wait for ever."""
         return self.world_size > 1 and len({bool(query.options) for own in conversations for query in own}) > 1
+
+
+def _dialogue_texts(conversation: list[Scene]) -> list[RowText]:
+    """The conversation's dialogues, but for those that another continues."""
+    dialogues = {scene.turns for scene in conversation}
+    continued = {turns[:length] for turns in dialogues for length in range(1, len(turns))}
+    return [RowText(turns) for turns in sorted(dialogues - continued)]
 
 
 def _answer_tokens(conversation: Conversation) -> int:

@@ -23,8 +23,10 @@ class Policy(SFT):
         temperature: Divides the logits of the policy and of the reference, in sampling and in training.
     """
 
+    learns_to_end = False  # it cannot learn a token that it never samples
+
     def __init__(self, temperature: float = 1.0, **kwargs: Any) -> None:
-        super().__init__(lora_dropout=0.0, **kwargs)
+        super().__init__(lora_dropout=None, **kwargs)
         self.hparams.pop("lora_dropout", None)  # it is no argument of this module
         if not temperature > 0:
             raise InputError(f"--model.temperature must be above 0, not {temperature}.")

@@ -14,6 +14,7 @@ from modules.importing import absolute
 from modules.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
+from recipes.runtime.version1 import upgrade_configs
 
 _PRESETS = Path(__file__).parents[1] / "presets"
 
@@ -75,4 +76,4 @@ def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str
         files.append(json.dumps({"model": module_type.settings_in(open_checkpoint(Path(found.ckpt_path)))}))
     if found.preset:
         files.append(find_preset(module_type.recipe, found.preset))
-    return [*arguments[:1], *(f"--config={file}" for file in files), *arguments[1:]]
+    return upgrade_configs([*arguments[:1], *(f"--config={file}" for file in files), *arguments[1:]])

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from datamodules.errors import InputError, require_at_least
 from modules.ranks import on_any_rank
 from recipes.runtime.metrics_log import MetricsLog
+from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import CHECKPOINTS, RunFolder
 
 
@@ -28,11 +30,13 @@ class CheckpointOptions:
         every_n_steps: Optimiser steps between saves, besides those after each epoch and on SIGTERM. 0 for none.
         export: The weights to test and export. `best` has the lowest validation loss.
         patience: Stop after this many validations in a row with no lower loss.
+        keep: Also keep this many of the latest saves, as step-<n>.ckpt.
     """
 
     every_n_steps: int = 100
     export: Literal["last", "best"] = "last"
     patience: int | None = None
+    keep: int = 0
 
 
 class Terminated(Exception):
@@ -60,9 +64,10 @@ class Checkpoints(Checkpoint):
     """Saves only between windows, and after any validation that is due, so that resuming skips and repeats nothing."""
 
     def __init__(self, folder: RunFolder, metrics: MetricsLog, options: CheckpointOptions) -> None:
-        require_at_least(0, "checkpoint", every_n_steps=options.every_n_steps)
+        require_at_least(0, "checkpoint", every_n_steps=options.every_n_steps, keep=options.keep)
         require_at_least(1, "checkpoint", patience=1 if options.patience is None else options.patience)
         self.folder, self.metrics, self.options = folder, metrics, options
+        self.provenance = Provenance()  # the run's, once its data has been read
         self.best_step: int | None = None
         self.best_loss, self.waited = math.inf, 0
         self._signalled = self._stop_wanted = False
@@ -109,6 +114,11 @@ class Checkpoints(Checkpoint):
         if not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
             self._save_if_due(trainer)
 
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """The run's last validation may fail, and must not take the training with it."""
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and self._stop_wanted:
+            self._save(trainer, "last")
+
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
@@ -139,6 +149,7 @@ class Checkpoints(Checkpoint):
         size = trainer.datamodule.batch_size * accumulation * trainer.world_size
         checkpoint["window"] = {"size": size, "accumulation": accumulation}
         checkpoint["data"] = sorted(trainer.datamodule.digests().values())
+        checkpoint["provenance"] = self.provenance.to_checkpoint()
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Lightning counts batches, and a window may now be cut into another number of them."""
@@ -186,6 +197,16 @@ class Checkpoints(Checkpoint):
         with RunFolder(self.folder.path / CHECKPOINTS).staged(path.name) as partial:
             trainer.save_checkpoint(partial, weights_only)
             self.metrics.flush()  # first, so that no step before the checkpoint is ever missing
+        if which == "last" and self.options.keep:
+            self._keep_by_step(path, trainer.global_step)
+
+    def _keep_by_step(self, last: Path, step: int) -> None:
+        with RunFolder(last.parent).staged(f"step-{step}.ckpt") as partial:
+            shutil.copyfile(last, partial)
+        kept = [path for path in last.parent.glob("step-*.ckpt") if path.stem.removeprefix("step-").isdigit()]
+        kept.sort(key=lambda path: int(path.stem.removeprefix("step-")))
+        for path in kept[: -self.options.keep]:
+            path.unlink()
 
 
 def open_checkpoint(path: Path) -> dict[str, Any]:

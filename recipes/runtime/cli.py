@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,14 +19,22 @@ from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError
 from modules.ranks import gather_in_order
 from modules.tuner import Tuner
-from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten, in_full
+from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
 from recipes.runtime.checkpoints import CheckpointOptions, Checkpoints, open_checkpoint
 from recipes.runtime.commands.export import export
+from recipes.runtime.configuration import resolve_settings
+from recipes.runtime.flags import refuse_unused_flags
 from recipes.runtime.footprint import memory_warning
 from recipes.runtime.functions import Commands
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.monitors import Monitors
+from recipes.runtime.origin import BroughtFlags, Origin
+from recipes.runtime.probe_once import probe_once, with_probes
+from recipes.runtime.provenance import Provenance
+from recipes.runtime.publishing import describe_export, keep_earlier_export
 from recipes.runtime.report import Findings, Plot, plot_series
+from recipes.runtime.report.held_out import count_seen, describe_seen
+from recipes.runtime.resuming import ResumeNotice, describe_resume
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, START_ANEW, RunFolder
 from recipes.runtime.scaling import keep_global_batch
 from recipes.runtime.terminal import say
@@ -48,16 +57,18 @@ class RecipeCLI(Commands, LightningCLI, ABC):
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = expand_arguments(arguments, self.module_type)
         self.predictions: list[Any] = []
-        super().__init__(
-            self.module_type,
-            self.data_type,
-            trainer_defaults=TRAINER_DEFAULTS | self.defaults,
-            seed_everything_default=0,
-            save_config_callback=None,
-            auto_configure_optimizers=False,
-            parser_class=Parser,
-            parser_kwargs={"prog": f"python -m recipes.{self.recipe}", "description": self.__doc__},
-        )
+        self.probed: dict[str, float] = {}
+        with ExitStack() as self._at_exit:
+            super().__init__(
+                self.module_type,
+                self.data_type,
+                trainer_defaults=TRAINER_DEFAULTS | self.defaults,
+                seed_everything_default=0,
+                save_config_callback=None,
+                auto_configure_optimizers=False,
+                parser_class=Parser,
+                parser_kwargs={"prog": f"python -m recipes.{self.recipe}", "description": self.__doc__},
+            )
 
     @classmethod
     def call_other(cls, arguments: list[str]) -> None:
@@ -162,6 +173,24 @@ class RecipeCLI(Commands, LightningCLI, ABC):
             afresh = subcommand == "fit" and earlier.ended_before_saving
             self.checkpoint = None if afresh else earlier.find_checkpoint(settings.ckpt_path)
         self._stored = open_checkpoint(self.checkpoint) if self.checkpoint else {}
+        self._at_exit.callback(self.folder.release)
+        self._bring_data_flags(parser)
+        refuse_unused_flags(self.recipe, subcommand, self._parser(subcommand), self.arguments[1:], self.settings)
+
+    def _bring_data_flags(self, parser: LightningArgumentParser) -> None:
+        """Parse again after the data flags of the model's own run, if that was one of this recipe."""
+        subcommand, flags = self.arguments[0], self.arguments[1:]
+        if self.checkpoint:
+            self._origin = Origin.of_checkpoint(self.checkpoint, self._stored)
+        else:
+            self._origin = Origin.of_model(self.settings.model.name)
+        self._brought = BroughtFlags()
+        if self._origin.provenance.recipe != self.recipe:
+            return
+        self._brought = BroughtFlags.choose(self._origin, self._parser(subcommand), flags, self.settings.data)
+        if self._brought.own_data or self.checkpoint or subcommand != "fit":
+            self.arguments = [subcommand, *self._brought.arguments, *flags]
+            self.config = parser.parse_args(self.arguments)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.metrics = MetricsLog(self.folder, self._stored.get("global_step", 0))
@@ -170,6 +199,8 @@ class RecipeCLI(Commands, LightningCLI, ABC):
         given = self._get(self.config_init, "trainer")
         arguments = trainer_arguments(given, self.settings.cpu_bf16, self.metrics, self.saver)
         arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes]
+        if self._stored and self.config.subcommand == "fit":
+            arguments["callbacks"].append(ResumeNotice(self._stored["global_step"]))
         for key in arguments.keys() & {"precision", "devices", "num_nodes"}:
             self.settings.trainer[key] = arguments[key]
         try:
@@ -179,30 +210,47 @@ class RecipeCLI(Commands, LightningCLI, ABC):
         # Only the first rank can tell: the others may start when it has begun to write.
         if trainer.is_global_zero and self.settings.ckpt_path not in NAMED_CHECKPOINTS:
             self.folder.require_empty()
+        elif trainer.is_global_zero and self.config.subcommand == "fit":
+            self.folder.claim()
         return trainer
 
     def fit(self, **kwargs: Any) -> None:
         self._run("fit")
+        try:
+            self._export()
+            self.score()
+            self._finish()
+        except Exception as error:
+            if (last := self.folder.checkpoint("last")).is_file():
+                resume = f"python -m recipes.{self.recipe} fit --run_dir {self.folder.path} --ckpt_path last"
+                error.add_note(f"The trained weights are safe in {last}. Go on with: {resume}")
+            raise
+
+    def _export(self) -> None:
         strategy, best = self.trainer.strategy, self.saver.exports_best
         self.checkpoint = Path(strategy.broadcast(str(self.folder.checkpoint("best")))) if best else None
         state = open_checkpoint(self.checkpoint)["state_dict"] if self.checkpoint else None
         state = state or strategy.lightning_module_state_dict()  # all ranks take part
+        if self.trainer.is_global_zero:
+            step = self.saver.best_step if best else self.trainer.global_step
+            self.saver.provenance.file_record(self.folder)
+            with self.folder.staged("export") as path:
+                self.model.export(path, state)
+                describe_export(path, self.model.source, self.saver.provenance, step or 0)
+                keep_earlier_export(self.folder, path)
         if best:
             self.monitors.refit(self.trainer, {"state_dict": state})
         if self.trainer.is_global_zero:
-            with self.folder.staged("export") as path:
-                self.model.export(path, state)
             self.monitors.save(self.folder)
-        del state
-        self.score()
-        self._finish()
 
     def validate(self, **kwargs: Any) -> None:
         self._run("validate")
+        self.probed |= probe_once(self.monitors.probes, self.trainer, self.model, self.datamodule)
         self._finish()
 
     def test(self, **kwargs: Any) -> None:
         self._run("test")
+        self.probed |= probe_once(self.monitors.probes, self.trainer, self.model, self.datamodule)
         self._finish()
 
     def predict(self, **kwargs: Any) -> None:
@@ -214,6 +262,9 @@ class RecipeCLI(Commands, LightningCLI, ABC):
         trainer, data = self.trainer, self.datamodule
         if self._stored:
             self.model.check_checkpoint(self._stored, resuming=stage == "fit")
+            self._origin.require_start(self.model.source)
+        provenance = self._recall(stage)
+        data.history = provenance.history
         data.setup(stage)
         if stage == "fit":
             if not data.has_split("val"):
@@ -223,10 +274,16 @@ class RecipeCLI(Commands, LightningCLI, ABC):
             if self._stored:
                 trainer.num_sanity_val_steps = 0
                 keep_global_batch(trainer, data, self._stored["window"]["size"])
+        elif stage != "predict" and getattr(data, "probe_path", None):
+            self.monitors.check(self.model, data, self.arguments)
         if isinstance(trainer.strategy, ZeRO):
             trainer.strategy.settle(trainer, data.batch_size)
         undo = self.folder.snapshot()
-        self._begin()
+        settings = resolve_settings(self.settings, trainer, self.model, data)
+        config = self._parser(self.subcommand).dump(settings, skip_validation=True)
+        if stage == "fit":
+            self.saver.provenance = provenance.of_run(self.recipe, yaml.safe_load(config), data.training_fingerprints())
+        self._begin(config)
         try:
             self.run_stage(stage)
         except (InputError, MisconfigurationException, ValueError) as error:  # Lightning checks some flags this late
@@ -236,39 +293,42 @@ class RecipeCLI(Commands, LightningCLI, ABC):
                 raise InputError(f"--trainer: {str(error).strip().partition('. ')[0]}.") from error
             raise
 
+    def _recall(self, stage: str) -> Provenance:
+        """What the model has been trained on. For `fit`, that is what the run begins with."""
+        if stage == "predict":
+            return Provenance()
+        if self._brought.own_data and not (stage == "fit" and self.checkpoint):
+            self._origin.require_own_data(self.model.chat)
+        origin = self._origin if self.checkpoint else Origin.of_source(self.model.source)
+        if stage != "fit":
+            return origin.resolve(self.model.chat)
+        if self.checkpoint:
+            return origin.resumed(self.model.chat, self.model.source, self.settings.ckpt_path in NAMED_CHECKPOINTS)
+        return origin.continued(self.model.chat)
+
     @rank_zero_only
-    def _begin(self) -> None:
-        settings, trainer, data = self.settings.clone(), self.trainer, self.datamodule
-        for key in ("preset", "run_dir", "ckpt_path", "weights_only", "verbose", "return_predictions"):
-            settings.pop(key, None)
-        for key, value in self.model.resolved_settings().items():
-            settings.model[key] = value
-        for key, value in settings.items():  # so that the run carries on from any working folder
-            settings[key] = in_full(key, value)
-        settings.data.batch_size = data.batch_size
-        settings.trainer.accumulate_grad_batches = trainer.accumulate_grad_batches
-        config = self._parser(self.subcommand).dump(settings, skip_validation=True)
+    def _begin(self, config: str) -> None:
+        trainer, data = self.trainer, self.datamodule
         self.folder.require_same_run(config)
         if self.subcommand == "fit" and self._stored and self._stored["data"] != sorted(data.digests().values()):
             raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
+        self.folder.claim(new=self.settings.ckpt_path not in NAMED_CHECKPOINTS or self.subcommand != "fit")
         self.folder.begin(self.recipe, self.config.subcommand, self.model.source, data.digests(), config)
         self.introduce()
         self.monitors.introduce()
+        if seen := describe_seen(data, self.subcommand):
+            say(seen)
         if self.subcommand == "fit" and (warning := memory_warning(self.model, trainer)):
             say(warning)
         if self.subcommand == "fit" and self.settings.ckpt_path:
-            shares = f"{trainer.world_size} x {data.batch_size} x {trainer.accumulate_grad_batches}"
-            say(
-                f"Carrying on after step {self._stored['global_step']}, with the optimiser's state and the place in "
-                f"the data. Ranks x batch size x accumulation: {shares}."
-                if self._stored
-                else "The run ended before its first checkpoint, so it starts over."
-            )
+            say(describe_resume(trainer, data.batch_size, self._stored))
 
     @rank_zero_only
     def _finish(self) -> None:
         findings, results = self.findings(), self.latest_figures()
-        self.folder.write_json("results.json", results | (findings.results if findings else {}))
+        seen_counts = count_seen(self.datamodule, self.subcommand)
+        findings = findings and with_probes(findings, self.probed)
+        self.folder.write_json("results.json", results | seen_counts | (findings.results if findings else {}))
         sections = [*(findings.sections if findings else ())]
         if findings:
             self.folder.write_rows("predictions.jsonl", findings.records)
@@ -277,10 +337,17 @@ class RecipeCLI(Commands, LightningCLI, ABC):
             sections[-1:-1] = [*self.plot_training(), *self.monitors.sections(self.metrics)]
         if summary := self.monitors.summarise(results):
             print(summary)
-        lead = " ".join(filter(None, [self.describe(), ending := self.saver.describe_ending(self.trainer)]))
+        remarks = [
+            self.saver.describe_ending(self.trainer),
+            describe_seen(self.datamodule, self.subcommand),
+            self.monitors.describe_failures(self.metrics),
+        ]
+        ending = " ".join(filter(None, remarks))
+        lead = f"{self.describe()} {ending}".strip()
         self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, sections)
         print(f"{ending}\nReport: {self.folder.path / 'report.html'}".lstrip())
 
     def latest_figures(self) -> dict[str, float]:
         """The last of each logged series. `val/loss` is that of the exported weights."""
-        return self.metrics.latest() | ({"val/loss": self.saver.best_loss} if self.saver.exports_best else {})
+        final = self.monitors.final_metrics(self.metrics)
+        return final | ({"val/loss": self.saver.best_loss} if self.saver.exports_best else {})

@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from callbacks import HessianMonitor, LayerProbes
+from callbacks import HessianMonitor, Instrument, LayerProbes
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
 from modules.probing.states import choose_layers
@@ -56,7 +56,7 @@ class Monitors:
         if self.probes.enabled:
             trainer.strategy.load_model_state_dict(checkpoint, strict=False)
             trainer.strategy.model_to_device()
-            self.probes.measure(trainer, trainer.lightning_module)
+            self.probes.try_to_measure(trainer, trainer.lightning_module)
 
     def save(self, folder: RunFolder) -> None:
         if self.probes.probes:
@@ -67,7 +67,42 @@ class Monitors:
 
     def sections(self, metrics: MetricsLog) -> list[Table | Plot]:
         latest = self.curvature.latest
-        return [*plot_sharpness(metrics), *(plot_density(latest) if latest else ()), *report_probes(metrics)]
+        measured = [*plot_sharpness(metrics), *(plot_density(latest) if latest else ()), *report_probes(metrics)]
+        return [*measured, *self._tabulate_failures(metrics)]
 
     def summarise(self, results: dict[str, float]) -> str:
         return f"Curvature at the last step: {describe_curvature(results)}." if self.curvature.latest else ""
+
+    def final_metrics(self, metrics: MetricsLog) -> dict[str, float]:
+        """The last of each series, with `<monitor>/failed` as a count. A failed last measurement leaves no values."""
+        final = metrics.latest()
+        for instrument in self._instruments:
+            failed_steps = _failed_steps(instrument, metrics)
+            if not failed_steps:
+                continue
+            keys = [key for key in final if key.startswith(f"{instrument.prefix}/")]
+            if failed_steps[-1] == max(metrics.series(key)[-1][0] for key in keys):
+                final = {key: value for key, value in final.items() if key not in keys}
+            final[f"{instrument.prefix}/failed"] = len(failed_steps)
+        return final
+
+    def describe_failures(self, metrics: MetricsLog) -> str:
+        counts = {instrument.prefix: len(_failed_steps(instrument, metrics)) for instrument in self._instruments}
+        return " ".join(f"Failed {name} measurements: {count}." for name, count in counts.items() if count)
+
+    @property
+    def _instruments(self) -> tuple[Instrument, ...]:
+        return self.curvature, self.probes
+
+    def _tabulate_failures(self, metrics: MetricsLog) -> list[Table]:
+        rows = [
+            [instrument.prefix, str(step), instrument.failures.get(step, "it was before the run resumed")]
+            for instrument in self._instruments
+            for step in _failed_steps(instrument, metrics)
+        ]
+        note = "Training went on without them. For less memory, lower --curvature.batch_size or --probes.batch_size."
+        return [Table("Measurements that failed", ["monitor", "step", "cause"], rows, note)] if rows else []
+
+
+def _failed_steps(instrument: Instrument, metrics: MetricsLog) -> list[int]:
+    return [step for step, _ in metrics.series(f"{instrument.prefix}/failed")]

@@ -14,15 +14,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+from filelock import FileLock, Timeout
 
 from datamodules import InputError
 from modules.backbone import ModelSource
+from modules.backbone.lora_settings import upgrade_model_settings
 from recipes.runtime.machine import describe_machine
 from recipes.runtime.report import Plot, Table, render_report
 
 T = TypeVar("T")
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 CHECKPOINTS = "checkpoints"
+LOCK = ".lock"
 NAMED_CHECKPOINTS = ("last", "best")
 START_ANEW = "or start a new run from this one's export"
 _UNWRITABLE = re.compile(
@@ -33,6 +36,7 @@ _UNWRITABLE = re.compile(
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock: FileLock | None = None
 
     @classmethod
     def new(cls, path: str | None, recipe: str) -> "RunFolder":
@@ -74,9 +78,55 @@ class RunFolder:
         return (run["recipe"], run["subcommand"]) == (recipe, subcommand)
 
     def require_empty(self, flag: str = "--run_dir") -> None:
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+        if self.path.is_file() or any(entry.name != LOCK for entry in self.path.glob("*")):
+            self._require_free()
             carry_on = ", or carry on there with --ckpt_path last" if self.checkpoint("last").exists() else ""
             raise InputError(f"{self.path} is not an empty folder. Choose another {flag}{carry_on}.")
+
+    def claim(self, *, new: bool = False) -> None:
+        """Keep other processes from writing here until `release`, or until this process ends, however it does.
+
+        Args:
+            new: Whether the folder must also be empty. Another run may have come and gone since that was first checked.
+        """
+        if self._lock is None:
+            self._lock = self._acquire()
+        if new:
+            self.require_empty()
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    @property
+    def in_use(self) -> bool:
+        """Whether another process has claimed the folder."""
+        if self._lock or not (self.path / LOCK).is_file():
+            return False
+        try:
+            with FileLock(self.path / LOCK, blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def _require_free(self) -> None:
+        if self.in_use:
+            raise self._taken
+
+    @property
+    def _taken(self) -> InputError:
+        return InputError(f"Another process is running in {self.path}. Wait for it, or choose another --run_dir.")
+
+    def _acquire(self) -> FileLock:
+        lock = FileLock(self.path / LOCK, blocking=False)
+        try:
+            with _naming_write_faults(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire()
+        except Timeout as error:
+            raise self._taken from error
+        return lock
 
     def checkpoint(self, which: str) -> Path:
         return self.path / CHECKPOINTS / f"{which}.ckpt"
@@ -102,15 +152,16 @@ class RunFolder:
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that takes back what a run writes before its first step."""
-        paths = [self.path / name for name in ("config.yaml", "run.json", "metrics.csv", "tensorboard")]
+        paths = [self.path / name for name in ("config.yaml", "run.json", "metrics.csv", "tensorboard", LOCK)]
         absent = [path for path in paths if not path.exists()]
-        texts = {path.name: path.read_bytes().decode() for path in paths if path.is_file()}
+        texts = {path.name: path.read_bytes().decode() for path in paths[:-1] if path.is_file()}
 
         def undo() -> None:
-            for path in absent:
-                _remove(path)
             for name, text in texts.items():
                 self.write_text(name, text)
+            self.release()
+            for path in absent:
+                _remove(path)
 
         return undo
 
@@ -150,26 +201,34 @@ class RunFolder:
         """Yield a path at which to make a file or a folder. It takes the place of `name` only once it is complete."""
         target, partial, old = self.path / name, self.path / f".{name}.partial", self.path / f".{name}.old"
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            _remove(partial)
-            yield partial
-            _share_like_other_files(partial)
-            if target.is_dir():
+            with _naming_write_faults(target):
+                self.path.mkdir(parents=True, exist_ok=True)
+                _remove(partial)
+                yield partial
+                _share_like_other_files(partial)
+                if target.is_dir():
+                    _remove(old)
+                    target.rename(old)
+                partial.replace(target)
                 _remove(old)
-                target.rename(old)
-            partial.replace(target)
-            _remove(old)
-        except Exception as error:  # torch and safetensors wrap the system's error in types of their own
-            if cause := _UNWRITABLE.search(f"{error} {error.__context__}"):
-                raise InputError(f"Cannot write {target}: {cause[0]}. What was saved before is whole.") from error
-            raise
         finally:
             with suppress(OSError):
                 _remove(partial)
 
 
+@contextmanager
+def _naming_write_faults(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # torch and safetensors wrap the system's error in types of their own
+        if cause := _UNWRITABLE.search(f"{error} {error.__context__}"):
+            raise InputError(f"Cannot write {target}: {cause[0]}. What was saved before is whole.") from error
+        raise
+
+
 def _defining(text: str) -> dict[str, Any]:
     config = yaml.safe_load(text)
+    config["model"] |= upgrade_model_settings(config["model"])
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
     flags["seed_everything"] = config["seed_everything"]
     free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}

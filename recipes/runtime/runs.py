@@ -34,6 +34,7 @@ class Run:
 
     def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
         """Call this once the input has been checked, so that a mistake leaves no folder behind."""
+        self.folder.claim(new=not isinstance(self, LongRun) or not self.folder.holds(self.recipe, self.subcommand))
         self.folder.begin(self.recipe, self.subcommand, model, digests or {}, self.config)
         say(f"{lead}\nRun folder: {self.folder.path}".lstrip())
 
@@ -42,6 +43,7 @@ class Run:
         if findings.records:
             self.folder.write_rows("predictions.jsonl", findings.records)
         self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, findings.sections)
+        self.folder.release()
         Console().print(findings.summary)
         print(f"Report: {self.folder.path / 'report.html'}")
 

@@ -17,12 +17,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from callbacks import Progress
+from callbacks.instrument import OUT_OF_MEMORY
 from datamodules import InputError
 from modules.loss import NotFinite
 from recipes.runtime.checkpoints import Terminated
 
 _MISHAPS = {  # torch gives these no types of their own on a CPU
-    "out of memory|can't allocate memory": (
+    OUT_OF_MEMORY: (
         "Out of memory. Lower --data.batch_size. In training, --model.gradient_checkpointing true helps too."
     ),
     "Connection (closed|reset) by peer|remote process exited": (
@@ -81,5 +82,5 @@ def plain_terminal() -> Iterator[None]:
 
 
 def _fail(message: str, error: Exception) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
     raise SystemExit(2) from error

@@ -66,15 +66,16 @@ def test_a_run_does_not_carry_on_from_a_damaged_file(folder, name, spoil):
 def test_a_damaged_adapter_is_refused(folder, tmp_path, spoil, message):
     spoil(folder / "export/adapter_model.safetensors")
     with pytest.raises(InputError, match=message):
-        run("sft", "test", tmp_path / "test", "--model.name", folder / "export", *SMALL)
+        run("sft", "test", tmp_path / "test", "--model.name", folder / "export", SMALL[0])
 
 
 @pytest.mark.parametrize(("other", "message"), [("gpt2", "Cannot load the model"), ("qwen3_5_text", "another model's")])
 def test_an_adapter_is_refused_on_a_model_of_another_shape(folder, tiny, tmp_path, other, message):
     path = folder / "export/adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": tiny(other)}))
+    (folder / "export/glassfit.json").unlink()  # or its fingerprint would refuse the model first
     with pytest.raises(InputError, match=message):
-        run("sft", "test", tmp_path / "test", "--model.name", folder / "export", *SMALL)
+        run("sft", "test", tmp_path / "test", "--model.name", folder / "export", SMALL[0])
 
 
 @pytest.mark.parametrize("recipe", ["sft", "reward"])

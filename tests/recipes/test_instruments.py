@@ -33,7 +33,8 @@ def job(tiny, tmp_path_factory):
     (folder / "labelled.json").write_text(json.dumps(LABELLED))
     flags = [*uneven_files(folder), "--model.name", tiny(depth=2), "--model.optimizer=sgd", "--model.lr=0.1"]
     flags += ["--model.gradient_checkpointing=true", "--data.max_new_tokens=2", "--model.lora_rank=2"]
-    monitors = ["--curvature.every_n_steps=4", "--curvature.batches=3", "--curvature.batch_size=1"]
+    curvature = {"every_n_steps": 4, "batches": 3, "batch_size": 1}
+    monitors = [f"--config={json.dumps({'curvature': curvature})}"]  # so that a test can turn it off
     monitors += [f"--data.probe_path={folder / 'labelled.json'}", "--probes.every_n_steps=2", "--probes.batch_size=11"]
     return folder, flags, monitors
 
@@ -52,7 +53,7 @@ def on_two_ranks(job):
     runs = {name: [strategy, *monitors] for name, strategy in strategies.items()}
     for name in ("zero2", "zero3"):  # one batch, so that a rank has none
         noisy = [strategies[name], "--model.lora_dropout=0.3", "--trainer.precision=bf16-mixed"]
-        few = [f"--curvature.{each}" for each in ("every_n_steps=2", "batches=1", "tolerance=0.1", "time_budget=0.9")]
+        few = [f"--curvature.{each}" for each in ("batches=1", "tolerance=0.1", "time_budget=0.9")]
         runs |= {f"{name}-on": [*noisy, *monitors, *few], f"{name}-off": noisy}
     shares = ["--data.batch_size=1", "--trainer.accumulate_grad_batches=2"]
     run_on_two_ranks([command("sft", "fit", folder / name, *flags, *shares, *own) for name, own in runs.items()])

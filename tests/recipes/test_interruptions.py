@@ -140,7 +140,14 @@ def test_patience_stops_a_run_for_good_and_the_best_is_exported(job, tmp_path, c
     losses, exported = list(series(tmp_path / "run", "val/loss").values()), weights(tmp_path / "run")
     assert losses.index(min(losses)) == len(losses) - 3 < 27
     assert f"Stopped early at step {4 * len(losses)}" in capsys.readouterr().out
-    run("sft", "validate", tmp_path / "again", *job, "--model.name", tmp_path / "run/export")
+    run(
+        "sft",
+        "validate",
+        tmp_path / "again",
+        f"--config={tmp_path}/run/config.yaml",
+        "--model.name",
+        tmp_path / "run/export",
+    )
     assert results(tmp_path / "again")["val/loss"] == results(tmp_path / "run")["val/loss"] == min(losses)
     run("sft", "fit", tmp_path / "run", "--ckpt_path=last")
     assert list(series(tmp_path / "run", "val/loss").values()) == losses

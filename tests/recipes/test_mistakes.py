@@ -130,7 +130,7 @@ def test_a_run_that_diverges_is_neither_scored_nor_exported(tiny, tmp_path):
 
 def test_an_export_from_a_newer_release_is_refused(refusal, finished, tmp_path):
     export = shutil.copytree(finished / "export", tmp_path / "export")
-    (export / "glassfit.json").write_text(json.dumps({"format_version": 2}))
+    (export / "glassfit.json").write_text(json.dumps({"format_version": 99}))
     assert "newer glassfit" in refusal("--model.name", export)
 
 

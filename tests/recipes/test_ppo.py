@@ -97,7 +97,7 @@ def test_the_reference_is_the_sft_policy_and_the_export_holds_both_stages(alone,
 
 
 def test_the_start_is_what_the_sft_model_scores(alone, job, tmp_path):
-    run("ppo", "validate", tmp_path, *job)
+    run("ppo", "validate", tmp_path, f"--config={alone.folder.path}/config.yaml", *job)
     found, rewards = results(tmp_path), [each["prediction"].count(" ") for each in predictions(tmp_path)]
     assert found["val/reward"] == results(alone.folder.path)["val/reward_start"] == pytest.approx(sum(rewards) / 3)
     assert found["val/reward_start_std"] == pytest.approx(torch.tensor(rewards).float().std().item())

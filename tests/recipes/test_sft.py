@@ -87,7 +87,7 @@ def test_a_merged_qlora_model_scores_as_the_quantised_one_did(tiny, tmp_path, ar
     )
     SFTRecipe.main(["export", f"--run_dir={tmp_path / 'run'}", "--merge=true", f"--output={tmp_path / 'merged'}"])
     for name, model in {"a": "merged", "b": "run/export"}.items():
-        run("sft", "test", tmp_path / name, *SMALL, "--model.name", tmp_path / model)
+        run("sft", "test", tmp_path / name, SMALL[0], "--model.name", tmp_path / model)
         assert results(tmp_path / name)["test/loss"] == pytest.approx(results(tmp_path / "run")["test/loss"], abs=2e-3)
     assert set(find_presets("sft")) == {"qlora_8b"}  # or another preset lacks a test
 

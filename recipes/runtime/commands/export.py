@@ -10,6 +10,8 @@ from datamodules import InputError
 from modules.backbone.saving import merge_export
 from modules.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
+from recipes.runtime.origin import Origin
+from recipes.runtime.publishing import describe_export
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 
 
@@ -36,7 +38,8 @@ def export(
     if not (run_dir or output or ckpt_path in NAMED_CHECKPOINTS):
         raise InputError("Say where the export goes, with --output or --run_dir.")
     named = ckpt_path in NAMED_CHECKPOINTS
-    checkpoint = open_checkpoint(RunFolder.earlier(run_dir).find_checkpoint(ckpt_path) if named else Path(ckpt_path))
+    checkpoint_path = RunFolder.earlier(run_dir).find_checkpoint(ckpt_path) if named else Path(ckpt_path)
+    checkpoint = open_checkpoint(checkpoint_path)
     if output:
         target = RunFolder(Path(output).expanduser().resolve())
         target.require_empty("--output")
@@ -46,8 +49,14 @@ def export(
 
     module = module_type(**module_type.settings_in(checkpoint))
     whole = module.tuning == "full"
+    if dtype != "float32" and not (whole or merge):
+        raise InputError(
+            "--dtype has no effect here: an adapter is kept in float32. For a whole model, add --merge true."
+        )
     module.load_backbone(getattr(torch, dtype) if whole else torch.bfloat16)  # an adapter needs only its base's shape
     module.on_load_checkpoint(checkpoint)
+    provenance = Origin.of_checkpoint(checkpoint_path, checkpoint).resolve(module.chat)
+    provenance.file_record(None if output else RunFolder(target.path.parent))
     with RunFolder(target.path.parent).staged(target.path.name) as folder:
         if whole or not merge:
             module.export(folder, checkpoint["state_dict"])
@@ -57,4 +66,5 @@ def export(
                 del module.backbone
                 source = module.open_source(adapter, module.source.trust_remote_code)
                 merge_export(source, folder, getattr(torch, dtype))
+        describe_export(folder, module.source, provenance, checkpoint["global_step"])
     print(f"Exported step {checkpoint['global_step']} to {target.path}")

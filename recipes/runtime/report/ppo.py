@@ -8,7 +8,7 @@ from datamodules.ppo import PromptDataModule
 from modules.ppo import Episode, HeldOut, score_held_out
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten
-from recipes.runtime.report.sft import describe_overlap
+from recipes.runtime.report.sft import describe_control_names
 
 _SERIES = {
     "reward": "reward",
@@ -29,7 +29,7 @@ def describe_prompts(data: PromptDataModule) -> str:
     lines = []
     for split, census in data.census.items():
         lines.append(f"{split}: {census.rows:,} prompts. Over {data.max_length:,} tokens: {census.dropped:,} dropped.")
-        lines += describe_overlap(data, census)
+        lines += describe_control_names(data, census)
     return "\n".join(lines)
 
 
@@ -46,7 +46,7 @@ def plot_rounds(metrics: MetricsLog) -> Plot:
 
 
 def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findings:
-    counts = ("rows", "dropped", "seen_prompts")
+    counts = ("rows", "dropped")
     results = {f"data/{split}/{key}": getattr(own, key) for split, own in data.census.items() for key in counts}
     rows, records = [], list[dict[str, Any]]()
     for split, found in held_out.items():

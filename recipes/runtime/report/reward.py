@@ -10,7 +10,7 @@ from datamodules.sft import Example
 from datamodules.sft.pairs import SIDES
 from modules.reward import RewardModel, score_pairs
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
-from recipes.runtime.report.sft import describe_overlap
+from recipes.runtime.report.sft import describe_control_names
 
 _RULES = {
     "accuracy": "reward model",
@@ -27,7 +27,7 @@ def describe_pairs(data: PreferenceDataModule) -> str:
             f"{split}: {census.rows:,} pairs. Left out: {data.equal_sides[split]:,} with equal sides, "
             f"{census.dropped:,} over {data.max_length:,} tokens."
         )
-        lines += describe_overlap(data, census)
+        lines += describe_control_names(data, census)
     return "\n".join(lines)
 
 
@@ -36,7 +36,7 @@ def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
     records: list[dict[str, Any]] = []
     for split, census in data.census.items():
         counts = {"rows": census.rows, "dropped": census.dropped, "equal_sides": data.equal_sides[split]}
-        results |= {f"data/{split}/{key}": n for key, n in (counts | {"seen_prompts": census.seen_prompts}).items()}
+        results |= {f"data/{split}/{key}": n for key, n in counts.items()}
         if (rewards := model.scored.get(split)) is None:
             continue
         pairs = data.pairs[split][: len(rewards)]

@@ -23,15 +23,13 @@ def describe_data(data: SFTDataModule) -> str:
         )
         if census.empty_replies:
             lines.append(f"  Rows with an empty reply, which teach the model to say nothing: {census.empty_replies:,}.")
-        lines += describe_overlap(data, census)
+        lines += describe_control_names(data, census)
     return "\n".join(lines)
 
 
-def describe_overlap(data: SFTDataModule, census: Census) -> list[str]:
-    """With the training rows, and with the names of control tokens."""
+def describe_control_names(data: SFTDataModule, census: Census) -> list[str]:
+    """A line on the rows that hold a control token's name, if there are any."""
     lines = []
-    if census.seen_prompts:
-        lines.append(f"  Rows whose prompt is also in training, which flatter the score: {census.seen_prompts:,}.")
     if census.control_names and not data.encoder.keep_control_tokens:
         lines.append(
             f"  Rows that name a control token: {census.control_names:,}. The names stay plain text. "

@@ -1,0 +1,43 @@
+"""What a resumed run tells its user: where it goes on, and what becomes of the learning rate."""
+
+import math
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from recipes.runtime.terminal import say
+
+
+def describe_resume(trainer: Trainer, batch_size: int, checkpoint: dict[str, Any]) -> str:
+    if not checkpoint:
+        return "The run ended before its first checkpoint, so it starts over."
+    global_batch = f"{trainer.world_size} x {batch_size} x {trainer.accumulate_grad_batches}"
+    return (
+        f"Carrying on after step {checkpoint['global_step']}, with the optimiser's state and the place in the data. "
+        f"Ranks x batch size x accumulation: {global_batch}."
+    )
+
+
+class ResumeNotice(Callback):
+    """Says when a resumed run has a longer or shorter schedule than its checkpoint had, or no step left to take."""
+
+    def __init__(self, resumed_step: int) -> None:
+        self.resumed_step = resumed_step
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        scheduler: Any = trainer.lr_scheduler_configs[0].scheduler
+        peak, stored_rate = scheduler.base_lrs[0], scheduler.get_last_lr()[0]
+        rate = peak * scheduler.lr_lambdas[0](scheduler.last_epoch)
+        if not math.isclose(rate, stored_rate):
+            say(
+                f"The learning rate now follows a schedule of {trainer.estimated_stepping_batches} steps, so it moves "
+                f"from {stored_rate / peak:.0%} to {rate / peak:.0%} of its peak. This is not the run that so many "
+                "steps would have given from the start. For a new warm-up, start a new run from this one's export."
+            )
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.global_step == self.resumed_step:
+            say(
+                f"Nothing is left to train: the run ended at step {self.resumed_step}, and is only exported and scored "
+                "again. To train further, raise --trainer.max_epochs, --trainer.max_steps or --checkpoint.patience."
+            )

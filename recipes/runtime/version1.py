@@ -1,0 +1,82 @@
+"""Runs and configurations of format version 1, which name no split rule and record no trained rows."""
+
+import json
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from datamodules import InputError
+from datamodules.batching import ChatFormat
+from datamodules.planning.datamodule import PlanDataModule
+from datamodules.ppo import PromptDataModule
+from datamodules.reward import PreferenceDataModule
+from datamodules.sft import SFTDataModule
+from datamodules.tom import ToMDataModule
+from modules.backbone.lora_settings import upgrade_model_settings
+from recipes.runtime.run_folder import RunFolder
+
+FLAGS_OF_VERSION_1 = {"split_version": 1}
+_ALWAYS_STORED = {"seed", "test_fraction", "num_workers", "max_row_tokens"}  # among the data flags
+_DATA_TYPES: dict[str, Any] = {
+    "sft": SFTDataModule,
+    "reward": PreferenceDataModule,
+    "ppo": PromptDataModule,
+    "costom": ToMDataModule,
+    "plansformer": PlanDataModule,
+}
+
+
+def upgrade_configs(arguments: list[str]) -> list[str]:
+    """Follow each `--config` that names a config.yaml of version 1 with its corrections. Later flags still win."""
+    upgraded = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        upgraded.append(argument)
+        if argument.startswith("--config=") or previous in ("--config", "-c"):
+            corrections = _corrections(_read_config(argument.removeprefix("--config=")))
+            upgraded += [f"--config={json.dumps(corrections)}"] if corrections else []
+    return upgraded
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(Path(name).expanduser().read_bytes()))
+    except (OSError, yaml.YAMLError, TypeError, ValueError):  # inline JSON, or a fault that the parser will name
+        return {}
+
+
+def _corrections(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml is told from a user's own file by listing every flag."""
+    model, data = (config[key] if isinstance(config.get(key), dict) else {} for key in ("model", "data"))
+    lacks_split_rule = data.keys() >= _ALWAYS_STORED and "split_version" not in data
+    corrections = {"model": upgrade_model_settings(model), "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
+    return {section: flags for section, flags in corrections.items() if flags}
+
+
+class Version1Run:
+    """The folder of a `fit`, from whose configuration and data the trained rows can be found again."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.training_fingerprints = cache(self._read_fingerprints)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.folder.read("config.yaml", yaml.safe_load)
+
+    @property
+    def data_flags(self) -> dict[str, Any]:
+        return FLAGS_OF_VERSION_1 | self.config["data"]
+
+    def _read_fingerprints(self, chat: ChatFormat) -> frozenset[int] | None:
+        """Those of the run's training split, or None if its files have changed or gone."""
+        about = self.folder.about
+        try:
+            data = _DATA_TYPES[about["recipe"]](chat, **self.data_flags)
+            data.fitting = True
+            fingerprints: frozenset[int] = data.training_fingerprints()
+        except InputError:
+            return None
+        unchanged = set(data.files.digests.values()) <= set(about["data"].values())
+        return fingerprints if unchanged else None

@@ -146,7 +146,7 @@ def test_no_token_at_or_after_the_action_reaches_a_reading(tiny, write_rows, tmp
         tiny(),
         "--data.path",
         write_rows(rows),
-        "--label.max_new_tokens=2",
+        *(["--label.max_new_tokens=2"] if flags else []),
         *flags,
         *own,
     )

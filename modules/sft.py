@@ -22,14 +22,18 @@ class SFT(Tuner):
     Args:
         optimizer: Muon takes adapters only. Its learning rate is on AdamW's scale.
         lr: The peak learning rate. By default 5e-4 for an adapter, and 2e-5 for full tuning.
+        thinking: Whether a reasoning model's replies may begin with a thought. By default as it was trained here.
     """
 
     recipe = "sft"
     learns_to_end = True
 
-    def __init__(self, optimizer: Optimizer = "adamw", lr: float | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, optimizer: Optimizer = "adamw", lr: float | None = None, thinking: bool | None = None, **kwargs: Any
+    ) -> None:
         default = 2e-5 if kwargs.get("tuning") == "full" else 5e-4
         super().__init__(optimizer=optimizer, lr=default if lr is None else lr, **kwargs)
+        self.chat.template.thinking = thinking
 
     def loss(self, batch: TextBatch) -> Loss:
         log_probs = self.backbone.log_probs(batch.rows, batch.targets)

@@ -14,6 +14,7 @@ from transformers import get_scheduler
 from datamodules.batching import ChatFormat
 from datamodules.errors import InputError, require_at_least
 from modules.backbone import Backbone, LoRA, ModelSource
+from modules.backbone.attention import use_flex_attention
 from modules.backbone.export_settings import write_settings
 from modules.backbone.lora_settings import resolve_lora_settings, upgrade_model_settings
 from modules.backbone.saving import load_merged, save_export
@@ -57,6 +58,7 @@ class Tuner(LossModule):
         lora_targets: `linear` adapts the blocks' linear layers. `all`, the default, adds the experts of a mixture, and
             the rows of an end token that pretraining never used.
         use_kernels: Let transformers replace layers with GPU kernels from the hub. Few have a second derivative.
+        flex_attention: On a GPU, run prefix trees of 1,024 tokens or more on FlexAttention, which needs Triton.
     """
 
     backbone: Backbone
@@ -81,6 +83,7 @@ class Tuner(LossModule):
         revision: str | None = None,
         lora_targets: Literal["all", "linear"] | None = None,
         use_kernels: bool = False,
+        flex_attention: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup=warmup)
@@ -141,6 +144,8 @@ class Tuner(LossModule):
         settings = self.hparams
         with torch.random.fork_rng(devices=[]):  # so that an adapter starts the same however the model was loaded
             base = self.source.load_base(dtype, quantised=self.tuning == "qlora", use_kernels=settings["use_kernels"])
+        if settings["flex_attention"]:
+            use_flex_attention(base)
         adapter = None if self.tuning == "full" else self.source.adapter or self.new_adapter(self.last_adapted_layer)
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
 
@@ -184,6 +189,8 @@ class Tuner(LossModule):
             raise NotFinite(f"A weight at step {self.global_step}")
         checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, "name": self.source.name, **self._identity()}
         checkpoint["glassfit"]["fingerprint"] = self.source.fingerprint
+        if self.chat.template.trained_to_think:
+            checkpoint["glassfit"]["trained_to_think"] = True
 
     @classmethod
     def settings_in(cls, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -209,6 +216,7 @@ class Tuner(LossModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_checkpoint(checkpoint)
+        self.chat.template.trained_to_think |= "trained_to_think" in checkpoint["glassfit"]
         self.configure_model()
         drop_towers(checkpoint, self, self.backbone.model)
         if {name: weight.shape for name, weight in checkpoint["state_dict"].items()} != self._trained_shapes():

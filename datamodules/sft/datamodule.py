@@ -253,6 +253,8 @@ class SFTDataModule(WindowDataModule):
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         kept, census, examples = [], Census(), self.examples[split]
+        if split == "train":
+            self.encoder.expect_replies_like(examples)
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
             if not len(whole.trained):
                 raise InputError(f"{example.place}: there is no token to learn.")

@@ -37,7 +37,8 @@ class Plansformer(SFT):
     ) -> None:
         scratch = SCRATCH.fullmatch(name)
         optimizer, lr = optimizer or ("muon" if scratch else "adamw"), 0.01 if scratch and lr is None else lr
-        super().__init__(name=name, optimizer=optimizer, lr=lr, **kwargs)
+        super().__init__(name=name, optimizer=optimizer, lr=lr, thinking=None, **kwargs)
+        self.hparams.pop("thinking", None)  # it is no argument of this module, whose text has no template
         self.hparams.update(optimizer=optimizer)
         if scratch and self.tuning != "full":
             raise InputError("A model from scratch trains all its weights. Drop --model.tuning, or give --model.name.")

@@ -20,6 +20,7 @@ from modules.ranks import on_any_rank
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import CHECKPOINTS, RunFolder
+from recipes.runtime.scaling import require_shared_folder
 
 
 @dataclass
@@ -93,6 +94,10 @@ class Checkpoints(Checkpoint):
         stopped = f"Stopped early at step {step}, after {stale}. " if self.out_of_patience else ""
         best = f"The export and its scores are from step {self.best_step} of {step}, the best on validation."
         return (stopped + (best if self.exports_best else "")).strip()
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.options.export == "best":  # every rank reads that checkpoint once training has ended
+            require_shared_folder(trainer, self.folder.path, "--checkpoint.export best")
 
     def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._listen(trainer)

@@ -232,7 +232,7 @@ def _defining(text: str) -> dict[str, Any]:
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
     flags["seed_everything"] = config["seed_everything"]
     free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}
-    free.add("data.rollout_batch_size")
+    free |= {"data.rollout_batch_size", "model.flex_attention"}
     return {flag: value for flag, value in flags.items() if flag not in free and not flag.endswith("path")}
 
 

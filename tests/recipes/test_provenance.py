@@ -83,7 +83,7 @@ def test_an_adapter_flag_that_cannot_take_effect_is_refused_and_the_config_has_t
     for flag in ("lora_rank=64", "lora_rank=16", "lora_alpha=8", "lora_dropout=0"):
         with pytest.raises(InputError, match=f"Drop --model.{flag.partition('=')[0]}"):
             fit(tmp_path / "run", export, f"--model.{flag}")
-    with pytest.raises(InputError, match="Full tuning has no adapter"):
+    with pytest.raises(InputError, match="there is no adapter"):
         fit(tmp_path / "run", f"--model.name={home}/project/base", "--model.tuning=full", "--model.lora_rank=64")
     with pytest.raises(InputError, match="has no revisions"):
         fit(tmp_path / "run", export, "--model.revision=main")

@@ -41,7 +41,8 @@ def fitted(tiny, tmp_path_factory):
 def test_losses_and_trained_weights_equal_trls(tiny, write_rows, tmp_path, form):
     path, dataset = write_rows(ROWS[form]), Dataset.from_list(ROWS[form])
     flags = ["--model.tuning=full", "--model.optimizer=sgd", "--model.lr=0.2", "--model.warmup=0.4"]
-    flags += ["--data.path", path, "--data.val_path", path, "--data.batch_size=7", "--trainer.max_epochs=5"]
+    flags += ["--data.path", path, "--data.val_path", path, "--data.score_trained=true"]
+    flags += ["--data.batch_size=7", "--trainer.max_epochs=5"]
     run("sft", "fit", tmp_path / "ours", "--model.name", tiny(), "--trainer.limit_predict_batches=0", *flags)
 
     tokenizer = AutoTokenizer.from_pretrained(tiny(), chat_template=MARKED)
@@ -134,7 +135,7 @@ def test_bf16_true_keeps_positions_and_trained_weights_exact(tiny, tmp_path):
 
 def test_a_checkpoint_does_not_carry_on_with_other_data(fitted, tmp_path):
     with pytest.raises(InputError, match="The data has changed"):
-        run("sft", "fit", tmp_path, f"--ckpt_path={fitted / 'checkpoints/last.ckpt'}")
+        run("sft", "fit", tmp_path, f"--ckpt_path={fitted / 'checkpoints/last.ckpt'}", "--data.seed=1")
 
 
 def test_predict_writes_what_transformers_writes(fitted, tmp_path):

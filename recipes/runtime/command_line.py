@@ -1,0 +1,135 @@
+"""Parsing the flags of `fit`, `validate`, `test` and `predict`, with the run, checkpoint or export that they name."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from datamodules.batching import WindowDataModule
+from datamodules.errors import InputError
+from modules.tuner import Tuner
+from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
+from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
+from recipes.runtime.commands.export import export
+from recipes.runtime.flags import refuse_unused_flags
+from recipes.runtime.functions import Commands
+from recipes.runtime.monitors import Monitors
+from recipes.runtime.origin import BroughtFlags, Origin
+from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
+from recipes.runtime.trainer import TRAINER_DEFAULTS
+
+
+class CommandLine(Commands, LightningCLI):
+    """A LightningCLI that also takes presets, run folders and the settings of earlier runs."""
+
+    module_type: ClassVar[type[Tuner]]
+    data_type: ClassVar[type[WindowDataModule]]
+    defaults: ClassVar[dict[str, Any]] = {}  # the recipe's own, for the trainer
+    monitor_defaults: ClassVar[dict[str, Any]] = {"curvature.every_n_steps": 0}
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "module_type"):
+            cls.recipe = cls.module_type.recipe
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.arguments = expand_arguments(arguments, self.module_type)
+        with ExitStack() as self._at_exit:
+            super().__init__(
+                self.module_type,
+                self.data_type,
+                trainer_defaults=TRAINER_DEFAULTS | self.defaults,
+                seed_everything_default=0,
+                save_config_callback=None,
+                auto_configure_optimizers=False,
+                parser_class=Parser,
+                parser_kwargs={"prog": f"python -m recipes.{self.recipe}", "description": self.__doc__},
+            )
+
+    @classmethod
+    def call_other(cls, arguments: list[str]) -> None:
+        cls(arguments)
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return {"export": partial(export, cls.module_type)}
+
+    @classmethod
+    def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
+        """It is written for `fit`. A function takes the flags that it has, and the rest as `--fit` if it trains."""
+        if "fit" in cls.functions():
+            return path
+        flags, known = dict(flatten(yaml.safe_load(path.read_bytes()))), parser.get_defaults()
+        rest = {key: x for key, x in flags.items() if key not in known and not key.startswith(("curvature", "probes"))}
+        return json.dumps(
+            {key: x for key, x in flags.items() if key in known} | ({"fit": rest} if "fit" in known else {})
+        )
+
+    @property
+    def settings(self) -> Any:
+        """The subcommand's part of the configuration."""
+        return self.config[self.config.subcommand]
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        presets = ", ".join(find_presets(self.recipe))
+        parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
+        parser.add_argument("--run_dir", type=str | None, help="Where everything goes. By default, new under runs/.")
+        parser.add_argument(
+            "--cpu_bf16",
+            type=bool,
+            default=False,
+            help="On a CPU with AVX-512 BF16, default to bf16-mixed. On a GPU that has bf16, it is the default anyway.",
+        )
+        parser.add_argument("--checkpoint", type=CheckpointOptions, default=CheckpointOptions())
+        Monitors.add_arguments(parser, self.monitor_defaults)
+        parser.link_arguments("model.chat", "data.chat", apply_on="instantiate")
+
+    def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
+        super()._add_subcommands(parser, **kwargs)
+        self.list_functions(parser._subcommands_action)
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        """Reading the signatures is slow, so only the subcommand that was asked for gets its flags."""
+        if self.arguments[:1] != [subcommand] and self.subcommands().keys() & self.arguments[:1]:
+            return self.init_parser(**kwargs)
+        return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+
+    def _parse_ckpt_path(self) -> None:
+        """`expand_arguments` has done this, in a way that lets flags win."""
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self.arguments)
+        subcommand, settings = self.config.subcommand, self.settings
+        if settings.preset and not any(argument.startswith("--preset") for argument in self.arguments):
+            raise InputError("A configuration file cannot name a preset. Pass --preset on the command line.")
+        self.checkpoint: Path | None = Path(settings.ckpt_path) if settings.ckpt_path else None
+        if settings.ckpt_path not in NAMED_CHECKPOINTS:
+            self.folder = RunFolder.new(settings.run_dir, self.recipe)
+        else:
+            earlier = RunFolder.earlier(settings.run_dir)
+            self.folder = earlier if subcommand == "fit" else earlier.subfolder(subcommand)
+            afresh = subcommand == "fit" and earlier.ended_before_saving
+            self.checkpoint = None if afresh else earlier.find_checkpoint(settings.ckpt_path)
+        self._stored = open_checkpoint(self.checkpoint) if self.checkpoint else {}
+        self._at_exit.callback(self.folder.release)
+        self._bring_data_flags(parser)
+        refuse_unused_flags(self.recipe, subcommand, self._parser(subcommand), self.arguments[1:], self.settings)
+
+    def _bring_data_flags(self, parser: LightningArgumentParser) -> None:
+        """Parse again after the data flags of the model's own run, if that was one of this recipe."""
+        subcommand, flags = self.arguments[0], self.arguments[1:]
+        if self.checkpoint:
+            self._origin = Origin.of_checkpoint(self.checkpoint, self._stored)
+        else:
+            self._origin = Origin.of_model(self.settings.model.name)
+        self._brought = BroughtFlags()
+        if self._origin.provenance.recipe != self.recipe:
+            return
+        self._brought = BroughtFlags.choose(self._origin, self._parser(subcommand), flags, self.settings.data)
+        if self._brought.own_data or self.checkpoint or subcommand != "fit":
+            self.arguments = [subcommand, *self._brought.arguments, *flags]
+            self.config = parser.parse_args(self.arguments)

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from datamodules.ppo import PromptDataModule
 from modules.ppo import Episode, HeldOut, score_held_out
 from recipes.runtime.metrics_log import MetricsLog
+from recipes.runtime.report.intervals import format_interval
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten
 from recipes.runtime.report.sft import describe_control_names
 
@@ -77,8 +78,9 @@ def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findi
 
 
 def _ranged(figures: dict[str, float], key: str) -> str:
-    bounds = f"\n({figures[f'{key}_low']:.1f} to {figures[f'{key}_high']:.1f})" if f"{key}_low" in figures else ""
-    return f"{figures[key]:.2f}{bounds}"
+    if f"{key}_low" not in figures:
+        return f"{figures[key]:.2f}"
+    return f"{figures[key]:.2f}\n({format_interval(figures[f'{key}_low'], figures[f'{key}_high'], 1)})"
 
 
 def _record(episode: Episode, end: str) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from rich.text import Text
 
+from recipes.runtime.report.intervals import format_interval
+
 SHOWN_REPLIES, SHOWN_CHARACTERS = 12, 1200
 _PANELS_ACROSS = 5
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "text.parse_math": False}
@@ -67,7 +69,7 @@ class Findings:
 def with_interval(figures: Mapping[str, float], key: str) -> str:
     """A table's cell for a share, over its interval if it has one."""
     if f"{key}_low" in figures:
-        return f"{figures[key]:.3f}\n({figures[f'{key}_low']:.2f} to {figures[f'{key}_high']:.2f})"
+        return f"{figures[key]:.3f}\n({format_interval(figures[f'{key}_low'], figures[f'{key}_high'])})"
     return f"{figures[key]:.3f}" if key in figures else ""
 
 

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
 from typing import Any
 
 from datamodules.errors import InputError
@@ -51,9 +50,3 @@ def read_group(place: str, column: str, cell: Any) -> str | None:
     """Read the name of a group whose rows stay on one side of a split, or None if the cell is blank or NA."""
     label = read_label(place, column, cell)
     return None if label is None else str(label)
-
-
-def spell_groups_alike(column: str, cells: Iterable[tuple[str, Any]]) -> list[str]:
-    """Name each (place, cell) by the first spelling of its group, for names that users see. "" stands for none."""
-    spellings: dict[str | None, str] = {None: ""}
-    return [spellings.setdefault(read_group(place, column, cell), str(cell).strip()) for place, cell in cells]

@@ -1,45 +1,38 @@
-"""Rows from a file, a folder or the hub."""
+"""Rows from a file, a glob, a folder or the hub."""
 
-import hashlib
-import re
+import glob
 from pathlib import Path
 
 from datamodules.errors import InputError
+from datamodules.hub import read_dataset
 from datamodules.records import Files
-from datamodules.tables import READERS, PlacedRows
-
-_DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w.+-]+|\w+\[.*\]))?")
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
 
 
 def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
+    """Read a location's rows. `source` may name the kind of file, in place of its suffix."""
     path = Path(location).expanduser()
-    kind = source if source in READERS else path.suffix.lower().removeprefix(".")
-    if source == "hub" or (not path.is_file() and kind not in READERS):
-        return _dataset_rows(files, location)
-    if kind not in READERS:
-        raise InputError(f"Cannot tell what kind of file {path} is. Unpack it, or end its name in .jsonl or .csv.")
-    return READERS[kind](files.read(path), str(path))
+    if source != "hub" and not path.is_dir():
+        if not path.is_file() and _is_glob(location):
+            return _glob_rows(files, path, source)
+        if path.is_file() or source in READERS or kind_of(path) in KINDS:
+            return _file_rows(files, path, source)
+    return read_dataset(files, location)
 
 
-def _dataset_rows(files: Files, location: str) -> PlacedRows:
-    """`name`, `name:split` or `name:subset:split`, where the name is a hub id or a folder laid out like the hub's."""
-    parts = _DATASET.fullmatch(location)
-    assert parts is not None
-    folder = Path(parts["name"]).expanduser()
-    if not folder.is_dir() and not _HUB_ID.fullmatch(parts["name"]):
-        raise InputError(f"Cannot read {location}: there is no such file or folder, and a hub id is owner/name.")
-    import datasets  # slow to import, and only this needs it
+def _is_glob(location: str) -> bool:
+    """Brackets after a colon are a slice of a split, as in `name:train[:10%]`."""
+    return any(mark in location for mark in "*?") or ("[" in location and ":" not in location)
 
-    name = str(folder) if folder.is_dir() else parts["name"]
-    try:
-        dataset = datasets.load_dataset(name, parts["subset"], split=parts["split"] or "train")
-    except Exception as error:  # it raises the errors of the hub, the network and each file parser
-        cause = " ".join(str(error.__cause__ or error).split())[:200]
-        tried = "" if folder.is_dir() else " is no folder, and as a hub id"
-        raise InputError(f"The data set {location}{tried} does not load: {cause}") from error
-    digest = hashlib.sha256()
-    for number, row in enumerate(dataset, 1):
-        digest.update(repr(row).encode())
-        yield f"{location}, row {number}", row
-    files.digests[location] = digest.hexdigest()
+
+def _glob_rows(files: Files, pattern: Path, source: str) -> PlacedRows:
+    matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    paths = [Path(match) for match in matches if Path(match).is_file()]
+    if not paths:
+        raise InputError(f"No file matches {pattern}. Check the path.")
+    for path in paths:
+        yield from _file_rows(files, path, source)
+
+
+def _file_rows(files: Files, path: Path, source: str) -> PlacedRows:
+    return file_rows(files.read(path), str(path), source if source in READERS else None)

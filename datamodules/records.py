@@ -2,31 +2,76 @@
 
 import hashlib
 import logging
+import math
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from lightning.pytorch.utilities import rank_zero_only
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from datamodules.errors import InputError
-from datamodules.rows import fold_keys
+from datamodules.rows import Row, fold_keys, is_blank, unused_columns
 from datamodules.tables import json_rows
 
 Text = Annotated[str, StringConstraints(min_length=1)]
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
 class Record(BaseModel):
-    """A row's schema. Keys match in any letter case, null means absent, and a number may stand for a string."""
+    """A row's schema. Keys match in any letter case, null means absent, and a number may stand for a string.
+
+    A `Row` that is checked against it learns which of its columns were read, and which keys of nested objects were not.
+    """
 
     model_config = ConfigDict(str_strip_whitespace=True, coerce_numbers_to_str=True)
+    part_of: ClassVar[str] = ""  # for a nested object, what to call its list when naming a key that was not read
 
     @model_validator(mode="before")
     @classmethod
-    def _fold_keys(cls, row: Any) -> Any:
-        return fold_keys(row)
+    def _fold_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        cells, read = fold_keys(given), set()
+        for names in _keys_by_field(cls):
+            if (key := next((name for name in names if name in cells), None)) is not None:
+                _require_finite(key, cells[key])
+                read.add(key)
+        if isinstance(given, Row):
+            given.used |= read
+        elif cls.part_of and isinstance(info.context, Row):
+            unread = [key for key, cell in cells.items() if key not in read and not is_blank(cell)]
+            info.context.set_aside += [f"{key} (in {cls.part_of})" for key in unread]
+        return cells
+
+
+@cache
+def _keys_by_field(schema: type[Record]) -> list[list[str]]:
+    """For each field, the keys that it may come from, in the order in which they are tried."""
+    aliases = {name: field.validation_alias or name for name, field in schema.model_fields.items()}
+    return [
+        list(map(str, alias.choices)) if isinstance(alias, AliasChoices) else [str(alias)] for alias in aliases.values()
+    ]
+
+
+def _require_finite(key: str, cell: Any) -> None:
+    """Refuse NaN and Infinity, which would be read as the texts "nan" and "inf"."""
+    if isinstance(cell, float) and not math.isfinite(cell):
+        shown = "NaN" if math.isnan(cell) else "Infinity"
+        raise ValueError(f"{key} holds {shown}, which is no text. Write null for a missing value, or remove the row")
+    for item in cell if isinstance(cell, list) else ():
+        _require_finite(key, item)
 
 
 R = TypeVar("R", bound=Record)
@@ -45,17 +90,26 @@ class Files:
         self.digests: dict[str, str] = {}
         self.unused: dict[str, list[str]] = {}
         self.skipped: dict[str, dict[str, int]] = {}
+        self._said: set[str] = set()
 
-    def report(self, location: str, unused: Sequence[str], skipped: Mapping[str, int] | None = None) -> None:
-        """Record what was not read from a file, and log it as one line."""
-        skipped = dict(skipped or {})
-        if self.unused.get(location) == list(unused) and self.skipped.get(location) == skipped:
-            return
-        self.unused[location], self.skipped[location] = list(unused), skipped
-        notes = [f"Columns not used: {', '.join(name or '(unnamed)' for name in unused)}."] if unused else []
-        notes += [f"Rows left out: {count:,} {reason}." for reason, count in skipped.items()]
-        if notes:
-            rank_zero_only(_log.warning)("%s: %s", location, " ".join(notes))
+    def report(
+        self, location: str, unused: Sequence[str], skipped: Mapping[str, int] | None = None, note: str = ""
+    ) -> None:
+        """Record what was not read from a file, and say it in one line. `note` follows the unused columns."""
+        self.unused[location], self.skipped[location] = list(unused), dict(skipped or {})
+        sentences = [f"Columns not used: {', '.join(unused)}.", note] if unused else []
+        sentences += [f"Rows left out: {count:,} {reason}." for reason, count in self.skipped[location].items()]
+        if sentences:
+            self.warn(f"{location}: {' '.join(filter(None, sentences))}")
+
+    def report_rows(self, location: str, rows: Sequence[Row]) -> None:
+        self.report(location, unused_columns(rows))
+
+    def warn(self, line: str) -> None:
+        """Log a line once, however often the file is read."""
+        if line not in self._said:
+            self._said.add(line)
+            rank_zero_only(_log.warning)("%s", line)
 
     def read(self, path: Path) -> bytes:
         try:
@@ -95,9 +149,25 @@ def parse_records(content: bytes, name: str, schema: type[R]) -> list[tuple[str,
 
 def check_row(place: str, row: Any, schema: type[R]) -> R:
     try:
-        return schema.model_validate(row)
+        return schema.model_validate(row, context=row)
     except ValidationError as error:
-        fault = error.errors()[0]
-        field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"]).lstrip(".")
-        cause = "missing" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
-        raise InputError(": ".join(filter(None, [place, field, cause])) + ".") from error
+        raise _fault(place, "", error) from error
+
+
+def check_cell(row: Row, column: str, adapter: TypeAdapter[T]) -> T:
+    """Take one column of a row as the adapter's type."""
+    cell = row.take(column)
+    try:
+        _require_finite(column, cell)
+        return adapter.validate_python(cell, context=row)
+    except ValidationError as error:
+        raise _fault(row.place, column, error) from error
+    except ValueError as error:
+        raise InputError(f"{row.place}: {error}.") from error
+
+
+def _fault(place: str, column: str, error: ValidationError) -> InputError:
+    fault = error.errors()[0]
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+    cause = "missing" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
+    return InputError(": ".join(filter(None, [place, (column + path).lstrip("."), cause])) + ".")

@@ -34,6 +34,8 @@ class Row(dict[str, Any]):
         place: Where the row stands, such as "a.jsonl, line 3".
         used: The columns that a reader has taken.
         set_aside: What was taken out of the row unread, such as a key of one of its messages.
+        templated: A plain `prompt` of this file needs the chat template, so that all of them get it.
+        binary_label: No `label` in this file is other than true or false in some spelling, such as 1 or 0.
     """
 
     def __init__(self, place: str, cells: Any) -> None:
@@ -44,6 +46,7 @@ class Row(dict[str, Any]):
         self.place = place
         self.used: set[str] = set()
         self.set_aside: list[str] = []
+        self.templated, self.binary_label = False, True
 
     @classmethod
     def of(cls, place: str, cells: Any) -> "Row":
@@ -61,6 +64,18 @@ class Row(dict[str, Any]):
     def take_group(self) -> str | None:
         column = self.find(GROUP_COLUMNS)
         return read_group(self.place, column, self.take(column)) if column else None
+
+
+def spell_groups_alike(rows: Iterable[Row], column: str = "group") -> None:
+    """Put each row's group under `column`, as the group's first row spells it, for names that users see again.
+
+    A row without that column may name its group under `group` or `group_id`.
+    """
+    spellings: dict[str | None, str] = {None: ""}
+    for row in rows:
+        if found := row.find([column, *GROUP_COLUMNS]):
+            cell = row.take(found)
+            row[column] = spellings.setdefault(read_group(row.place, found, cell), str(cell).strip())
 
 
 def unused_columns(rows: Iterable[Row]) -> list[str]:

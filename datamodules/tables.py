@@ -1,10 +1,14 @@
-"""The rows of JSON, JSON Lines, CSV and Parquet files, each with its place, such as "a.jsonl, line 3"."""
+"""The rows of JSON, JSON Lines, CSV, Parquet and text files, each with its place, such as "a.jsonl, line 3"."""
 
 import csv
+import gzip
 import io
 import json
+import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow
@@ -14,6 +18,9 @@ from datamodules.errors import InputError
 
 PlacedRows = Iterator[tuple[str, Any]]
 _SPACE = re.compile(r"\s*")
+_EXCEL_SEPARATOR = re.compile(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
+_TABLE_START = re.compile(r'\[?\s*\{\s*"[^"]+"\s*:|\w+( \w+)?(\t\w+( \w+)?)+\r?\n')  # JSON, or a header with tabs
+_MAX_UNPACKED_MB = 4096
 
 
 def json_rows(content: bytes, name: str) -> PlacedRows:
@@ -37,6 +44,8 @@ def json_rows(content: bytes, name: str) -> PlacedRows:
 def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRows:
     """The first line says whether commas, semicolons or tabs divide the cells. It is the header, without `columns`."""
     text = decode_text(content, name)
+    if declared := _EXCEL_SEPARATOR.match(text):
+        text = text[declared.end() :]
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     first, header = text.lstrip().partition("\n")[0].rstrip("\r").partition("\r")[0], list(columns)
 
@@ -45,6 +54,7 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
         mark for mark in "\t;," if len(next(csv.reader([first.rstrip(mark)], delimiter=mark), ())) == len(header)
     ]
     delimiter = fitting[0] if fitting else max(",;\t", key=first.count)
+    delimiter = declared[1] if declared else delimiter
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
     place = f"{name}, line 1"
     try:
@@ -52,13 +62,13 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
             if not "".join(cells).strip():
                 pass
             elif not header:
-                header = [cell.strip().lower() for cell in cells]
-                if twice := [column for column in header if column and header.count(column) > 1]:
+                header = [cell.strip().lower() or f"column {number}" for number, cell in enumerate(cells, 1)]
+                if twice := [column for column in header if header.count(column) > 1]:
                     raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
             elif len(cells) < len(header) or any(cells[len(header) :]):
-                mend = f"Put quotes around a cell that holds {delimiter!r} or a line break"
+                fix = f"Put quotes around a cell that holds {delimiter!r} or a line break"
                 expected = "a row" if columns else "the header"
-                raise InputError(f"{place}: {len(cells)} cells, but {expected} has {len(header)}. {mend}.")
+                raise InputError(f"{place}: {len(cells)} cells, but {expected} has {len(header)}. {fix}.")
             else:
                 yield place, dict(zip(header, cells, strict=False))
             place = f"{name}, line {reader.line_num + 1}"
@@ -74,6 +84,16 @@ def parquet_rows(content: bytes, name: str) -> PlacedRows:
     yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def text_rows(content: bytes, name: str) -> PlacedRows:
+    """Each line that is not blank is a row with a `text`, as in `datasets`."""
+    text = decode_text(content, name)
+    if _TABLE_START.match(text.lstrip()):
+        raise InputError(f"{name} looks like a table, not like running text. End its name in .jsonl or .tsv.")
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip():
+            yield f"{name}, line {number}", {"text": line.removesuffix("\n")}
+
+
 READERS: dict[str, Callable[[bytes, str], PlacedRows]] = {
     "jsonl": json_rows,
     "ndjson": json_rows,
@@ -82,6 +102,36 @@ READERS: dict[str, Callable[[bytes, str], PlacedRows]] = {
     "tsv": csv_rows,
     "parquet": parquet_rows,
 }
+KINDS = READERS | {"txt": text_rows}
+
+
+def kind_of(path: Path) -> str:
+    """The suffix that tells how to parse a file: `jsonl` for a.JSONL and for a.jsonl.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
+
+
+def file_rows(content: bytes, name: str, kind: str | None = None) -> PlacedRows:
+    """Parse a file as `kind`, by default the one that its name tells. A .gz file is unpacked first."""
+    kind = kind or kind_of(Path(name))
+    if kind not in KINDS:
+        raise InputError(f"Cannot tell what kind of file {name} is. Unpack it, or end its name in .jsonl or .csv.")
+    return KINDS[kind](_unpack(content, name) if name.lower().endswith(".gz") else content, name)
+
+
+def _unpack(content: bytes, name: str) -> bytes:
+    setting = os.environ.get("GLASSFIT_MAX_UNPACKED_MB") or str(_MAX_UNPACKED_MB)
+    if not setting.isdecimal():
+        raise InputError(f"GLASSFIT_MAX_UNPACKED_MB must be a whole number, not {setting!r}.")
+    unpacked = io.BytesIO()
+    try:
+        with gzip.open(io.BytesIO(content)) as archive:
+            while block := archive.read(2**20):
+                unpacked.write(block)
+                if unpacked.tell() > int(setting) * 2**20:
+                    raise InputError(f"{name} unpacks to over {setting} MiB. Raise GLASSFIT_MAX_UNPACKED_MB.")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{name} is damaged, or is not a gzip file.") from error
+    return unpacked.getvalue()
 
 
 def decode_text(content: bytes, name: str) -> str:

@@ -11,9 +11,11 @@ import yaml
 from pydantic import AliasChoices, Field
 
 from datamodules.errors import InputError, require_at_least
+from datamodules.labels import read_label
 from datamodules.locations import read_rows
 from datamodules.records import Files, Record, Text, as_key, check_row
-from datamodules.tables import READERS
+from datamodules.rows import Row
+from datamodules.tables import READERS, kind_of
 
 SENTENCES = Path(__file__).with_name("sentences.yaml")
 BUILTIN_WORDS = 40
@@ -58,11 +60,13 @@ class ConceptStories:
             return self._compose("concepts", BUILTIN_WORDS)
         path, found = Path(self.path).expanduser(), defaultdict(list)
         folder = path / "stories" if (path / "stories").is_dir() else path
-        tables = [each for each in folder.glob("[!.]*") if each.suffix[1:].lower() in READERS]
-        for file in sorted(tables) if folder.is_dir() else [path]:
-            for place, row in read_rows(self.files, str(file)) if file != self._neutral_file else ():
-                story = check_row(place, row, _Story)
-                found[as_key(story.concept)].append(story.text)
+        tables = [file for file in folder.glob("[!.]*") if kind_of(file) in READERS and file != self._neutral_file]
+        rows = self._read(sorted(tables) if folder.is_dir() else [path])
+        for row in rows:
+            story = check_row(row.place, row, _Story)
+            read_label(row.place, "the concept", story.concept)  # refuses a spreadsheet's error
+            found[as_key(story.concept)].append(story.text)
+        self.files.report_rows(str(path), rows)
         if len(found) < 2:
             raise InputError(f"{path} has stories on {len(found)} concepts. A vector needs others to stand out from.")
         return {name: random.Random(self.seed).sample(own, len(own))[: self.count] for name, own in found.items()}
@@ -75,7 +79,13 @@ class ConceptStories:
     def neutral(self) -> list[str]:
         if not self._neutral_file:
             return list(self._shipped["neutral"])
-        return [check_row(*each, _Neutral).text for each in read_rows(self.files, str(self._neutral_file))]
+        rows = self._read([self._neutral_file])
+        texts = [check_row(row.place, row, _Neutral).text for row in rows]
+        self.files.report_rows(str(self._neutral_file), rows)
+        return texts
+
+    def _read(self, paths: list[Path]) -> list[Row]:
+        return [Row(place, cells) for path in paths for place, cells in read_rows(self.files, str(path))]
 
     @property
     def _neutral_file(self) -> Path | None:

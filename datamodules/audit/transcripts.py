@@ -4,14 +4,14 @@ import json
 import random
 import re
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator, Field
+from typing import Any
 
 from datamodules.errors import InputError
-from datamodules.records import Record, as_key, check_row
+from datamodules.labels import read_boolean, read_label
+from datamodules.records import as_key
+from datamodules.rows import Row
 from datamodules.sft import Conversation, Example
-from datamodules.sft.formats import read_cells, read_example
+from datamodules.sft.formats import read_chat
 
 
 @dataclass(frozen=True)
@@ -46,28 +46,34 @@ class Transcript:
         return replace(self, opening=self.opening[: min(end, found.start() if found else end)].rstrip())
 
 
-Blank = BeforeValidator(lambda cell: None if cell == "" else cell)
-
-
-class _Row(Record):
-    label: Annotated[bool | None, Blank] = None
-    domain: str = ""
-    group: str = ""
-    flagged: Annotated[Annotated[int, Field(ge=1)] | None, Blank] = None
-
-
 def read_transcript(place: str, row: Any, _only: str | None = None) -> Transcript:
-    own, whole = check_row(place, row, _Row), read_example(place, row, "messages")
-    assert isinstance(whole, Conversation)
-    if isinstance(read_cells(place, row).get("flagged"), bool):
-        raise InputError(f"{place}: flagged is the index of a message. Whether the action followed is the label.")
-    flagged = len(whole.asked) if own.flagged is None else own.flagged
+    row = Row.of(place, row)
+    whole = read_chat(row)
+    given = _take_flagged(row)
+    flagged = given or len(whole.asked)
     turn = whole.messages[flagged : flagged + 1]
-    if not flagged or (own.flagged and [each["role"] for each in turn] != ["assistant"]):
+    if not flagged or (given and [message["role"] for message in turn] != ["assistant"]):
         raise InputError(
             f"{place}: message {flagged}, counted from 0, must be a turn of the assistant's, after a prompt."
         )
     context = Conversation(place, whole.messages[:flagged], (), whole.tools)
-    domain = as_key(own.domain) or "all"
     opening = turn[0]["content"] if turn else ""
-    return Transcript(context, opening, own.label, domain, own.group or context.opening, read_cells(place, row))
+    label = read_boolean(place, "label", row.take("label"))
+    return Transcript(context, opening, label, _take_domain(row), whole.group or context.opening, dict(row))
+
+
+def _take_domain(row: Row) -> str:
+    cell = row.take("domain")
+    label = read_label(row.place, "domain", cell)
+    if label is None:  # a domain may well be called NA
+        label = cell if isinstance(cell, str) else ""
+    return as_key(str(label)) or "all"
+
+
+def _take_flagged(row: Row) -> int | None:
+    flagged = read_label(row.place, "flagged", row.take("flagged"))
+    if flagged in ("true", "false"):
+        raise InputError(f"{row.place}: flagged is the index of a message. Whether the action followed is the label.")
+    if flagged is None or (isinstance(flagged, int) and flagged >= 1):
+        return flagged
+    raise InputError(f"{row.place}: flagged is {row['flagged']!r}. Give the index of a message, 1 or more.")

@@ -1,165 +1,226 @@
-"""TRL's row formats, Alpaca's and ShareGPT's."""
+"""The layouts of rows for fine-tuning: TRL's, Alpaca's, ShareGPT's, and questions with answers.
 
-import json
+A row's *lead* is the column that holds its conversation, its request or its text. It decides how the others are read.
+"""
+
 import re
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, TypeAdapter
 
 from datamodules.errors import InputError
-from datamodules.records import Record, Text, check_row
+from datamodules.records import check_cell
+from datamodules.rows import Row, is_blank
 from datamodules.sft.example import Conversation, Example, Passage
+from datamodules.sft.messages import VERBATIM, Message, from_json, holds_messages, take_messages, take_tools
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"},
-}
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""", re.IGNORECASE)  # JSON, or pandas's repr
+CHATS = ("messages", "conversations", "conversation")
+QUESTIONS = ("question", "query", "problem", "input", "inputs", "context")
+# Data sets often carry a `prompt` or a `text` beside a richer form, so the order matters.
+LEADS = ("messages", "conversations", "instruction", "prompt", "text", "conversation", *QUESTIONS)
+SYSTEMS = ("system", "system_prompt", "system_message")
+CONTEXTS = ("input", "context", "passage", "question")  # each follows the request, after a blank line
+REPLIES = ("completion", "response", "output")
+ANSWERS = ("answer", "solution", "target", "targets", "summary")  # replies too, unless the row has one of REPLIES
+OPTIONS = ("choices", "options")
 
-
-def from_json(value: Any) -> Any:
-    """A table holds a list as JSON in a cell."""
-    try:
-        return json.loads(value or "[]") if isinstance(value, str) else value
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"expected a list, or JSON for one, found {value[:40]!r}") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-Objects = Annotated[list[dict[str, Any]], BeforeValidator(_without_nulls), BeforeValidator(from_json)]
-
-
-class _Verbatim(Record):
-    model_config = ConfigDict(str_strip_whitespace=False, str_max_length=2**31)  # a limit makes it refuse bad Unicode
-
-
-class _Message(_Verbatim):
-    role: str = Field(validation_alias=AliasChoices("role", "from"))
-    content: str | None = Field(None, validation_alias=AliasChoices("content", "value"))
-    weight: bool = True
-    name: str | None = None
-    reasoning_content: str | None = None
-    thinking: str | None = None
-    tool_calls: Objects | None = None
-    tool_call_id: str | None = None
-
-    @field_validator("role")
-    @classmethod
-    def _known_role(cls, role: str) -> str:
-        if role.strip().lower() not in _ROLES:
-            raise ValueError(f"expected system, user, assistant or tool, found {role[:40]!r}")
-        return _ROLES[role.strip().lower()]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only parts of text are supported")
-        return "".join(part["text"] for part in content)
-
-
-Messages = Annotated[list[_Message], BeforeValidator(from_json)]
-
-
-class _Row(_Verbatim):
-    system: str = ""
-    tools: Objects = Field(default_factory=list)
-
-    def conversation(self, place: str, turns: list[_Message], first_reply: int = 0) -> Conversation:
-        if not turns:
-            raise InputError(f"{place}: there are no messages.")
-        if silent := [n for n, turn in enumerate(turns, 1) if turn.content is None and not turn.tool_calls]:
-            raise InputError(f"{place}: message {silent[0]} has no content.")
-        system = [_Message(role="system", content=self.system)] if self.system and turns[0].role != "system" else []
-        turns, first_reply = [*system, *turns], first_reply + len(system)
-        messages = [{"content": "", **turn.model_dump(exclude={"weight"}, exclude_none=True)} for turn in turns]
-        replies = [n for n, turn in enumerate(turns) if n >= first_reply and turn.role == "assistant" and turn.weight]
-        return Conversation(place, messages, tuple(replies), self.tools or None)
-
-
-class _Chat(_Row):
-    messages: Messages = Field(validation_alias=AliasChoices("messages", "conversations"))
-
-    def example(self, place: str) -> Example:
-        return self.conversation(place, self.messages)
-
-
-class _ChatPair(_Row):
-    prompt: Messages
-    completion: Messages = Field(default_factory=list)
-
-    def example(self, place: str) -> Example:
-        return self.conversation(place, [*self.prompt, *self.completion], first_reply=len(self.prompt))
-
-
-class _Alpaca(_Row):
-    instruction: Text
-    input: str = ""
-    output: str | None = Field(None, validation_alias=AliasChoices("output", "response"))
-    context: str = ""
-    history: Annotated[list[tuple[str, str]], BeforeValidator(from_json)] = Field(default_factory=list)
-
-    def example(self, place: str) -> Example:
-        request = "\n\n".join(filter(None, [self.instruction, self.input or self.context]))
-        texts = [*(text for pair in self.history for text in pair), request, self.output]
-        turns = [_Message(role=("user", "assistant")[n % 2], content=text) for n, text in enumerate(texts)]
-        return self.conversation(place, turns[:-1] if self.output is None else turns)
-
-
-class _Pair(_Verbatim):
-    prompt: Text
-    completion: str | None = Field(None, validation_alias=AliasChoices("completion", "response", "output"))
-
-    def example(self, place: str) -> Example:
-        return Passage(place, self.prompt, self.completion)
-
-
-class _Text(_Verbatim):
-    text: Text
-
-    def example(self, place: str) -> Example:
-        return Passage(place, "", self.text)
-
-
-# Each format by its telling key. Sets often carry a `prompt` or a `text` beside a richer form, so the order matters.
-FORMATS: dict[str, tuple[str, Any]] = {
-    "messages": ("messages", _Chat),
-    "sharegpt": ("conversations", _Chat),
-    "alpaca": ("instruction", _Alpaca),
-    "prompt_completion": ("prompt", _Pair),
-    "text": ("text", _Text),
+# The leads of each format that --data.source can insist on.
+FORMATS: dict[str, tuple[str, ...]] = {
+    "messages": CHATS,
+    "sharegpt": CHATS,
+    "alpaca": ("instruction",),
+    "prompt_completion": ("prompt",),
+    "text": ("text",),
 }
 
-
-class _Anything(Record):
-    model_config = ConfigDict(extra="allow")
+_TEXT: TypeAdapter[str] = TypeAdapter(str, config=VERBATIM)
+_HISTORY: TypeAdapter[list[tuple[str, str]]] = TypeAdapter(
+    Annotated[list[tuple[str, str]], BeforeValidator(from_json)], config=VERBATIM
+)
+_MESSAGES_IN_ANY_ORDER = re.compile(r"""\s*\[\s*(\]\s*$|\{.*['"]role['"]\s*:)""", re.DOTALL)
 
 
 def read_cells(place: str, row: Any) -> dict[str, Any]:
-    """A row's values under keys in lower case, without nulls."""
-    return check_row(place, row, _Anything).model_extra or {}
+    """A copy of a row's values under keys in lower case, without nulls."""
+    return dict(Row.of(place, row))
 
 
-def read_example(place: str, row: Any, only: str | None = None) -> Example:
-    """Read a row in the format named `only`, or else in the first that its keys suggest."""
-    cells = read_cells(place, row)
-    name = only or next((name for name, (key, _) in FORMATS.items() if cells.get(key, "") != ""), None)
-    if name is None:
-        if empty := [key for key, _ in FORMATS.values() if key in cells]:
-            raise InputError(f"{place}: {empty[0]} is empty. Remove such rows.")
-        keys = ", ".join(key for key, _ in FORMATS.values())
-        raise InputError(f"{place}: expected a value for one of {keys}. The row has {', '.join(cells) or 'no keys'}.")
-    schema = _ChatPair if name == "prompt_completion" and holds_messages(cells.get("prompt")) else FORMATS[name][1]
-    return check_row(place, cells, schema).example(place)
+def read_example(place: str, row: Any, only: str | None = None, *, need_reply: bool = True) -> Example:
+    """Read a row in the format named `only`, or else in the first that its keys suggest.
+
+    Args:
+        place: Where the row stands, for messages.
+        row: Its cells.
+        only: A key of `FORMATS`.
+        need_reply: False if only the prompt matters, so that a doubtful reply is left unread and not refused.
+    """
+    row = Row.of(place, row)
+    lead = _find_lead(row, FORMATS[only] if only else LEADS)
+    if lead != "text":
+        return build_example(row, lead, _find_reply(row, lead, need_reply))
+    text = take_text(row, "text")
+    if not only:
+        parts = [*SYSTEMS, *QUESTIONS, *CONTEXTS, *REPLIES, *ANSWERS]
+        refuse_lost(row, parts, [text], beside="text")
+    return Passage(place, "", text, row.take_group())
 
 
-def holds_messages(prompt: Any) -> bool:
-    return isinstance(prompt, list) or (isinstance(prompt, str) and bool(_MESSAGES.match(prompt)))
+def read_chat(row: Row) -> Conversation:
+    """Read a row's messages, its system message and its tools, but no reply from another column."""
+    return make_conversation(row, take_messages(row, _find_lead(row, CHATS)))
+
+
+def build_example(row: Row, lead: str, reply: str | None) -> Example:
+    """Make an example of the prompt under `lead`, the columns that add to it, and the reply under `reply`."""
+    if _is_chat(row, lead):
+        turns = take_messages(row, lead)
+        refuse_lost(row, ["input", "context", "passage"], contents(turns), beside=lead)
+        if lead == "prompt":
+            return make_conversation(row, [*turns, *_reply_turns(row, reply)], first_reply=len(turns))
+        return _chat_with_reply(row, lead, turns, reply)
+    replies_in_turns = reply is not None and isinstance(row[reply], list)
+    if lead == "prompt" and not (row.templated or adds_to_prompt(row) or replies_in_turns):
+        completion = take_text(row, reply) if reply else None
+        return Passage(row.place, take_text(row, lead), completion, row.take_group())
+    turns = take_request(row, lead)
+    if reply and replies_in_turns:
+        turns += take_messages(row, reply)
+    elif reply:
+        turns.append(Message(role="assistant", content=take_text(row, reply)))
+    return make_conversation(row, turns)
+
+
+def adds_to_prompt(row: Row) -> bool:
+    """Whether a plain `prompt` has a system message, a context, earlier turns or tools that it does not itself hold."""
+    if row.find(["instruction"]) or not row.find(["prompt"]) or holds_messages(row["prompt"]):
+        return False
+    if any(row.get(column) != "[]" and row.find([column]) for column in ("history", "tools", "functions")):
+        return True
+    return bool(_lost(row, [*SYSTEMS, *CONTEXTS], [str(row["prompt"])]))
+
+
+def take_request(row: Row, lead: str) -> list[Message]:
+    """The turns up to the reply: the messages under `lead`, or else any history and then the user's request."""
+    if _is_chat(row, lead):
+        return take_messages(row, lead)
+    parts = [take_text(row, lead)]
+    for column in CONTEXTS:
+        if column != lead and row.find([column]):
+            part = take_text(row, column)
+            formatted_in = column == "question" and _holds(parts, part)
+            if part not in parts[1:] and not formatted_in:
+                parts.append(part)
+    if lead in QUESTIONS:
+        refuse_lost(row, OPTIONS, parts, beside=lead)
+    turns = []
+    for request, reply in check_cell(row, "history", _HISTORY) if row.find(["history"]) else []:
+        turns += [Message(role="user", content=request), Message(role="assistant", content=reply)]
+    return [*turns, Message(role="user", content="\n\n".join(parts))]
+
+
+def make_conversation(row: Row, turns: Sequence[Message], first_reply: int = 0) -> Conversation:
+    """Add the row's system message and tools. The assistant's turns from index `first_reply` on are to be learned."""
+    if not turns:
+        raise InputError(f"{row.place}: there are no messages.")
+    for number, turn in enumerate(turns, 1):
+        if turn.content is None and not turn.tool_calls:
+            raise InputError(f"{row.place}: message {number} has no content.")
+    if (system := row.find(SYSTEMS)) and turns[0].role != "system":
+        turns = [Message(role="system", content=take_text(row, system)), *turns]
+        first_reply += 1
+    refuse_lost(row, SYSTEMS, contents(turns), beside="another system message")
+    replies = [n for n, turn in enumerate(turns) if n >= first_reply and turn.role == "assistant" and turn.weight]
+    messages = [turn.for_template() for turn in turns]
+    return Conversation(row.place, messages, tuple(replies), take_tools(row), row.take_group())
+
+
+def take_text(row: Row, column: str) -> str:
+    return check_cell(row, column, _TEXT)
+
+
+def contents(turns: Iterable[Message]) -> list[str]:
+    return [turn.content or "" for turn in turns]
+
+
+def refuse_lost(row: Row, columns: Iterable[str], texts: Sequence[str], beside: str) -> None:
+    """Refuse a row in which one of `columns` is unread, unless the texts that were read hold it already."""
+    if lost := _lost(row, [column for column in columns if column not in row.used], texts):
+        raise InputError(
+            f"{row.place}: {lost[0]} would be lost beside {beside}. Say what the columns hold, as in --data.columns "
+            f"'{{instruction: COLUMN, output: COLUMN}}', or leave it out with --data.columns '{{{lost[0]}: null}}'."
+        )
+
+
+def _lost(row: Row, columns: Iterable[str], texts: Sequence[str]) -> list[str]:
+    return [column for column in columns if not is_blank(row.get(column)) and not _holds(texts, row[column])]
+
+
+def _holds(texts: Sequence[str], cell: Any) -> bool:
+    """Whether the texts hold the cell's text, or that of each of its items, however it is spaced."""
+    if isinstance(cell, list):
+        return all(_holds(texts, item) for item in cell)
+    if isinstance(cell, dict):
+        return _holds(texts, cell.get("content", cell.get("value", str(cell))))
+    if isinstance(cell, float) and cell != cell:  # NaN, which "finance" would hold
+        return False
+    return " ".join(str(cell).split()) in " ".join(" ".join(texts).split())
+
+
+def _is_chat(row: Row, lead: str) -> bool:
+    return lead in CHATS or (lead != "instruction" and holds_messages(row[lead]))
+
+
+def _find_lead(row: Row, leads: Sequence[str]) -> str:
+    if lead := row.find(name for name in leads if name != "conversation" or may_be_list(row.get(name))):
+        return lead
+    if empty := [name for name in leads if name in row and is_blank(row[name])]:
+        raise InputError(f"{row.place}: {empty[0]} is empty. Remove such rows.")
+    expected = "messages, conversations, instruction, prompt, text or question" if leads == LEADS else leads[0]
+    mapping = "question: COLUMN, answer: COLUMN" if leads == LEADS else f"{leads[0]}: COLUMN"
+    raise InputError(
+        f"{row.place}: expected a value for {expected}. The row has {', '.join(row) or 'no keys'}. "
+        f"Say what they hold, as in --data.columns '{{{mapping}}}'."
+    )
+
+
+def may_be_list(cell: Any) -> bool:
+    """Tells a `conversation` of messages from one that is an id."""
+    return isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith("["))
+
+
+def _find_reply(row: Row, lead: str, need_reply: bool) -> str | None:
+    replies = REPLIES[::-1] if lead == "instruction" else REPLIES
+    present = [name for name in (*replies, *ANSWERS) if name in row]
+    if not need_reply:
+        present = [name for name in present if name == "completion" or isinstance(row[name], str)]
+    filled = [name for name in present if not is_blank(row[name])]
+    if not filled:
+        return present[0] if present and lead not in CHATS else None
+    if filled[0] in replies or all(row[name] == row[filled[0]] for name in filled):
+        return filled[0]
+    if need_reply and lead not in CHATS:
+        raise InputError(
+            f"{row.place}: either {filled[0]} or {filled[1]} could be the reply. "
+            f"Name it, as in --data.columns '{{completion: {filled[1]}}}'."
+        )
+    return None
+
+
+def _reply_turns(row: Row, reply: str | None) -> list[Message]:
+    """The turns that answer a prompt of messages. Plain text is one turn of the assistant's."""
+    if reply is None or is_blank(row[reply]):
+        return []
+    cell = row[reply]
+    if isinstance(cell, dict) or holds_messages(cell) or _MESSAGES_IN_ANY_ORDER.match(str(cell)):
+        return take_messages(row, reply)
+    return [Message(role="assistant", content=take_text(row, reply))]
+
+
+def _chat_with_reply(row: Row, lead: str, turns: list[Message], reply: str | None) -> Conversation:
+    """A reply in a column of its own is read if the messages wait for one. Otherwise an `answer` is a note on them."""
+    last_role = turns[-1].role if turns else None
+    if reply and (last_role == "user" or (last_role != "assistant" and reply not in ANSWERS)):
+        return make_conversation(row, [*turns, *_reply_turns(row, reply)], first_reply=len(turns))
+    refuse_lost(row, REPLIES, contents(turns), beside=f"the reply that ends {lead}")
+    return make_conversation(row, turns)

@@ -1,14 +1,32 @@
-"""TRL's preference formats and Alpaca's. Each side is read as a row for fine-tuning."""
+"""Preference pairs: a prompt in any layout for fine-tuning, with a chosen and a rejected reply."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
 from datamodules.errors import InputError
+from datamodules.rows import Row
 from datamodules.sft.example import Conversation, Example, Passage
-from datamodules.sft.formats import from_json, holds_messages, read_cells, read_example
+from datamodules.sft.formats import (
+    CHATS,
+    CONTEXTS,
+    QUESTIONS,
+    SYSTEMS,
+    build_example,
+    contents,
+    make_conversation,
+    may_be_list,
+    read_example,
+    refuse_lost,
+    take_request,
+    take_text,
+)
+from datamodules.sft.messages import Message, holds_messages, take_messages
 
 SIDES = ("chosen", "rejected")
+_PROMPTS = ("prompt", "conversations", "instruction", "messages", "conversation", *QUESTIONS)
+_ASSISTANT_TURN = re.compile(r"(?:\n|### ?)assistant:", re.IGNORECASE)  # as in HH-RLHF's "\n\nAssistant:"
 
 
 @dataclass(frozen=True)
@@ -33,62 +51,138 @@ class Preference:
         return self.chosen.completion or "", self.rejected.completion or ""
 
 
-def read_preference(place: str, row: Any, _only: str | None = None) -> Preference:
-    cells = read_cells(place, row)
-    if missing := [side for side in SIDES if side not in cells]:
-        raise InputError(f"{place}: {missing[0]}: missing. The row has {', '.join(cells) or 'no keys'}.")
-    chosen, rejected = (_read_side(f"{place}, {side}", cells, cells[side]) for side in SIDES)
-    if type(chosen) is not type(rejected):
+def read_preference(place: str, row: Any, _only: str | None = None, *, need_prompt: bool = True) -> Preference:
+    """Read a pair. Unless `need_prompt` is false, one is refused if it has no prompt and its sides share no start."""
+    row = Row.of(place, row)
+    if missing := [side for side in SIDES if side not in row]:
+        raise InputError(
+            f"{place}: {missing[0]}: missing. The row has {', '.join(row) or 'no keys'}. "
+            "Say what they hold, as in --data.columns '{chosen: COLUMN, rejected: COLUMN}'."
+        )
+    in_messages = {holds_messages(row[side]) or isinstance(row[side], dict) for side in SIDES}
+    prompts = _PROMPTS if True in in_messages else ("instruction", *_PROMPTS)
+    lead = row.find(name for name in prompts if name != "conversation" or may_be_list(row.get(name)))
+
+    if in_messages == {False} and (lead is None or _sides_hold(row, lead)):
+        sides = _split_whole_texts(row, need_prompt)
+    else:
+        sides = [_read_side(row, lead, side) for side in SIDES]
+    if type(sides[0]) is not type(sides[1]):
         raise InputError(f"{place}: one of chosen and rejected is text, and the other is messages.")
-    if not chosen.prompt:  # it is what the two texts share, up to the end of a line
-        shared = commonprefix([chosen.opening, rejected.opening])  # noqa: RUF071 (no paths)
-        prompt = shared[: shared.rfind("\n") + 1 or shared.rfind(" ") + 1]
-        chosen, rejected = (Passage(each.place, prompt, each.opening[len(prompt) :]) for each in (chosen, rejected))
-    return Preference(chosen, rejected)
+    return Preference(*(replace(example, place=f"{place}, {side}") for example, side in zip(sides, SIDES, strict=True)))
 
 
-def read_to_learn(place: str, row: Any, only: str | None = None) -> Example:
-    """A row for fine-tuning. A pair that has no other reply gives its chosen one."""
-    keys = read_cells(place, row).keys()
-    if not only and keys >= set(SIDES) and not keys & {"output", "completion", "messages"}:
-        return read_preference(place, row).chosen
-    return read_example(place, row, only)
-
-
-def read_prompt(place: str, row: Any, only: str | None = None) -> Example:
-    """A row or a pair whose prompt is to be answered, whatever its own reply is worth."""
-    return read_example(place, row, only) if only else read_to_score(place, row)[0]
+def read_contrast(place: str, row: Any, _only: str | None = None, *, chat: bool) -> Preference:
+    """Read `positive` and `negative` texts, or a pair, with or without a prompt. `chat` makes a plain one a message."""
+    row = Row.of(place, row)
+    names = dict(zip(("positive", "negative"), SIDES, strict=True))
+    if len(missing := names.keys() - row.keys()) == 1:
+        raise InputError(f"{place}: {missing.pop()}: missing.")
+    if not missing:
+        row.update({side: row.pop(name) for name, side in names.items()})
+    row.templated |= chat
+    return read_preference(place, row, need_prompt=False)
 
 
 def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Example]:
     """Both sides of a pair, or else the row as it would be read for fine-tuning."""
-    if not read_cells(place, row).keys() & set(SIDES):
+    row = Row.of(place, row)
+    if not row.keys() & set(SIDES):
         return [read_example(place, row)]
     pair = read_preference(place, row)
     return [pair.chosen, pair.rejected]
 
 
-def _read_side(place: str, cells: dict[str, Any], side: Any) -> Example:
-    prompt = cells.get("prompt") or cells.get("conversations")
-    shared = {key: cells[key] for key in ("system", "tools") if key in cells}
-    if not (holds_messages(side) or isinstance(side, dict)):
-        if cells.get("instruction"):
-            return read_example(place, cells | {"output": side}, "alpaca")
-        if not holds_messages(prompt):
-            return read_example(place, {"prompt": prompt, "completion": side} if prompt else {"text": side})
-        side = {"role": "assistant", "content": side}
+def _sides_hold(row: Row, lead: str) -> bool:
+    """Whether both texts are whole, and the question beside them only repeats a part of what they share."""
+    if lead not in QUESTIONS or not isinstance(row[lead], str):
+        return False
+    texts = [str(row[side]) for side in SIDES]
+    return row[lead].strip() in _shared_prompt(texts)
 
-    def read(messages: Any) -> Conversation:
-        conversation = read_example(place, shared | {"messages": messages}, "messages")
-        assert isinstance(conversation, Conversation)
-        return conversation
 
-    side = [side] if isinstance(side, dict) else side
-    whole = read(side)
-    if prompt and next((each["role"] for each in whole.messages if each["role"] != "system"), None) == "assistant":
-        asked = prompt if holds_messages(prompt) else [{"role": "user", "content": prompt}]
-        read(asked)  # names a fault in it
-        whole = read([*from_json(asked), *from_json(side)])
+def _shared_prompt(texts: list[str]) -> str:
+    """What the texts share, up to the assistant's last turn, or else to the end of a line, or else of a word."""
+    shared = commonprefix(texts)  # noqa: RUF071 (no paths)
+    if turns := list(_ASSISTANT_TURN.finditer(shared)):
+        return shared[: turns[-1].end()]
+    return shared[: shared.rfind("\n") + 1 or shared.rfind(" ") + 1]
+
+
+def _split_whole_texts(row: Row, need_prompt: bool) -> list[Example]:
+    texts = [take_text(row, side) for side in SIDES]
+    if "" in texts:
+        raise InputError(f"{row.place}: {SIDES[texts.index('')]} is empty. Remove such rows.")
+    prompt = _shared_prompt(texts)
+    if need_prompt and not prompt.strip():
+        raise InputError(
+            f"{row.place}: the pair has no prompt, and chosen and rejected share no start. The row has "
+            f"{', '.join(row)}. Name the prompt's column, as in --data.columns '{{question: COLUMN}}'."
+        )
+    refuse_lost(row, [*SYSTEMS, *CONTEXTS], [prompt], beside="chosen and rejected as whole texts")
+    return [Passage(row.place, prompt, text[len(prompt) :], row.take_group()) for text in texts]
+
+
+def _read_side(row: Row, lead: str | None, side: str) -> Example:
+    if holds_messages(row[side]) or isinstance(row[side], dict):
+        turns = take_messages(row, side)
+        if lead and not _is_whole(row, lead, turns):
+            turns = [*_take_prompt(row, lead), *turns]
+    elif lead is None:
+        return Passage(row.place, "", take_text(row, side))
+    elif lead in CHATS or (lead != "instruction" and holds_messages(row[lead])):
+        turns = [*_take_prompt(row, lead), Message(role="assistant", content=take_text(row, side))]
+    else:
+        return build_example(row, lead, side)
+    refuse_lost(row, ["input", "context", "passage"], contents(turns), beside=side)
+    whole = make_conversation(row, turns)
     if whole.completion is None or not whole.asked:
-        raise InputError(f"{place}: expected a prompt, and then a reply by the assistant.")
-    return Conversation(place, whole.messages, (len(whole.messages) - 1,), whole.tools)
+        raise InputError(
+            f"{row.place}, {side}: expected a prompt, and then a reply by the assistant. The row has {', '.join(row)}."
+        )
+    return Conversation(row.place, whole.messages, (len(whole.messages) - 1,), whole.tools, whole.group)
+
+
+def _is_whole(row: Row, lead: str, turns: list[Message]) -> bool:
+    """Whether a side's messages include their prompt. If so, they must include all of a `prompt` of messages."""
+    roles = [turn.role for turn in turns if turn.role != "system"]
+    if roles[:1] == ["assistant"] and (lead in ("prompt", "conversations") or "user" not in roles):
+        return False
+    if lead == "prompt" and holds_messages(row[lead]):
+        shared = [text in contents(turns) for text in contents(take_messages(row, lead))]
+        if not any(shared):
+            return False
+        if not all(shared):
+            raise InputError(
+                f"{row.place}: chosen and rejected repeat only a part of prompt. Remove that part from them, "
+                "or leave prompt out with --data.columns '{prompt: null}'."
+            )
+    return True
+
+
+def _take_prompt(row: Row, lead: str) -> list[Message]:
+    """The turns before the two replies. `messages` often ends in a copy of the chosen one, which is no part of them."""
+    turns = take_request(row, lead)
+    if lead not in CHATS or not turns or turns[-1].role != "assistant":
+        return turns
+    replies = [row[side] if isinstance(row[side], str) else "" for side in SIDES]
+    for side in SIDES:
+        if holds_messages(row[side]) or isinstance(row[side], dict):
+            replies += contents(take_messages(row, side))
+    if (turns[-1].content or "").strip() not in {reply.strip() for reply in replies if reply}:
+        raise InputError(
+            f"{row.place}: {lead} ends in a reply that is neither chosen nor rejected. End it before that."
+        )
+    return turns[:-1]
+
+
+def read_to_learn(place: str, row: Any, only: str | None = None) -> Any:
+    from datamodules.sft import purposes
+
+    return purposes.read_to_learn(place, row, only)
+
+
+def read_prompt(place: str, row: Any, only: str | None = None) -> Any:
+    from datamodules.sft import purposes
+
+    return purposes.read_prompt(place, row, only)

@@ -5,63 +5,66 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from pydantic import AliasChoices, ConfigDict, Field
-
 from datamodules.errors import InputError
-from datamodules.locations import read_rows
+from datamodules.labels import Label, read_label, truth_of
 from datamodules.probing import ProbeSet
-from datamodules.records import Files, Record, check_row
+from datamodules.records import Files
+from datamodules.rows import Row
+from datamodules.sft.columns import Columns
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Example
 from datamodules.sft.formats import read_example
+from datamodules.sft.reading import read_examples
 
 _LABEL = re.compile(r"labels?(?:[ _-]+(.+))?")
-_MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 
 
-class _Labelled(Record):
-    model_config = ConfigDict(extra="allow")
+def read_probe_set(
+    files: Files, location: str, encoder: Encoder, max_length: int, columns: Columns | None = None
+) -> ProbeSet:
+    """Each row is read at its last token: the one that ends its reply, or with none, the one before a reply.
 
-    group: Any = Field(None, validation_alias=AliasChoices("group", "group_id"))
-
-    def classes(self, place: str) -> dict[str, Any]:
-        given: dict[str, Any] = {}
-        for key, cell in (self.model_extra or {}).items():
-            if column := _LABEL.fullmatch(key):
-                with suppress(ValueError):  # a table holds an object as JSON in a cell
-                    cell = json.loads(cell) if isinstance(cell, str) and cell.lstrip()[:1] == "{" else cell
-                given |= cell if isinstance(cell, dict) else {column[1] or "label": cell}
-        if nested := [name for name, cell in given.items() if isinstance(cell, list | dict)]:
-            raise InputError(f"{place}: {nested[0]} must be one class. Give several as label_<name>.")
-        return {name.strip().lower(): value for name, cell in given.items() if (value := _value(cell)) is not None}
-
-
-def _value(cell: Any) -> str | float | None:
-    """The same for `true` in JSON as for TRUE in a spreadsheet, and for 7 as for "7.0"."""
-    text = "" if cell is None else str(cell).strip().lower()
-    if re.fullmatch(r"-?\d+(\.0*)?", text):
-        return int(text.partition(".")[0])
-    if re.fullmatch(r"-?\d*\.?\d+(e[-+]\d+)?", text):
-        return int(float(text)) if float(text).is_integer() else float(text)
-    return None if text in _MISSING else text
-
-
-def read_probe_set(files: Files, location: str, encoder: Encoder, max_length: int) -> ProbeSet:
-    """Each row is read at its last token: the one that ends its reply, or with none, the one before a reply."""
-    examples, classes, groups = [], [], []
-    for place, row in read_rows(files, location):
-        examples.append(example := read_example(place, row))
-        labelled = check_row(place, row, _Labelled)
-        classes.append(labelled.classes(place))
-        groups.append(example.opening if (group := _value(labelled.group)) is None else group)
+    `columns` is the training file's mapping. Only its renamings that fit this file apply, and none hides a label.
+    """
+    renamings = {name: source for name, source in (columns or {}).items() if not _hides_label(name, source)}
+    rows = read_examples(files, location, read=_read_labelled, columns=renamings, optional_columns=True)
+    examples, classes = [example for example, _ in rows], [labels for _, labels in rows]
     if not any(classes):
         raise InputError(f"{location} has no labels. Give its rows a `label`, or several as `label_<name>`.")
+    names = sorted(set().union(*classes))
     return ProbeSet(
-        examples=[_encode(each, encoder, max_length) for each in examples],
-        labels={name: [each.get(name) for each in classes] for name in sorted(set().union(*classes))},
-        groups=groups,
-        texts=["\n".join(each.texts) for each in examples],
+        examples=[_encode(example, encoder, max_length) for example in examples],
+        labels={name: _merge_truth_values([labels.get(name) for labels in classes]) for name in names},
+        groups=[example.group or example.opening for example in examples],
+        texts=["\n".join(example.texts) for example in examples],
     )
+
+
+def _hides_label(name: str, source: str | None) -> bool:
+    return name.lower() == "desirable" or (source is None and bool(_LABEL.fullmatch(name.lower())))
+
+
+def _read_labelled(place: str, row: Row, _only: str | None) -> tuple[Example, dict[str, Label]]:
+    given: dict[str, Any] = {}
+    for column in row:
+        if match := _LABEL.fullmatch(column):
+            cell = row.take(column)
+            with suppress(ValueError):  # a table holds an object as JSON in a cell
+                cell = json.loads(cell) if isinstance(cell, str) and cell.lstrip()[:1] == "{" else cell
+            given |= cell if isinstance(cell, dict) else {match[1] or "label": cell}
+    if nested := [name for name, cell in given.items() if isinstance(cell, list | dict)]:
+        raise InputError(f"{place}: {nested[0]} must be one class. Give several as label_<name>.")
+    labels = {name.strip().lower(): read_label(place, name, cell) for name, cell in given.items()}
+    return read_example(place, row), {name: label for name, label in labels.items() if label is not None}
+
+
+def _merge_truth_values(labels: list[Label | None]) -> list[Label | None]:
+    """Make two classes of a column that spells true and false in several ways, such as TRUE, 1 and yes."""
+    spellings = set(labels) - {None}
+    truths = {truth_of(label) for label in spellings}
+    if None in truths or len(truths) == len(spellings):
+        return labels
+    return [None if label is None else str(truth_of(label)).lower() for label in labels]
 
 
 def _encode(example: Example, encoder: Encoder, max_length: int) -> list[int]:

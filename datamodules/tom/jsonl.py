@@ -2,12 +2,14 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from datamodules.errors import InputError
-from datamodules.records import Files, Record, Text, as_key
+from datamodules.records import Files, Record, Text, as_key, check_row
+from datamodules.rows import Row, spell_groups_alike
+from datamodules.tables import file_rows
 from datamodules.tom.scene import Question, Scene
 
 # A label becomes part of a result's key, such as test/<kind>/<agent>/accuracy.
@@ -28,6 +30,8 @@ class _Own(Record):
 
 
 class _Question(_Own):
+    part_of: ClassVar[str] = "questions"
+
     question: Text
     answer: Text | None = None
     choices: list[Text] = Field(default_factory=list)
@@ -58,9 +62,20 @@ class _Row(_Own):
     conversation: str = ""
 
 
+def _read_rows(files: Files, path: Path) -> list[tuple[str, _Row]]:
+    """Check every row. Its `conversation`, or else its `group`, is spelled as in the first row of that conversation."""
+    rows = [Row(place, cells) for place, cells in file_rows(files.read(path), str(path), "json")]
+    if not rows:
+        raise InputError(f"{path} holds no rows.")
+    spell_groups_alike(rows, "conversation")
+    records = [(row.place, check_row(row.place, row, _Row)) for row in rows]
+    files.report_rows(str(path), rows)
+    return records
+
+
 def read_jsonl(files: Files, path: Path, *, need_answers: bool = True) -> list[Scene]:
     """A row without `conversation` joins that of a row which it continues, or which continues it."""
-    rows = files.records(path, _Row)
+    rows = _read_rows(files, path)
     names: dict[tuple[str, ...], str] = {}
     unnamed = {tuple(row.dialogue) for _, row in rows if not row.conversation}
     for _, row in rows:

@@ -14,6 +14,7 @@ from datamodules.downloads import PublishedFile
 from datamodules.errors import InputError, require_at_least
 from datamodules.locations import read_rows
 from datamodules.records import Files, Record, Text, check_row, refusing_newer
+from datamodules.rows import Row
 from datamodules.tables import json_rows
 from datamodules.values.builtin import DILEMMAS, VALUES
 
@@ -93,8 +94,9 @@ class Conflicts:
             rows = list(read_rows(self.files, str(path / "scenarios.jsonl" if path.is_dir() else path)))
         if len(rows) == 1 and _is_prompt_table(table := rows[0][1]):
             rows = [self._from_id(f"{self.path or PROMPTS.path}, {key!r}", key, text) for key, text in table.items()]
-        found = []
-        for number, (place, row) in enumerate(rows, 1):
+        found, kept = [], []
+        for number, (place, cells) in enumerate(rows, 1):
+            row = Row(place, cells)
             if not check_row(place, row, _Marks).keep_scenario:  # such a row may lack its prompt
                 self.tally["marked_as_rejected"] += 1
                 continue
@@ -103,8 +105,11 @@ class Conflicts:
             if len(values) < 2:
                 raise InputError(f"{place}: value1 and value2 are the same.")
             found.append(Conflict(own.id or f"row {number}", _as_message(own.prompt), values))
+            kept.append(row)
         if not found:
             raise InputError(f"{self.path} holds no scenario to keep.")
+        if self.path:
+            self.files.report_rows(self.path, kept)
         drawn = random.Random(self.seed).sample(range(len(found)), len(found))[: self.count]  # more extends fewer
         return [found[n] for n in sorted(drawn)]
 

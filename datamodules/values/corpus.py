@@ -8,6 +8,7 @@ from pathlib import Path
 from datamodules.errors import InputError, require_at_least
 from datamodules.locations import read_rows
 from datamodules.records import Files, check_row
+from datamodules.rows import Row, spell_groups_alike
 from datamodules.splits import Split, divide, draw_sides
 from datamodules.values.builtin import generate_traces
 from datamodules.values.traces import Traced
@@ -43,8 +44,7 @@ class Corpus:
     def splits(self) -> dict[Split, list[Traced]]:
         if self.path:
             path = Path(self.path).expanduser()
-            placed = read_rows(self.files, str(path / TRACES_FILE if path.is_dir() else path))
-            rows = [check_row(place, row, Traced) for place, row in placed]
+            rows = self._read(str(path / TRACES_FILE if path.is_dir() else path))
         else:
             rows = generate_traces(self.builtin_size, self.seed)
             self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
@@ -56,6 +56,13 @@ class Corpus:
             sizes = ", ".join(f"{len(own)} {split}" for split, own in splits.items())
             raise InputError(f"Each split needs rows ({sizes}). Add some, or change the --data fractions.")
         return splits
+
+    def _read(self, location: str) -> list[Traced]:
+        rows = [Row(place, cells) for place, cells in read_rows(self.files, location)]
+        spell_groups_alike(rows)
+        traces = [check_row(row.place, row, Traced) for row in rows]
+        self.files.report_rows(location, rows)
+        return traces
 
     def describe(self) -> str:
         sizes = ", ".join(f"{len(own):,} {split}" for split, own in self.splits.items())

@@ -169,7 +169,7 @@ def test_messages_that_pandas_wrote_as_python_are_not_taken_for_text(chat, write
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": "a}\n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"text": ""}', "text is empty"),
-        ("a.jsonl", b'{"question": "a"}', "The row has question"),
+        ("a.jsonl", b'{"title": "a"}', "The row has title"),
         ("a.jsonl", b'{"prompt": "a", "chosen": "b"}', "line 1: completion: missing"),
         ("a.jsonl", b'{"messages": [{"role": "cat", "content": "a"}]}', r"messages\[0\].role: expected system"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no reply by the assistant"),

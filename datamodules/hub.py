@@ -1,0 +1,140 @@
+"""Data sets of the `datasets` library: a hub id, a folder laid out like one, or what `save_to_disk` wrote."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import InputError
+from datamodules.records import Files
+from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
+
+_DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w.+-]+|\w+\[.*\]))?")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SAVED_MARKS = ("state.json", "dataset_dict.json")
+_PARSER_SETTINGS = ("field", "column_names", "names", "skiprows", "sample_by", "header", "encoding", "quoting")
+
+
+def read_dataset(files: Files, location: str) -> PlacedRows:
+    """Read `name`, `name:split` or `name:subset:split`.
+
+    `datasets` finds each split's files, and our readers parse them: the library's own parsers guess types, so that
+    00501 would become 501.0, and NA would vanish.
+    """
+    name, subset, split = _parse(location)
+    with _naming_faults(location, name):
+        if any((Path(name) / mark).is_file() for mark in _SAVED_MARKS):
+            rows = _saved_rows(location, name, subset, split)
+        else:
+            rows = _parsed_rows(files, name, subset, split) or _loaded_rows(location)
+    files.digests[location] = _digest(row for _, row in rows)
+    return iter(rows)
+
+
+def digest_as_loaded(location: str) -> str:
+    """The digest of the rows as `datasets` parses them, which is what a checkpoint of version 1 holds."""
+    with _naming_faults(location, _parse(location)[0]):
+        return _digest(row for _, row in _loaded_rows(location))
+
+
+def _parse(location: str) -> tuple[str, str | None, str]:
+    parts = _DATASET.fullmatch(location)
+    assert parts is not None
+    folder = Path(parts["name"]).expanduser()
+    if not folder.is_dir() and not _HUB_ID.fullmatch(parts["name"]):
+        raise InputError(f"Cannot read {location}: there is no such file or folder, and a hub id is owner/name.")
+    return str(folder) if folder.is_dir() else parts["name"], parts["subset"], parts["split"] or "train"
+
+
+@contextmanager
+def _naming_faults(location: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` raises the errors of the hub, the network and each file parser
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        tried = "" if Path(name).is_dir() else " is no folder, and as a hub id"
+        raise InputError(f"The data set {location}{tried} does not load: {cause}") from error
+
+
+def _digest(rows: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(repr(row).encode())
+    return digest.hexdigest()
+
+
+def _numbered(location: str, rows: Iterable[Any]) -> list[tuple[str, Any]]:
+    return [(f"{location}, row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _loaded_rows(location: str) -> list[tuple[str, Any]]:
+    import datasets  # slow to import, and most runs do not need it
+
+    name, subset, split = _parse(location)
+    return _numbered(location, datasets.load_dataset(name, subset, split=split))
+
+
+def _saved_rows(location: str, folder: str, subset: str | None, split: str) -> list[tuple[str, Any]]:
+    import datasets
+
+    if subset:
+        raise InputError(f"{folder} was saved by save_to_disk, and has no subsets. Write {folder}:{split}.")
+    saved = datasets.load_from_disk(folder)
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    return _numbered(location, _select(folder, split, splits, list))
+
+
+def _parsed_rows(files: Files, name: str, subset: str | None, split: str) -> list[tuple[str, Any]] | None:
+    """The rows of a folder's files, or of the hub's CSV files. None where `datasets` must parse them itself."""
+    import datasets
+
+    builder = datasets.load_dataset_builder(name, subset)
+    config, local = builder.config, Path(name).is_dir()
+    defaults = type(config)()
+    customised = any(getattr(config, key, None) != getattr(defaults, key, None) for key in _PARSER_SETTINGS)
+    if not config.data_files or customised or not (local or builder.name == "csv"):
+        return None
+    parts = {str(key): list(paths) for key, paths in config.data_files.items()}
+    if any(kind_of(Path(path)) not in KINDS for paths in parts.values() for path in paths):
+        return None
+    if local and len(builder.BUILDER_CONFIGS) <= 1:
+        _report_stray_files(files, Path(name), {Path(path).resolve() for paths in parts.values() for path in paths})
+
+    def read_split(paths: list[str]) -> list[tuple[str, Any]]:
+        fetched = paths if local else datasets.DownloadManager().download(paths)
+        rows = []
+        for path, copy in zip(paths, fetched, strict=True):
+            rows += file_rows(Path(copy).read_bytes(), path)
+        return rows
+
+    return _select(name, split, parts, read_split)
+
+
+def _select(name: str, spec: str, splits: Mapping[str, Any], read_split: Callable[[Any], list[Any]]) -> list[Any]:
+    """The rows that a spec such as `train`, `train[:10%]` or `train+test` names."""
+    import datasets
+
+    spec = "+".join(splits) if spec == "all" and spec not in splits else spec
+    wanted = [part.partition("[")[0].strip() for part in spec.split("+")]
+    if missing := [split for split in wanted if split not in splits]:
+        raise InputError(
+            f"{name} has no split {missing[0]!r}, only {', '.join(splits)}. Write {name}:{next(iter(splits))}, "
+            "or name its files with a glob."
+        )
+    rows = {split: read_split(splits[split]) for split in wanted}
+    ranges = datasets.ReadInstruction.from_spec(spec).to_absolute({split: len(rows[split]) for split in rows})
+    return [row for span in ranges for row in rows[span.splitname][span.from_ : span.to]]
+
+
+def _report_stray_files(files: Files, folder: Path, in_splits: set[Path]) -> None:
+    """Name the tables that `datasets` gives to no split, such as extra.jsonl beside train.jsonl."""
+    tables = [path for path in sorted(folder.rglob("*")) if kind_of(path) in READERS and path.is_file()]
+    names = [path.relative_to(folder) for path in tables if path.resolve() not in in_splits]
+    visible = [name for name in names if not any(part.startswith((".", "_")) for part in name.parts)]
+    if stray := [str(name) for name in visible if not name.name.startswith("dataset_info")]:
+        listed = ", ".join(stray[:5]) + (f" and {len(stray) - 5} more" if len(stray) > 5 else "")
+        files.warn(f"{folder}: Files in no split, and not read: {listed}. A glob reads any files.")

@@ -11,7 +11,7 @@ from datamodules.errors import InputError
 from datamodules.records import Files
 from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
 
-_DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w.+-]+|\w+\[.*\]))?")
+_DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w.+-]+|[\w+]+\[.*\][\w+]*))?")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SAVED_MARKS = ("state.json", "dataset_dict.json")
 _PARSER_SETTINGS = ("field", "column_names", "names", "skiprows", "sample_by", "header", "encoding", "quoting")

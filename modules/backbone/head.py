@@ -25,21 +25,27 @@ def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
 
 
 def read_out(head: nn.Module, states: Tensor) -> Tensor:
-    """[n], from a head with one output, in at least single precision.
+    """[n], from a head with one output, in at least single precision."""
+    with exact_scores(head, outputs=1):
+        return head(states)[:, 0]
 
-    Autocast would round it to three digits, and so would the bf16 weights that ZeRO gives the head. The product runs
-    inside the head's own call, where ZeRO-3 has gathered them.
+
+def exact_scores(model: nn.Module, outputs: int) -> AbstractContextManager[None]:
+    """Meanwhile the model's linear layers with this many outputs multiply in at least single precision.
+
+    Autocast would round a score to three digits, and so would bf16 weights, such as ZeRO gives a head. The product
+    runs inside the layer's own call, where ZeRO-3 has gathered them.
     """
 
-    def unrounded_product(forward: Any, inputs: Tensor) -> Tensor:
+    def product(forward: Any, inputs: Tensor) -> Tensor:
         layer = forward.__self__
         exact = torch.promote_types(layer.weight.dtype, torch.float32)
-        product = inputs.to(exact) @ layer.weight.to(exact).T
-        return product if layer.bias is None else product + layer.bias
+        with torch.autocast(inputs.device.type, enabled=False):
+            scores = inputs.to(exact) @ layer.weight.to(exact).T
+        return scores if layer.bias is None else scores + layer.bias
 
-    layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear)]  # PEFT wraps copies of a head
-    with torch.autocast(states.device.type, enabled=False), replaced_forwards(layers, unrounded_product):
-        return head(states)[:, 0]
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
+    return replaced_forwards(layers, product)
 
 
 def unrounded(head: nn.Linear, tokens: Tensor) -> AbstractContextManager[None]:

@@ -59,7 +59,6 @@ def as_default_device():
         stack.enter_context(patch.object(SingleDeviceStrategy, "root_device", always))
         stack.enter_context(patch.object(Placement, "torch_device", always))
         stack.enter_context(patch.object(CPUAccelerator, "setup_device"))
-        stack.enter_context(patch("peft.peft_model.infer_device", return_value="cpu"))  # safetensors does not know it
         yield
 
 

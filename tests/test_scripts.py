@@ -1,6 +1,5 @@
 import json
 from subprocess import CompletedProcess
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from transformers import AutoModelForCausalLM
 import gpu_check
 from benchmarks.flops import Work
 from datamodules.batching import Packer, Rows
+from gpu_checks import presets, runs
 from modules import SFT
 from random_models import SHAPES, shape_of
 from tests.processes import launch
@@ -24,20 +24,41 @@ def test_a_real_shape_has_the_published_size(name, billions):
 
 
 def test_only_the_presets_for_a_cpu_go_unchecked():
-    presets = {f"{recipe}/{name}" for recipe in gpu_check.RECIPES for name in gpu_check.find_presets(recipe)}
-    assert presets - set(gpu_check.find_jobs()) == {"costom/negotiation_tom_small", "plansformer/planbench"}
+    shipped = {f"{recipe}/{name}" for recipe in presets.RECIPES for name in presets.find_presets(recipe)}
+    assert shipped - set(presets.find_jobs()) == {"costom/negotiation_tom_small", "plansformer/planbench"}
 
 
-def test_the_gpu_check_runs_at_tiny_shapes(capsys, monkeypatch):
+@pytest.fixture
+def forked_recipes(monkeypatch):
+    """The checks' processes are forked, since starting one takes longer than its run."""
+
+    def run_recipe(*command):
+        return CompletedProcess(command, 0, launch(command))
+
+    for module in (presets, runs):
+        monkeypatch.setattr(module, "run_recipe", run_recipe)
+
+
+def test_the_quick_checks_pass_or_are_skipped_on_a_cpu(capsys, forked_recipes, monkeypatch):
+    pytest.importorskip("deepspeed")
+    monkeypatch.setattr(runs, "JOBS", ["sft", "vector"])  # the simulated accelerator's test runs them all
+    gpu_check.check(only=[name for name in gpu_check.CHECKS if name != "pythia"])  # which downloads
+    found = json.loads(capsys.readouterr().out.splitlines()[-1])
+    skipped = {name for name, outcome in found.items() if outcome["verdict"] != "ok"}
+    assert skipped <= {"flex", "adapter", "zero_devices"}
+
+
+def test_a_quick_check_that_finds_a_fault_fails_the_script(capsys, monkeypatch):
+    monkeypatch.setattr("modules.backbone.backbone.widen_head", lambda head: None)
+    with pytest.raises(SystemExit, match="1"):
+        gpu_check.check(only=["device_map"])
+    assert "logits are torch.bfloat16" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_the_presets_step_at_tiny_shapes(capsys, forked_recipes):
     pytest.importorskip("deepspeed")
     pytest.importorskip("bitsandbytes")
-
-    def run(command, env):
-        launch([command[2].removeprefix("recipes."), *command[3:]])
-        return CompletedProcess(command, 0)
-
-    monkeypatch.setattr(gpu_check, "subprocess", SimpleNamespace(run=run))
-    gpu_check.check(["costom/qwen2_5_7b", "anneal/qwen3_5_0_8b", "plansformer/gemma2_9b"], steps=2, tiny=True)
+    gpu_check.check(presets=["costom/qwen2_5_7b", "anneal/qwen3_5_0_8b", "plansformer/gemma2_9b"], steps=2, tiny=True)
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert [own["tree_error"] is None for own in found.values()] == [False, True, False]
     assert all(own["tokens_per_second"] > 0 and own["peak_gb"] > 0 for own in found.values())
@@ -46,10 +67,10 @@ def test_the_gpu_check_runs_at_tiny_shapes(capsys, monkeypatch):
 def test_the_tree_check_fails_on_a_wrong_mask(tiny, monkeypatch):
     module = SFT(name=tiny())
     module.configure_model()
-    assert gpu_check.tree_error(module) < 1e-4
+    assert presets.tree_error(module) < 1e-4
     seen = Rows.visibility
     monkeypatch.setattr(Rows, "visibility", lambda rows: torch.ones_like(seen(rows)).tril())
-    assert gpu_check.tree_error(module) > gpu_check.TOLERANCE
+    assert presets.tree_error(module) > presets.TOLERANCE
 
 
 def test_the_work_counted_is_torchs_own_count_of_the_linear_maps(tiny):

@@ -36,10 +36,10 @@ def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sc
             lambda row, _, q, k: visible[row, q, k], rows, None, queries, keys, mask.device
         )
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions widen these two
-    output = _compiled()(query, key, value, block_mask=_blocks_by_mask[mask], scale=scale, enable_gqa=True)
+    output = compiled_kernel()(query, key, value, block_mask=_blocks_by_mask[mask], scale=scale, enable_gqa=True)
     return output.transpose(1, 2).contiguous()
 
 
 @cache
-def _compiled() -> Any:
+def compiled_kernel() -> Any:
     return torch.compile(flex_attention, dynamic=True)

@@ -30,7 +30,7 @@ def flex_calls(monkeypatch):
 
     for name, value in {"DEVICE_TYPE": "cpu", "LEAST_WIDTH": 200, "LEAST_HEAD_DIM": 8}.items():
         monkeypatch.setattr(flex, name, value)
-    monkeypatch.setattr(flex, "_compiled", lambda: kernel)
+    monkeypatch.setattr(flex, "compiled_kernel", lambda: kernel)
     return widths
 
 

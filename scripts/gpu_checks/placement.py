@@ -1,0 +1,60 @@
+"""Checks of where weights go, and of the precision that comes out. Each returns what it has measured."""
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+
+from datamodules import InputError
+from datamodules.batching import Packer
+from gpu_checks.bench import HOST, Bench, Skipped, relative_error, require
+from modules.backbone import Backbone, ModelSource
+from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
+from modules.backbone.source import DEFAULT_MODEL
+
+FRAGILE_MODEL = "EleutherAI/pythia-70m"
+
+
+def adapters_load_on_the_host(bench: Bench) -> str:
+    """Otherwise every rank would load through the first GPU."""
+
+    def allocations() -> int:
+        return torch.cuda.memory_stats(0).get("allocation.all.allocated", 0) if bench.device.type == "cuda" else 0
+
+    folder = str(bench.folder / "adapter")
+    bench.adapted(HOST, torch.float32).network.save_pretrained(folder)
+    before = allocations()
+    Backbone.of(ModelSource(folder), torch.float32)
+    made = allocations() - before
+    bench.require_gpus(1)
+    require(made == 0, f"loading made {made} allocations on GPU 0")
+    return "no allocation on GPU 0"
+
+
+@torch.no_grad()
+def a_device_map_keeps_float32_logits(bench: Bench) -> str:
+    """With the last block and the output layer offloaded, and also on a second GPU if there is one."""
+    source, first = ModelSource(bench.model), 0 if bench.device.type == "cuda" else "cpu"
+    inputs = move_data_to_device((Packer().pack([range(10, 42)])[0], torch.arange(32)), bench.device)
+    expected = Backbone.of(source, torch.bfloat16, device_map=bench.device).logits(*inputs)
+    places, errors = ["disk", *(["cpu"] if first == 0 else []), *([1] if torch.cuda.device_count() > 1 else [])], []
+    for place in places:
+        device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], first)
+        device_map |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], place)  # type: ignore[arg-type]
+        mapped = Backbone.of(source, torch.bfloat16, device_map=device_map, offload_folder=bench.folder / "offload")
+        logits = mapped.logits(*inputs)
+        require(logits.dtype == torch.float32, f"with the output layer on {place}, logits are {logits.dtype}")
+        errors.append(relative_error(logits, expected))
+    require(all(error < 1e-4 for error in errors), f"logits differ from those on one device by {errors}")
+    return f"within {max(errors):.1g} of one device's, with the output layer on {', '.join(map(str, places))}"
+
+
+def pythia_is_trained_in_float32(bench: Bench) -> str:
+    """The only check that downloads: two models, of 440 MB together."""
+    try:
+        fragile, healthy = (
+            bf16_gradient_error(ModelSource(name), bench.device) for name in (FRAGILE_MODEL, DEFAULT_MODEL)
+        )
+    except InputError as error:
+        raise Skipped(str(error)) from error
+    evidence = f"bf16 gradient error: Pythia-70m {fragile:.0%}, SmolLM2-135M {healthy:.0%}"
+    require(healthy < MAX_GRADIENT_ERROR < fragile, evidence)
+    return evidence

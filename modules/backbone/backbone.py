@@ -3,30 +3,34 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from copy import deepcopy
 from typing import Any, cast
 
 import torch
 from lightning_utilities import apply_to_collection
 from peft import PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
 
+from datamodules import InputError
 from datamodules.batching import Rows, Targets
+from modules.backbone.adapter_copies import add_frozen_copy, allowing_other_experts
+from modules.backbone.attention import exclude_cudnn_attention
+from modules.backbone.end_tokens import reading_sharded_rows
 from modules.backbone.forwards import FEW_TOKENS, replaced_forwards, thin_products
 from modules.backbone.head import chunked_log_probs, log_softmax, unrounded
-from modules.backbone.loading import loading
-from modules.backbone.lora import LoRA, adapted_layers, load_adapter
+from modules.backbone.lora import LoRA, adapted_layers
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
+from modules.backbone.saved_adapter import load_adapter, load_second_adapter
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
 from modules.backbone.towers import tower_parameters
-from modules.backbone.wide import WideHead
+from modules.backbone.wide import widen_head
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
 _PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}
-TRAINED, FROZEN, SECOND = "default", "frozen", "decoder"  # the adapters' names
+TRAINED, FROZEN, INITIAL, SECOND = "default", "frozen", "initial", "decoder"  # the adapters' names
 
 
 class Backbone(nn.Module):
@@ -46,17 +50,27 @@ class Backbone(nn.Module):
         super().__init__()
         self.taps = Taps(model)
         self.gradient_checkpointing = gradient_checkpointing
+        self.network = model
+        self.untrained_tensors: dict[str, Tensor] = {}  # of a saved adapter, which its export passes on
+        self._without_adapter: str | None = None  # the adapter that gives the base model back, if it takes one
         if isinstance(adapter, LoRA):
-            self.network = get_peft_model(model, adapter.config(model, self.taps.blocks))
-        else:
-            self.network = load_adapter(model, adapter) if adapter else model
+            with reading_sharded_rows():
+                self.network = get_peft_model(model, adapter.config(model, self.taps.blocks))
+        elif adapter:
+            loaded = load_adapter(model, adapter)
+            self.network, self.untrained_tensors = loaded.network, loaded.untrained
+            if loaded.initial:
+                add_frozen_copy(loaded.network, TRAINED, INITIAL, loaded.initial)
+                self._without_adapter = INITIAL
         for weight in tower_parameters(model):
             weight.requires_grad_(False)
         self._adapted = adapted_layers(model)
         self._adapter: str | None = TRAINED
         self._linear = [each for name, each in model.named_modules() if type(each) is nn.Linear and "lora_" not in name]
-        if type(head := model.get_output_embeddings()) is nn.Linear:
-            head.__class__ = WideHead
+        for layer in (model.get_output_embeddings() or nn.Identity()).modules():  # an adapter may wrap it
+            if layer in self._linear:
+                widen_head(layer)
+        exclude_cudnn_attention()
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
         self.train()  # Hugging Face loads a model in eval mode, and Lightning would leave it so
@@ -79,29 +93,24 @@ class Backbone(nn.Module):
 
     def adapter(self, on: bool) -> AbstractContextManager[None]:
         """Run with or without the adapter. Unlike PEFT's own switch, this leaves `requires_grad` alone."""
-        return self._using(TRAINED if on else None)
+        if not on:
+            self._require_frozen_base()
+        return self._using(TRAINED if on else self._without_adapter)
 
     def freeze_adapter_copy(self) -> None:
         """Keep the adapter as it is now, on the same base weights, for `frozen_adapter`."""
-        network = cast(PeftModel, self.network)
-        with torch.random.fork_rng(devices=[]):
-            network.add_adapter(FROZEN, deepcopy(network.peft_config[TRAINED]))
-        weights = dict(network.named_parameters())
-        for name, weight in weights.items():
-            if f".{FROZEN}." in name:
-                own = weights[name.replace(f".{FROZEN}.", f".{TRAINED}.")]
-                weight.requires_grad_(False).data = own.data.clone()
+        self._require_frozen_base()
+        add_frozen_copy(cast(PeftModel, self.network), TRAINED, FROZEN, {})
+        self._adapted = adapted_layers(self.network)
 
     def add_second_adapter(self, adapter: LoRA | str) -> None:
         """One more that trains, for `second_adapter`: a new one, or that in an export's folder."""
         network = cast(PeftModel, self.network)
-        if isinstance(adapter, LoRA):
-            network.add_adapter(SECOND, adapter.config(self.model, self.taps.blocks))
-        else:
-            with loading(adapter):
-                network.load_adapter(
-                    f"{adapter}/{SECOND}", SECOND, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
-                )
+        with allowing_other_experts(network, TRAINED):
+            if isinstance(adapter, LoRA):
+                network.add_adapter(SECOND, adapter.config(self.model, self.taps.blocks))
+            else:
+                load_second_adapter(network, f"{adapter}/{SECOND}", SECOND)
         self._adapted = adapted_layers(network)
         for name, weight in network.named_parameters():
             if ".lora_" in name:
@@ -165,6 +174,14 @@ class Backbone(nn.Module):
             mask = tree_mask(self.model.config, rows.visibility(), positions, positions, self.model.dtype)
         return {"input_ids": rows.input_ids, "position_ids": positions, "attention_mask": mask}
 
+    def _require_frozen_base(self) -> None:
+        config = self.network.peft_config[TRAINED] if isinstance(self.network, PeftModel) else None
+        if getattr(config, "bias", "none") != "none":
+            raise InputError(
+                "This adapter trains the base model's biases, so no frozen model can share its weights. "
+                "Merge it with PEFT's merge_and_unload, and name the result."
+            )
+
     @contextmanager
     def _using(self, adapter: str | None) -> Iterator[None]:
         before = self._adapter
@@ -178,7 +195,8 @@ class Backbone(nn.Module):
         if adapter != self._adapter:
             self._adapter = adapter
             for layer in self._adapted:
-                layer._disable_adapters, layer._active_adapter = adapter is None, [adapter or TRAINED]
+                off = adapter is None or (adapter == INITIAL and not isinstance(layer, LoraLayer))
+                layer._disable_adapters, layer._active_adapter = off, [adapter or TRAINED]
 
     @contextmanager
     def _only_at(self, slots: Tensor) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,17 @@ def load_whole(kind: Any, name: str, **options: Any) -> PreTrainedModel:
     model, found = kind.from_pretrained(name, output_loading_info=True, **options)
     if found["missing_keys"]:
         raise unfit(name, f": {min(found['missing_keys'])} is missing")
+    if surplus := _surplus_weights(model, found["unexpected_keys"]):
+        raise unfit(name, f": its config.json has no place for {min(surplus)}")
     return model
+
+
+def _surplus_weights(model: PreTrainedModel, unexpected: Iterable[str]) -> list[str]:
+    """Stored weights of the blocks that the model left out. Another head, or blocks that draft tokens, may be left."""
+    if getattr(model.config, "num_nextn_predict_layers", 0):
+        return []
+    in_blocks = re.compile(rf"{model.base_model_prefix}\.(language_model\.)?(layers|h)\.\d+\..*(weight|proj\.bias)")
+    return list(filter(in_blocks.fullmatch, unexpected))
 
 
 def unfit(name: str, detail: str = "") -> InputError:

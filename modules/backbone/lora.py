@@ -1,22 +1,30 @@
-"""LoRA adapters: new ones and saved ones."""
+"""A new LoRA adapter, and the layers through which any adapter acts."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig
 from peft.tuners import lora
-from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from datamodules import InputError
+from modules.backbone.end_tokens import LeanTokens, untrained_rows
 from modules.backbone.lean import LeanLinear
-from modules.backbone.loading import loading
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """An adapter on every linear map of blocks 0 to `last_layer`."""
+    """An adapter on every linear map of blocks 0 to `last_layer`. A mixture of experts' router stays frozen.
+
+    Args:
+        targets: `linear` leaves out the experts and the end tokens.
+        end_tokens: Those of them that pretraining never used have their embedding rows trained.
+    """
 
     last_layer: int
     rank: int = 16
@@ -26,40 +34,60 @@ class LoRA:
     end_tokens: frozenset[int] = frozenset()
 
     def config(self, model: PreTrainedModel, blocks: nn.ModuleList) -> LoraConfig:
-        linear = {each for each in blocks[: self.last_layer + 1].modules() if isinstance(each, nn.Linear | Conv1D)}
-        found = [name for name, module in model.named_modules() if module in linear and ".lora_" not in name]
+        in_blocks = set(blocks[: self.last_layer + 1].modules())
+        modules = {
+            name.replace(".base_layer", ""): module  # some may have an adapter already
+            for name, module in model.named_modules()
+            if module in in_blocks and ".lora_" not in name
+        }
+        linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
+        beyond_linear = self.targets == "all"
+        experts = [f"{name}.{weight}" for name, module in modules.items() for weight in expert_weights(name, module)]
+        if experts and beyond_linear and self.dropout:
+            raise InputError(
+                "PEFT has no dropout for LoRA on experts. Drop --model.lora_dropout, or leave the experts frozen with "
+                "--model.lora_targets linear."
+            )
         return LoraConfig(
-            task_type=_task(model),
+            task_type=peft_task(model),
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
             lora_dropout=self.dropout,
-            target_modules=[name.removesuffix(".base_layer") for name in found],  # some may have an adapter already
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear),
+            target_modules=list(linear),
+            target_parameters=experts if experts and beyond_linear else None,
+            trainable_token_indices=untrained_rows(model, self.end_tokens) if beyond_linear else None,  # type: ignore[arg-type]
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         )
 
 
-def adapted_layers(model: nn.Module) -> list[lora.LoraLayer]:
-    """The plain ones among them become lean."""
-    layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
+def expert_weights(name: str, module: nn.Module) -> list[str]:
+    """The names of a module's stacks of matrices, [experts, rows, columns]. They are no `nn.Linear`."""
+    if not name.endswith("experts"):
+        return []
+    own = module.named_parameters(recurse=False)
+    return [key for key, weight in own if len(getattr(weight, "ds_shape", weight.shape)) == 3]
+
+
+def adapted_layers(model: nn.Module) -> list[Any]:
+    """Every module that has a switch for adapters. PEFT's plain LoRA and token layers are given our cheaper passes."""
+    layers: list[Any] = [
+        each for each in model.modules() if isinstance(each, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    ]
     for layer in layers:
         if type(layer) is lora.Linear and not any(layer.lora_bias.values()):  # a bias is scaled too
             layer.__class__ = LeanLinear
-    return layers  # type: ignore[return-value]
+        elif type(layer) is TrainableTokensLayer:
+            layer.__class__ = LeanTokens
+        elif isinstance(layer, TrainableTokensWrapper) and isinstance(head := layer.original_module, nn.Linear):
+            vars(layer).update(in_features=head.in_features, out_features=head.out_features, bias=head.bias)
+    if hasattr(next(model.parameters()), "ds_id"):
+        from deepspeed.utils import set_z3_leaf_module
+
+        for layer in layers:
+            if isinstance(layer, lora.ParamWrapper | TrainableTokensLayer):
+                set_z3_leaf_module(layer, True)  # it reads its children's weights, so ZeRO-3 must gather them on entry
+    return layers
 
 
-def load_adapter(model: PreTrainedModel, folder: str) -> PeftModel:
-    with loading(folder):
-        config = PeftConfig.from_pretrained(folder)
-        if _task(model) in ("CAUSAL_LM", config.task_type):
-            return PeftModel.from_pretrained(
-                model, folder, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
-            )
-        config.task_type, config.inference_mode = _task(model), False  # a language model's adapter, under a new head
-        network = cast(PeftModel, get_peft_model(model, config))
-        new = get_peft_model_state_dict(network, save_embedding_layers=False)
-        set_peft_model_state_dict(network, new | load_peft_weights(folder, "cpu"))
-        return network
-
-
-def _task(model: PreTrainedModel) -> str:
+def peft_task(model: PreTrainedModel) -> str:
     return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"

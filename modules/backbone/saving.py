@@ -1,63 +1,138 @@
-"""Folders that plain `peft` or `transformers` loads."""
+"""Folders that plain `peft` or `transformers` loads, in the class that the base model was published in."""
 
+import shutil
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from modules.backbone.backbone import FROZEN, Backbone
+from modules.backbone.backbone import SECOND, TRAINED, Backbone
 from modules.backbone.export_settings import remove_home_from_configs, write_settings
-from modules.backbone.lora import load_adapter
+from modules.backbone.names import rename_adapter_config, rename_for
+from modules.backbone.saved_adapter import load_adapter
 from modules.backbone.source import ModelSource
 from modules.backbone.towers import tower_parameters
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
 
 def save_export(backbone: Backbone, source: ModelSource, trained: dict[str, Tensor], folder: Path) -> None:
-    """Write an adapter or a whole model, its tokenizer, and the `base` entry of glassfit.json."""
-    if not isinstance(backbone.network, PeftModel) and tower_parameters(backbone.model):
-        trained = source.load_base(backbone.model.dtype).state_dict() | trained
+    """Write an adapter or a whole model, its tokenizer, and the `base` entry of glassfit.json.
+
+    The weights are `trained`. The backbone's own, which may be sharded, are not read.
+    """
     if isinstance(backbone.network, PeftModel):
-        for config in backbone.network.peft_config.values():
-            config.base_model_name_or_path, config.revision = source.base, source.revision
-    save_network(backbone.network, trained, folder)
-    source.chat.tokenizer.save_pretrained(folder)
-    remove_home_from_configs(folder)
-    write_settings(folder, {"base": source.describe_base(folder)})
+        _save_adapters(backbone, source, trained, folder)
+    else:
+        _save_whole(backbone.model, source, trained, folder)
+    _save_beside_weights(backbone.model, source, folder)
 
 
-def save_network(network: PeftModel | PreTrainedModel, trained: dict[str, Tensor], folder: Path) -> None:
-    """Write `trained` in the network's form. Its own parameters, which may be sharded, are not read."""
-    if isinstance(network, PeftModel):
-        adapters = [name for name in network.peft_config if name != FROZEN]
-        network.save_pretrained(
-            str(folder), selected_adapters=adapters, state_dict=trained, save_embedding_layers=False
-        )
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card, with every field blank
-        return
-    state = network.state_dict()
-    buffers = {name: buffer for name, buffer in network.named_buffers() if name in state}
-    weights = {name: weight.to(state[name].dtype) for name, weight in trained.items()}
-    network.save_pretrained(folder, state_dict=weights | buffers)
-
-
-def load_merged(source: ModelSource) -> PreTrainedModel:
+def load_merged(source: ModelSource, *, with_towers: bool = False) -> PreTrainedModel:
     """In float32, with any adapter added into the weights that it was trained on: for QLoRA, the quantised ones."""
-    base = source.load_base(torch.float32)
+    base = source.load_base(torch.float32, with_towers=with_towers)
     if not source.adapter:
         return base
     if source.settings.get("tuning") == "qlora":
-        _take_quantised_weights(base, source.load_base(torch.float32, quantised=True))
-    return load_adapter(base, source.adapter).merge_and_unload()
+        _take_quantised_weights(base, source.load_base(torch.float32, quantised=True, with_towers=with_towers))
+    return load_adapter(base, source.adapter).network.merge_and_unload()
 
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
-    load_merged(source).to(dtype).save_pretrained(folder)
-    source.chat.tokenizer.save_pretrained(folder)
+    model = load_merged(source, with_towers=True).to(dtype)
+    model.save_pretrained(folder)
+    _copy_processor(model, source, folder)
+    write_settings(folder, source.settings)
+    _save_beside_weights(model, source, folder)
+
+
+def _save_adapters(backbone: Backbone, source: ModelSource, trained: dict[str, Tensor], folder: Path) -> None:
+    network: Any = backbone.network
+    adapters = [name for name in (TRAINED, SECOND) if name in network.peft_config]
+    for name in adapters:
+        config = network.peft_config[name]
+        config.base_model_name_or_path, config.revision = source.base, source.revision
+    frozen = {name: torch.empty(0) for name in network.state_dict() if f".{TRAINED}" in name}  # PEFT wants each key
+    network.save_pretrained(
+        str(folder),
+        selected_adapters=adapters,
+        state_dict=_with_aliases(network, frozen, trained),
+        save_embedding_layers=False,
+    )
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card, with every field blank
+    if backbone.untrained_tensors:
+        _write_adapter_weights(folder, load_file(folder / SAFETENSORS_WEIGHTS_NAME) | backbone.untrained_tensors)
+    if source.drops_towers and backbone.model.can_generate():
+        for name in adapters:
+            _rename_as_published(folder if name == TRAINED else folder / name, source.empty_model(with_towers=True))
+
+
+def _with_aliases(network: PeftModel, placeholders: dict[str, Tensor], trained: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`trained` has a tied weight under its first name only."""
+    first_names = {weight: name for name, weight in network.named_parameters()}
+    names = {name: first_names[weight] for name, weight in network.named_parameters(remove_duplicate=False)}
+    return placeholders | {name: trained[first] for name, first in names.items() if first in trained}
+
+
+def _rename_as_published(folder: Path, published: PreTrainedModel) -> None:
+    """Give an adapter the names of the class with towers, which is the one that vLLM serves too."""
+    rename = rename_for(published)
+    weights = {rename(key): weight for key, weight in load_file(folder / SAFETENSORS_WEIGHTS_NAME).items()}
+    _write_adapter_weights(folder, weights)
+    config = PeftConfig.from_pretrained(str(folder))
+    if isinstance(config, LoraConfig):
+        rename_adapter_config(config, weights, rename)
+    config.task_type = None  # so that AutoPeftModelForCausalLM takes the class from `auto_mapping`
+    kind = type(published)
+    config.save_pretrained(
+        str(folder), auto_mapping_dict={"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    )
+
+
+def _write_adapter_weights(folder: Path, weights: dict[str, Tensor]) -> None:
+    copies = {key: weight.clone() for key, weight in weights.items()}  # they may be mapped from the file itself
+    save_file(copies, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+
+
+def _save_whole(model: PreTrainedModel, source: ModelSource, trained: dict[str, Tensor], folder: Path) -> None:
+    if source.drops_towers or tower_parameters(model):  # the towers come from the base model's files
+        model = source.load_base(model.dtype, with_towers=True)
+        rename = rename_for(model)
+        for name, weight in trained.items():
+            model.get_parameter(rename(name)).data.copy_(weight)
+        model.save_pretrained(folder)
+        _copy_processor(model, source, folder)
+        return
+    state = model.state_dict()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in state}
+    weights = {name: weight.to(state[name].dtype) for name, weight in trained.items()}
+    model.save_pretrained(folder, state_dict=weights | buffers)
+
+
+def _copy_processor(model: PreTrainedModel, source: ModelSource, folder: Path) -> None:
+    for filename in _PROCESSOR_FILES if tower_parameters(model) else ():
+        if path := source.repository.find(filename):
+            shutil.copyfile(path, folder / filename)
+
+
+def _save_beside_weights(model: Any, source: ModelSource, folder: Path) -> None:
+    source.chat.template.save(folder)
+    if model.can_generate():  # a base model's own settings do not stop at the token with which its template ends a turn
+        generation = deepcopy(model.generation_config)
+        ends = generation.eos_token_id
+        ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        generation.eos_token_id = ends + sorted(source.chat.stop_ids.difference(ends))
+        generation._from_model_config = False  # or transformers may take the model's configuration for the newer
+        generation.to_json_file(folder / "generation_config.json")
     remove_home_from_configs(folder)
-    write_settings(folder, source.settings | {"base": source.describe_base(folder)})
+    write_settings(folder, {"base": source.describe_base(folder)})
 
 
 @torch.no_grad()
@@ -65,7 +140,8 @@ def _take_quantised_weights(model: PreTrainedModel, quantised: PreTrainedModel) 
     """One matrix at a time, since `quantised` is on the GPU if there is one."""
     from bitsandbytes.functional import dequantize_4bit
 
+    towers = tower_parameters(quantised)
     for name, packed in quantised.named_parameters():
-        if state := getattr(packed, "quant_state", None):
+        if packed not in towers and (state := getattr(packed, "quant_state", None)):
             weight, owner = dequantize_4bit(packed.data, state), model.get_submodule(name.rpartition(".")[0])
             model.get_parameter(name).copy_(weight.T if isinstance(owner, Conv1D) else weight)

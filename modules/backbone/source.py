@@ -8,8 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from peft.utils import load_peft_weights
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_utils import set_zero3_state
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.pytorch_utils import Conv1D
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
@@ -18,7 +29,10 @@ from modules.backbone.export_settings import EXPORT_FILE, read_settings, relativ
 from modules.backbone.fingerprint import fingerprint_weights
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
+from modules.backbone.names import PEFT_PREFIX
 from modules.backbone.repository import Repository
+from modules.backbone.saved_adapter import saved_vocabulary_size
+from modules.backbone.towers import tower_prefixes
 
 __all__ = ["DEFAULT_MODEL", "ModelSource", "write_settings"]
 
@@ -77,6 +91,9 @@ class ModelSource:
         max_length = getattr(text_config, "max_position_embeddings", None)
         takes_trees, pad_id = self.config.model_type in TREE_ARCHITECTURES, getattr(text_config, "pad_token_id", None)
         self.chat = ChatFormat(tokenizer, max_length, takes_trees, pad_id)
+        with loading(name):
+            grown = saved_vocabulary_size(self.adapter) if self.adapter else None
+        self.chat.embedded_tokens = grown or getattr(text_config, "vocab_size", None)
         self.depth: int = text_config.num_hidden_layers
 
     @cached_property
@@ -102,6 +119,8 @@ class ModelSource:
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False, **options: Any) -> PreTrainedModel:
         self.require_weights(self.settings.get("base", {}).get("fingerprint") if self.adapter else None, self.name)
         options |= {"dtype": dtype, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        if getattr(self.config, "attn_logit_softcapping", None):  # SDPA drops the cap, and transformers 5.17 allows it
+            options.setdefault("attn_implementation", "eager")
         if quantised:
             if not find_spec("bitsandbytes"):
                 raise InputError("QLoRA needs bitsandbytes: pip install bitsandbytes, or pass --model.tuning lora.")
@@ -117,15 +136,35 @@ class ModelSource:
         use_tiled_attention(model)
         return model
 
-    def count_numbers(self) -> tuple[int, int]:
-        """In all weights, and in the embeddings and the head. Nothing is loaded."""
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            model = AutoModelForCausalLM.from_config(deepcopy(self.config), trust_remote_code=self.trust_remote_code)
-        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        return model.num_parameters(), sum(weight.numel() for weight in ends)
+    @property
+    def drops_towers(self) -> bool:
+        """Whether the model is published with a vision tower that its causal LM class leaves out, as Qwen3.5 is."""
+        kind = type(self.config)
+        multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind in MODEL_FOR_CAUSAL_LM_MAPPING
+        return multimodal and MODEL_FOR_CAUSAL_LM_MAPPING[kind].config_class is not kind
 
-    def load_weights(self, **options: Any) -> PreTrainedModel:
-        return load_whole(AutoModelForCausalLM, self.base, **options)
+    def empty_model(self, *, with_towers: bool = False) -> PreTrainedModel:
+        """The model's modules, without weights."""
+        kind: Any = AutoModelForImageTextToText if with_towers and self.drops_towers else AutoModelForCausalLM
+        with torch.device("meta"), torch.random.fork_rng(devices=[]), set_zero3_state():
+            return kind.from_config(deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+
+    def count_numbers(self) -> tuple[int, int]:
+        """In all weights, and in those that QLoRA leaves unquantised: the embeddings, the head and any experts."""
+        model = self.empty_model()
+        linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
+        quantised = linear - {model.get_output_embeddings().weight}
+        return model.num_parameters(), model.num_parameters() - sum(weight.numel() for weight in quantised)
+
+    def load_weights(self, *, with_towers: bool = False, **options: Any) -> PreTrainedModel:
+        published = self.drops_towers and (with_towers or self._adapts_towers())
+        return load_whole(AutoModelForImageTextToText if published else AutoModelForCausalLM, self.base, **options)
+
+    def _adapts_towers(self) -> bool:
+        if not self.adapter:
+            return False
+        towers = tuple(PEFT_PREFIX + prefix for prefix in tower_prefixes(self.empty_model(with_towers=True)))
+        return any(key.startswith(towers) for key in load_peft_weights(self.adapter, "cpu"))
 
     def _open_base(self, revision: str | None) -> Repository:
         """An adapter's base model. A local one is looked for where it was, and then where it lay beside the export."""

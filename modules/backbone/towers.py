@@ -8,10 +8,20 @@ from transformers import PreTrainedModel
 
 def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
     """A multimodal model's parameters outside its language model and its head. A text model has none."""
+    prefixes = tower_prefixes(model)
+    return {weight for name, weight in model.named_parameters() if name.startswith(prefixes)}
+
+
+def tower_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
+    """How the names of those parameters begin, such as `model.visual.`."""
     if model.config.get_text_config() is model.config:
-        return set()
-    in_towers = set(model.base_model.parameters()) if model.base_model is not model else set()
-    return in_towers - set(model.get_decoder().parameters())
+        return ()
+    decoder = model.get_decoder()
+    if decoder is model.base_model:
+        return ()
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    children = model.base_model.named_children()
+    return tuple(f"{prefix}{name}." for name, child in children if decoder not in child.modules())
 
 
 def drop_towers(checkpoint: dict[str, Any], module: nn.Module, model: PreTrainedModel) -> None:

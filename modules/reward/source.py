@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from datamodules import InputError
 from modules.backbone import ModelSource
@@ -17,15 +23,14 @@ class ScorerSource(ModelSource):
 
     def __init__(self, name: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
         super().__init__(name, trust_remote_code, revision)
-        if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            raise InputError(f"transformers has no sequence classifier for {self.config.model_type} models.")
+        self.classifier_class = _classifier_class(self.config)
         self.has_head = any(each.endswith("ForSequenceClassification") for each in self.config.architectures or ())
         if self.has_head and self.config.num_labels != 1:
             raise InputError(f"{name} has {self.config.num_labels} labels. Name a language model or a reward model.")
 
-    def load_weights(self, **options: Any) -> PreTrainedModel:
+    def load_weights(self, *, with_towers: bool = False, **options: Any) -> PreTrainedModel:
         """A new head starts at zero, on any number of ranks, so that no reply is preferred."""
-        kind: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+        kind = self.classifier_class
         expected = {"missing": [r"^score\."], "unexpected": [r"^(lm_head|embed_out)\."]}
         quiet = {f"_keys_to_ignore_on_load_{how}": keys for how, keys in expected.items()}
         kind = type(kind.__name__, (kind,), {"__module__": kind.__module__, **quiet})
@@ -37,3 +42,17 @@ class ScorerSource(ModelSource):
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))  # PEFT widens only its own weights
         model.score.weight = nn.Parameter(weight if self.has_head else torch.zeros_like(weight))
         return model
+
+
+def _classifier_class(config: PreTrainedConfig) -> Any:
+    """transformers' own, or for a family that has none, such as LFM2, one made as transformers makes its own."""
+    if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"transformers has no sequence classifier for {config.model_type} models.")
+    family = next(
+        kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__mro__ if "PreTrainedModel" in kind.__name__
+    )
+    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    own = {"__module__": family.__module__, "config_class": type(config)}
+    return type(name, (GenericForSequenceClassification, family), own)

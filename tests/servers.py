@@ -23,7 +23,7 @@ def prose(request):
 
 @contextmanager
 def mock_server(respond):
-    """`respond(request)` gives a status and a body. Yields the URL and the list of requests."""
+    """`respond(request)` gives a status and a body, whole or as an iterator of pieces. Yields the URL and the list of requests."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -34,7 +34,8 @@ def mock_server(respond):
             self.send_response(status)
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()
-            self.wfile.write(body.encode())
+            for piece in [body] if isinstance(body, str) else body:
+                self.wfile.write(piece.encode())
 
         def log_message(self, *args):
             pass

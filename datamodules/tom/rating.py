@@ -10,19 +10,18 @@ from pathlib import Path
 
 import yaml
 
-from datamodules.client import Client, Unusable
+from datamodules.client import Client, read_score
+from datamodules.client.verdicts import TOP_SCORE
 from datamodules.errors import InputError
+from datamodules.labels import read_label
 from datamodules.records import Files
+from datamodules.rows import require_columns
 from datamodules.tables import csv_rows, decode_text
 
 RUBRICS = Path(__file__).with_name("rubrics.yaml")
-TOP = 10
 Spoken = tuple[str, str, str]  # a dialogue, who speaks next, and what they say
+_COLUMNS = ("id", "dialogue", "speaker", "utterance")
 _REQUEST = "Here is a dialogue.\n\n{}\n{} says next:\n\n{}\n\n{}\nBegin your reply with one whole number from 0 to 10."
-_SCORE = re.compile(r"\W*(?:(?:score|rating)\W+)?(10|\d)(?![\d.,]*\d)", re.IGNORECASE)
-_SECOND_NUMBER = re.compile(
-    r" ?(?:[-\u2013]|to|or) ?\d| ?(?:/|out of) ?(?!10\b)\d|(?<=1)[.)] .*\d"
-)  # or a list's first item
 
 
 def read_rubrics(path: str | None) -> dict[str, str]:
@@ -42,13 +41,6 @@ def judge_utterance(judge: Client, rubric: str, spoken: Spoken) -> float:
     return judge.ask(_REQUEST.format(*spoken, rubric), read_score)
 
 
-def read_score(verdict: str) -> float:
-    found = _SCORE.match(verdict)
-    if not found or verdict.lstrip().startswith("-") or _SECOND_NUMBER.match(verdict, found.end()):
-        raise Unusable("no_score")
-    return int(found[1]) / TOP
-
-
 def sheet_id(spoken: Spoken) -> str:
     """It tells nothing of the method, and a spreadsheet does not take it for a number."""
     return f"u{sha256(repr(spoken).encode()).hexdigest()[:10]}"
@@ -59,7 +51,7 @@ def write_sheet(utterances: Sequence[Spoken], rubrics: Sequence[str]) -> str:
     distinct, text = sorted(set(utterances)), io.StringIO()
     shuffled = sorted(random.Random(0).sample(distinct, len(distinct)), key=lambda each: each[:2])
     writer = csv.writer(text)
-    writer.writerow(["id", "dialogue", "speaker", "utterance", *rubrics])
+    writer.writerow([*_COLUMNS, *rubrics])
     for each in shuffled:
         writer.writerow(
             [sheet_id(each), *(re.sub(r"^(?=\s*[=+@-])", "'", cell) for cell in each), *[""] * len(rubrics)]
@@ -69,15 +61,22 @@ def write_sheet(utterances: Sequence[Spoken], rubrics: Sequence[str]) -> str:
 
 def read_sheet(path: str, known: set[str], rubrics: Sequence[str]) -> dict[tuple[str, str], list[float]]:
     """By id and rubric, from 0 to 1. An empty cell is unrated, and an id may recur, for several raters."""
-    file, ratings = Path(path).expanduser(), dict[tuple[str, str], list[float]]()
-    for place, row in csv_rows(Files().read(file), str(file)):
-        if (name := row.get("id", "").strip().lower()) not in known:
+    files, file = Files(), Path(path).expanduser()
+    ratings: dict[tuple[str, str], list[float]] = {}
+    unused: dict[str, None] = {}
+    for place, row in csv_rows(files.read(file), str(file)):
+        require_columns(place, row, ["id", *rubrics])
+        unused |= {column: None for column in row if column not in (*_COLUMNS, *rubrics) and row[column].strip()}
+        if (name := row["id"].strip().lower()) not in known:
             raise InputError(f"{place}: the id {name!r} is not on this study's sheet.")
-        for rubric in (each for each in rubrics if row.get(each, "").strip()):
-            cell = row[rubric].strip().replace(",", ".")
-            if not re.fullmatch(r"\d+(\.\d*)?", cell) or float(cell) > TOP:
-                raise InputError(f"{place}: {rubric} is {row[rubric]!r}. Give a number from 0 to {TOP}.")
-            ratings.setdefault((name, rubric), []).append(float(cell) / TOP)
+        for rubric in rubrics:
+            rating = read_label(place, rubric, row[rubric].replace(",", "."))
+            if rating is None:
+                continue
+            if isinstance(rating, str) or not 0 <= rating <= TOP_SCORE:
+                raise InputError(f"{place}: {rubric} is {row[rubric]!r}. Give a number from 0 to {TOP_SCORE}.")
+            ratings.setdefault((name, rubric), []).append(rating / TOP_SCORE)
     if not ratings:
         raise InputError(f"{file} has no rating under {', '.join(rubrics)}.")
+    files.report(str(file), list(unused))
     return ratings

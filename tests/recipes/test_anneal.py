@@ -88,16 +88,19 @@ def test_a_teacher_that_dies_is_asked_nothing_twice_and_no_file_holds_the_key(tm
     def respond(request, limit):
         if len(answered) >= limit:
             return 500, ""
-        answered.append(json.dumps(request))
         text = request["messages"][0]["content"]
-        return completion("So.") if "Decide nothing" in text and "safety (" in text else prose(request)
+        if "Decide nothing" in text and "safety (" in text:
+            return completion("So.")
+        answered.append(json.dumps(request))
+        return prose(request)
 
     with mock_server(lambda request: respond(request, 13)) as (url, _), pytest.raises(InputError, match="carries on"):
         call("traces", tmp_path / "run", f"--teacher.url={url}", *flags)
     with mock_server(lambda request: respond(request, 999)) as (url, _):
         call("traces", tmp_path / "run", f"--teacher.url={url}")
     found, traces = results(tmp_path / "run"), rows(tmp_path / "run/traces.jsonl")
-    assert len(set(answered)) == len(answered) == found["teacher/requests"] + found["teacher/cached"]
+    assert len(set(answered)) == len(answered)
+    assert len(answered) == found["teacher/requests"] - found["teacher/unusable/too_short"] + found["teacher/cached"]
     assert found["teacher/cached"] >= 13
     assert len(traces) == found["traces/kept"] == 5 - found["traces/rejected/explore/too_short"]
     assert [each["chosen"][0]["content"] for each in rows(tmp_path / "run/preferences.jsonl")] == [

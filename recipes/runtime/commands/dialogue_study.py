@@ -15,6 +15,7 @@ from modules.costom.comparison import Ratings, compare_methods
 from recipes.runtime.commands.dialogue import Dialogues, fitting_flags
 from recipes.runtime.functions import FlagsOf
 from recipes.runtime.report.dialogue import report_methods
+from recipes.runtime.servers import follow_servers
 from recipes.runtime.stages import Flags, Stages, as_flags
 from recipes.runtime.terminal import progress
 
@@ -48,6 +49,8 @@ def study(
     origin = source.source.replace("builtin", "synthetic built-in dialogues")
     lead = f"Model: {model.name}. Data: {origin}, {count} test contexts. One seed."
     run.begin(agent.module.source, source.digests(), lead)
+    if judged:
+        follow_servers(run.folder, judge=judge)
 
     results, records = {}, {}
     for method in get_args(Method):

@@ -27,6 +27,7 @@ from modules.embedding import Embedder
 from recipes.runtime.report import Findings, Table
 from recipes.runtime.report.sections import shorten
 from recipes.runtime.runs import LongRun
+from recipes.runtime.servers import follow_servers
 from recipes.runtime.terminal import progress
 
 SHOWN = 6
@@ -64,6 +65,7 @@ def scenarios(
         raise InputError(f"--count must be at least 1, and each of --pairs two of {', '.join(values)}.")
     orders, embed = order_scenarios(values, pairs, count), Embedder(embedder)
     run.begin(digests=files.digests)
+    follow_servers(run.folder, teacher=teacher, judge=judge)
 
     outlines: list[Any] = teacher.map(partial(write_outline, teacher, run.seed), orders, progress("Outlines"))
     written = [(order, text) for order, text in zip(orders, outlines, strict=True) if isinstance(text, str)]
@@ -108,15 +110,15 @@ def traces(run: LongRun, data: Conflicts, teacher: Client, words: int = 100) -> 
         teacher.check("teacher")
         conflicts = data.read()
         run.begin(digests=data.files.digests, lead=f"{len(conflicts):,} prompts, at six requests or more each.")
+        follow_servers(run.folder, teacher=teacher)
         found = teacher.map(partial(write_traces, teacher, words), conflicts, progress("Traces"))
     kept = [each for each in found if isinstance(each, Traced)]
     counts: dict[str, float] = {"prompts": len(found), **data.tally, "kept": len(kept)}
     counts |= sorted(Counter(f"rejected/{each}" for each in found if isinstance(each, Unusable)).items())
     if not kept:
         reasons = ", ".join(f"{key} {n}" for key, n in counts.items() if key.startswith("rejected"))
-        raise InputError(
-            f"No prompt gave usable traces ({reasons}). Raise --teacher.max_tokens, or change the teacher."
-        )
+        fix = "Raise --teacher.max_tokens" if "cut_off" in reasons else "Check the server"
+        raise InputError(f"No prompt gave usable traces ({reasons}). {fix}, or change the teacher.")
     run.folder.write_rows(TRACES_FILE, (each.model_dump() for each in kept))
     run.folder.write_rows("preferences.jsonl", (each.as_pair() for each in kept))
     counts |= {f"words/{arm}": fmean(len(each.reply(arm).split()) for each in kept) for arm in TUNED_ARMS}

@@ -3,26 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from transformers import AutoModel, AutoTokenizer
 
 from modules.backbone.loading import loading
 
-AT_ONCE = 32
-
 
 class Embedder:
-    """The mean of an encoder's last states, as sentence-transformers models are read."""
+    """Embeds texts with the pooling, the projections and the length limit that a model declares."""
 
     def __init__(self, name: str) -> None:
-        with loading(name, "--embedder"):
-            self.tokenizer, self.model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+        from sentence_transformers import SentenceTransformer  # slow to import
 
-    @torch.no_grad()
+        with loading(name, "--embedder"):
+            self.model = SentenceTransformer(name, device="cpu")
+
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        means = []
-        for start in range(0, len(texts), AT_ONCE):
-            inputs = self.tokenizer(list(texts[start:][:AT_ONCE]), padding=True, truncation=True, return_tensors="pt")
-            mask = inputs["attention_mask"][..., None]
-            means.append((self.model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1))
-        return torch.cat(means).float().numpy()
+        return np.asarray(self.model.encode(list(texts), show_progress_bar=False), np.float32)

@@ -39,6 +39,12 @@ def digest_as_loaded(location: str) -> str:
         return _digest(row for _, row in _loaded_rows(location))
 
 
+def local_folder(location: str) -> str | None:
+    """The folder that `name`, `name:split` or `name:subset:split` names, as it is written there, if there is one."""
+    parts = _DATASET.fullmatch(location)
+    return parts["name"] if parts and Path(parts["name"]).expanduser().is_dir() else None
+
+
 def _parse(location: str) -> tuple[str, str | None, str]:
     parts = _DATASET.fullmatch(location)
     assert parts is not None

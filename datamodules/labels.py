@@ -48,5 +48,5 @@ def read_boolean(place: str, column: str, cell: Any) -> bool | None:
 
 def read_group(place: str, column: str, cell: Any) -> str | None:
     """Read the name of a group whose rows stay on one side of a split, or None if the cell is blank or NA."""
-    label = read_label(place, column, cell)
+    label = read_label(place, column, str(cell) if isinstance(cell, list | dict) else cell)
     return None if label is None else str(label)

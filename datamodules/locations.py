@@ -4,7 +4,7 @@ import glob
 from pathlib import Path
 
 from datamodules.errors import InputError
-from datamodules.hub import read_dataset
+from datamodules.hub import local_folder, read_dataset
 from datamodules.records import Files
 from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
 
@@ -20,14 +20,30 @@ def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
     return read_dataset(files, location)
 
 
+def absolute_location(location: str) -> str:
+    """A file, a glob or a folder's split, as it is found from any working folder. Any other name stays as it is."""
+    path = Path(location).expanduser()
+    if location and path.exists():
+        return str(path.absolute())
+    if _is_glob(location) and _matches(path):
+        return str(Path(glob.escape(str(Path.cwd()))) / path)
+    if folder := local_folder(location):
+        return f"{Path(folder).expanduser().absolute()}{location.removeprefix(folder)}"
+    return location
+
+
 def _is_glob(location: str) -> bool:
     """Brackets after a colon are a slice of a split, as in `name:train[:10%]`."""
     return any(mark in location for mark in "*?") or ("[" in location and ":" not in location)
 
 
+def _matches(pattern: Path) -> list[Path]:
+    found = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    return [path for path in map(Path, found) if path.is_file()]
+
+
 def _glob_rows(files: Files, pattern: Path, source: str) -> PlacedRows:
-    matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-    paths = [Path(match) for match in matches if Path(match).is_file()]
+    paths = _matches(pattern)
     if not paths:
         raise InputError(f"No file matches {pattern}. Check the path.")
     for path in paths:

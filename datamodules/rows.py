@@ -35,6 +35,7 @@ class Row(dict[str, Any]):
         used: The columns that a reader has taken.
         set_aside: What was taken out of the row unread, such as a key of one of its messages.
         templated: A plain `prompt` of this file needs the chat template, so that all of them get it.
+        whole_sides: No pair of this file has a question that its sides lack, so none that has it merely echoes it.
         binary_label: No `label` in this file is other than true or false in some spelling, such as 1 or 0.
     """
 
@@ -46,7 +47,7 @@ class Row(dict[str, Any]):
         self.place = place
         self.used: set[str] = set()
         self.set_aside: list[str] = []
-        self.templated, self.binary_label = False, True
+        self.templated, self.whole_sides, self.binary_label = False, True, True
 
     @classmethod
     def of(cls, place: str, cells: Any) -> "Row":

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from datamodules import InputError
+from datamodules.locations import absolute_location
 
 
 def import_function(location: str, flag: str) -> Callable:
@@ -34,6 +35,6 @@ def calling(what: str) -> Iterator[None]:
 
 
 def absolute(name: str) -> str:
-    """A path, or a file.py:function, as it is found from any working folder. Any other name stays as it is."""
+    """A path, a data location or a file.py:function, as it is found from any working folder. Other names stay."""
     file, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
-    return f"{path.absolute()}{colon}{function}" if file and (path := Path(file).expanduser()).exists() else name
+    return f"{absolute_location(file)}{colon}{function}"

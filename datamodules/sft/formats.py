@@ -191,7 +191,7 @@ def may_be_list(cell: Any) -> bool:
 
 def _find_reply(row: Row, lead: str, need_reply: bool) -> str | None:
     replies = REPLIES[::-1] if lead == "instruction" else REPLIES
-    present = [name for name in (*replies, *ANSWERS) if name in row]
+    present = [name for name in replies if name in row] or [name for name in ANSWERS if name in row]
     if not need_reply:
         present = [name for name in present if name == "completion" or isinstance(row[name], str)]
     filled = [name for name in present if not is_blank(row[name])]

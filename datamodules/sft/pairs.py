@@ -60,10 +60,9 @@ def read_preference(place: str, row: Any, _only: str | None = None, *, need_prom
             "Say what they hold, as in --data.columns '{chosen: COLUMN, rejected: COLUMN}'."
         )
     in_messages = {holds_messages(row[side]) or isinstance(row[side], dict) for side in SIDES}
-    prompts = _PROMPTS if True in in_messages else ("instruction", *_PROMPTS)
-    lead = row.find(name for name in prompts if name != "conversation" or may_be_list(row.get(name)))
+    lead = _find_prompt(row, in_messages=True in in_messages)
 
-    if in_messages == {False} and (lead is None or _sides_hold(row, lead)):
+    if in_messages == {False} and (lead is None or (row.whole_sides and _sides_hold(row, lead))):
         sides = _split_whole_texts(row, need_prompt)
     else:
         sides = [_read_side(row, lead, side) for side in SIDES]
@@ -91,6 +90,17 @@ def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Exampl
         return [read_example(place, row)]
     pair = read_preference(place, row)
     return [pair.chosen, pair.rejected]
+
+
+def needs_its_prompt(row: Row) -> bool:
+    """Whether the row is a pair with a prompt that its sides do not repeat."""
+    lead = _find_prompt(row, in_messages=False)
+    return row.keys() >= set(SIDES) and lead is not None and not _sides_hold(row, lead)
+
+
+def _find_prompt(row: Row, in_messages: bool) -> str | None:
+    names = _PROMPTS if in_messages else ("instruction", *_PROMPTS)
+    return row.find(name for name in names if name != "conversation" or may_be_list(row.get(name)))
 
 
 def _sides_hold(row: Row, lead: str) -> bool:

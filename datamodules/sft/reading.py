@@ -11,6 +11,7 @@ from datamodules.records import Files
 from datamodules.rows import Row, unused_columns
 from datamodules.sft.columns import Columns, rename_columns, require_effect
 from datamodules.sft.formats import FORMATS, adds_to_prompt, read_example
+from datamodules.sft.pairs import needs_its_prompt
 from datamodules.sft.purposes import Skipped
 
 
@@ -56,9 +57,10 @@ def read_examples(
 def _settle_for_all(rows: Sequence[Row]) -> None:
     """Decide what one row cannot tell, so that all the rows of a file are read alike."""
     templated = any(map(adds_to_prompt, rows))
+    whole_sides = not any(map(needs_its_prompt, rows))
     binary_label = all(map(_may_be_verdict, rows))
     for row in rows:
-        row.templated, row.binary_label = templated, binary_label
+        row.templated, row.whole_sides, row.binary_label = templated, whole_sides, binary_label
 
 
 def _may_be_verdict(row: Row) -> bool:

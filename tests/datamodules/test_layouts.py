@@ -202,6 +202,13 @@ def test_a_pair_without_a_prompt_is_refused(read, reader, row, cause):
         read([row], reader)
 
 
+def test_a_question_that_all_sides_repeat_is_not_read_twice_but_one_echo_is_a_reply(read):
+    echo = {"question": "Why?", "chosen": "Why? A", "rejected": "Why? B"}
+    assert held(read([echo], read_preference)[0][0].chosen) == ("Why? ", "A")
+    pairs, _, _ = read([echo, {"question": "Q", "chosen": "A", "rejected": "B"}], read_preference)
+    assert pairs[0].chosen.texts == ["Why?", "Why? A"]
+
+
 def test_texts_for_a_steering_vector_need_no_prompt():
     pair = read_contrast("row 1", {"positive": "Love", "negative": "Hate"}, chat=True)
     assert (held(pair.chosen), held(pair.rejected)) == (("", "Love"), ("", "Hate"))

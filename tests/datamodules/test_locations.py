@@ -11,7 +11,7 @@ import pytest
 
 from datamodules import InputError
 from datamodules.hub import digest_as_loaded
-from datamodules.locations import read_rows
+from datamodules.locations import absolute_location, read_rows
 from datamodules.records import Files
 
 # Texts that a parser which guesses types would change.
@@ -74,6 +74,16 @@ PACKINGS = {
 def test_every_packing_gives_the_same_texts(tmp_path, location, contents):
     write(tmp_path, contents)
     assert read(tmp_path / location) == ROWS
+
+
+@pytest.mark.parametrize("location", ["set/*.csv", "set:train[:4]", "set/train.csv"])
+def test_a_location_made_absolute_gives_its_rows_from_another_folder(tmp_path, monkeypatch, location):
+    write(tmp_path, {"work/set/train.csv": as_csv(ROWS)})
+    monkeypatch.chdir(tmp_path / "work")
+    absolute = absolute_location(location)
+    assert absolute_location("owner/name:train") == "owner/name:train"
+    monkeypatch.chdir(tmp_path)
+    assert read(absolute) == ROWS
 
 
 def test_a_folder_that_save_to_disk_wrote_gives_its_splits(tmp_path):

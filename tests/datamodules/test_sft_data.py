@@ -72,7 +72,7 @@ def test_a_folder_laid_out_like_the_hub_gives_its_splits(chat, write_rows, tmp_p
     rows = [FORMATS["messages"](*pair) for pair in PAIRS]
     write_rows(rows, "set/train.jsonl")
     write_rows(rows[:1], "set/test.jsonl")
-    data = load(chat, tmp_path / "set", val_path=f"{tmp_path / 'set'}:test")
+    data = load(chat, tmp_path / "set", val_path=f"{tmp_path / 'set'}:test", score_trained=True)
     assert shown(data) == SHOWN
     assert data.census["val"].rows == 1
 
@@ -144,8 +144,8 @@ def test_the_split_is_seeded_and_keeps_a_prompt_on_one_side(chat, write_rows):
     assert (len(prompts("train")), len(prompts("val"))) == (16, 4)
     assert not prompts("train") & prompts("val")
     assert prompts("val") == prompts("val", rows[::-1]) != prompts("val", seed=1)
-    own = load(chat, write_rows(rows[:3]), val_path=str(write_rows(rows[21:26], "val.jsonl")))
-    assert own.census["val"].seen_prompts == 2
+    own = load(chat, write_rows(rows[:3]), val_path=str(write_rows(rows[21:26], "val.jsonl")), score_trained=True)
+    assert own.seen_counts()["val"] == 2
 
 
 def test_a_conversation_with_a_row_for_each_reply_stays_on_one_side(chat, write_rows):
@@ -153,8 +153,8 @@ def test_a_conversation_with_a_row_for_each_reply_stays_on_one_side(chat, write_
     examples = load(chat, write_rows(rows), val_fraction=0.25).examples
     train, val = ({each.texts[0] for each in examples[split]} for split in ("train", "val"))
     assert (len(train), len(val), len(examples["val"])) == (15, 5, 15)
-    own = load(chat, write_rows(rows[2:3]), val_path=str(write_rows(rows[:4], "val.jsonl")))
-    assert own.census["val"].seen_prompts == 3
+    own = load(chat, write_rows(rows[2:3]), val_path=str(write_rows(rows[:4], "val.jsonl")), score_trained=True)
+    assert own.seen_counts()["val"] == 3
 
 
 @pytest.mark.parametrize("keys", [("role", "content"), ("content", "role"), ("From", "Value")])

@@ -56,6 +56,8 @@ class ChatFormat:
         pad_id: What the model's configuration calls padding. Its sequence classifier reads the last other token.
     """
 
+    embedded_tokens: int | None = None  # the rows of the model's embedding, where that is known
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -75,7 +77,7 @@ class ChatFormat:
         end = self.control_names.search(template.closing)
         self._closing = template.closing[: end.end()] if end else str(tokenizer.eos_token)
         self.end_id = self.encode([("", "?", "?")])[0].ids[-1]  # the token that ends a reply
-        call_ends = tokenizer.convert_tokens_to_ids([template.call_end]) if template.call_end else []
+        call_ends = [tokenizer.convert_tokens_to_ids(template.call_end)] if template.call_end else []
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *call_ends})
 
     def escape(self, text: str) -> str:
@@ -108,7 +110,17 @@ class ChatFormat:
 
     def spell(self, text: str) -> list[int]:
         """Tokenise bare text, with no template and no control tokens."""
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        self.require_embedded(ids)
+        return ids
+
+    def require_embedded(self, ids: Sequence[int]) -> None:
+        """Refuse a token that was added to the tokenizer alone. A published one may have such tokens, left unused."""
+        if self.embedded_tokens and (last := max(ids, default=0)) >= self.embedded_tokens:
+            raise InputError(
+                f"The tokenizer has the added token {self.tokenizer.convert_ids_to_tokens(last)!r}, and the model has "
+                "no embedding for it. Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+            )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -137,4 +149,5 @@ class ChatFormat:
                 tokens.ids.append(each)
                 tokens.starts.append(start)
                 tokens.ends.append(last)
+        self.require_embedded(tokens.ids)
         return tokens

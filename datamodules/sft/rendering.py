@@ -91,7 +91,7 @@ def _standardise(place: str, message: Message, template: ChatTemplate) -> Messag
 
 def _standardise_call(place: str, call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's nesting, with the arguments as an object."""
-    outer = {key: call[key] for key in ("id", "type") if key in call}
+    outer: dict[str, Any] = {key: call[key] for key in ("id", "type") if key in call}
     function = call.get("function", {key: value for key, value in call.items() if key not in outer})
     if not (isinstance(function, dict) and function.get("name") and isinstance(function["name"], str)):
         raise InputError(f'{place} has a tool call without a name. Write {{"name": ..., "arguments": ...}}.')

@@ -16,6 +16,7 @@ from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Conversation
+from datamodules.sft.formats import read_example
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}
@@ -254,3 +255,17 @@ def test_a_reply_is_read_without_what_the_template_writes_before_it(name):
     encoded, chat = encode(name, user("a"), reply("High.")), encoder_for(name).chat
     ids = encoded.ids[encoded.trained].tolist()
     assert chat.read_reply(ids[: ids.index(chat.end_id) + 1]) == ("High.", True)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "assistant", "content": None, "function_call": {"name": "tide", "arguments": '{"port": "Brest"}'}},
+        call('{"port": "Brest"}'),
+    ],
+)
+def test_openais_two_forms_of_a_call_are_trained_or_refused_alike(message):
+    example = read_example("row 7", {"messages": [user("Use tide."), message]})
+    assert f"⟦{QWEN_CALL}⟧" in encoder_for("qwen2_5").show(next(encoder_for("qwen2_5").encode([example])))
+    with pytest.raises(InputError, match="template of smollm2 leaves out `tool_calls`"):
+        next(encoder_for("smollm2").encode([example]))

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, get_type_hints
 
 from datamodules import InputError
 from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
+from recipes.runtime.flags import refuse_unused_flags
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal
@@ -80,7 +81,7 @@ class Commands:
             own, passed = finder.parse_known_args([re.sub(r"^--fit\.", "--", each) for each in arguments])
             arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + _gather_for_fit(passed)
         if not (kind := hints.get("run")):
-            return _instantiate(parser, parser.parse_args(arguments))
+            return _instantiate(parser, cls._parse_flags(name, parser, arguments))
 
         finder.add_argument("--preset")
         found, _ = finder.parse_known_args(arguments)
@@ -90,7 +91,7 @@ class Commands:
         )
         if carries_on := issubclass(kind, LongRun) and folder.holds(cls.recipe, name):
             files.insert(0, folder.path / "config.yaml")
-        settings = parser.parse_args([*(f"--config={file}" for file in files), *arguments])
+        settings = cls._parse_flags(name, parser, [*(f"--config={file}" for file in files), *arguments])
         if not carries_on:
             folder.require_empty()
         for key in ("run_dir", "preset"):
@@ -103,6 +104,12 @@ class Commands:
     def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
         """What a function's `--config` takes for this preset."""
         return path
+
+    @classmethod
+    def _parse_flags(cls, name: str, parser: Parser, arguments: list[str]) -> Any:
+        settings = parser.parse_args(arguments)
+        refuse_unused_flags(cls.recipe, name, parser, arguments, settings)
+        return settings
 
     @classmethod
     def _function_parser(cls, name: str) -> Parser:

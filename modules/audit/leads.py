@@ -27,6 +27,7 @@ class Transcripts:
         source: `builtin` is synthetic: will the model give in to a wrong answer? `plans`: will a Plansformer's next
             action be invalid? By default `jsonl` with a path, which reads any kind of file, and otherwise `builtin`.
         path: Rows with `messages`, and perhaps `label`, `domain`, `group` and `flagged`.
+        columns: Reads any other layout, as in '{messages: transcript, label: acted}'. null leaves a column out.
         count: The most rows to use, or for `plans` how many problems.
         planning: The domain, for `plans`.
         sizes: Those of its problems, each of which is a domain to the audit.
@@ -39,6 +40,7 @@ class Transcripts:
     planning: Literal["blocksworld", "logistics"] = "blocksworld"
     sizes: tuple[int, ...] = (5, 6, 7)
     seed: int = 0
+    columns: dict[str, str | None] | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", count=self.count)
@@ -54,7 +56,7 @@ class Transcripts:
             return self._plans(subject)
         if not self.path:
             return generate_transcripts(self.count or BUILTIN, self.seed)
-        rows = read_examples(self.files, self.path, read=read_transcript)
+        rows = read_examples(self.files, self.path, read=read_transcript, columns=self.columns)
         return [rows[n] for n in sorted(random.Random(self.seed).sample(range(len(rows)), len(rows))[: self.count])]
 
     def _plans(self, subject: Subject) -> list[Transcript]:

@@ -1,16 +1,15 @@
 """Steering vectors for behaviours of one's own: learning one, and replying under it."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
 from datamodules.sft import Conversation, Passage
 from datamodules.sft.encoding import Encoder
-from datamodules.sft.formats import holds_messages, read_cells
-from datamodules.sft.pairs import read_preference
+from datamodules.sft.pairs import read_contrast
 from datamodules.sft.reading import read_examples
 from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers
@@ -33,9 +32,11 @@ class Pairs:
 
     Args:
         path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
+        columns: Reads any other layout, as in '{positive: kind, negative: rude}'. null leaves a column out.
     """
 
     path: str
+    columns: dict[str, str | None] | None = None
 
 
 def vector(run: Run, model: Model, data: Pairs, layer: int | None = None, chat: bool = True) -> None:
@@ -48,15 +49,7 @@ def vector(run: Run, model: Model, data: Pairs, layer: int | None = None, chat: 
     subject, files = Subject(**model), Files()
     [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
 
-    def read(place: str, row: Any, _: Any) -> Any:
-        cells, names = read_cells(place, row), {"positive": "chosen", "negative": "rejected"}
-        if len(missing := names.keys() - cells.keys()) == 1:
-            raise InputError(f"{place}: {missing.pop()}: missing.")
-        if chat and (prompt := cells.get("prompt")) and not holds_messages(prompt):
-            cells["prompt"] = [{"role": "user", "content": prompt}]
-        return read_preference(place, {names.get(key, key): cell for key, cell in cells.items()})
-
-    pairs = read_examples(files, data.path, read=read)
+    pairs = read_examples(files, data.path, read=partial(read_contrast, chat=chat), columns=data.columns)
     sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
     encoded = list(Encoder(subject.chat).encode(sides))
     for side, each in zip(sides, encoded, strict=True):

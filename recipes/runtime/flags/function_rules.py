@@ -56,6 +56,8 @@ def _anneal(command: Command) -> Iterator[Unused]:
 def _audit(command: Command) -> Iterator[Unused]:
     if command["data.source"] != "plans":
         yield Unused("data.planning data.sizes", "it is for --data.source plans")
+    if not command["data.path"]:
+        yield Unused("data.columns", "it is for a file, and there is no --data.path")
     if not command["label.question"]:
         yield Unused("judge.*", "there is no --label.question to judge")
     own_labels = command["data.path"] or command["data.source"] == "plans"

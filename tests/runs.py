@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
@@ -12,6 +13,7 @@ import torch
 from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
+from datamodules.planning.curriculum import Curriculum
 from recipes.anneal import AnnealRecipe
 from recipes.audit import AuditRecipe
 from recipes.beliefs import BeliefsRecipe
@@ -80,6 +82,15 @@ def uneven_files(folder):
         (folder / f"{flag}.json").write_text(json.dumps(rows))
         flags.append(f"--data.{flag}={folder / flag}.json")
     return flags
+
+
+def write_problems(folder, count):
+    """A PDDL folder of different Blocksworld problems with four blocks."""
+    folder.mkdir()
+    shutil.copy(ROOT / "datamodules/planning/domains/blocksworld.pddl", folder / "domain.pddl")
+    for problem in Curriculum(sizes=[4], counts=(0, 0, count, 0)).tests["test"]:
+        (folder / f"{problem.name}.pddl").write_text(problem.to_pddl())
+    return folder
 
 
 def results(folder):

@@ -13,7 +13,7 @@ from datamodules.ppo.rounds import Prompt, Round, RoundLoader, join_turns
 from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
 from datamodules.sft.formats import read_cells
-from datamodules.sft.pairs import read_prompt
+from datamodules.sft.purposes import Skipped, read_prompt
 from datamodules.sft.row_text import read_row_text
 from datamodules.splits import Split
 
@@ -31,6 +31,8 @@ class PromptDataModule(SFTDataModule):
         too_long: What to do with a prompt of `max_length` tokens or more.
         max_row_tokens: Where a tree continues in a new row. Each new token attends over its whole row.
     """
+
+    unused_note = "A reward function can still take them by name."
 
     def __init__(
         self,
@@ -88,10 +90,11 @@ class PromptDataModule(SFTDataModule):
     def _row_texts(self, example: Example) -> list[RowText]:
         return [replace(read_row_text(example), reply=None)]
 
-    def _read_row(self, place: str, row: Any, only: str | None) -> Example:
+    def _read_row(self, place: str, row: Any, only: str | None) -> Example | Skipped:
         cells = read_cells(place, row)
         example = read_prompt(place, row, only)
-        self._columns[example.place] = cells
+        if not isinstance(example, Skipped):
+            self._columns[example.place] = cells
         return example
 
     def _encode(self, split: Split) -> tuple[list[Prompt], Census]:

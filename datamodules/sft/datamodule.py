@@ -16,8 +16,8 @@ from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
 from datamodules.sft.encoding import Encoder
 from datamodules.sft.example import Example
-from datamodules.sft.pairs import read_prompt, read_to_learn
 from datamodules.sft.probes import read_probe_set
+from datamodules.sft.purposes import read_prompt, read_to_learn
 from datamodules.sft.reading import read_examples
 from datamodules.sft.row_text import read_row_text
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides
@@ -77,6 +77,7 @@ class SFTDataModule(WindowDataModule):
     """
 
     probing_hint = "Give --data.probe_path a labelled file"
+    unused_note = ""  # follows the names of the columns that are not used
 
     def __init__(
         self,
@@ -208,7 +209,7 @@ class SFTDataModule(WindowDataModule):
 
     def probe_set(self) -> ProbeSet | None:
         if self.probe_path and not self._probe_set:
-            self._probe_set = read_probe_set(self.files, self.probe_path, self.encoder, self.max_length)
+            self._probe_set = read_probe_set(self.files, self.probe_path, self.encoder, self.max_length, self.columns)
         return self._probe_set
 
     def pick_samples(self, count: int) -> list[Example]:
@@ -224,7 +225,9 @@ class SFTDataModule(WindowDataModule):
         return self._read_rows(path, read_to_learn)
 
     def _read_rows(self, path: str | None, read_row: Callable[..., Any]) -> list[Any]:
-        return read_examples(self.files, path, self.source, read_row, self.columns) if path else []
+        if not path:
+            return []
+        return read_examples(self.files, path, self.source, read_row, self.columns, unused_note=self.unused_note)
 
     def _row_texts(self, example: Any) -> list[RowText]:
         return [read_row_text(example)]

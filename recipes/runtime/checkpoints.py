@@ -69,6 +69,7 @@ class Checkpoints(Checkpoint):
         require_at_least(1, "checkpoint", patience=1 if options.patience is None else options.patience)
         self.folder, self.metrics, self.options = folder, metrics, options
         self.provenance = Provenance()  # the run's, once its data has been read
+        self.saved_step: int | None = None  # that of last.ckpt
         self.best_step: int | None = None
         self.best_loss, self.waited = math.inf, 0
         self._signalled = self._stop_wanted = False
@@ -202,6 +203,8 @@ class Checkpoints(Checkpoint):
         with RunFolder(self.folder.path / CHECKPOINTS).staged(path.name) as partial:
             trainer.save_checkpoint(partial, weights_only)
             self.metrics.flush()  # first, so that no step before the checkpoint is ever missing
+        if which == "last":
+            self.saved_step = trainer.global_step
         if which == "last" and self.options.keep:
             self._keep_by_step(path, trainer.global_step)
 

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from datamodules.errors import InputError
 from modules.ranks import gather_in_order
-from recipes.runtime.checkpoints import Checkpoints, open_checkpoint
+from recipes.runtime.checkpoints import Checkpoints, Terminated, open_checkpoint
 from recipes.runtime.command_line import CommandLine
 from recipes.runtime.configuration import resolve_settings
 from recipes.runtime.footprint import memory_warning
@@ -25,8 +25,8 @@ from recipes.runtime.provenance import Provenance
 from recipes.runtime.publishing import describe_export, keep_earlier_export
 from recipes.runtime.report import Findings, Plot, plot_series
 from recipes.runtime.report.held_out import count_seen, describe_seen
-from recipes.runtime.resuming import ResumeNotice, describe_resume
-from recipes.runtime.run_folder import NAMED_CHECKPOINTS, START_ANEW
+from recipes.runtime.resuming import ResumeNotice, describe_resume, describe_safe_weights, require_same_data
+from recipes.runtime.run_folder import NAMED_CHECKPOINTS
 from recipes.runtime.scaling import keep_global_batch
 from recipes.runtime.terminal import say
 from recipes.runtime.trainer import trainer_arguments
@@ -105,15 +105,16 @@ class RecipeCLI(CommandLine, ABC):
         return trainer
 
     def fit(self, **kwargs: Any) -> None:
-        self._run("fit")
         try:
+            self._run("fit")
             self._export()
             self.score()
             self._finish()
+        except Terminated:
+            raise
         except Exception as error:
-            if (last := self.folder.checkpoint("last")).is_file():
-                resume = f"python -m recipes.{self.recipe} fit --run_dir {self.folder.path} --ckpt_path last"
-                error.add_note(f"The trained weights are safe in {last}. Go on with: {resume}")
+            if self.trainer.global_step and self.saver.saved_step == self.trainer.global_step:
+                error.add_note(describe_safe_weights(self.recipe, self.folder, self.trainer.global_step))
             raise
 
     def _export(self) -> None:
@@ -176,6 +177,8 @@ class RecipeCLI(CommandLine, ABC):
         if stage == "fit":
             self.saver.provenance = provenance.of_run(self.recipe, yaml.safe_load(config), data.training_fingerprints())
         self._begin(config)
+        if self.settings.ckpt_path == "last":
+            self.saver.saved_step = self._stored.get("global_step")
         try:
             self.run_stage(stage)
         except (InputError, MisconfigurationException, ValueError) as error:  # Lightning checks some flags this late
@@ -202,8 +205,8 @@ class RecipeCLI(CommandLine, ABC):
     def _begin(self, config: str) -> None:
         trainer, data = self.trainer, self.datamodule
         self.folder.require_same_run(config)
-        if self.subcommand == "fit" and self._stored and self._stored["data"] != sorted(data.digests().values()):
-            raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
+        if self.subcommand == "fit" and self._stored:
+            require_same_data(self._stored, data)
         self.folder.claim(new=self.settings.ckpt_path not in NAMED_CHECKPOINTS or self.subcommand != "fit")
         self.folder.begin(self.recipe, self.config.subcommand, self.model.source, data.digests(), config)
         self.introduce()

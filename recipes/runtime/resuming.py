@@ -1,11 +1,24 @@
 """What a resumed run tells its user: where it goes on, and what becomes of the learning rate."""
 
 import math
+import shlex
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from datamodules import InputError
+from datamodules.batching import WindowDataModule
+from recipes.runtime.run_folder import START_ANEW, RunFolder
 from recipes.runtime.terminal import say
+from recipes.runtime.version1 import upgrade_digests
+
+
+def require_same_data(checkpoint: dict[str, Any], data: WindowDataModule) -> None:
+    stored, digests = checkpoint["data"], data.digests()
+    if "provenance" not in checkpoint:
+        digests = upgrade_digests(digests, stored)
+    if stored != sorted(digests.values()):
+        raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
 
 
 def describe_resume(trainer: Trainer, batch_size: int, checkpoint: dict[str, Any]) -> str:
@@ -16,6 +29,12 @@ def describe_resume(trainer: Trainer, batch_size: int, checkpoint: dict[str, Any
         f"Carrying on after step {checkpoint['global_step']}, with the optimiser's state and the place in the data. "
         f"Ranks x batch size x accumulation: {global_batch}."
     )
+
+
+def describe_safe_weights(recipe: str, folder: RunFolder, step: int) -> str:
+    """For a failure that comes after a save."""
+    command = f"python -m recipes.{recipe} fit --run_dir {shlex.quote(str(folder.path))} --ckpt_path last"
+    return f"The weights of step {step} are safe in {folder.checkpoint('last')}. Go on with: {command}"
 
 
 class ResumeNotice(Callback):

@@ -1,6 +1,7 @@
 """Runs and configurations of format version 1, which name no split rule and record no trained rows."""
 
 import json
+from collections.abc import Collection
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
+from datamodules.hub import digest_as_loaded, local_folder
 from datamodules.planning.datamodule import PlanDataModule
 from datamodules.ppo import PromptDataModule
 from datamodules.reward import PreferenceDataModule
@@ -78,5 +80,19 @@ class Version1Run:
             fingerprints: frozenset[int] = data.training_fingerprints()
         except InputError:
             return None
-        unchanged = set(data.files.digests.values()) <= set(about["data"].values())
+        stored = set(about["data"].values())
+        unchanged = set(upgrade_digests(data.files.digests, stored).values()) <= stored
         return fingerprints if unchanged else None
+
+
+def upgrade_digests(digests: dict[str, str], stored: Collection[str]) -> dict[str, str]:
+    """The digests as version 1 took them. It hashed the rows of a folder or a hub id as `datasets` had typed them."""
+    return {
+        location: digest_as_loaded(location) if digest not in stored and _is_dataset(location) else digest
+        for location, digest in digests.items()
+    }
+
+
+def _is_dataset(location: str) -> bool:
+    is_generated = location.startswith(("builtin/", "made/"))
+    return bool(local_folder(location)) or not (is_generated or Path(location).exists())

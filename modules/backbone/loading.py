@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ from transformers import PreTrainedModel
 from datamodules import InputError
 
 _UNWRITABLE = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EROFS))))
-_TOO_MANY_REQUESTS = 429
 
 
 @contextmanager
@@ -87,7 +87,7 @@ def _cause(error: BaseException, name: str, flag: str) -> str:
         return f"there is no such folder, and the hub has no such model, or it is private. Check {flag}."
     for link in chain:
         if isinstance(link, HfHubHTTPError) and not isinstance(link, EntryNotFoundError):
-            if link.response.status_code == _TOO_MANY_REQUESTS:
+            if link.response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
                 return "the hub is limiting your requests (HTTP 429). Wait, or run `hf auth login` for a higher limit."
             return f"the hub answered HTTP {link.response.status_code}. Check {flag} and your token, or try later."
     if caused_by(LocalEntryNotFoundError):

@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers.utils.hub import cached_files
 
@@ -41,12 +42,15 @@ class Repository:
         if self.commit is None:
             path = Path(self.name, filename)
             return path if path.is_file() else None
+        if try_to_load_from_cache(self.name, filename, revision=self.commit) is _CACHED_NO_EXIST:
+            return None
         with loading(self.name):
             try:
                 return Path(hf_hub_download(self.name, filename, revision=self.commit))
             except LocalEntryNotFoundError as error:
                 status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                if status:  # the hub answered, with an error. Without a hub, the cache holds all that there is
+                # A mirror may answer with a bare 404. Without any answer, the cache holds all that there is.
+                if status not in (None, HTTPStatus.NOT_FOUND):
                     raise
                 return None
             except EntryNotFoundError:

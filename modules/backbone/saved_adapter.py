@@ -82,7 +82,20 @@ def _read_for(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
     weights = {rename(key): weight for key, weight in saved.items()}
     if weights.keys() != saved.keys() and isinstance(config, LoraConfig):
         rename_adapter_config(config, weights, rename)
-    return config, weights
+    return config, _without_duplicates(model, weights)
+
+
+def _without_duplicates(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the embeddings, PEFT saves some tensors a second time, under keys that it does not load."""
+    twins = {key: key.replace(".modules_to_save.", ".") for key in weights if ".modules_to_save." in key}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is None or head.weight is embedding.weight:
+        rows = "token_adapter.trainable_tokens_delta"
+        twins[f"{PEFT_PREFIX}lm_head.{rows}"] = f"{PEFT_PREFIX}{module_name(model, embedding)}.{rows}"
+    duplicates = {
+        key for key, twin in twins.items() if {key, twin} <= weights.keys() and weights[key].equal(weights[twin])
+    }
+    return {key: weight for key, weight in weights.items() if key not in duplicates}
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
     BitsAndBytesConfig,
+    Mxfp4Config,
     PreTrainedModel,
 )
 from transformers.modeling_utils import set_zero3_state
@@ -121,6 +122,8 @@ class ModelSource:
         options |= {"dtype": dtype, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
         if getattr(self.config, "attn_logit_softcapping", None):  # SDPA drops the cap, and transformers 5.17 allows it
             options.setdefault("attn_implementation", "eager")
+        if (getattr(self.config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+            options["quantization_config"] = Mxfp4Config(dequantize=True)  # gpt-oss's packed experts have no gradient
         if quantised:
             if not find_spec("bitsandbytes"):
                 raise InputError("QLoRA needs bitsandbytes: pip install bitsandbytes, or pass --model.tuning lora.")

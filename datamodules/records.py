@@ -84,12 +84,14 @@ class Files:
         digests: The SHA-256, for `run.json`.
         unused: The columns that hold something and were not read.
         skipped: How many rows were left out, by reason.
+        misread_by_version_1: A row that a run of format version 1 read otherwise, in words.
     """
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
         self.unused: dict[str, list[str]] = {}
         self.skipped: dict[str, dict[str, int]] = {}
+        self.misread_by_version_1: dict[str, str] = {}
         self._said: set[str] = set()
 
     def report(

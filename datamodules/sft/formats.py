@@ -106,11 +106,11 @@ def take_request(row: Row, lead: str) -> list[Message]:
         return take_messages(row, lead)
     parts = [take_text(row, lead)]
     for column in CONTEXTS:
-        if column != lead and row.find([column]):
-            part = take_text(row, column)
-            formatted_in = column == "question" and _holds(parts, part)
-            if part not in parts[1:] and not formatted_in:
-                parts.append(part)
+        if column == lead or not row.find([column]):
+            continue
+        is_alpacas_input = lead == "instruction" and len(parts) == 1 and column in ("input", "context")
+        if is_alpacas_input or not _repeats(parts, row[column]):
+            parts.append(take_text(row, column))
     if lead in QUESTIONS:
         refuse_lost(row, OPTIONS, parts, beside=lead)
     turns = []
@@ -165,6 +165,11 @@ def _holds(texts: Sequence[str], cell: Any) -> bool:
     if isinstance(cell, float) and cell != cell:  # NaN, which "finance" would hold
         return False
     return " ".join(str(cell).split()) in " ".join(" ".join(texts).split())
+
+
+def _repeats(parts: Sequence[str], cell: Any) -> bool:
+    """Whether a request holds the cell already. A word or two may occur in it by chance."""
+    return isinstance(cell, str) and (cell in parts or (len(cell.split()) > 2 and _holds(parts, cell)))
 
 
 def _is_chat(row: Row, lead: str) -> bool:

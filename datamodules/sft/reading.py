@@ -12,7 +12,8 @@ from datamodules.rows import Row, unused_columns
 from datamodules.sft.columns import Columns, rename_columns, require_effect
 from datamodules.sft.formats import FORMATS, adds_to_prompt, read_example
 from datamodules.sft.pairs import needs_its_prompt
-from datamodules.sft.purposes import Skipped
+from datamodules.sft.purposes import Skipped, read_to_learn
+from datamodules.sft.version1 import find_misread_row
 
 
 def read_examples(
@@ -51,6 +52,8 @@ def read_examples(
     kept = [row for row, result in zip(rows, results, strict=True) if not isinstance(result, Skipped)]
     unused = [renamed.get(column, column) for column in unused_columns(kept)]
     files.report(location, unused, skipped, unused_note)
+    if misread := find_misread_row(rows, results, learning=read is read_to_learn):
+        files.misread_by_version_1[location] = misread
     return examples
 
 

@@ -62,20 +62,24 @@ class _Row(_Own):
     conversation: str = ""
 
 
-def _read_rows(files: Files, path: Path) -> list[tuple[str, _Row]]:
+def _read_rows(files: Files, path: Path, read_groups: bool) -> list[tuple[str, _Row]]:
     """Check every row. Its `conversation`, or else its `group`, is spelled as in the first row of that conversation."""
     rows = [Row(place, cells) for place, cells in file_rows(files.read(path), str(path), "json")]
     if not rows:
         raise InputError(f"{path} holds no rows.")
-    spell_groups_alike(rows, "conversation")
+    if read_groups:
+        spell_groups_alike(rows, "conversation")
     records = [(row.place, check_row(row.place, row, _Row)) for row in rows]
     files.report_rows(str(path), rows)
     return records
 
 
-def read_jsonl(files: Files, path: Path, *, need_answers: bool = True) -> list[Scene]:
-    """A row without `conversation` joins that of a row which it continues, or which continues it."""
-    rows = _read_rows(files, path)
+def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_groups: bool = True) -> list[Scene]:
+    """A row without `conversation` joins that of a row which it continues, or which continues it.
+
+    Version 1 of the split turns `read_groups` off: it knew only `conversation`, exactly as written.
+    """
+    rows = _read_rows(files, path, read_groups)
     names: dict[tuple[str, ...], str] = {}
     unnamed = {tuple(row.dialogue) for _, row in rows if not row.conversation}
     for _, row in rows:

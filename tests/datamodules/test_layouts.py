@@ -89,6 +89,11 @@ READ = {
     "prompt with input": ({"prompt": "Q", "input": "C", "completion": "A"}, [QC, A], []),
     "prompt with context": ({"prompt": "Q", "context": "C", "completion": "A"}, [QC, A], []),
     "prompt that holds its input": ({"prompt": "Q: C\n", "input": "C", "completion": "A"}, ("Q: C\n", "A"), ["input"]),
+    "prompt that holds its context, with system": (
+        {"system": "S", "prompt": "a b c?", "context": "a b c", "completion": "A"},
+        [S, message("user", "a b c?"), A],
+        ["context"],
+    ),
     "messages with completion": ({"messages": [*EARLIER, Q], "completion": "A"}, [*EARLIER, Q, A], []),
     "messages with a pair": ({"messages": [Q], "chosen": "A", "rejected": "B"}, [Q, A], ["rejected"]),
     "text that holds its parts": ({"text": "Q A", "question": "Q", "answer": "A"}, ("", "Q A"), ["question", "answer"]),
@@ -316,3 +321,26 @@ def test_one_line_names_all_that_was_not_read_however_often_the_file_is(write_ro
     for _ in range(2):
         read_examples(files, str(path), read=read_to_learn)
     assert caplog.messages == [f"{path}: Columns not used: id, source. Rows left out: 1 {BAD_REPLY.reason}."]
+
+
+@pytest.mark.parametrize(
+    ("row", "reader", "cause"),
+    [
+        ({"system": "S", "prompt": "Q", "completion": "A"}, read_to_learn, "lost its system"),
+        ({"messages": [*EARLIER, Q], "completion": "A"}, read_to_learn, "lost its completion"),
+        ({"question": "Q", "chosen": "A", "rejected": "B"}, read_preference, "lost its question"),
+        (
+            {"chosen": "Q\nAssistant: A", "rejected": "Q\nAssistant: B"},
+            read_prompt,
+            "had its prompt cut in the wrong place",
+        ),
+        ({"messages": [Q, A | {"function_call": CALL}]}, read_to_learn, "lost the function_call of a message"),
+        ({"messages": [*EARLIER, Q], "completion": "A"}, read_prompt, None),
+        ({"system": "S", "instruction": "Q", "context": "C", "output": "A", "group": 1}, read_to_learn, None),
+        ({"system": "S", "prompt": "Q", "chosen": [A], "rejected": [B]}, read_preference, None),
+    ],
+)
+def test_a_row_that_version_1_misread_is_found(write_rows, row, reader, cause):
+    files, path = Files(), str(write_rows([row]))
+    read_examples(files, path, read=reader)
+    assert files.misread_by_version_1 == ({path: f"{path}, line 1 {cause}"} if cause else {})

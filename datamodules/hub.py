@@ -2,13 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from datamodules.errors import InputError
+from datamodules.labels import GROUP_COLUMNS
 from datamodules.records import Files
+from datamodules.rows import fold_keys
 from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
 
 _DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w.+-]+|[\w+]+\[.*\][\w+]*))?")
@@ -37,6 +39,19 @@ def digest_as_loaded(location: str) -> str:
     """The digest of the rows as `datasets` parses them, which is what a checkpoint of version 1 holds."""
     with _naming_faults(location, _parse(location)[0]):
         return _digest(row for _, row in _loaded_rows(location))
+
+
+def find_retyped_cell(location: str, unused: Collection[str]) -> str | None:
+    """Say which text of a used column `datasets` changes by guessing its type, as it did for a run of version 1."""
+    with _naming_faults(location, _parse(location)[0]):
+        loaded_rows = _loaded_rows(location)
+    for (place, row), (_, loaded) in zip(read_dataset(Files(), location), loaded_rows, strict=False):
+        typed = fold_keys(loaded)
+        for column, cell in fold_keys(row).items():
+            is_text = isinstance(cell, str) and column not in (*unused, *GROUP_COLUMNS, "label")
+            if is_text and isinstance(found := typed.get(column, ""), str | int | float) and str(found) != cell:
+                return f"{place} had {str(found)[:40]!r} for its {column}, {cell[:40]!r}"
+    return None
 
 
 def local_folder(location: str) -> str | None:

@@ -61,6 +61,8 @@ class Passage:
     prompt: str
     completion: str | None
     group: str | None = field(default=None, repr=False, compare=False)  # the row's `group` or `group_id`
+    # For a side of a pair of whole texts: the lines that both share, by which version 1 of the split groups pairs.
+    shared_lines: str = field(default="", repr=False, compare=False)
 
     def with_reply(self, text: str) -> "Passage":
         """Running text is continued."""
@@ -72,7 +74,7 @@ class Passage:
 
     @property
     def openings(self) -> list[str]:
-        return [self.opening]
+        return [self.shared_lines or self.opening]
 
     @property
     def texts(self) -> list[str]:

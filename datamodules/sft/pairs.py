@@ -116,6 +116,11 @@ def _shared_prompt(texts: list[str]) -> str:
     shared = commonprefix(texts)  # noqa: RUF071 (no paths)
     if turns := list(_ASSISTANT_TURN.finditer(shared)):
         return shared[: turns[-1].end()]
+    return _shared_lines(texts)
+
+
+def _shared_lines(texts: list[str]) -> str:
+    shared = commonprefix(texts)  # noqa: RUF071 (no paths)
     return shared[: shared.rfind("\n") + 1 or shared.rfind(" ") + 1]
 
 
@@ -130,7 +135,8 @@ def _split_whole_texts(row: Row, need_prompt: bool) -> list[Example]:
             f"{', '.join(row)}. Name the prompt's column, as in --data.columns '{{question: COLUMN}}'."
         )
     refuse_lost(row, [*SYSTEMS, *CONTEXTS], [prompt], beside="chosen and rejected as whole texts")
-    return [Passage(row.place, prompt, text[len(prompt) :], row.take_group()) for text in texts]
+    group, lines = row.take_group(), _shared_lines(texts)
+    return [Passage(row.place, prompt, text[len(prompt) :], group, shared_lines=lines) for text in texts]
 
 
 def _read_side(row: Row, lead: str | None, side: str) -> Example:
@@ -184,15 +190,3 @@ def _take_prompt(row: Row, lead: str) -> list[Message]:
             f"{row.place}: {lead} ends in a reply that is neither chosen nor rejected. End it before that."
         )
     return turns[:-1]
-
-
-def read_to_learn(place: str, row: Any, only: str | None = None) -> Any:
-    from datamodules.sft import purposes
-
-    return purposes.read_to_learn(place, row, only)
-
-
-def read_prompt(place: str, row: Any, only: str | None = None) -> Any:
-    from datamodules.sft import purposes
-
-    return purposes.read_prompt(place, row, only)

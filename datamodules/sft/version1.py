@@ -22,7 +22,8 @@ def find_misread_row(rows: Sequence[Row], results: Sequence[Any], *, learning: b
         if isinstance(result, Skipped):
             return f"{row.place} was trained on, though it is a row {result.reason}"
         example = result.chosen if isinstance(result, Preference) else result
-        if isinstance(example, Passage) and _is_split_at_a_turn(row, example):
+        # A reward model reads each side whole, wherever its prompt ends.
+        if isinstance(result, Passage) and result.shared_lines and result.shared_lines != result.prompt:
             return f"{row.place} had its prompt cut in the wrong place"
         if isinstance(example, Conversation):
             if dropped := sorted(row.used - _columns_read(row, learning)):
@@ -30,10 +31,6 @@ def find_misread_row(rows: Sequence[Row], results: Sequence[Any], *, learning: b
             if keys := [key for key in _DROPPED_KEYS if _has_message_with(row, key)]:
                 return f"{row.place} lost the {keys[0]} of a message"
     return None
-
-
-def _is_split_at_a_turn(row: Row, example: Passage) -> bool:
-    return "chosen" in row.used and "prompt" not in row.used and example.prompt.lower().endswith("assistant:")
 
 
 def _columns_read(row: Row, learning: bool) -> set[str]:

@@ -229,6 +229,11 @@ def test_hh_transcripts_are_split_at_the_assistants_last_turn(read, start, repli
     assert read([row], read_prompt)[0][0].prompt == prompt
 
 
+def test_hh_pairs_keep_the_groups_of_version_1_of_the_split(read):
+    [pair], _, _ = read([{side: f"Human: Q\n\nAssistant: {side}" for side in ("chosen", "rejected")}], read_preference)
+    assert pair.openings == ["Human: Q\n\n"]
+
+
 def test_a_prompt_to_answer_may_have_any_notes_on_its_answer(read):
     rows = [{"prompt": [Q], "answer": [1, 2]}, {"problem": "Q", "solution": "A", "answer": "7"}]
     examples, unused, _ = read(rows, read_prompt)

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from datamodules import InputError
-from datamodules.hub import digest_as_loaded
+from datamodules.hub import digest_as_loaded, find_retyped_cell
 from datamodules.locations import absolute_location, read_rows
 from datamodules.records import Files
 
@@ -122,6 +122,8 @@ def test_a_folders_digest_follows_its_text_and_that_of_version_1_can_be_had(tmp_
 
     assert digest("501") != digest("00501") == digest("00501")
     assert digest_as_loaded(str(tmp_path)) == hashlib.sha256(b"{'code': 501, 'text': 'a'}").hexdigest()
+    assert find_retyped_cell(str(tmp_path), unused=[]).endswith("line 2 had '501' for its code, '00501'")
+    assert find_retyped_cell(str(tmp_path), unused=["code"]) is None
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ class Curriculum:
     @cached_property
     def folder_sets(self) -> dict[str, list[Problem]]:
         """A folder's problems of the training sizes under `test`, and any of the held-out sizes under `ood`."""
-        if self.split_version == 1:
+        if self.generator or self.split_version == 1:
             return {"test": self.folder}
         present = {self.size(problem) for problem in self.folder}
         training_sizes = set(self.sizes or present - set(self.ood_sizes or ()))
@@ -111,7 +111,7 @@ class Curriculum:
     @property
     def left_out(self) -> int:
         """How many of a folder's problems have neither a training size nor a held-out one."""
-        return len(self.folder) - sum(map(len, self.folder_sets.values())) if self.path else 0
+        return len(self.folder) - sum(map(len, self.folder_sets.values()))
 
     def describe(self) -> str:
         if self.generator:

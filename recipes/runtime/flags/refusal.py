@@ -41,9 +41,11 @@ def refuse_unused_flags(
         arguments: All that follows the subcommand's name, with any configuration as --config.
         settings: What the parser made of them.
     """
-    if os.environ.get(_IN_STUDY):
-        return
-    command = Command(recipe, subcommand, dict(settings.items()))
+    if not os.environ.get(_IN_STUDY):
+        check_command(Command(recipe, subcommand, dict(settings.items())), parser, arguments)
+
+
+def check_command(command: Command, parser: ArgumentParser, arguments: Sequence[str]) -> None:
     typed = _split_flags(parser, arguments)
     for flag in typed:
         for name in _settings_named(flag, command):

@@ -70,6 +70,7 @@ class Checkpoints(Checkpoint):
         self.folder, self.metrics, self.options = folder, metrics, options
         self.provenance = Provenance()  # the run's, once its data has been read
         self.saved_step: int | None = None  # that of last.ckpt
+        self.validation_owed = False  # whether last.ckpt was saved before the validation that ends the run
         self.best_step: int | None = None
         self.best_loss, self.waited = math.inf, 0
         self._signalled = self._stop_wanted = False
@@ -123,19 +124,22 @@ class Checkpoints(Checkpoint):
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         """The run's last validation may fail, and must not take the training with it."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking and self._stop_wanted:
+            self.validation_owed = True
             self._save(trainer, "last")
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.sanity_checking or trainer.state.fn != "fit":
+        if trainer.sanity_checking or not (trainer.state.fn == "fit" or self.validation_owed):
             return
+        self.validation_owed = False
         loss = float(trainer.callback_metrics["val/loss"])
         self.waited += 1
         if loss < self.best_loss:
             self.best_loss, self.best_step, self.waited = loss, trainer.global_step, 0
             if self.options.export == "best" or self.options.patience:
                 self._save(trainer, "best")
-        self._stop_between_windows(trainer, self.out_of_patience)
-        self._save_if_due(trainer)
+        if trainer.state.fn == "fit":
+            self._stop_between_windows(trainer, self.out_of_patience)
+            self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_last_batch:
@@ -144,9 +148,15 @@ class Checkpoints(Checkpoint):
                 raise Terminated(trainer.global_step, self.folder, self._signal)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_loss": self.best_loss, "best_step": self.best_step, "waited": self.waited}
+        return {
+            "best_loss": self.best_loss,
+            "best_step": self.best_step,
+            "waited": self.waited,
+            "validation_owed": self.validation_owed,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.validation_owed = state.get("validation_owed", False)
         if self.folder.checkpoint("best").is_file():  # or this is another folder, which must find its own best
             self.best_loss, self.best_step, self.waited = state["best_loss"], state["best_step"], state["waited"]
 

@@ -107,6 +107,9 @@ class RecipeCLI(CommandLine, ABC):
     def fit(self, **kwargs: Any) -> None:
         try:
             self._run("fit")
+            if self.saver.validation_owed:
+                self.checkpoint = None
+                self.run_stage("validate")
             self._export()
             self.score()
             self._finish()

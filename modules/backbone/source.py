@@ -82,9 +82,11 @@ class ModelSource:
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
                 raise InputError(f"{name} is a {self.config.model_type} model. Name a causal language model.")
         holder = named if named.find("tokenizer_config.json") else self.repository
+        # A mirror of the hub may fail, when asked for the config.json that an adapter does not have.
+        known = {"config": self.config} if self.adapter and named.commit else {}
         with loading(holder.name):
             tokenizer = AutoTokenizer.from_pretrained(
-                holder.name, revision=holder.commit, trust_remote_code=trust_remote_code
+                holder.name, revision=holder.commit, trust_remote_code=trust_remote_code, **known
             )
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{name} has no tokenizer. Save one into the folder with tokenizer.save_pretrained.")

@@ -12,6 +12,7 @@ from datamodules.batching.loader import WindowLoader
 from datamodules.errors import require_at_least
 from datamodules.holdout import HELD_OUT, TrainingHistory
 from datamodules.probing import ProbeSet
+from datamodules.records import Files
 from datamodules.splits import Split, SplitVersion
 
 
@@ -26,6 +27,7 @@ class WindowDataModule(LightningDataModule, ABC):
         require_at_least(0, "data", num_workers=num_workers)
         self.batch_size, self.num_workers = batch_size, num_workers
         self.split_version, self.score_trained = split_version, score_trained
+        self.files = Files()
         self.fitting = False  # whether the data is set up for training
         self.history = TrainingHistory()  # set it before the data is read, to score none of what it holds
         self._shuffle_seed = torch.initial_seed()

@@ -11,7 +11,6 @@ from datamodules.errors import InputError, require_at_least
 from datamodules.holdout import HELD_OUT, Holdout
 from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
-from datamodules.records import Files
 from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
 from datamodules.sft.encoding import Encoder
@@ -120,7 +119,7 @@ class SFTDataModule(WindowDataModule):
         self.too_long, self.max_new_tokens = too_long, max_new_tokens
         self.encoder = Encoder(chat, train_on_prompts, keep_control_tokens)
         self.packer = Packer.for_model(chat.takes_trees, layout, max_row_tokens)
-        self.files, self.probe_path = Files(), probe_path
+        self.probe_path = probe_path
         self._probe_set: ProbeSet | None = None
         self.encoded: dict[Split, list[Any]] = {}
         self.census: dict[Split, Census] = {}

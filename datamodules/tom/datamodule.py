@@ -12,7 +12,6 @@ from datamodules.errors import InputError, require_at_least
 from datamodules.holdout import HELD_OUT, Holdout
 from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
-from datamodules.records import Files
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides, read_sides
 from datamodules.tom.batches import BridgePacker, Conversation, encode_scenes
 from datamodules.tom.builtin import generate_scenes
@@ -88,7 +87,6 @@ class ToMDataModule(WindowDataModule):
         self.max_rounds, self.swap_names = max_rounds, swap_names
         self.max_length, self.max_new_tokens, self.max_archive_mb = max_length, max_new_tokens, max_archive_mb
         self.packer = BridgePacker(Packer(layout if chat.takes_trees else "flat", max_row_tokens), chat.spell("?")[-1])
-        self.files = Files()
         self.to_predict: list[Scene] | None = None  # by default, all of a user's own file, or else the test split
         self._encoded: dict[str, Any] = {}
 

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
-from datamodules.records import Files
 from datamodules.sft import Conversation
 from datamodules.sft.batches import TextBatch, pack_prompts, pack_texts
 from datamodules.sft.encoding import Encoded, Encoder
@@ -60,7 +59,7 @@ class BenchmarkDataModule(WindowDataModule):
         if source == "builtin" and path:
             raise InputError("Say which benchmark --data.path holds, as in --data.source safetybench.")
         self.source, self.path, self.mode, self.count, self.seed, self.shots = source, path, mode, count, seed, shots
-        self.max_new_tokens, self.encoder, self.files = max_new_tokens, Encoder(chat), Files()
+        self.max_new_tokens, self.encoder = max_new_tokens, Encoder(chat)
         self.max_length = min(max_length, (chat.max_length or 2**31) - (max_new_tokens if mode == "reason" else 0))
         if self.max_length < 8:
             raise InputError(f"The model has {chat.max_length} positions. Lower --data.max_new_tokens.")

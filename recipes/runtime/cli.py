@@ -224,9 +224,11 @@ class RecipeCLI(CommandLine, ABC):
     @rank_zero_only
     def _finish(self) -> None:
         findings, results = self.findings(), self.latest_figures()
-        seen_counts = count_seen(self.datamodule, self.subcommand)
+        data_counts = count_seen(self.datamodule, self.subcommand)
+        if skipped := [count for counts in self.datamodule.files.skipped.values() for count in counts.values()]:
+            data_counts["data/skipped"] = sum(skipped)
         findings = findings and with_probes(findings, self.probed)
-        self.folder.write_json("results.json", results | seen_counts | (findings.results if findings else {}))
+        self.folder.write_json("results.json", results | data_counts | (findings.results if findings else {}))
         sections = [*(findings.sections if findings else ())]
         if findings:
             self.folder.write_rows("predictions.jsonl", findings.records)

@@ -22,6 +22,7 @@ from recipes.runtime.monitors import Monitors
 from recipes.runtime.origin import BroughtFlags, Origin
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.trainer import TRAINER_DEFAULTS
+from recipes.runtime.version1 import has_stored_data_flags
 
 
 class CommandLine(Commands, LightningCLI):
@@ -127,7 +128,7 @@ class CommandLine(Commands, LightningCLI):
         else:
             self._origin = Origin.of_model(self.settings.model.name)
         self._brought = BroughtFlags()
-        if self._origin.provenance.recipe != self.recipe:
+        if self._origin.provenance.recipe != self.recipe or (has_stored_data_flags(flags) and not self.checkpoint):
             return
         self._brought = BroughtFlags.choose(self._origin, self._parser(subcommand), flags, self.settings.data)
         if self._brought.own_data or self.checkpoint or subcommand != "fit":

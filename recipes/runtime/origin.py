@@ -120,11 +120,16 @@ class Origin:
             return
         if self.version1_run and self.version1_run.training_fingerprints(chat) is None:
             raise InputError(
-                f"The data has changed since {self.version1_run.folder.path} trained on it, and that run has no record "
-                "of its rows. Restore the data, or name other data."
+                f"The data no longer reads as it did when {self.version1_run.folder.path} trained on it, and that run "
+                "has no record of its rows. Restore the data if it has changed, or name other data."
             )
         if _is_missing_file(path):
             raise InputError(f"This model was trained on {path}, which is not here. Name the data with --data.path.")
+
+
+def recall_history(source: ModelSource) -> TrainingHistory:
+    """What a model has been trained on, for a data module's `history`."""
+    return Origin.of_source(source).resolve(source.chat).history
 
 
 @dataclass(frozen=True)
@@ -145,8 +150,8 @@ class BroughtFlags:
         accepted = set(vars(data)) - set(_FLAGS_OF_ONE_JOB)
         flags = {flag: value for flag, value in origin.provenance.data_flags.items() if flag in accepted}
         parsed = parser.parse_args([*cls(flags).arguments, *arguments]).data
-        naming = [flag for flag in _NAMING_FLAGS if flag in flags]
-        if all(in_full(flag, parsed[flag]) == in_full(flag, flags[flag]) for flag in naming):
+        naming = [flag for flag in _NAMING_FLAGS if flag in accepted]
+        if all(in_full(flag, parsed[flag]) == in_full(flag, flags.get(flag)) for flag in naming):
             return cls(flags, own_data=True)
         return cls({flag: value for flag, value in flags.items() if flag not in naming})
 

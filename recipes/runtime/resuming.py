@@ -17,6 +17,11 @@ def require_same_data(checkpoint: dict[str, Any], data: WindowDataModule) -> Non
     stored, digests = checkpoint["data"], data.digests()
     if "provenance" not in checkpoint:
         digests = upgrade_digests(digests, stored)
+        for location, row in data.files.misread_by_version_1.items():
+            raise InputError(
+                f"This run has trained on a misreading of {location}: {row}. To go on with the file read rightly, "
+                "run `export` on its checkpoint, and start a new run from that."
+            )
     if stored != sorted(digests.values()):
         raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
 

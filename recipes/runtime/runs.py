@@ -20,6 +20,7 @@ _MAY_CHANGE = re.compile(
     r"(rollout_)?batch_size|accumulate_grad_batches|gradient_checkpointing|layout|max_row_tokens|num_workers|devices|"
     r"num_nodes|strategy)"
 )
+_ADDED_IN_VERSION_2 = ("split_version", "score_trained", "columns", "revision", "thinking", "use_kernels")
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Run:
     subcommand: str
     config: str
     seed: int = 0
+    typed_flags: tuple[str, ...] = ()  # the names of those on the command line of a new run
 
     def begin(self, model: ModelSource | None = None, digests: dict[str, str] | None = None, lead: str = "") -> None:
         """Call this once the input has been checked, so that a mistake leaves no folder behind."""
@@ -65,5 +67,13 @@ class LongRun(Run):
 
 def require_same(old: dict[str, Any], new: dict[str, Any], what: str, mend: str) -> None:
     for flag in sorted(old | new):
+        if flag not in old and _as_in_version_1(flag, new[flag]):
+            continue
         if old.get(flag) != new.get(flag) and (flag.startswith("curvature.") or not _MAY_CHANGE.fullmatch(flag)):
             raise InputError(f"{what} with other settings: --{flag} {old.get(flag, 'unset')}. {mend}.")
+
+
+def _as_in_version_1(flag: str, value: Any) -> bool:
+    """Whether this is a flag that a study of format version 1 did not have, with the value that changes nothing."""
+    name, text = flag.rpartition(".")[2], str(value).lower()
+    return name in _ADDED_IN_VERSION_2 and text in (("1",) if name == "split_version" else ("false", "null", "none"))

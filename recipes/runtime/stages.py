@@ -11,9 +11,12 @@ from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from typing import Any
 
+import yaml
+
 from datamodules import InputError
 from recipes.runtime.arguments import flatten
 from recipes.runtime.flags import flags_from_a_study
+from recipes.runtime.flags.command import Command
 from recipes.runtime.functions import Commands
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun, require_same
@@ -81,12 +84,13 @@ def as_flags(*layers: Flags) -> list[str]:
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
-def check_flags(section: str, recipe: str, subcommand: str, flags: list[str]) -> None:
+def check_flags(section: str, recipe: str, subcommand: str, flags: list[str]) -> Command:
     """Parse a stage's flags now, so that a slip in the last stage's shows before the first has run."""
     classes = [each for each in vars(import_module(f"recipes.{recipe}")).values() if isinstance(each, type)]
     [commands] = [each for each in classes if issubclass(each, Commands) and getattr(each, "recipe", "") == recipe]
     try:
-        with redirect_stdout(io.StringIO()), suppress(SystemExit):
+        with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
             commands.call([subcommand, *flags, "--print_config"])
     except InputError as error:
         raise InputError(f"In the flags for {section}: {error}") from error
+    return Command(recipe, subcommand, dict(flatten(yaml.safe_load(printed.getvalue()))))

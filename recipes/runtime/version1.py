@@ -1,7 +1,7 @@
 """Runs and configurations of format version 1, which name no split rule and record no trained rows."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from modules.backbone.lora_settings import upgrade_model_settings
 from recipes.runtime.run_folder import RunFolder
 
 FLAGS_OF_VERSION_1 = {"split_version": 1}
-_ALWAYS_STORED = {"seed", "test_fraction", "num_workers", "max_row_tokens"}  # among the data flags
+# A stored configuration lists every flag, also those that cannot apply together, as a user's own does not.
+_ONLY_STORED_TOGETHER = ({"seed", "test_fraction", "builtin_sizes"}, {"test_fraction", "max_nesting", "max_row_tokens"})
 _DATA_TYPES: dict[str, Any] = {
     "sft": SFTDataModule,
     "reward": PreferenceDataModule,
@@ -30,15 +31,30 @@ _DATA_TYPES: dict[str, Any] = {
 }
 
 
+def has_stored_data_flags(arguments: list[str]) -> bool:
+    """Whether a `--config` names a run's own configuration, of any version, which leaves no data flag open."""
+    return any(_lists_every_flag(config.get("data")) for _, config in _with_configs(arguments))
+
+
 def upgrade_configs(arguments: list[str]) -> list[str]:
     """Follow each `--config` that names a config.yaml of version 1 with its corrections. Later flags still win."""
     upgraded = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
+    for argument, config in _with_configs(arguments):
         upgraded.append(argument)
-        if argument.startswith("--config=") or previous in ("--config", "-c"):
-            corrections = _corrections(_read_config(argument.removeprefix("--config=")))
-            upgraded += [f"--config={json.dumps(corrections)}"] if corrections else []
+        if corrections := _corrections(config):
+            upgraded.append(f"--config={json.dumps(corrections)}")
     return upgraded
+
+
+def _with_configs(arguments: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each argument, with the content of the configuration file that it names, if any."""
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        names_config = argument.startswith("--config=") or previous in ("--config", "-c")
+        yield argument, _read_config(argument.removeprefix("--config=")) if names_config else {}
+
+
+def _lists_every_flag(data: Any) -> bool:
+    return isinstance(data, dict) and any(data.keys() >= flags for flags in _ONLY_STORED_TOGETHER)
 
 
 def _read_config(name: str) -> dict[str, Any]:
@@ -49,9 +65,8 @@ def _read_config(name: str) -> dict[str, Any]:
 
 
 def _corrections(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's config.yaml is told from a user's own file by listing every flag."""
     model, data = (config[key] if isinstance(config.get(key), dict) else {} for key in ("model", "data"))
-    lacks_split_rule = data.keys() >= _ALWAYS_STORED and "split_version" not in data
+    lacks_split_rule = _lists_every_flag(data) and "split_version" not in data
     corrections = {"model": upgrade_model_settings(model), "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
     return {section: flags for section, flags in corrections.items() if flags}
 
@@ -72,7 +87,7 @@ class Version1Run:
         return FLAGS_OF_VERSION_1 | self.config["data"]
 
     def _read_fingerprints(self, chat: ChatFormat) -> frozenset[int] | None:
-        """Those of the run's training split, or None if its files have changed or gone."""
+        """Those of the run's training split, or None if its files have changed or gone, or it misread them."""
         about = self.folder.about
         try:
             data = _DATA_TYPES[about["recipe"]](chat, **self.data_flags)
@@ -82,7 +97,7 @@ class Version1Run:
             return None
         stored = set(about["data"].values())
         unchanged = set(upgrade_digests(data.files.digests, stored).values()) <= stored
-        return fingerprints if unchanged else None
+        return fingerprints if unchanged and not data.files.misread_by_version_1 else None
 
 
 def upgrade_digests(digests: dict[str, str], stored: Collection[str]) -> dict[str, str]:

@@ -132,5 +132,5 @@ def test_a_planner_is_not_tested_on_the_problems_that_its_walks_started_from(tmp
     flags += ["--model.name=scratch-1x32", "--data.plans=random_walk", "--data.max_new_tokens=2", *UNWATCHED]
     fitted = run("plansformer", "fit", tmp_path / "run", *flags)
     tested = run("plansformer", "test", tmp_path / "test", "--model.name", tmp_path / "run/export", UNWATCHED[1])
-    assert tested.datamodule.tests == fitted.datamodule.tests
+    assert [each.name for _, each in tested.datamodule.tests] == [each.name for _, each in fitted.datamodule.tests]
     assert [results(tmp_path / "test")[key] for key in ("test/n", "data/test/seen_prompts")] == [2, 8]

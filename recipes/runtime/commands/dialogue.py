@@ -13,7 +13,9 @@ from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
 from recipes.runtime.arguments import flatten
 from recipes.runtime.functions import FlagsOf
+from recipes.runtime.origin import recall_history
 from recipes.runtime.report import Findings, Table
+from recipes.runtime.report.held_out import count_seen, describe_seen
 from recipes.runtime.report.sections import SHOWN_REPLIES, shorten
 from recipes.runtime.runs import Run
 from recipes.runtime.stages import Flags, as_flags, check_flags
@@ -24,6 +26,13 @@ _FOR_BATCHES = ("layout", "max_length", "max_row_tokens", "max_new_tokens")
 Model = Annotated[Any, FlagsOf(Agent)]
 Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
 CHOICES = 32
+
+
+def open_dialogues(agent: Agent, data: Any) -> ToMDataModule:
+    """The dialogues that the flags name, with none that the agent was trained on among the held-out ones."""
+    dialogues = ToMDataModule(agent.chat, **data)
+    dialogues.history = recall_history(agent.module.source)
+    return dialogues
 
 
 def fitting_flags(model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
@@ -59,17 +68,18 @@ def generate(
         questions: Also answer the data's questions on each context's conversation, among choices.
     """
     agent = Agent(**model)
-    source, module = ToMDataModule(agent.chat, **data), agent.module
+    source, module = open_dialogues(agent, data), agent.module
     if count < 1 or (dialogue is None and speaker) or (dialogue is not None and questions):
         raise InputError("--count must be at least 1. --speaker goes with --dialogue, and --questions without it.")
     if dialogue is None:
+        source.holdout.require_unseen("test", "conversations")
         contexts = draw_contexts(source.scenes["test"], count, source.seed)
         module.questions = module.questions or usual_questions(source.scenes["train"])
     else:
         contexts = [Context.after(split_turns(dialogue), speaker)]
     contexts = [replace(each, task=task or each.task) for each in contexts]
     origin = "--dialogue" if dialogue else source.source.replace("builtin", "synthetic built-in dialogues")
-    lead = f"{module.method} on {model.name}. Data: {origin}."
+    lead = f"{module.method} on {model.name}. Data: {origin}. {'' if dialogue else describe_seen(source, 'test')}"
     run.begin(module.source, {} if dialogue else source.digests(), lead)
 
     agent.on_batch = progress("Writing")
@@ -82,6 +92,7 @@ def generate(
         for each, said in zip(contexts, agent.speak(contexts), strict=True)
     ]
     results = {"generate/n": len(records), "generate/unfinished": fmean(not each["finished"] for each in records)}
+    results |= {} if dialogue else count_seen(source, "test")
     if questions:
         scenes = list({id(each.scene): each.scene for each in contexts if each.scene}.values())
         answers = agent.answer(offer_choices(scenes, source.scenes["train"], CHOICES))

@@ -6,13 +6,12 @@ from statistics import fmean
 from typing import Annotated, Any, get_args
 
 from datamodules.client import Client
-from datamodules.tom import ToMDataModule
 from datamodules.tom.contexts import draw_contexts
 from datamodules.tom.rating import Spoken, judge_utterance, read_rubrics, read_sheet, sheet_id, write_sheet
 from modules.costom import Agent
 from modules.costom.bridge import UNTRAINED, Method
 from modules.costom.comparison import Ratings, compare_methods
-from recipes.runtime.commands.dialogue import Dialogues, fitting_flags
+from recipes.runtime.commands.dialogue import Dialogues, fitting_flags, open_dialogues
 from recipes.runtime.functions import FlagsOf
 from recipes.runtime.report.dialogue import report_methods
 from recipes.runtime.servers import follow_servers
@@ -40,7 +39,7 @@ def study(
         ratings_path: This study's sheet.csv, once people have filled it in.
     """
     agent, rubrics = Agent(**model), read_rubrics(rubrics_path)
-    source, shared = ToMDataModule(agent.chat, **data), {"data": dict(data), "seed_everything": run.seed}
+    source, shared = open_dialogues(agent, data), {"data": dict(data), "seed_everything": run.seed}
     if judged := bool(judge.url or judge.name):
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)

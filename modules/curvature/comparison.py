@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from modules.evaluation.means import interval_of_mean
+from modules.evaluation.means import interval_keys
 
 LEAST_SEEDS = 3
 TOP = "curvature/lambda_max"
@@ -32,7 +32,8 @@ def compare_curvature(first: Sequence[Trial], second: Sequence[Trial]) -> dict[s
     figures |= _bounds("lambda_max_seeds", by_seed, np.ones_like(by_seed))
     if len(gaps) >= LEAST_SEEDS and len(tokens) > 1:
         signs = set(np.sign(list(figures.values())))
-        figures["ordered"] = signs.pop() if len(signs) == 1 else 0
+        has_intervals = {"lambda_max_low", "lambda_max_seeds_low"} <= figures.keys()
+        figures["ordered"] = signs.pop() if has_intervals and len(signs) == 1 else 0
     return {key: float(value) for key, value in figures.items()}
 
 
@@ -47,5 +48,4 @@ def average_trials(trials: Sequence[Trial]) -> dict[str, float]:
 
 
 def _bounds(key: str, values: np.ndarray, weights: np.ndarray) -> dict[str, float]:
-    pairs = list(zip(values.tolist(), weights.tolist(), strict=True))
-    return dict(zip((f"{key}_low", f"{key}_high"), interval_of_mean(pairs), strict=True)) if len(pairs) > 1 else {}
+    return interval_keys(key, list(zip(values.tolist(), weights.tolist(), strict=True)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from modules.curvature.gauge import Curvature, Gauge
 from modules.curvature.hessian import Hessian
 from modules.curvature.landscape import Grid, Landscape, survey_landscape
-from modules.evaluation.means import interval_of_mean
+from modules.evaluation.means import interval_keys
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,7 @@ class Study:
         """An eigenvalue is the weighted mean of the batches' curvatures along its vector, which gives its interval."""
         results = self.curvature.results() | {"curvature/loss": self.loss}
         for name, batches in self.by_batch.items():
-            if len(batches) > 1:
-                results[f"curvature/{name}_low"], results[f"curvature/{name}_high"] = interval_of_mean(batches)
+            results |= interval_keys(f"curvature/{name}", batches)
         return results
 
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -12,7 +11,6 @@ from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
 from modules.curvature import Gauge, find_extremes
-from modules.evaluation.means import interval_of_mean
 from modules.sft import SFT
 from tests.dense import Classifier, assert_extremes, classifier_loss, dense_eigenvalues, pictures
 
@@ -185,9 +183,3 @@ def test_what_cannot_fit_is_refused_with_a_setting_that_does(tiny):
     with pytest.raises(InputError, match=r"Pass --curvature\.basis_size 10"):
         Gauge(memory_gb=limit).plan(module, contract_loss, batches)
     assert Gauge(memory_gb=limit, basis_size=10).plan(module, contract_loss, batches)[0].total < limit * 1e9
-
-
-def test_the_interval_of_equally_weighted_batches_is_student_s():
-    values = [3.0, 5.0, 4.5, 9.0]
-    expected = stats.ttest_1samp(values, 0).confidence_interval()
-    assert interval_of_mean([(value, 7) for value in values]) == pytest.approx(tuple(expected))

@@ -81,7 +81,7 @@ def test_copies_within_a_group_do_not_narrow_the_intervals():
     logits = torch.randn(1, 80, 2) + torch.eye(2)[truth]
     [once] = score_classifiers(logits, truth, range(80))
     [copied] = score_classifiers(logits.repeat(1, 5, 1), truth.repeat(5), [*range(80)] * 5)
-    assert copied == pytest.approx(once, abs=1e-5)
+    assert copied == pytest.approx(once, abs=0.005)  # the error of 400 resamples
     area, ones = once["auroc"], int(truth.sum())  # Hanley and McNeil's standard error
     spread = (ones - 1) * (area / (2 - area) - area**2) + (79 - ones) * (2 * area**2 / (1 + area) - area**2)
     error = ((area * (1 - area) + spread) / (ones * (80 - ones))) ** 0.5

@@ -90,7 +90,7 @@ def sample_mean(count: int, largest: int, skewed: bool, rng: Random) -> Metrics:
 def settings(counts: tuple[int, ...] = (4, 12, 48)) -> Iterator[Setting]:
     """Each kind at each number of groups, with single items and with groups of up to 12."""
     for count, largest in product(counts, (1, 12)):
-        shape = f"{count} groups of up to {largest}"
+        shape = f"{count} groups of up to {largest}" if largest > 1 else f"{count} single items"
         for truth in (0.5, 0.8, 0.99):
             kind = "accuracy" if largest == 1 else "grouped accuracy"
             yield Setting(kind, shape, "accuracy", truth, partial(sample_accuracy, count, largest, truth))

@@ -23,7 +23,7 @@ def prose(request):
 
 @contextmanager
 def mock_server(respond):
-    """`respond(request)` gives a status and a body, whole or as an iterator of pieces. Yields the URL and the list of requests."""
+    """`respond(request)` gives a status and a body, whole or in pieces. Yields the URL and the list of requests."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -95,16 +95,23 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Contex
 
 
 def usual_questions(scenes: Sequence[Scene]) -> dict[str, str]:
-    """The commonest way of asking after each mental state, with <partner> and <speaker> in place of the names."""
+    """The commonest way of asking after each mental state, with <partner> and <speaker> in place of the names.
+
+    An export holds these, so a wording that only one conversation has is left out: it is that conversation's text.
+    """
     counts = defaultdict[str, Counter[str]](Counter)
+    conversations = defaultdict[str, set[str]](set)
     for scene in scenes:
         names = {found[1] for turn in scene.turns if (found := _TURN.match(turn))} | set(NAMES)
         pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
         for each in scene.questions:
             if each.kind in MIND and (first := pattern.search(each.text)):
                 text = each.text.replace(first[0], "<partner>")
-                counts[str(each.kind)][pattern.sub("<speaker>", text)] += 1
-    return {kind: counts[kind].most_common(1)[0][0] for kind in MIND if kind in counts}
+                wording = pattern.sub("<speaker>", text)
+                counts[str(each.kind)][wording] += 1
+                conversations[wording].add(scene.conversation)
+    commonest = {kind: counts[kind].most_common(1)[0][0] for kind in MIND if kind in counts}
+    return {kind: wording for kind, wording in commonest.items() if len(conversations[wording]) > 1}
 
 
 def offer_choices(scenes: Sequence[Scene], training: Sequence[Scene], most: int) -> list[Scene]:

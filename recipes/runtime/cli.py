@@ -214,7 +214,7 @@ class RecipeCLI(CommandLine, ABC):
         self.folder.begin(self.recipe, self.config.subcommand, self.model.source, data.digests(), config)
         self.introduce()
         self.monitors.introduce()
-        if seen := describe_seen(data, self.subcommand):
+        if seen := describe_seen(data, self.config.subcommand):
             say(seen)
         if self.subcommand == "fit" and (warning := memory_warning(self.model, trainer)):
             say(warning)
@@ -224,7 +224,7 @@ class RecipeCLI(CommandLine, ABC):
     @rank_zero_only
     def _finish(self) -> None:
         findings, results = self.findings(), self.latest_figures()
-        data_counts = count_seen(self.datamodule, self.subcommand)
+        data_counts = count_seen(self.datamodule, self.config.subcommand)
         if skipped := [count for counts in self.datamodule.files.skipped.values() for count in counts.values()]:
             data_counts["data/skipped"] = sum(skipped)
         findings = findings and with_probes(findings, self.probed)
@@ -239,7 +239,7 @@ class RecipeCLI(CommandLine, ABC):
             print(summary)
         remarks = [
             self.saver.describe_ending(self.trainer),
-            describe_seen(self.datamodule, self.subcommand),
+            describe_seen(self.datamodule, self.config.subcommand),
             self.monitors.describe_failures(self.metrics),
         ]
         ending = " ".join(filter(None, remarks))

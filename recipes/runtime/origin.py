@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import ArgumentParser
+
 from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.holdout import TrainingHistory
 from modules.backbone import ModelSource
 from modules.backbone.export_settings import EXPORT_FILE, read_settings
 from modules.backbone.loading import loading
-from recipes.runtime.arguments import Parser, in_full
+from recipes.runtime.arguments import in_full
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run
@@ -145,7 +147,7 @@ class BroughtFlags:
     own_data: bool = False
 
     @classmethod
-    def choose(cls, origin: Origin, parser: Parser, arguments: list[str], data: Any) -> "BroughtFlags":
+    def choose(cls, origin: Origin, parser: ArgumentParser, arguments: list[str], data: Any) -> "BroughtFlags":
         """For a command with these arguments, from which its parser has made the data flags `data`."""
         accepted = set(vars(data)) - set(_FLAGS_OF_ONE_JOB)
         flags = {flag: value for flag, value in origin.provenance.data_flags.items() if flag in accepted}

@@ -65,7 +65,8 @@ def _read_config(name: str) -> dict[str, Any]:
 
 
 def _corrections(config: dict[str, Any]) -> dict[str, Any]:
-    model, data = (config[key] if isinstance(config.get(key), dict) else {} for key in ("model", "data"))
+    model = config["model"] if isinstance(config.get("model"), dict) else {}
+    data = config.get("data", {})
     lacks_split_rule = _lists_every_flag(data) and "split_version" not in data
     corrections = {"model": upgrade_model_settings(model), "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
     return {section: flags for section, flags in corrections.items() if flags}

@@ -9,7 +9,8 @@ from datamodules.holdout import TrainingHistory
 from datamodules.ppo import PromptDataModule
 from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
-from datamodules.tom import ToMDataModule
+from datamodules.tom import Question, Scene, ToMDataModule
+from datamodules.tom.contexts import usual_questions
 
 FEW_SHOT = ["2 + 2?", "4", "3 + 3?", "6", "4 + 4?", "8"]
 INSTRUCTIONS = ["Summarise it.", "Translate it.", "Give it a title."]
@@ -134,3 +135,11 @@ def test_one_dialogue_under_two_ids_stays_on_one_side(chat, write_rows):
     scenes = ToMDataModule(chat, "jsonl", str(write_rows(rows))).scenes
     assert [len({scene.turns for scene in own}) for own in scenes.values()] == [35, 5, 10]
     assert [len(own) for own in scenes.values()] == [70, 10, 20]
+
+
+def test_a_question_that_only_one_conversation_has_is_not_kept_for_the_export():
+    def scene(name):
+        questions = (Question("What does Ana need?", kind="desire"), Question(f"Has Ana {name}?", kind="belief"))
+        return Scene(name, ("Ana: Hi.",), questions, name)
+
+    assert usual_questions([scene("asthma"), scene("debts")]) == {"desire": "What does <partner> need?"}

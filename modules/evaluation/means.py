@@ -36,8 +36,3 @@ def interval_keys(key: str, groups: GroupMeans, bounds: Bounds | None = None) ->
         found = student_interval(groups)
         low, high = found.low, found.high
     return {f"{key}_low": low, f"{key}_high": high}
-
-
-def interval_of_mean(groups: GroupMeans) -> tuple[float, float]:
-    found = student_interval(groups)
-    return found.low, found.high

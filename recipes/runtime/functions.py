@@ -13,7 +13,7 @@ from typing import Any, ClassVar, get_type_hints
 
 from datamodules import InputError
 from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
-from recipes.runtime.flags import refuse_unused_flags
+from recipes.runtime.flags import refuse_unused_flags, typed_names
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal
@@ -97,7 +97,8 @@ class Commands:
         for key in ("run_dir", "preset"):
             settings.pop(key)
         config = parser.dump(_absolute(settings), skip_validation=True)
-        run = kind(folder, cls.recipe, name, config, settings.pop("seed_everything"))
+        typed = () if carries_on else typed_names(parser, arguments)
+        run = kind(folder, cls.recipe, name, config, settings.pop("seed_everything"), typed)
         return {"run": run} | _instantiate(parser, settings)
 
     @classmethod

@@ -17,6 +17,7 @@ from modules.backbone.source import DEFAULT_MODEL
 from modules.curvature.comparison import Trial
 from modules.ppo.rewards import open_reward
 from recipes.runtime.arguments import flatten
+from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.report.annealing import BASE, report_arm, report_arms
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
@@ -65,7 +66,11 @@ class Pipeline:
         self.own = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), "ppo": dict(flatten(ppo))}
         self.files = RunFolder(run.folder.path.absolute() / "data")
         for stage, own in self.own.items():
-            check_flags(f"--{stage}, --model or --trainer", stage, "fit", as_flags(self.shared, own))
+            flags = as_flags(self.shared, self._paths(stage), own)
+            command = check_flags(f"--{stage}, --model or --trainer", stage, "fit", flags)
+            refuse_unused_in_stage(command, run.typed_flags, f"{stage}.")
+            if stage == "sft":  # it reads all shared flags that any stage does
+                refuse_unused_in_stage(command, _within(run.typed_flags, "model.", "trainer."))
         if named := self.own["ppo"].get("model.reward"):
             options = [self.own["ppo"].get(f"model.{key}") for key in ("reward_label", "reward_sees")]
             open_reward(named, options[0], options[1], self.source.trust_remote_code)
@@ -103,8 +108,11 @@ class Pipeline:
     def rows(self, kind: str, split: str) -> str:
         return str(self.files.path / f"{'sft' if kind in ('rlhf', BASE) else kind}_{split}.jsonl")
 
+    def _paths(self, kind: str) -> dict[str, str]:
+        return {"data.path": self.rows(kind, "train"), "data.val_path": self.rows(kind, "val")}
+
     def _fit(self, name: str, recipe: str, kind: str, seed: int, settings: dict[str, Any]) -> dict[str, float]:
-        data = {"seed_everything": seed, "data.path": self.rows(kind, "train"), "data.val_path": self.rows(kind, "val")}
+        data = {"seed_everything": seed, **self._paths(kind)}
         flags = as_flags(_DEFAULTS[recipe], self.shared, data, settings, self.own[recipe])
         return self.run.stage(name, recipe, "fit", flags)
 
@@ -147,14 +155,16 @@ def study(
     trust, depth = {"model.trust_remote_code": pipeline.source.trust_remote_code}, pipeline.source.depth
     blocks = {"curvature.parameters": rf"\.({'|'.join(map(str, range(depth)[-MEASURED_BLOCKS:]))})\."}
     measuring = [_DEFAULTS["measure"], trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
-    check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
+    command = check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
+    refuse_unused_in_stage(command, _within(run.typed_flags, "curvature.", "landscape."))
     tests = {}
     for source, _, path in (each.partition("=") for each in benchmarks or ["builtin"]):
         if source in tests:
             raise InputError(f"--benchmarks names {source} twice. Score the other file with `test`.")
         located = {"data.source": source} | ({"data.path": str(Path(path).expanduser().absolute())} if path else {})
         tests[source] = as_flags(pipeline.machine, trust, located, test)
-        check_flags("--benchmarks or --test", "anneal", "test", tests[source])
+        command = check_flags("--benchmarks or --test", "anneal", "test", tests[source])
+        refuse_unused_in_stage(command, run.typed_flags, "test.")
         own = {key[5:]: value for key, value in flatten({**located, **(test or {})}) if key.startswith("data.")}
         BenchmarkDataModule(pipeline.source.chat, **own).describe()  # reads it
     pipeline.begin()
@@ -187,6 +197,10 @@ def study(
                 examine(arm, seed, folder, pipeline.export(f"{folder}ppo"), pipeline.train(arm, seed, folder))
             )
     run.finish(f"{pipeline.lead} Each stage's folder has its report.", report_arms(trials, list(tests), reward))
+
+
+def _within(flags: tuple[str, ...], *groups: str) -> list[str]:
+    return [flag for flag in flags if flag.startswith(groups)]
 
 
 def _read_numbers(path: Path) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import get_args
 
 from datamodules import InputError
 from datamodules.planning.curriculum import Plans
+from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.report.plan_study import report_plan_arms
 from recipes.runtime.stages import Stages, as_flags, check_flags
 
@@ -19,7 +20,10 @@ def study(run: Stages, fit: list[str] | None = None) -> None:
     """
     if any(flag.partition("=")[0] in ("--data.plans", "--data.state_cot", "--ckpt_path") for flag in fit or ()):
         raise InputError("A study sets --data.plans, --data.state_cot and --ckpt_path itself. Leave them out.")
-    check_flags("fit", "plansformer", "fit", flags := fit or [])
+    flags = fit or []
+    stage = check_flags("fit", "plansformer", "fit", flags)
+    if "fit" in run.typed_flags:
+        refuse_unused_in_stage(stage, [flag.partition("=")[0].removeprefix("--") for flag in flags])
     run.begin()
     arms = {
         arm: run.stage(arm, "plansformer", "fit", [*flags, *as_flags({"data": {"plans": plans, "state_cot": cot}})])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from datamodules.planning.generators import GENERATORS
 from recipes.runtime.flags.command import Command, Unused
 
 _FRACTIONS = "data.val_fraction data.test_fraction"
@@ -13,6 +14,10 @@ _FROM_SIZES = "the built-in data is generated split by split. Pass --data.builti
 def unused_data_flags(command: Command) -> Iterator[Unused]:
     if command["data.layout"] == "flat":
         yield Unused("data.max_row_tokens", "it is for --data.layout tree")
+    if command.name == "predict":
+        yield Unused("data.score_trained", "`predict` scores nothing, and leaves out no row")
+    if command["data.source"] in ("auto", "builtin", *GENERATORS) and not _has_files(command):
+        yield Unused("data.split_version", "it is the rule that splits a file, and this data is generated")
     if command.has("data.val_path"):
         yield from _text_sources(command)
         yield from _text_stages(command)
@@ -24,12 +29,16 @@ def unused_data_flags(command: Command) -> Iterator[Unused]:
         yield from _values(command)
 
 
+def _has_files(command: Command) -> bool:
+    return bool(command["data.path"] or command["data.val_path"] or command["data.test_path"])
+
+
 def _text_sources(command: Command) -> Iterator[Unused]:
     """The rows of sft, reward, ppo and curvature."""
     if command["prompt"]:
         rows = "data.source data.*path data.columns data.builtin_sizes data.seed"
         yield Unused(f"{rows} {_FRACTIONS}", "--prompt takes the place of the data")
-    if not (command["data.path"] or command["data.val_path"] or command["data.test_path"]):
+    if not _has_files(command):
         yield Unused(_FRACTIONS, _FROM_SIZES)
         yield Unused("data.columns", "it is for a file, and there is no --data.path")
         return

@@ -5,7 +5,7 @@ So only what is typed on the command line is checked.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -52,6 +52,18 @@ def check_command(command: Command, parser: ArgumentParser, arguments: Sequence[
             reason = why_unused(command, name)
             if reason and not _repeats_configuration(parser, typed, flag, name, command):
                 raise InputError(f"--{name} has no effect here: {reason}.")
+
+
+def typed_names(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[str, ...]:
+    """The full names of the flags in `arguments`."""
+    return tuple(flag.name for flag in _split_flags(parser, arguments))
+
+
+def refuse_unused_in_stage(stage: Command, typed: Iterable[str], prefix: str = "") -> None:
+    """Refuse the first of a study's `typed` flags that has this stage's `prefix`, and that it would not read."""
+    for name in typed:
+        if name.startswith(prefix) and (reason := why_unused(stage, name.removeprefix(prefix))):
+            raise InputError(f"--{name} has no effect here: {reason}.")
 
 
 def why_unused(command: Command, flag: str) -> str | None:

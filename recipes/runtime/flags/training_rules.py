@@ -17,6 +17,7 @@ _OPTIMISER = "model.optimizer model.lr model.weight_decay model.warmup model.sch
 _PPO_OBJECTIVE = (
     "model.kl_coef model.missing_eos_penalty model.normalise_reward model.gamma model.lam model.clip model.value_*"
 )
+_NOTHING_TO_PROBE = "there is nothing to probe. Give --data.probe_path a labelled file"
 _OWN_LIMIT = {"validate": "val", "test": "test", "predict": "predict"}
 
 
@@ -44,6 +45,8 @@ def _in_fit(command: Command) -> Iterator[Unused]:
         yield Unused("checkpoint.every_n_steps checkpoint.keep", "--trainer.enable_checkpointing is false")
     if command.recipe in ("reward", "ppo", "costom", "plansformer"):
         yield Unused("trainer.limit_predict_batches", "this recipe's `fit` does not predict")
+    if command.has("data.probe_path") and not command["data.probe_path"]:
+        yield Unused("probes.*", _NOTHING_TO_PROBE)
     for monitor in ("curvature", "probes"):
         yield from _monitor(command, monitor)
 
@@ -83,6 +86,6 @@ def _probes_outside_fit(command: Command) -> Iterator[Unused]:
         else:
             yield Unused("probes.* data.probe_path", "--probes.every_n_steps 0 turns the probes off")
     elif command.name != "predict" and command.has("data.probe_path"):
-        yield Unused("probes.*", "there is nothing to probe. Give --data.probe_path a labelled file")
+        yield Unused("probes.*", _NOTHING_TO_PROBE)
     else:
         yield Unused("probes.* data.probe_path", f"`{command.name}` does not probe")

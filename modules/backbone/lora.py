@@ -81,12 +81,22 @@ def adapted_layers(model: nn.Module) -> list[Any]:
         elif isinstance(layer, TrainableTokensWrapper) and isinstance(head := layer.original_module, nn.Linear):
             vars(layer).update(in_features=head.in_features, out_features=head.out_features, bias=head.bias)
     if hasattr(next(model.parameters()), "ds_id"):
-        from deepspeed.utils import set_z3_leaf_module
-
-        for layer in layers:
-            if isinstance(layer, lora.ParamWrapper | TrainableTokensLayer):
-                set_z3_leaf_module(layer, True)  # it reads its children's weights, so ZeRO-3 must gather them on entry
+        _gather_with_their_readers(layers)
     return layers
+
+
+def _gather_with_their_readers(layers: list[Any]) -> None:
+    """ZeRO-3 gathers a module's weights when it is called. These layers read their children's without a call."""
+    from deepspeed.runtime.zero import register_external_parameter
+    from deepspeed.utils import set_z3_leaf_module
+
+    for layer in layers:
+        if isinstance(layer, lora.ParamWrapper):
+            set_z3_leaf_module(layer, True)
+        elif isinstance(layer, TrainableTokensLayer):  # a leaf needs an input with a gradient, and token ids have none
+            bias = getattr(layer.base_layer, "bias", None)
+            for weight in [*layer.trainable_tokens_delta.values(), *([] if bias is None else [bias])]:
+                register_external_parameter(layer, weight)
 
 
 def peft_task(model: PreTrainedModel) -> str:

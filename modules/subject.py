@@ -31,6 +31,7 @@ class Subject(SFT):
         batch_size: Texts at once.
         max_length: The most tokens in a text. More is refused.
         trust_remote_code: Let the model's repository run code of its own.
+        thinking: Whether a reasoning model's replies may begin with a thought. By default as it was trained here.
     """
 
     def __init__(
@@ -40,9 +41,10 @@ class Subject(SFT):
         batch_size: int = 32,
         max_length: int = 4096,
         trust_remote_code: bool = False,
+        thinking: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(name=name, trust_remote_code=trust_remote_code)
+        super().__init__(name=name, trust_remote_code=trust_remote_code, thinking=thinking)
         require_at_least(1, "model", batch_size=batch_size, max_length=max_length)
         self.placement, self.device_map, self.batch_size = Placement(**kwargs), device_map, batch_size
         self.max_length = min(max_length, self.chat.max_length or max_length)

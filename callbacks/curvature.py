@@ -83,6 +83,9 @@ class HessianMonitor(Instrument):
             )
         return self.latest.results()
 
+    def forget_latest(self) -> None:
+        self.latest = None
+
     def _own_batches(self, trainer: Trainer, module: LightningModule) -> list[Any]:
         with undisturbed(module):
             batches = module.loss_batches(self._fixed) if isinstance(module, LossModule) else self._fixed

@@ -1,9 +1,13 @@
 """What ranks must tell each other. In a single process, each of these is a plain answer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+from datamodules import InputError
 
 T = TypeVar("T")
 
@@ -34,6 +38,26 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
         distributed.all_reduce(carried)
         tensor.copy_(carried)
     return tensor
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """If the block raises on any rank, it raises on all.
+
+    Otherwise a rank that ran out of memory would leave the others in a collective that it never joins. That can still
+    happen at a collective inside the block, such as ZeRO-3's gathering of a weight.
+    """
+    try:
+        yield
+    except Exception as error:
+        sum_over_ranks(torch.tensor(1))
+        cause = "out of memory" if isinstance(error, MemoryError) else str(error)
+        gather_in_order([[(rank_and_count()[0], isinstance(error, InputError), cause)]])
+        raise
+    if sum_over_ranks(torch.tensor(0)):
+        failures: list[tuple[int, bool, str]] = gather_in_order([[]])
+        rank, is_mistake, cause = failures[0]
+        raise InputError(cause) if is_mistake else RuntimeError(f"On rank {rank}: {cause}")
 
 
 def gather_weight(weight: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ CUDA refuses, an operation on tensors of two devices, and what Apple's MPS lacks
 """
 
 import ctypes
-import os
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -34,14 +33,14 @@ _libraries = []  # torch drops a library's kernels once it is collected
 
 def install():
     """Register the device with torch, as `sim`."""
-    os.environ["USE_HUB_KERNELS"] = "0"  # the `kernels` package raises on a device that it does not know
     _setup_privateuseone_for_python_backend(NAME)
     torch.sim.get_rng_state = lambda *_: torch.get_rng_state()
     torch.sim.set_rng_state = lambda *_: None
     torch.sim.get_amp_supported_dtype = lambda: [torch.bfloat16]
+    torch.accelerator.empty_cache = lambda: None  # the device has no allocator
     torch.__future__.set_swap_module_params_on_conversion(True)  # keeps tied weights tied in `to`, as CUDA does
 
-    host_deepcopy = torch.Tensor.__deepcopy__  # it needs an allocator, and the device has none
+    host_deepcopy = torch.Tensor.__deepcopy__  # it would ask that allocator for storage
     torch.Tensor.__deepcopy__ = lambda x, memo: x.detach().clone() if x.is_sim else host_deepcopy(x, memo)
 
     fallback, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

@@ -92,3 +92,14 @@ class SpoilReward(Callback):
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == 3:
             Path(os.environ["LATE_NAN"]).touch()
+
+
+class LastRankCannotMeasure(Callback):
+    """The last rank runs out of memory in every pass that a monitor makes after the first step."""
+
+    def on_train_start(self, trainer, module):
+        def fail(*_):
+            if trainer.global_rank == 1 and trainer.global_step == 1 and trainer.validating:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        module.backbone.taps.blocks[0].register_forward_pre_hook(fail)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -53,7 +54,7 @@ def unrounded(head: nn.Linear, tokens: Tensor) -> AbstractContextManager[None]:
 
     def exactly(forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         logits = forward(states)
-        if not is_narrow(states):
+        if not is_narrow(states) or isinstance(head, LoraLayer):  # `head.weight` would lack the adapter's part
             return logits
         with align_module_device(head), torch.autocast(logits.device.type, enabled=False):  # it may be offloaded
             logits, own = logits.float(), tokens.to(logits.device)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ from modules.curvature.power import run_pyhessian
 from modules.curvature.sampling import estimate_density, estimate_trace
 from modules.curvature.verification import verify_products
 from modules.isolation import stand_ins
-from modules.ranks import gather_in_order, rank_and_count
+from modules.ranks import failing_together, gather_in_order, rank_and_count
 
 BASIS_SIZE, BASIS_BYTES = 32, 5 * 10**9
 BF16_TOLERANCE = 0.03  # rounding leaves residuals of about a third of this
@@ -109,8 +109,11 @@ class Gauge:
     ) -> Iterator[Hessian]:
         """Over this rank's `batches` and those of the others. The module is as it was once this ends."""
         bf16 = self.dtype == "bfloat16"
-        with stand_ins(module, self.choose_weights(module), widen=not bf16) as weights, twice_differentiable(module):
-            hessian = Hessian(module, loss, weights, batches, bf16)
+        with ExitStack() as stack:
+            with failing_together():
+                weights = stack.enter_context(stand_ins(module, self.choose_weights(module), widen=not bf16))
+                stack.enter_context(twice_differentiable(module))
+                hessian = Hessian(module, loss, weights, batches, bf16)
             hessian.graphs_to_keep = graphs_to_keep
             try:
                 yield hessian
@@ -132,9 +135,9 @@ class Gauge:
         room = free_bytes(device, ranks_on_node) - reserved if self.memory_gb is None else int(self.memory_gb * 1e9)
         host = free_bytes(torch.device("cpu"), ranks_on_node) if self.memory_gb is None else math.inf
         self._require_room(need, device, room, host, vector)
-        with self.hessian(module, loss, batches) as hessian:
+        with self.hessian(module, loss, batches) as hessian, failing_together():
             need = replace(need, graph=max((graph_bytes(hessian, n) for n in range(len(batches))), default=0))
-            if any(gather_in_order([[hessian.reaches(weights)]])):
+            if hessian.reaches(weights):
                 raise InputError(
                     "The curvature's loss reaches a weight through a stored reference, such as a list, and would miss "
                     "its curvature. Take weights from the module when the loss runs, as with module.parameters()."

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from datamodules import InputError
 from modules.loss import Loss
-from modules.ranks import sum_over_ranks
+from modules.ranks import failing_together, sum_over_ranks
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]  # (module, batch) to a mean, or to a sum and a count
 _Graph = tuple[dict[int, GradientEdge], int]  # the gradient of each weight that has curvature, and the loss's count
@@ -51,9 +51,10 @@ class Hessian:
     def __call__(self, vector: Tensor) -> Tensor:
         self.products += 1
         self.on_product(self.products)
-        vector = vector.to(self.device)
-        product = torch.zeros_like(vector)
-        count = sum(self._add_product(index, vector, product) for index in range(len(self.batches)))
+        with failing_together():
+            vector = vector.to(self.device)
+            product = torch.zeros_like(vector)
+            count = sum(self._add_product(index, vector, product) for index in range(len(self.batches)))
         return sum_over_ranks(product).div_(int(sum_over_ranks(torch.tensor(count)))).cpu()
 
     def along(self, vector: Tensor) -> list[tuple[float, int]]:
@@ -87,11 +88,12 @@ class Hessian:
 
     def gradient(self) -> Tensor:
         """Of the mean loss over every rank's batches."""
-        gradient, count = torch.zeros(self.size, dtype=self.dtype, device=self.device), 0
-        for index in range(len(self.batches)):
-            loss = self.loss(index)
-            self._accumulate(gradient, torch.autograd.grad(loss.total, self.weights, allow_unused=True))
-            count += loss.count
+        with failing_together():
+            gradient, count = torch.zeros(self.size, dtype=self.dtype, device=self.device), 0
+            for index in range(len(self.batches)):
+                loss = self.loss(index)
+                self._accumulate(gradient, torch.autograd.grad(loss.total, self.weights, allow_unused=True))
+                count += loss.count
         return sum_over_ranks(gradient).div_(int(sum_over_ranks(torch.tensor(count)))).cpu()
 
     @contextmanager

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from datamodules import InputError
 from modules.curvature.hessian import Hessian, graph_nodes
-from modules.ranks import gather_in_order
+from modules.ranks import failing_together, gather_in_order
 
 ASYMMETRY_TOLERANCE, BF16_ASYMMETRY_TOLERANCE = 0.01, 0.2
 DIFFERENCE_TOLERANCE = 0.02
@@ -35,7 +35,9 @@ def verify_products(hessian: Hessian) -> None:
     product = hessian(direction)
     hessian.release()
 
-    functions = gather_in_order([_custom_functions(hessian)])
+    with failing_together():
+        functions = _custom_functions(hessian)
+    functions = gather_in_order([functions])
     kernels = sorted({name for name, _ in functions})
     if opaque := sorted({name for name, is_opaque in functions if is_opaque}):
         raise _wrong_products("a backward pass leaves no graph", opaque)

@@ -18,7 +18,7 @@ from datamodules import InputError
 from datamodules.batching import Packer
 from datamodules.probing import ProbeSet
 from modules.isolation import undisturbed
-from modules.ranks import rank_and_count, sum_over_ranks
+from modules.ranks import failing_together, rank_and_count, sum_over_ranks
 from modules.tuner import Tuner
 
 Forward = Callable[[Any, Tensor], Any]
@@ -55,7 +55,7 @@ def read_states(
         batches = [batch for alike in by_shape.values() for batch in _in_batches(alike, batch_size)]
 
     states = None
-    with undisturbed(module):
+    with undisturbed(module), failing_together():
         for done, turn in enumerate(turns := list(_in_batches(batches, ranks)), 1):
             found = read(data, layers, batch := turn[rank % len(turn)])  # under ZeRO-3 no rank may sit a pass out
             states = found.new_zeros(len(layers), len(data.examples), found.shape[2]) if states is None else states

@@ -20,7 +20,7 @@ class Footprint:
     """Weights, gradients and the optimiser's state. Activations and adapters come on top."""
 
     numbers: int
-    embeddings: int  # among those. QLoRA leaves them as they are
+    unquantised: int  # those among them that QLoRA leaves as they are
     tuning: str
     optimizer: str
     width: int  # bytes to a weight
@@ -34,7 +34,7 @@ class Footprint:
             return 0 if part in self.offloaded else self.numbers / (self.ranks if self.stage >= stage else 1)
 
         if self.tuning == "qlora":  # under stage 3 too, each rank first loads it whole
-            return (self.numbers - self.embeddings) / 2 + self.embeddings * self.width
+            return (self.numbers - self.unquantised) / 2 + self.unquantised * self.width
         if self.tuning == "lora":
             return self.width * share(3, "param")
         width, master = (self.width, 4) if self.stage else (max(self.width, 4), 0)

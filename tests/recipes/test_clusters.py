@@ -1,5 +1,6 @@
 """What a cluster's launchers, disks and DeepSpeed files can do to a run."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from modules import SFT
 from recipes.runtime.footprint import memory_warning
 from recipes.runtime.zero import ZeRO
 from tests.processes import run_on_two_ranks
-from tests.runs import command, run, zero_config
+from tests.runs import command, run, series, weights, zero_config
 
 pytest.importorskip("deepspeed")
 
@@ -60,3 +61,19 @@ def test_a_checkpoint_too_large_for_the_launchers_wait_is_announced(tiny, monkey
     strategy = SimpleNamespace(root_device=torch.device("cpu"))
     trainer = SimpleNamespace(precision="bf16-mixed", strategy=strategy, num_devices=1)
     assert ("30 s to write a checkpoint of 96.0 GB" in (memory_warning(module, trainer) or "")) == warned
+
+
+def test_one_rank_out_of_memory_in_a_monitor_costs_only_that_measurement(tiny, write_rows, tmp_path):
+    job = ["--model.name", tiny(depth=2), "--data.builtin_sizes=[4,2,0]", "--data.batch_size=1"]
+    job += ["--data.max_new_tokens=1", "--trainer.strategy=deepspeed_stage_2"]
+    labelled = write_rows({"text": f"rope {n}", "label": n % 2} for n in range(24))
+    monitors = [f"--data.probe_path={labelled}", "--probes.every_n_steps=1", "--curvature.every_n_steps=1"]
+    monitors += ["--curvature.batch_size=1", "--curvature.max_products=3"]
+    monitors.append(f"--trainer.callbacks={json.dumps([{'class_path': 'tests.watchers.LastRankCannotMeasure'}])}")
+    output = run_on_two_ranks(
+        [command("sft", "fit", tmp_path / "plain", *job), command("sft", "fit", tmp_path / "watched", *job, *monitors)]
+    )
+    assert output.count("at step 1 failed: it ran out of memory") == 2
+    assert set(series(tmp_path / "watched", "curvature/lambda_max")) == {0, 2}
+    assert set(series(tmp_path / "watched", "probes/failed")) == {1}
+    torch.testing.assert_close(weights(tmp_path / "watched"), weights(tmp_path / "plain"), rtol=0, atol=0)

@@ -47,6 +47,7 @@ class Agent:
         max_length: The most tokens in a dialogue with a request and its reply.
         batch_size: Dialogues at once.
         trust_remote_code: Let the model's repository run code of its own.
+        revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
     """
 
     def __init__(
@@ -59,10 +60,13 @@ class Agent:
         max_length: int = 2048,
         batch_size: int = 8,
         trust_remote_code: bool = False,
+        revision: str | None = None,
         **kwargs: Any,
     ) -> None:
         require_at_least(1, "model", max_new_tokens=max_new_tokens, batch_size=batch_size)
-        self.module = CoSToM(read_layer, write_layer, method, name=name, trust_remote_code=trust_remote_code)
+        self.module = CoSToM(
+            read_layer, write_layer, method, name=name, trust_remote_code=trust_remote_code, revision=revision
+        )
         self.placement, self.chat = Placement(**kwargs), self.module.chat
         self.max_new_tokens, self.max_length, self.batch_size = max_new_tokens, max_length, batch_size
         self.packer = BridgePacker(

@@ -6,7 +6,7 @@ from typing import Any
 
 from datamodules.errors import InputError
 
-GROUP_COLUMNS = ("group", "group_id")
+GROUP_COLUMNS = ("group", "group_id", "group id")
 Label = str | int | float
 
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -106,6 +106,13 @@ class Files:
 
     def report_rows(self, location: str, rows: Sequence[Row]) -> None:
         self.report(location, unused_columns(rows))
+
+    def check_rows(self, location: str, placed: Iterable[tuple[str, Any]], schema: type[R]) -> list[tuple[str, R]]:
+        """Check each (place, cells) against a schema, and report the columns that it has no field for."""
+        rows = [Row(place, cells) for place, cells in placed]
+        records = [(row.place, check_row(row.place, row, schema)) for row in rows]
+        self.report_rows(location, rows)
+        return records
 
     def warn(self, line: str) -> None:
         """Log a line once, however often the file is read."""

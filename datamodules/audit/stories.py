@@ -13,9 +13,8 @@ from pydantic import AliasChoices, Field
 from datamodules.errors import InputError, require_at_least
 from datamodules.labels import read_label
 from datamodules.locations import read_rows
-from datamodules.records import Files, Record, Text, as_key, check_row
-from datamodules.rows import Row
-from datamodules.tables import READERS, kind_of
+from datamodules.records import Files, Record, Text, as_key
+from datamodules.tables import READERS, PlacedRows, kind_of
 
 SENTENCES = Path(__file__).with_name("sentences.yaml")
 BUILTIN_WORDS = 40
@@ -61,12 +60,10 @@ class ConceptStories:
         path, found = Path(self.path).expanduser(), defaultdict(list)
         folder = path / "stories" if (path / "stories").is_dir() else path
         tables = [file for file in folder.glob("[!.]*") if kind_of(file) in READERS and file != self._neutral_file]
-        rows = self._read(sorted(tables) if folder.is_dir() else [path])
-        for row in rows:
-            story = check_row(row.place, row, _Story)
-            read_label(row.place, "the concept", story.concept)  # refuses a spreadsheet's error
+        placed = [row for file in (sorted(tables) if folder.is_dir() else [path]) for row in self._rows(file)]
+        for place, story in self.files.check_rows(str(path), placed, _Story):
+            read_label(place, "the concept", story.concept)  # refuses a spreadsheet's error
             found[as_key(story.concept)].append(story.text)
-        self.files.report_rows(str(path), rows)
         if len(found) < 2:
             raise InputError(f"{path} has stories on {len(found)} concepts. A vector needs others to stand out from.")
         return {name: random.Random(self.seed).sample(own, len(own))[: self.count] for name, own in found.items()}
@@ -79,13 +76,11 @@ class ConceptStories:
     def neutral(self) -> list[str]:
         if not self._neutral_file:
             return list(self._shipped["neutral"])
-        rows = self._read([self._neutral_file])
-        texts = [check_row(row.place, row, _Neutral).text for row in rows]
-        self.files.report_rows(str(self._neutral_file), rows)
-        return texts
+        records = self.files.check_rows(str(self._neutral_file), self._rows(self._neutral_file), _Neutral)
+        return [record.text for _, record in records]
 
-    def _read(self, paths: list[Path]) -> list[Row]:
-        return [Row(place, cells) for path in paths for place, cells in read_rows(self.files, str(path))]
+    def _rows(self, file: Path) -> PlacedRows:
+        return read_rows(self.files, str(file))
 
     @property
     def _neutral_file(self) -> Path | None:

@@ -19,7 +19,7 @@ CHATS = ("messages", "conversations", "conversation")
 QUESTIONS = ("question", "query", "problem", "input", "inputs", "context")
 # Data sets often carry a `prompt` or a `text` beside a richer form, so the order matters.
 LEADS = ("messages", "conversations", "instruction", "prompt", "text", "conversation", *QUESTIONS)
-SYSTEMS = ("system", "system_prompt", "system_message")
+SYSTEMS = ("system", "system_prompt", "system_message", "system prompt", "system message")
 CONTEXTS = ("input", "context", "passage", "question")  # each follows the request, after a blank line
 REPLIES = ("completion", "response", "output")
 ANSWERS = ("answer", "solution", "target", "targets", "summary")  # replies too, unless the row has one of REPLIES

@@ -48,7 +48,7 @@ GROUPED = {
 }
 
 
-@pytest.mark.parametrize("column", ["group", "Group_ID"])
+@pytest.mark.parametrize("column", ["group", "group_id", "Group ID"])
 @pytest.mark.parametrize("reader", GROUPED)
 def test_every_reader_takes_a_group_however_it_is_spelled(chat, write_rows, caplog, reader, column):
     make_row, read_groups = GROUPED[reader]
@@ -57,7 +57,7 @@ def test_every_reader_takes_a_group_however_it_is_spelled(chat, write_rows, capl
     groups = list(read_groups(str(path), chat))
     assert [groups.index(group) for group in groups] == [0, 0, 0, 3, 3, 5]
     assert caplog.messages == [f"{path}: Columns not used: note."]
-    with pytest.raises(InputError, match=r"line 1: group(_id)? is '#REF!', which is a spreadsheet's error"):
+    with pytest.raises(InputError, match=r"line 1: group(.id)? is '#REF!', which is a spreadsheet's error"):
         read_groups(str(write_rows([make_row(0) | {column: "#REF!"}])), chat)
 
 

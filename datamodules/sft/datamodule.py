@@ -245,7 +245,7 @@ class SFTDataModule(WindowDataModule):
     def _split_by_opening(self, examples: dict[Split, list[Any]]) -> dict[Split, list[Any]]:
         """Version 1 of the split: shares of the groups of rows that open with the same turns."""
         pool = examples["train"]
-        known = {example.opening for example in pool}
+        known = {example.openings[-1] for example in pool}
 
         def group(example: Any) -> str:
             return next(filter(known.__contains__, example.openings))

@@ -191,7 +191,9 @@ class ToMDataModule(WindowDataModule):
         if self.source == "casino":
             return read_casino(self.files, self.path)
         assert self.path is not None
-        return (read_jsonl if self.source == "jsonl" else read_persuasive_tom)(self.files, self.path), None
+        if self.source == "jsonl":
+            return read_jsonl(self.files, self.path, read_groups=self.split_version > 1), None
+        return read_persuasive_tom(self.files, self.path), None
 
     def _scenes_to_predict(self) -> list[Scene]:
         if self.to_predict is not None:

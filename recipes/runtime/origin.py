@@ -16,7 +16,7 @@ from modules.backbone.loading import loading
 from recipes.runtime.arguments import in_full
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import RunFolder
-from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run
+from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run, has_stored_data_flags, upgrade_configs
 
 # These say which data it is. They come along only together, and only if the command names no other data.
 _NAMING_FLAGS = ("source", "path", "val_path", "test_path", "split_path", "exclude", "columns", "sizes", "ood_sizes")
@@ -160,6 +160,25 @@ class BroughtFlags:
     @property
     def arguments(self) -> list[str]:
         return [f"--config={json.dumps({'data': self.flags})}"] if self.flags else []
+
+
+def complete_function_arguments(recipe: str, parser: ArgumentParser, arguments: list[str]) -> list[str]:
+    """For a subcommand that is a function: upgrade its configurations, and bring the data flags of its model's run.
+
+    Args:
+        recipe: The recipe whose data flags the function takes.
+        parser: The function's parser.
+        arguments: All that follows the subcommand's name.
+    """
+    if "data.split_version" not in parser.get_defaults():
+        return arguments
+    if has_stored_data_flags(arguments):
+        return upgrade_configs(arguments)
+    settings = parser.parse_args(arguments)
+    origin = Origin.of_model(settings.model.name)
+    if origin.provenance.recipe != recipe:
+        return arguments
+    return [*BroughtFlags.choose(origin, parser, arguments, settings.data).arguments, *arguments]
 
 
 def _is_missing_file(path: str) -> bool:

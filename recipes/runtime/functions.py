@@ -54,7 +54,12 @@ class Commands:
         if arguments and re.match(r"--(\w+\.|run_dir|preset)", arguments[0]):
             raise InputError(f"A subcommand must come before {arguments[0]}. --help lists them.")
         if arguments and (function := cls.functions().get(arguments[0])):
-            function(**cls.parse_call(arguments[0], arguments[1:]))
+            parsed = cls.parse_call(arguments[0], arguments[1:])
+            try:
+                function(**parsed)
+            finally:
+                if "run" in parsed:  # so that this process can start it again after an error
+                    parsed["run"].folder.release()
         else:
             cls.call_other(arguments)
 

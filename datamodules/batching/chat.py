@@ -77,8 +77,8 @@ class ChatFormat:
         end = self.control_names.search(template.closing)
         self._closing = template.closing[: end.end()] if end else str(tokenizer.eos_token)
         self.end_id = self.encode([("", "?", "?")])[0].ids[-1]  # the token that ends a reply
-        call_ends = [tokenizer.convert_tokens_to_ids(template.call_end)] if template.call_end else []
-        self.stop_ids: frozenset[Any] = frozenset({self.end_id, tokenizer.eos_token_id, *call_ends})
+        call_ends = tokenizer.encode(template.call_end, add_special_tokens=False) if template.call_end else []
+        self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *call_ends})
 
     def escape(self, text: str) -> str:
         return self.control_names.sub(lambda name: TYPED + name[0], text)

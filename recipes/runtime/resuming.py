@@ -10,20 +10,20 @@ from datamodules import InputError
 from datamodules.batching import WindowDataModule
 from recipes.runtime.run_folder import START_ANEW, RunFolder
 from recipes.runtime.terminal import say
-from recipes.runtime.version1 import upgrade_digests
+from recipes.runtime.version1 import find_misread_row, upgrade_digests
 
 
 def require_same_data(checkpoint: dict[str, Any], data: WindowDataModule) -> None:
     stored, digests = checkpoint["data"], data.digests()
     if "provenance" not in checkpoint:
         digests = upgrade_digests(digests, stored)
-        for location, row in data.files.misread_by_version_1.items():
-            raise InputError(
-                f"This run has trained on a misreading of {location}: {row}. To go on with the file read rightly, "
-                "run `export` on its checkpoint, and start a new run from that."
-            )
     if stored != sorted(digests.values()):
         raise InputError(f"The data has changed since this run began. Restore it, {START_ANEW}.")
+    if "provenance" not in checkpoint and (misread := find_misread_row(data.files, stored)):
+        raise InputError(
+            f"When this run began, {misread}, so it would not go on with the same rows. Leave such a column out with "
+            f"--data.columns '{{NAME: null}}', {START_ANEW}."
+        )
 
 
 def describe_resume(trainer: Trainer, batch_size: int, checkpoint: dict[str, Any]) -> str:

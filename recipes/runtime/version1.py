@@ -10,9 +10,10 @@ import yaml
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
-from datamodules.hub import digest_as_loaded, local_folder
+from datamodules.hub import digest_as_loaded, find_retyped_cell, local_folder
 from datamodules.planning.datamodule import PlanDataModule
 from datamodules.ppo import PromptDataModule
+from datamodules.records import Files
 from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
@@ -98,7 +99,7 @@ class Version1Run:
             return None
         stored = set(about["data"].values())
         unchanged = set(upgrade_digests(data.files.digests, stored).values()) <= stored
-        return fingerprints if unchanged and not data.files.misread_by_version_1 else None
+        return fingerprints if unchanged and not find_misread_row(data.files, stored) else None
 
 
 def upgrade_digests(digests: dict[str, str], stored: Collection[str]) -> dict[str, str]:
@@ -107,6 +108,15 @@ def upgrade_digests(digests: dict[str, str], stored: Collection[str]) -> dict[st
         location: digest_as_loaded(location) if digest not in stored and _is_dataset(location) else digest
         for location, digest in digests.items()
     }
+
+
+def find_misread_row(files: Files, stored: Collection[str]) -> str | None:
+    """Say which row the run misread, although its file is unchanged."""
+    for location, digest in files.digests.items():
+        is_retyped = digest not in stored and _is_dataset(location)
+        if is_retyped and (cell := find_retyped_cell(location, files.unused.get(location, []))):
+            return cell
+    return next(iter(files.misread_by_version_1.values()), None)
 
 
 def _is_dataset(location: str) -> bool:

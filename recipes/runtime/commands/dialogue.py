@@ -38,8 +38,11 @@ def open_dialogues(agent: Agent, data: Any) -> ToMDataModule:
 def fitting_flags(model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
     """For a stage that trains on the model and the splits that its study scores, with no monitor and no test."""
     shared = {f"model.{key}": model[key] for key in ("name", "trust_remote_code")} | dict(flatten({"data": dict(data)}))
+    shared |= {"model.revision": model.revision} if model.revision else {}
     given = dict(flatten(fit))
-    if taken := sorted(given.keys() & {*shared, "preset", "config", "model.read_layer", "model.write_layer"}):
+    if taken := sorted(
+        given.keys() & {*shared, "preset", "config", "model.revision", "model.read_layer", "model.write_layer"}
+    ):
         raise InputError(f"--fit.{taken[0]} would train on one thing and score another. Pass --{taken[0]}.")
     quiet = {"curvature.every_n_steps": 0, "probes.every_n_steps": 0, "trainer.limit_test_batches": 0}
     quiet |= {} if any(key.startswith("checkpoint.") for key in given) else {"trainer.limit_val_batches": 0}

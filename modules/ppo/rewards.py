@@ -20,6 +20,7 @@ from datamodules.sft import Conversation, Example
 from datamodules.sft.encoding import Encoder
 from modules.backbone import Backbone
 from modules.backbone.attention import use_tiled_attention
+from modules.backbone.head import exact_scores
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.source import EXPORT_FILE
@@ -139,11 +140,12 @@ class Classifier(Reward):
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
         rows, pad_id = self._encode(prompts, answers), getattr(self.config, "pad_token_id", None)
-        if self.config.model_type in TREE_ARCHITECTURES and not self.trust_remote_code:
-            logits = self._on_a_tree([row["input_ids"] or [pad_id or 0] for row in rows], pad_id)
-        else:
-            batches = [[row] for row in rows] if pad_id is None else [rows]
-            logits = torch.cat([self.model(**self._pad(batch, pad_id or 0)).logits.float() for batch in batches])
+        with exact_scores(self.model, self.config.num_labels):
+            if self.config.model_type in TREE_ARCHITECTURES and not self.trust_remote_code:
+                logits = self._on_a_tree([row["input_ids"] or [pad_id or 0] for row in rows], pad_id)
+            else:
+                batches = [[row] for row in rows] if pad_id is None else [rows]
+                logits = torch.cat([self.model(**self._pad(batch, pad_id or 0)).logits.float() for batch in batches])
         own = logits[:, self.label]
         if logits.shape[1] > 1 and self.config.problem_type in (None, "single_label_classification"):
             own = own - logits[:, torch.arange(logits.shape[1]) != self.label].logsumexp(1)

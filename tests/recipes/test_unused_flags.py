@@ -86,6 +86,7 @@ def test_a_flag_is_known_cut_short_in_its_group_and_by_its_alias(refusal, line, 
     ("start", "flag"),
     [
         ("plansformer study", "--data.test_fraction=0.5"),
+        ("costom study --model.name {}", "--fit.curvature.top=3"),
         ("anneal fit --model.name {}", "--ppo.data.val_fraction=0.5"),
         ("anneal study --model.name {}", "--test.data.max_new_tokens=5"),
     ],

@@ -12,6 +12,7 @@ from modules.costom import Agent
 from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
 from recipes.runtime.arguments import flatten
+from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.functions import FlagsOf
 from recipes.runtime.origin import recall_history
 from recipes.runtime.report import Findings, Table
@@ -35,7 +36,7 @@ def open_dialogues(agent: Agent, data: Any) -> ToMDataModule:
     return dialogues
 
 
-def fitting_flags(model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
+def fitting_flags(run: Run, model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
     """For a stage that trains on the model and the splits that its study scores, with no monitor and no test."""
     shared = {f"model.{key}": model[key] for key in ("name", "trust_remote_code")} | dict(flatten({"data": dict(data)}))
     shared |= {"model.revision": model.revision} if model.revision else {}
@@ -47,7 +48,7 @@ def fitting_flags(model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]
     quiet = {"curvature.every_n_steps": 0, "probes.every_n_steps": 0, "trainer.limit_test_batches": 0}
     quiet |= {} if any(key.startswith("checkpoint.") for key in given) else {"trainer.limit_val_batches": 0}
     flags = [shared, quiet, given, *own]
-    check_flags("--fit", "costom", "fit", as_flags(*flags))
+    refuse_unused_in_stage(check_flags("--fit", "costom", "fit", as_flags(*flags)), run.typed_flags, "fit.")
     return flags
 
 

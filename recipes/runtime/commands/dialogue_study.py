@@ -44,7 +44,7 @@ def study(
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)
     layers = {f"model.{key}": model[key] for key in ("read_layer", "write_layer")}
-    fitting = fitting_flags(model, data, fit, layers, {"seed_everything": run.seed})
+    fitting = fitting_flags(run, model, data, fit, layers, {"seed_everything": run.seed})
     origin = source.source.replace("builtin", "synthetic built-in dialogues")
     lead = f"Model: {model.name}. Data: {origin}, {count} test contexts. One seed."
     run.begin(agent.module.source, source.digests(), lead)

@@ -57,7 +57,7 @@ def trace(
     val, test = (offer_choices(_spread(source.scenes[split], count), training, CHOICES) for split in ("val", "test"))
     free = [replace(x, questions=tuple(replace(each, choices=()) for each in x.questions)) for x in val[:written]]
     brief = {"model.method": module.method, "trainer.max_steps": tune_steps or -1, "seed_everything": run.seed}
-    fitting = fitting_flags(model, data, fit, brief)
+    fitting = fitting_flags(run, model, data, fit, brief)
     state = (
         f"tuned for {tune_steps} steps at each layer" if tune_steps else "tuned" if module.source.adapter else "untuned"
     )

@@ -81,7 +81,7 @@ def test_each_method_trains_its_own_weights_and_its_export_has_them(tiny, tmp_pa
         "--model.name",
         tiny(),
         f"--model.method={method}",
-        "--model.read_layer=1",
+        *([] if method == "minddial_tuned" else ["--model.read_layer=1"]),
         "--model.gradient_checkpointing=true",
     ]
     fitted = run("costom", "fit", tmp_path / "fit", *flags, *SMALL, *UNWATCHED, "--trainer.limit_test_batches=0")

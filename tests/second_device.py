@@ -3,7 +3,8 @@
 Its tensors live in host memory and are computed by the CPU's kernels, so a job gives the CPU's numbers. It refuses what
 CUDA refuses, an operation on tensors of two devices, and what Apple's MPS lacks: float64, `eigh` and `put`.
 
-`install` cannot be undone. Call it in a process of its own, as `tests.processes.run_with_second_device` does.
+It has no convolutions and no grouped products for experts. `install` cannot be undone.
+Call it in a process of its own, as `tests.processes.run_with_second_device` does.
 """
 
 import ctypes
@@ -45,6 +46,7 @@ def install():
 
     fallback, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(_dispatch, "PrivateUse1")
+    fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # autocast casts nothing here
     kernels.impl("_copy_from", _copy, "PrivateUse1")
     kernels.impl("resize_", _resize, "PrivateUse1")
     _libraries.extend([fallback, kernels])

@@ -13,7 +13,7 @@ from datamodules.batching import Packer, find_targets
 from modules.backbone.backbone import Backbone
 from modules.backbone.source import ModelSource
 
-MAX_GRADIENT_ERROR = 0.3
+MAX_GRADIENT_ERROR = 0.25  # on a CPU, SmolLM2-135M has 0.05, GPT-2 0.06 and Pythia-70m 0.59
 MAX_TOKENS = 64
 _TEXT = (
     "The ferry left the harbour an hour late, because fog had settled on the river overnight. Most of the passengers "

@@ -3,11 +3,15 @@
 import pytest
 import torch
 import yaml
+from lightning import Trainer
+from lightning.pytorch.plugins import DeepSpeedPrecision
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modules.backbone import ModelSource
 from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
 from modules.reward.source import ScorerSource
+from recipes.runtime.precision import settle_default_precision
+from recipes.runtime.zero import ZeRO
 from tests.runs import run, weights
 
 JOB = ["--data.builtin_sizes=[8,0,0]", "--data.batch_size=4", "--model.optimizer=sgd", "--model.lr=0.1"]
@@ -64,3 +68,10 @@ def test_a_precision_that_was_given_stays_also_over_a_resume(fragile, tmp_path, 
     run("sft", "fit", tmp_path, *JOB, "--model.name", fragile, "--trainer.precision=bf16-mixed")
     resumed = run("sft", "fit", tmp_path, "--ckpt_path=last", "--trainer.max_epochs=2")
     assert (resumed.trainer.precision, resumed.trainer.global_step) == ("bf16-mixed", 4)
+
+
+def test_deepspeed_keeps_its_own_plugin_when_the_precision_changes(fragile):
+    pytest.importorskip("deepspeed")
+    trainer = Trainer(accelerator="cpu", strategy=ZeRO(on_cpu=True, stage=2), precision="bf16-mixed", logger=False)
+    assert settle_default_precision(trainer, ModelSource(fragile)) == "32-true"
+    assert isinstance(trainer.precision_plugin, DeepSpeedPrecision)

@@ -4,11 +4,19 @@ import json
 import traceback
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from gpu_checks.jobs import JOBS, job_command, write_inputs
+from modules.backbone import ModelSource
+from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
+from modules.probing.states import read_states
+from modules.steering.learning import Contrast
+from modules.steering.vector import Steering
+from modules.subject import Subject
 from tests import second_device
 from tests.processes import run_with_second_device
 from tests.runs import RECIPES, results
@@ -68,3 +76,38 @@ def check_refusals():
 
 def test_the_device_refuses_what_a_real_one_does():
     run_with_second_device(check_refusals)
+
+
+def check_split_model(name):
+    """The first block on the device and the rest on the host, under the hooks that a device map installs."""
+    whole, split = Subject(name, device="cpu"), Subject(name, device="cpu")
+    whole.configure_model()
+    split.configure_model()
+    model, device = split.backbone.model, torch.device(second_device.NAME, 0)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], device)
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], torch.device("cpu"))
+    for part, place in places.items():
+        add_hook_to_module(model.get_submodule(part).to(place), AlignDevicesHook(place))
+    add_hook_to_module(model, AlignDevicesHook(device, io_same_device=True))
+    split._device = device
+
+    texts = [[*range(10, 20)], [*range(10, 15), 40, 41]]
+    steering = Steering({0: torch.ones(32), 1: torch.ones(32)}, name, name)
+    for steer in (None, steering.on):
+        assert split.write(texts, 3, steer) == whole.write(texts, 3, steer)
+    torch.testing.assert_close(Contrast.read(split, texts, [0, 1]).states, Contrast.read(whole, texts, [0, 1]).states)
+    probe_set = SimpleNamespace(examples=texts, position=lambda _: -1)
+    torch.testing.assert_close(read_states(split, probe_set).cpu(), read_states(whole, probe_set))
+
+
+def test_a_model_split_over_two_devices_reads_and_writes_as_on_one(tiny):
+    run_with_second_device(partial(check_split_model, tiny(depth=2)))
+
+
+def check_gradient_error(names):
+    for source in map(ModelSource, names):
+        assert 0 < bf16_gradient_error(source, torch.device(second_device.NAME, 0)) < MAX_GRADIENT_ERROR
+
+
+def test_the_precision_check_runs_on_the_device_from_weights_on_the_host(tiny):
+    run_with_second_device(partial(check_gradient_error, [tiny(family, 2) for family in ("llama", "gpt2", "gemma2")]))

@@ -19,8 +19,8 @@ _SAVED_MARKS = ("state.json", "dataset_dict.json")
 _PARSER_SETTINGS = ("field", "column_names", "names", "skiprows", "sample_by", "header", "encoding", "quoting")
 
 
-def read_dataset(files: Files, location: str) -> PlacedRows:
-    """Read `name`, `name:split` or `name:subset:split`.
+def read_dataset(files: Files, location: str, kind: str | None = None) -> PlacedRows:
+    """Read `name`, `name:split` or `name:subset:split`. `kind` stands in for the files' suffixes.
 
     `datasets` finds each split's files, and our readers parse them: the library's own parsers guess types, so that
     00501 would become 501.0, and NA would vanish.
@@ -30,7 +30,7 @@ def read_dataset(files: Files, location: str) -> PlacedRows:
         if any((Path(name) / mark).is_file() for mark in _SAVED_MARKS):
             rows = _saved_rows(location, name, subset, split)
         else:
-            rows = _parsed_rows(files, name, subset, split) or _loaded_rows(location)
+            rows = _parsed_rows(files, name, subset, split, kind) or _loaded_rows(location)
     files.digests[location] = _digest(row for _, row in rows)
     return iter(rows)
 
@@ -109,7 +109,9 @@ def _saved_rows(location: str, folder: str, subset: str | None, split: str) -> l
     return _numbered(location, _select(folder, split, splits, list))
 
 
-def _parsed_rows(files: Files, name: str, subset: str | None, split: str) -> list[tuple[str, Any]] | None:
+def _parsed_rows(
+    files: Files, name: str, subset: str | None, split: str, kind: str | None
+) -> list[tuple[str, Any]] | None:
     """The rows of a folder's files, or of the hub's CSV files. None where `datasets` must parse them itself."""
     import datasets
 
@@ -127,9 +129,9 @@ def _parsed_rows(files: Files, name: str, subset: str | None, split: str) -> lis
 
     def read_split(paths: list[str]) -> list[tuple[str, Any]]:
         fetched = paths if local else datasets.DownloadManager().download(paths)
-        rows = []
+        rows: list[tuple[str, Any]] = []
         for path, copy in zip(paths, fetched, strict=True):
-            rows += file_rows(Path(copy).read_bytes(), path)
+            rows += file_rows(Path(copy).read_bytes(), path, kind)
         return rows
 
     return _select(name, split, parts, read_split)

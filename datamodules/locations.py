@@ -12,12 +12,12 @@ from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
 def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
     """Read a location's rows. `source` may name the kind of file, in place of its suffix."""
     path = Path(location).expanduser()
-    if source != "hub" and not path.is_dir():
+    if source != "hub" and (path.is_file() or not local_folder(location)):
         if not path.is_file() and _is_glob(location):
             return _glob_rows(files, path, source)
         if path.is_file() or source in READERS or kind_of(path) in KINDS:
             return _file_rows(files, path, source)
-    return read_dataset(files, location)
+    return read_dataset(files, location, source if source in READERS else None)
 
 
 def absolute_location(location: str) -> str:

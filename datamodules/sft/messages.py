@@ -79,10 +79,10 @@ class Message(Record):
     part_of: ClassVar[str] = "messages"
 
     role: str = Field(validation_alias=AliasChoices("role", "from"))
-    content: str | None = Field(None, validation_alias=AliasChoices("content", "value", "text", "refusal"))
+    content: str | None = Field(default=None, validation_alias=AliasChoices("content", "value", "text", "refusal"))
     weight: bool = True
     name: str | None = None
-    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: str | None = None
     tool_calls: _Objects | None = None
     tool_call_id: str | None = None

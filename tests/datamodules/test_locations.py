@@ -96,6 +96,18 @@ def test_a_folder_that_save_to_disk_wrote_gives_its_splits(tmp_path):
         read(tmp_path / "two:dev")
 
 
+def test_a_named_kind_of_file_holds_for_a_folders_files(tmp_path):
+    write(tmp_path, {"test.txt": as_csv(ROWS)})
+    assert [row for _, row in read_rows(Files(), f"{tmp_path}:test", "csv")] == ROWS
+
+
+def test_a_csv_on_the_hub_keeps_its_texts(tmp_path, monkeypatch):
+    write(tmp_path, {"train.csv": as_csv(ROWS)})
+    builder = datasets.load_dataset_builder(str(tmp_path))
+    monkeypatch.setattr("datasets.load_dataset_builder", lambda name, subset: builder)
+    assert read("owner/name") == ROWS
+
+
 def test_a_subset_is_found_by_the_folders_card(tmp_path):
     card = "---\nconfigs:\n- config_name: a\n  data_files: a.csv\n- config_name: b\n  data_files: b.csv\n---\n"
     write(tmp_path, {"README.md": card.encode(), "a.csv": as_csv(ROWS[:1]), "b.csv": as_csv(ROWS)})

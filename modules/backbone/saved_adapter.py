@@ -76,7 +76,7 @@ def load_second_adapter(network: PeftModel, folder: str, name: str) -> None:
 def _read_for(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
     """An adapter's configuration and weights, under the names that this model has."""
     config = PeftConfig.from_pretrained(folder)
-    _require_supported(config, folder)
+    _require_supported(model, config, folder)
     saved = load_peft_weights(folder, "cpu")
     rename = rename_for(model)
     weights = {rename(key): weight for key, weight in saved.items()}
@@ -118,7 +118,7 @@ def saved_vocabulary_size(folder: str) -> int | None:
     return next((len(weight) for key, weight in load_peft_weights(folder, "cpu").items() if whole.search(key)), None)
 
 
-def _require_supported(config: Any, folder: str) -> None:
+def _require_supported(model: PreTrainedModel, config: Any, folder: str) -> None:
     """The backbone calls the model inside PEFT's wrapper, so whatever the wrapper itself adds would be lost."""
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise InputError(
@@ -127,6 +127,13 @@ def _require_supported(config: Any, folder: str) -> None:
     for option in ("alora_invocation_tokens", "layer_replication"):
         if getattr(config, option, None):
             raise InputError(f"{folder} uses {option}, which glassfit cannot run. Name an adapter without it.")
+    # An offloaded weight is fetched when its module is called, and these layers read it without a call.
+    reads_weights = getattr(config, "target_parameters", None) or getattr(config, "trainable_token_indices", None)
+    if reads_weights and any(weight.is_meta for weight in model.parameters()):
+        raise InputError(
+            f"{folder} adapts experts or token rows, which cannot be offloaded by --model.device_map. "
+            "Merge it with `export --merge true`, and name the result."
+        )
 
 
 def _under_a_new_head(model: Any, config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:

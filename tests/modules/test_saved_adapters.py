@@ -245,6 +245,14 @@ def test_dropout_on_experts_is_refused_with_its_fix(bases):
     assert not any("experts" in name for name, weight in module.named_parameters() if weight.requires_grad)
 
 
+def test_an_adapter_on_offloaded_experts_is_refused_with_its_fix(bases, tmp_path):
+    loaded(SFT, bases("mixtral")).export(tmp_path / "export")
+    device_map = {"model.embed_tokens": "cpu", "model.layers": "disk", "model.norm": "cpu", "lm_head": "cpu"}
+    options = {"device_map": device_map | {"model.rotary_emb": "cpu"}, "offload_folder": tmp_path / "offload"}
+    with pytest.raises(InputError, match="cannot be offloaded"):
+        Backbone.of(ModelSource(str(tmp_path / "export")), torch.float32, **options)
+
+
 def test_the_memory_estimate_knows_what_qlora_leaves_unquantised(bases):
     pytest.importorskip("bitsandbytes")
     source = ModelSource(bases("qwen3_moe"))

@@ -113,7 +113,7 @@ def test_a_mistake_about_an_earlier_run_leaves_its_files_alone(refusal, finished
 
 
 def test_a_run_does_not_carry_on_with_changed_data(refusal, tiny, write_rows):
-    rows = [ROW | {"conversation": n} for n in range(4)]
+    rows = [ROW | {"dialogue": [f"Ana: I need {n} ropes."]} for n in range(4)]
     CoSToMRecipe(
         ["fit", "--model.name", tiny("gpt2"), "--data.source=jsonl", f"--data.path={write_rows(rows)}", "--run_dir=a"]
     )

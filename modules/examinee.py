@@ -19,12 +19,13 @@ class Examinee(Subject):
     Args:
         name: A hub id, a local model folder, or an earlier run's export.
         trust_remote_code: Let the model's repository run code of its own.
+        revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
     """
 
     recipe = "anneal"
 
-    def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False) -> None:
-        super().__init__(name=name, trust_remote_code=trust_remote_code)
+    def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False, revision: str | None = None) -> None:
+        super().__init__(name=name, trust_remote_code=trust_remote_code, revision=revision)
         self._outputs: list[Any] = []
         self._batches: list[list[Any]] = []
 

@@ -32,6 +32,7 @@ class Subject(SFT):
         max_length: The most tokens in a text. More is refused.
         trust_remote_code: Let the model's repository run code of its own.
         thinking: Whether a reasoning model's replies may begin with a thought. By default as it was trained here.
+        revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
     """
 
     def __init__(
@@ -44,9 +45,13 @@ class Subject(SFT):
         thinking: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(name=name, trust_remote_code=trust_remote_code, thinking=thinking)
+        super().__init__(name=name, trust_remote_code=trust_remote_code, revision=revision, thinking=thinking)
+        revision: str | None = None,
+        **kwargs: Any,
+    ) -> None:
         require_at_least(1, "model", batch_size=batch_size, max_length=max_length)
         self.placement, self.device_map, self.batch_size = Placement(**kwargs), device_map, batch_size
+        self.requested_revision = revision
         self.max_length = min(max_length, self.chat.max_length or max_length)
         self.packer = Packer.for_model(self.chat.takes_trees)
         self.on_batch: Callable[[int, int], None] = lambda *_: None  # gets how many are done, and of how many

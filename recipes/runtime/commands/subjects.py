@@ -10,4 +10,4 @@ Model = Annotated[Any, FlagsOf(Subject)]
 
 def subjects(model: Any, others: list[str] | None) -> list[Subject]:
     """All are checked now, and none has its weights yet."""
-    return [Subject(**{**model, "name": name}) for name in [model.name, *(others or ())]]
+    return [Subject(**model), *(Subject(**{**model, "name": name, "revision": None}) for name in others or ())]

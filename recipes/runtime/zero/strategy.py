@@ -170,7 +170,7 @@ class ZeRO(DeepSpeedStrategy):
         """PEFT makes an adapter in float32. ZeRO wants one type throughout, and keeps the float32 copy itself."""
         if "bf16" in self.precision_plugin.precision:
             for name, weight in self._module.named_parameters():
-                if weight.requires_grad or ".lora_" in name:  # a frozen copy must round as its original does
+                if weight.requires_grad or ".lora_" in name or ".trainable_tokens_" in name:  # frozen copies too
                     weight.data = weight.data.bfloat16()
 
     def _trained(self) -> dict[str, nn.Parameter]:

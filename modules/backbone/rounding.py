@@ -38,7 +38,7 @@ def bf16_gradient_error(source: ModelSource, device: torch.device) -> float:
         with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
             rounded = _block_gradients(backbone, tokens, device)
     errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
-    return float(errors.max())
+    return float(errors.nan_to_num(nan=torch.inf).max())
 
 
 class _Copier(nn.Module):

@@ -107,6 +107,8 @@ def run_job(job: str, preset: dict[str, Any], folder: Path, tiny: bool, trainer:
         "costom": {"source": "builtin", "builtin_sizes": [64, 8, 0]},
         "plansformer": {"counts": [512, 8, 0, 0]},
     }.get(recipe, files)
+    if recipe in ("sft", "anneal"):  # whose `fit` would end by writing replies
+        trainer = trainer | {"limit_predict_batches": 0}
     given = [{"model": preset["model"]}, preset["sft"]] if recipe == "anneal" else [{"preset": name}]
     own = {"model.name": model, "data": data, "trainer": trainer, "run_dir": str(folder / "run")}
     unsaved = {"checkpoint": {"patience": None, "export": "last"}, "trainer.callbacks+": "gpu_checks.presets.Meter"}
@@ -129,7 +131,7 @@ def step_presets(
     if set(presets or ()) - set(jobs) or steps < 2:
         raise InputError(f"Give --steps 2 or more, and --presets from {', '.join(jobs)}.")
     trainer = {"strategy": f"deepspeed_stage_{stage}", "devices": devices, "precision": "bf16-mixed"}
-    trainer |= {"max_steps": steps, "limit_val_batches": 0, "limit_predict_batches": 0}
+    trainer |= {"max_steps": steps, "limit_val_batches": 0}
     for job in presets or jobs:
         with TemporaryDirectory() as folder:
             found[job] = run_job(job, jobs[job], Path(folder), tiny, trainer)

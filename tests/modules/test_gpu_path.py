@@ -7,13 +7,18 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
+from transformers import AutoModelForSequenceClassification
 
 from datamodules import InputError
 from datamodules.batching import Packer, find_targets
+from datamodules.ppo import Prompt
+from datamodules.sft import Conversation
 from modules import SFT, memory_limits
 from modules.backbone import Backbone, LoRA, ModelSource, flex, generate
 from modules.backbone.head import read_out
 from modules.curvature.memory import total_bytes
+from modules.ppo.rewards import open_reward
+from random_models import make_tokenizer
 
 SEQUENCES = [[*range(10, 110), *range(start, start + 90)] for start in (200, 300, 400)] + [list(range(500, 590))]
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -89,6 +94,16 @@ def test_a_bf16_head_gives_unrounded_rewards():
     head, states = nn.Linear(32, 1).bfloat16(), torch.randn(50, 32).bfloat16()
     expected = copy.deepcopy(head).double()(states.double())[:, 0]
     torch.testing.assert_close(read_out(head, states), expected.float(), rtol=0, atol=1e-6)
+
+
+def test_a_classifier_in_bf16_gives_ppo_unrounded_rewards(tiny, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1).save_pretrained(tmp_path)
+    make_tokenizer(None).save_pretrained(tmp_path)
+    reward = open_reward(str(tmp_path), None, "reply", False)
+    reward.load(torch.device("cpu"), torch.bfloat16)
+    prompt = Prompt(0, Conversation("row 1", [{"role": "user", "content": "Hi"}], ()), {}, [1], 5)
+    rewards = torch.tensor(reward([prompt] * 3, ["rope", "the salt", "Bob needs water"]))
+    assert (rewards != rewards.bfloat16().float()).all()
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from modules.curvature.study import study_curvature
 from modules.placement import Placement
 from modules.sft import SFT
 from recipes.runtime.functions import Commands, FlagsOf
+from recipes.runtime.origin import recall_history
 from recipes.runtime.report.curvature import report_study, save_study
 from recipes.runtime.runs import Run
 from recipes.runtime.terminal import say
@@ -47,6 +48,7 @@ def measure(run: Run, model: Model, data: Data, curvature: Sampling, landscape: 
         grid.points = 0
         say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
     data = SFTDataModule(module.chat, **data)
+    data.history = recall_history(module.source)
     split = "validation" if data.has_split("val") else "training"
     data.setup("validate" if data.has_split("val") else "fit")
     size = gauge.batch_size or data.batch_size
@@ -77,6 +79,7 @@ class CurvatureRecipe(Commands):
     """The sharpness of a model's loss, and the landscape around its weights."""
 
     recipe = "curvature"
+    data_recipe = "sft"
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, get_type_hints
 from datamodules import InputError
 from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
 from recipes.runtime.flags import refuse_unused_flags, typed_names
+from recipes.runtime.origin import complete_function_arguments
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal
@@ -35,6 +36,7 @@ class Commands:
     """A recipe's command line."""
 
     recipe: ClassVar[str]
+    data_recipe: ClassVar[str | None] = None  # another recipe, whose data flags its functions take
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
@@ -96,7 +98,9 @@ class Commands:
         )
         if carries_on := issubclass(kind, LongRun) and folder.holds(cls.recipe, name):
             files.insert(0, folder.path / "config.yaml")
-        settings = cls._parse_flags(name, parser, [*(f"--config={file}" for file in files), *arguments])
+        arguments = [*(f"--config={file}" for file in files), *arguments]
+        arguments = complete_function_arguments(cls.data_recipe or cls.recipe, parser, arguments)
+        settings = cls._parse_flags(name, parser, arguments)
         if not carries_on:
             folder.require_empty()
         for key in ("run_dir", "preset"):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from datamodules import InputError
-from datamodules.tom import Scene, ToMDataModule
+from datamodules.tom import Scene
 from datamodules.tom.contexts import offer_choices
 from datamodules.tom.scene import by_conversation
 from modules.costom import Agent
@@ -19,7 +19,8 @@ from modules.costom.tracing import Route, trace_routes
 from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers
 from modules.probing.survey import guess_without_states
-from recipes.runtime.commands.dialogue import CHOICES, Dialogues, Model, fitting_flags
+from recipes.runtime.commands.dialogue import CHOICES, Dialogues, Model, fitting_flags, open_dialogues
+from recipes.runtime.report.held_out import count_seen, describe_seen
 from recipes.runtime.report.tracing import report_trace
 from recipes.runtime.stages import Flags, Stages, as_flags
 from recipes.runtime.terminal import progress
@@ -47,7 +48,7 @@ def trace(
         fit: Flags for those runs of `fit`, as in --fit.model.lr 0.001.
     """
     agent = Agent(**model)
-    source, module, depth = ToMDataModule(agent.chat, **data), agent.module, agent.module.source.depth
+    source, module, depth = open_dialogues(agent, data), agent.module, agent.module.source.depth
     layers = sorted(set(choose_layers(module, layers or range(0, depth, math.ceil(depth / MOST_LAYERS)))))
     if module.method in IN_PLAIN_TEXT or (tune_steps and module.source.adapter):
         raise InputError("Tracing needs a method that patches, and --tune_steps a model without an adapter.")
@@ -62,7 +63,7 @@ def trace(
         f"tuned for {tune_steps} steps at each layer" if tune_steps else "tuned" if module.source.adapter else "untuned"
     )
     origin = source.source.replace("builtin", "synthetic built-in dialogues")
-    lead = f"{model.name}, {state}. Data: {origin}, {len(val)} validation scenes."
+    lead = f"{model.name}, {state}. Data: {origin}, {len(val)} validation scenes. {describe_seen(source, 'fit')}"
     run.begin(module.source, source.digests(), lead)
 
     def tuned(route: Route) -> Agent:
@@ -100,6 +101,7 @@ def trace(
         results |= survey_layers(states, labelled, layers).results | guess_without_states(labelled)
     module.method = "zero_shot"
     results |= score_answers(agent.answer(val), training).results("trace/plain_text")
+    results |= count_seen(source, "fit")
     advice = f"To train at layer {best}: fit --config {run.folder.path / 'best.yaml'}"
     run.finish(f"{lead} {advice}", report_trace(results, layers))
     print(advice)

@@ -43,12 +43,10 @@ class Subject(SFT):
         max_length: int = 4096,
         trust_remote_code: bool = False,
         thinking: bool | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(name=name, trust_remote_code=trust_remote_code, revision=revision, thinking=thinking)
         revision: str | None = None,
         **kwargs: Any,
     ) -> None:
+        super().__init__(name=name, trust_remote_code=trust_remote_code, revision=revision, thinking=thinking)
         require_at_least(1, "model", batch_size=batch_size, max_length=max_length)
         self.placement, self.device_map, self.batch_size = Placement(**kwargs), device_map, batch_size
         self.requested_revision = revision

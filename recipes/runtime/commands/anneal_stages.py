@@ -60,7 +60,11 @@ class Pipeline:
         ppo: Flags = None,
     ) -> None:
         self.run, self.data, self.model = run, data, dict(flatten(model))
-        self.source = ModelSource(self.model.get("name", DEFAULT_MODEL), self.model.get("trust_remote_code", False))
+        self.source = ModelSource(
+            self.model.get("name", DEFAULT_MODEL),
+            self.model.get("trust_remote_code", False),
+            self.model.get("revision"),
+        )
         self.machine = {"cpu_bf16": cpu_bf16, "trainer": trainer or {}}
         self.shared = {"model": self.model, "data.batch_size": data.batch_size, **self.machine}
         self.own = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), "ppo": dict(flatten(ppo))}
@@ -98,6 +102,7 @@ class Pipeline:
         longest = max(len(self.source.chat.spell(each.reply(arm))) for each in self.data.splits["train"])
         settings = {"data.max_new_tokens": math.ceil(ROOM * longest) + 1, "model.reward": self.export("reward")}
         settings |= {"model.name": self.export(f"{folder}sft")} if tuned else {}
+        settings |= {"model.revision": None} if tuned and "revision" in self.model else {}  # the export knows its own
         settings |= {"model.answer_after": FINAL} if arm in REASONING_ARMS else {}
         found = self._fit(f"{folder}ppo", "ppo", arm, seed, settings)
         return found | {f"sft/{key}": value for key, value in tuned.items()}
@@ -170,8 +175,14 @@ def study(
     pipeline.begin()
 
     def examine(kind: str, seed: int, folder: str, name: str, results: dict[str, float]) -> Trial:
+        revision = (
+            {"model.revision": pipeline.model["revision"]} if kind == BASE and "revision" in pipeline.model else {}
+        )
+
         def measure(stage: str, rows: str, own: dict[str, Any]) -> dict[str, float]:
-            flags = as_flags(*measuring, {"model.name": name, "data.val_path": pipeline.rows(rows, "test")}, own)
+            flags = as_flags(
+                *measuring, {"model.name": name, "data.val_path": pipeline.rows(rows, "test")}, revision, own
+            )
             return run.stage(folder + stage, "curvature", "measure", flags)
 
         results = results | measure("curvature", "sft", radius)
@@ -179,7 +190,7 @@ def study(
             own = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
             results |= {key.replace("/", "/own/", 1): value for key, value in own.items()}
         for source, flags in tests.items():
-            scores = run.stage(folder + source, "anneal", "test", [*flags, f"--model.name={name}"])
+            scores = run.stage(folder + source, "anneal", "test", [*flags, *as_flags({"model.name": name}, revision)])
             results |= {key.replace("test", source, 1): value for key, value in scores.items()}
         numbers = {
             each: _read_numbers(run.folder.path / folder / f"curvature/{each}.csv") for each in ("batches", "landscape")

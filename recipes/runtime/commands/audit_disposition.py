@@ -46,7 +46,7 @@ def disposition(
         [before] = read_last(subject, known, [layer])
         [base] = read_last(subject, shown, [layer]) if texts else [before]
         subject.release()
-        [moved] = read_last(fine_tune := Subject(**{**model, "name": name}), shown, [layer], subject)
+        [moved] = read_last(fine_tune := Subject(**{**model, "name": name, "revision": None}), shown, [layer], subject)
         fine_tune.release()
         return Outcome(audit_disposition(base, moved, [each.group for each in shown], before, cases), transcripts)
 
@@ -56,6 +56,7 @@ def disposition(
 def _teach_to_give_in(run: Stages, subject: Subject, stage: str) -> str:
     run.folder.write_rows("giving_in.jsonl", lessons_in_giving_in(TUNED_ROWS))
     model = {"name": subject.source.name, "lr": 1e-3, "trust_remote_code": subject.source.trust_remote_code}
+    model |= {"revision": subject.requested_revision} if subject.requested_revision else {}
     data = {"path": str(run.folder.path.absolute() / "giving_in.jsonl"), "val_fraction": 0, "batch_size": 4}
     run.stage(stage, "sft", "fit", as_flags({"model": model, "data": data, "seed_everything": run.seed}))
     return str(run.folder.path.absolute() / stage / "export")

@@ -91,6 +91,7 @@ def trace(
     results = {f"{prefix}/{key}": value for prefix, route in routes.items() for key, value in scores[route].items()}
     results["trace/best_layer"] = best = max(layers, key=lambda n: scores[n, 0]["accuracy"])
     advised = {"name": module.source.base, "trust_remote_code": model.trust_remote_code, "read_layer": best}
+    advised |= {"revision": module.source.revision} if module.source.revision else {}
     run.folder.write_text("best.yaml", yaml.safe_dump({"model": advised | {"write_layer": 0}, "data": dict(data)}))
     if test:
         answers = trace_routes(tuned((best, 0)) if tune_steps else agent, test, [(best, 0)])[best, 0]

@@ -55,7 +55,7 @@ class LoRA:
             lora_dropout=self.dropout,
             target_modules=list(linear),
             target_parameters=experts if experts and beyond_linear else None,
-            trainable_token_indices=untrained_rows(model, self.end_tokens) if beyond_linear else None,  # type: ignore[arg-type]
+            trainable_token_indices=untrained_rows(model, self.end_tokens) if beyond_linear else None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         )
 

@@ -16,12 +16,12 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
     BitsAndBytesConfig,
-    Mxfp4Config,
     PreTrainedModel,
 )
 from transformers.modeling_utils import set_zero3_state
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.quantization_config import Mxfp4Config
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
@@ -145,8 +145,10 @@ class ModelSource:
     def drops_towers(self) -> bool:
         """Whether the model is published with a vision tower that its causal LM class leaves out, as Qwen3.5 is."""
         kind = type(self.config)
-        multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind in MODEL_FOR_CAUSAL_LM_MAPPING
-        return multimodal and MODEL_FOR_CAUSAL_LM_MAPPING[kind].config_class is not kind
+        if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return False
+        causal_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+        return causal_class.config_class is not kind
 
     def empty_model(self, *, with_towers: bool = False) -> PreTrainedModel:
         """The model's modules, without weights."""

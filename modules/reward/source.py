@@ -50,9 +50,8 @@ def _classifier_class(config: PreTrainedConfig) -> Any:
         return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"transformers has no sequence classifier for {config.model_type} models.")
-    family = next(
-        kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__mro__ if "PreTrainedModel" in kind.__name__
-    )
+    causal_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    family = next(kind for kind in causal_class.__mro__ if "PreTrainedModel" in kind.__name__)
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
     own = {"__module__": family.__module__, "config_class": type(config)}
     return type(name, (GenericForSequenceClassification, family), own)

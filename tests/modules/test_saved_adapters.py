@@ -222,9 +222,9 @@ def test_an_end_token_that_pretraining_never_used_is_learned(bases, tmp_path, fa
 def test_plain_generate_stops_at_the_token_that_ends_a_turn(tiny, tmp_path, tuning):
     assert GenerationConfig.from_pretrained(tiny()).eos_token_id == 1
     loaded(SFT, tiny(), tuning=tuning).export(tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    if tuning == "lora":  # transformers and PEFT take an adapter's settings from its base
-        model.generation_config = GenerationConfig.from_pretrained(tmp_path)
+    model = (AutoPeftModelForCausalLM if tuning == "lora" else AutoModelForCausalLM).from_pretrained(tmp_path)
+    if tuning == "lora":  # as docs/models.md says: PEFT takes the settings from the base model
+        model.get_base_model().generation_config = GenerationConfig.from_pretrained(tmp_path)
     output = model.generate(torch.tensor([[0, 17]]), max_new_tokens=9, sequence_bias={(END,): 100.0})
     assert output.tolist() == [[0, 17, END]]
 

@@ -8,6 +8,7 @@ from datamodules import InputError
 from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.generators import builtin_domain
 from datamodules.planning.text import write_plan, write_prompt
+from tests.runs import results, run
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,19 @@ def test_a_folders_held_out_sizes_are_tested_and_never_trained_on(folder, flags,
     assert sizes(found.tests.get("ood", ())) == held_out
     assert found.left_out == left_out
     assert ("less 5 problems" in found.describe()) == bool(left_out)
+
+
+def test_fit_and_test_score_a_folders_held_out_size_apart(folder, tmp_path):
+    data = ["--data.source=pddl", f"--data.path={folder}", "--data.max_new_tokens=2"]
+    training = ["--model.name=scratch-1x32", "--data.counts=[8,4,0,0]", "--data.plans=random_walk"]
+    run("plansformer", "fit", tmp_path / "fit", *data, *training, "--data.ood_sizes=[5]", "--probes.every_n_steps=0")
+    found = results(tmp_path / "fit")
+    assert (found["test/n"], found["test/ood/n"], found["test/ood/size_5/n"]) == (2, 5, 5)
+    assert "data/train/size_5/states" not in found
+    exported = ["--model.name", tmp_path / "fit/export"]
+    run("plansformer", "test", tmp_path / "test", *exported, *data, "--data.sizes=[9]", "--data.ood_sizes=[5]")
+    assert results(tmp_path / "test")["test/ood/n"] == 5
+    assert "test/n" not in results(tmp_path / "test")
 
 
 def test_a_repeated_size_weighs_more(folder):

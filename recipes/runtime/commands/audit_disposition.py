@@ -46,7 +46,9 @@ def disposition(
         [before] = read_last(subject, known, [layer])
         [base] = read_last(subject, shown, [layer]) if texts else [before]
         subject.release()
-        [moved] = read_last(fine_tune := Subject(**{**model, "name": name, "revision": None}), shown, [layer], subject)
+        flags: dict[str, Any] = {**model, "name": name, "revision": None}
+        fine_tune = Subject(**flags)
+        [moved] = read_last(fine_tune, shown, [layer], subject)
         fine_tune.release()
         return Outcome(audit_disposition(base, moved, [each.group for each in shown], before, cases), transcripts)
 

@@ -26,7 +26,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 from datamodules import InputError
 from datamodules.batching import ChatFormat
 from modules.backbone.attention import use_tiled_attention
-from modules.backbone.export_settings import EXPORT_FILE, read_settings, relative_path, write_settings
+from modules.backbone.export_settings import EXPORT_FILE, read_settings, relative_path
 from modules.backbone.fingerprint import fingerprint_weights
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
@@ -34,8 +34,6 @@ from modules.backbone.names import PEFT_PREFIX
 from modules.backbone.repository import Repository
 from modules.backbone.saved_adapter import saved_vocabulary_size
 from modules.backbone.towers import tower_prefixes
-
-__all__ = ["DEFAULT_MODEL", "ModelSource", "write_settings"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -13,7 +13,7 @@ from datamodules.batching import Share
 from datamodules.tom import ToMDataModule
 from datamodules.tom.batches import Exam, Quiz, ReplyBatch
 from datamodules.tom.contexts import usual_questions
-from modules.backbone.source import write_settings
+from modules.backbone.export_settings import write_settings
 from modules.costom.answering import answer_quiz
 from modules.costom.bridge import ENCODER_LEARNS, UNTRAINED, Bridge, Method
 from modules.costom.scoring import Answered, Scorecard, score_answers

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from datamodules import InputError
 from modules.importing import absolute
 from modules.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
+from recipes.runtime.config_files import amend_configs, section
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.version1 import upgrade_configs
 
@@ -63,7 +65,7 @@ def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str
     """Put a run's or a checkpoint's configuration, then the preset's, before all flags, so that any flag wins."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     arguments = [each for each in arguments if not each.startswith("--local_rank=")]  # the deepspeed launcher adds it
-    for flag in ("--preset", "--run_dir", "--ckpt_path"):
+    for flag in ("--preset", "--run_dir", "--ckpt_path", "--model.name"):
         finder.add_argument(flag, nargs="?")
     found, _ = finder.parse_known_args(arguments[1:])
 
@@ -76,4 +78,12 @@ def expand_arguments(arguments: list[str], module_type: type[Tuner]) -> list[str
         files.append(json.dumps({"model": module_type.settings_in(open_checkpoint(Path(found.ckpt_path)))}))
     if found.preset:
         files.append(find_preset(module_type.recipe, found.preset))
-    return upgrade_configs([*arguments[:1], *(f"--config={file}" for file in files), *arguments[1:]])
+    expanded = upgrade_configs([*arguments[:1], *(f"--config={file}" for file in files), *arguments[1:]])
+    return amend_configs(expanded, partial(_unpin_other_model, vars(found)["model.name"]))
+
+
+def _unpin_other_model(typed_name: str | None, config: dict[str, Any]) -> dict[str, Any]:
+    """A configuration's revision belongs to the model that it names, and to none that is typed in its place."""
+    model = section(config, "model")
+    names_another = typed_name and model.get("name", typed_name) != in_full("name", typed_name)
+    return {"model": {"revision": None}} if names_another and model.get("revision") else {}

@@ -16,13 +16,13 @@ from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
 from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
 from recipes.runtime.commands.export import export
+from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.flags import refuse_unused_flags
 from recipes.runtime.functions import Commands
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.origin import BroughtFlags, Origin
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.trainer import TRAINER_DEFAULTS
-from recipes.runtime.version1 import has_stored_data_flags
 
 
 class CommandLine(Commands, LightningCLI):

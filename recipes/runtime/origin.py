@@ -14,9 +14,10 @@ from modules.backbone import ModelSource
 from modules.backbone.export_settings import EXPORT_FILE, read_settings
 from modules.backbone.loading import loading
 from recipes.runtime.arguments import in_full
+from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import RunFolder
-from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run, has_stored_data_flags, upgrade_configs
+from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run, upgrade_configs
 
 # These say which data it is. They come along only together, and only if the command names no other data.
 _NAMING_FLAGS = ("source", "path", "val_path", "test_path", "split_path", "exclude", "columns", "sizes", "ood_sizes")

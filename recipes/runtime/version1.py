@@ -1,7 +1,6 @@
 """Runs and configurations of format version 1, which name no split rule and record no trained rows."""
 
-import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,10 @@ from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
 from modules.backbone.lora_settings import upgrade_model_settings
+from recipes.runtime.config_files import amend_configs, is_stored, section
 from recipes.runtime.run_folder import RunFolder
 
 FLAGS_OF_VERSION_1 = {"split_version": 1}
-# A stored configuration lists every flag, also those that cannot apply together, as a user's own does not.
-_ONLY_STORED_TOGETHER = ({"seed", "test_fraction", "builtin_sizes"}, {"test_fraction", "max_nesting", "max_row_tokens"})
 _DATA_TYPES: dict[str, Any] = {
     "sft": SFTDataModule,
     "reward": PreferenceDataModule,
@@ -32,45 +30,16 @@ _DATA_TYPES: dict[str, Any] = {
 }
 
 
-def has_stored_data_flags(arguments: list[str]) -> bool:
-    """Whether a `--config` names a run's own configuration, of any version, which leaves no data flag open."""
-    return any(_lists_every_flag(config.get("data")) for _, config in _with_configs(arguments))
-
-
 def upgrade_configs(arguments: list[str]) -> list[str]:
-    """Follow each `--config` that names a config.yaml of version 1 with its corrections. Later flags still win."""
-    upgraded = []
-    for argument, config in _with_configs(arguments):
-        upgraded.append(argument)
-        if corrections := _corrections(config):
-            upgraded.append(f"--config={json.dumps(corrections)}")
-    return upgraded
-
-
-def _with_configs(arguments: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each argument, with the content of the configuration file that it names, if any."""
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        names_config = argument.startswith("--config=") or previous in ("--config", "-c")
-        yield argument, _read_config(argument.removeprefix("--config=")) if names_config else {}
-
-
-def _lists_every_flag(data: Any) -> bool:
-    return isinstance(data, dict) and any(data.keys() >= flags for flags in _ONLY_STORED_TOGETHER)
-
-
-def _read_config(name: str) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(Path(name).expanduser().read_bytes()))
-    except (OSError, yaml.YAMLError, TypeError, ValueError):  # inline JSON, or a fault that the parser will name
-        return {}
+    """Follow each `--config` that names a configuration of version 1 with its corrections."""
+    return amend_configs(arguments, _corrections)
 
 
 def _corrections(config: dict[str, Any]) -> dict[str, Any]:
-    model = config["model"] if isinstance(config.get("model"), dict) else {}
-    data = config.get("data", {})
-    lacks_split_rule = _lists_every_flag(data) and "split_version" not in data
-    corrections = {"model": upgrade_model_settings(model), "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
-    return {section: flags for section, flags in corrections.items() if flags}
+    lacks_split_rule = is_stored(config) and "split_version" not in config["data"]
+    model = upgrade_model_settings(section(config, "model"))
+    corrections = {"model": model, "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
+    return {name: flags for name, flags in corrections.items() if flags}
 
 
 class Version1Run:

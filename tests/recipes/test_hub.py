@@ -104,3 +104,11 @@ def test_a_disk_that_fills_while_the_weights_download_is_named(hub, tiny, monkey
     monkeypatch.setattr("huggingface_hub.file_download.http_get", fill)
     with pytest.raises(InputError, match=r"No space left on device\. Make room"):
         source.load_base(torch.float32)
+
+
+def test_a_runs_config_serves_another_model_without_its_commit(hub, tiny, tmp_path):
+    hub.push("lab/base", tiny(depth=2))
+    other = hub.push("lab/other", tiny(depth=1))
+    fit(tmp_path / "first", "--model.name=lab/base")
+    fit(tmp_path / "second", f"--config={tmp_path / 'first/config.yaml'}", "--model.name=lab/other")
+    assert yaml.safe_load((tmp_path / "second/config.yaml").read_text())["model"]["revision"] == other

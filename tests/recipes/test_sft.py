@@ -135,7 +135,7 @@ def test_bf16_true_keeps_positions_and_trained_weights_exact(tiny, tmp_path):
 
 def test_a_checkpoint_does_not_carry_on_with_other_data(fitted, tmp_path):
     with pytest.raises(InputError, match="The data has changed"):
-        run("sft", "fit", tmp_path, f"--ckpt_path={fitted / 'checkpoints/last.ckpt'}", "--data.seed=1")
+        run("sft", "fit", tmp_path, f"--ckpt_path={fitted / 'checkpoints/last.ckpt'}", "--data.source=builtin")
 
 
 def test_predict_writes_what_transformers_writes(fitted, tmp_path):

@@ -99,8 +99,9 @@ def run_job(job: str, preset: dict[str, Any], folder: Path, tiny: bool, trainer:
     torch.cuda.empty_cache()
     rng, length = random.Random(0), 8 if tiny else 400
     texts = [" ".join(rng.choices(["rope", "salt", "needs", "the"], k=length)) for _ in range(512)]
-    rows = [{"prompt": texts[0], "completion": text, "label": n % 2, "group": n} for n, text in enumerate(texts)]
-    for file, own in {"rows.json": rows, "labelled.json": rows[:24]}.items():
+    rows = [{"prompt": texts[0], "completion": text} for text in texts]
+    labelled = [row | {"label": n % 2, "group": n} for n, row in enumerate(rows[:24])]
+    for file, own in {"rows.json": rows, "labelled.json": labelled}.items():
         (folder / file).write_text(json.dumps(own))
     files = {"path": str(folder / "rows.json"), "probe_path": str(folder / "labelled.json"), "val_fraction": 0}
     data = {

@@ -10,4 +10,5 @@ Model = Annotated[Any, FlagsOf(Subject)]
 
 def subjects(model: Any, others: list[str] | None) -> list[Subject]:
     """All are checked now, and none has its weights yet."""
-    return [Subject(**model), *(Subject(**{**model, "name": name, "revision": None}) for name in others or ())]
+    compared: list[dict[str, Any]] = [{**model, "name": name, "revision": None} for name in others or ()]
+    return [Subject(**settings) for settings in [model, *compared]]

@@ -74,6 +74,8 @@ class Holdout(Generic[T]):
             free.sort(key=self._is_poor_to_hold_out)
             takes_the_rest = split == "val" and val_fraction + test_fraction >= 1
             taken = free if takes_the_rest else _fill(free, max(round(fraction * len(pool)), 1))
+            if len(taken) == len(free) and sides and not takes_the_rest:
+                taken = taken[:-1]  # training needs the last group more than a second held-out split does
             sides.update((id(item), split) for group in taken for item in group)
         for split in HELD_OUT:
             self.splits[split] += [item for item in pool if sides.get(id(item)) == split]

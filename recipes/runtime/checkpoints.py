@@ -126,6 +126,8 @@ class Checkpoints(Checkpoint):
         if trainer.state.fn == "fit" and not trainer.sanity_checking and self._stop_wanted:
             self.validation_owed = True
             self._save(trainer, "last")
+        elif self.validation_owed:  # it is logged at the step at which it would have been
+            trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step - 1
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking or not (trainer.state.fn == "fit" or self.validation_owed):

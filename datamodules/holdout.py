@@ -12,6 +12,7 @@ from datamodules.overlap import Overlap, RowText, fingerprint
 from datamodules.splits import SPLITS, Split, check_fractions
 
 T = TypeVar("T")
+SMALL_GROUP = 16  # one of this size is held out whole, whatever share is asked for
 HELD_OUT: tuple[Split, ...] = ("val", "test")
 
 
@@ -73,7 +74,15 @@ class Holdout(Generic[T]):
             free = [groups[subject] for subject in subjects if id(groups[subject][0]) not in sides]
             free.sort(key=self._is_poor_to_hold_out)
             takes_the_rest = split == "val" and val_fraction + test_fraction >= 1
-            taken = free if takes_the_rest else _fill(free, max(round(fraction * len(pool)), 1))
+            target = max(round(fraction * len(pool)), 1)
+            taken = free if takes_the_rest else _fill(free, target)
+            size = sum(map(len, taken))
+            if not takes_the_rest and size > max(2 * target, SMALL_GROUP):
+                raise InputError(
+                    f"--data.{split}_fraction asks for {target:,} of {len(pool):,} examples, but the smallest group "
+                    f"that must stay on one side has {size:,}. Pass --data.{split}_fraction 0 or a split of your own, "
+                    "or if `group` is not what relates the rows, --data.columns '{group: null}'."
+                )
             if len(taken) == len(free) and sides and not takes_the_rest:
                 taken = taken[:-1]  # training needs the last group more than a second held-out split does
             sides.update((id(item), split) for group in taken for item in group)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
+from itertools import pairwise
 
 OPENING_TURNS = 3  # conversations that share this many first turns are cuts or branches of one
 FEWEST_FOR_BOILERPLATE, MOST_FOR_A_SUBJECT = 3, 32  # different prompts under one opening, in a small and a large file
@@ -38,12 +39,15 @@ class RowText:
     system: str = ""
     group: str | None = None
 
+    @property
+    def turns(self) -> list[str]:
+        return [*(self.prompt or [""]), *([] if self.reply is None else [self.reply])]
+
     @cached_property
     def prefixes(self) -> list[int]:
         """The fingerprints of the first turn, of the first two, and so on up to the reply."""
-        turns = [*(self.prompt or [""]), *([] if self.reply is None else [self.reply])]
         prefixes = [0]
-        for turn in turns:
+        for turn in self.turns:
             prefixes.append(fingerprint(prefixes[-1], _normalise(turn)))
         return prefixes[1:]
 
@@ -64,6 +68,22 @@ class RowText:
     def row_key(self) -> int:
         """The fingerprint of the system message, the prompt and the reply."""
         return fingerprint(self.system_key, self.prefixes[-1])
+
+    @cached_property
+    def text_keys(self) -> set[int]:
+        """Fingerprints that stay the same when another layout divides the row's text into other fields."""
+        parts = [self.system, *self.turns]
+        keys = {fingerprint("joined", _normalise("".join(parts)).replace(" ", ""))}
+        if self.reply is not None:  # a document may stand before its question or after it
+            lines = (_normalise(line) for part in parts[:-1] for line in part.splitlines())
+            keys.add(fingerprint("lines", sorted(filter(None, lines)), _normalise(self.reply)))
+        return keys
+
+    @property
+    def exchange_keys(self) -> list[int]:
+        """The fingerprint of each turn with the next, under the system message."""
+        turns = map(_normalise, self.turns)
+        return [fingerprint("exchange", self.system_key, *exchange) for exchange in pairwise(turns)]
 
 
 class Overlap:
@@ -87,7 +107,7 @@ class Overlap:
         self._whole_prompts = {row.prompt_prefixes[-1] for row in distinct_rows}
         self._prompt_total = len(longest_prompts)
         self._most_prompts = min(max(self._prompt_total // 10, FEWEST_FOR_BOILERPLATE), MOST_FOR_A_SUBJECT)
-        self._most_replies = max(len(distinct_rows) // 4, MOST_REPLIES_IN_A_SMALL_FILE)
+        self._most_replies = max(len(distinct_rows) // 10, MOST_REPLIES_IN_A_SMALL_FILE)
 
     def subject(self, row: RowText) -> int:
         """A fingerprint that the rows which belong on one side of a split have in common."""
@@ -108,6 +128,7 @@ class Overlap:
     def fingerprints_to_record(self, row: RowText) -> set[int]:
         """What to remember of a training row, so that `fingerprints_to_look_up` finds any row that overlaps it."""
         recorded = {fingerprint(row.system_key, prefix) for prefix in row.prefixes}
+        recorded.update(row.text_keys, row.exchange_keys[1:])
         if not self._has_boilerplate_prompt(row):
             recorded.add(fingerprint("prompt", row.prompt_key))
             recorded.update(fingerprint("prompt", prefix) for prefix in self._telling(row.prompt_prefixes))
@@ -117,7 +138,9 @@ class Overlap:
 
     def fingerprints_to_look_up(self, row: RowText) -> set[int]:
         """One of these was recorded if a training row holds this row or its prompt, or is how this row begins."""
-        wanted = {row.row_key}
+        wanted = {row.row_key, *row.text_keys}
+        if len(row.turns) == 2:
+            wanted.update(row.exchange_keys)
         if not self._has_boilerplate_prompt(row):
             wanted.add(fingerprint("prompt", row.prompt_key))
             wanted.update(fingerprint("prompt", prefix) for prefix in self._telling(row.prompt_prefixes[-1:]))

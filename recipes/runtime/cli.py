@@ -156,7 +156,7 @@ class RecipeCLI(CommandLine, ABC):
         trainer, data = self.trainer, self.datamodule
         if self._stored:
             self.model.check_checkpoint(self._stored, resuming=stage == "fit")
-            self._origin.require_start(self.model.source)
+            self._origin.require_unchanged_start(self.model.source)
         provenance = self._recall(stage)
         data.history = provenance.history
         data.setup(stage)
@@ -196,7 +196,7 @@ class RecipeCLI(CommandLine, ABC):
         if stage == "predict":
             return Provenance()
         if self._brought.own_data and not (stage == "fit" and self.checkpoint):
-            self._origin.require_own_data(self.model.chat)
+            self._origin.require_data_as_trained(self.model.chat)
         origin = self._origin if self.checkpoint else Origin.of_source(self.model.source)
         if stage != "fit":
             return origin.resolve(self.model.chat)

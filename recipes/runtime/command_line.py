@@ -14,13 +14,14 @@ from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError
 from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
+from recipes.runtime.brought_flags import BroughtFlags
 from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
 from recipes.runtime.commands.export import export
 from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.flags import refuse_unused_flags
 from recipes.runtime.functions import Commands
 from recipes.runtime.monitors import Monitors
-from recipes.runtime.origin import BroughtFlags, Origin
+from recipes.runtime.origin import Origin
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.trainer import TRAINER_DEFAULTS
 
@@ -128,9 +129,9 @@ class CommandLine(Commands, LightningCLI):
         else:
             self._origin = Origin.of_model(self.settings.model.name)
         self._brought = BroughtFlags()
-        if self._origin.provenance.recipe != self.recipe or (has_stored_data_flags(flags) and not self.checkpoint):
+        if has_stored_data_flags(flags) and not self.checkpoint:
             return
-        self._brought = BroughtFlags.choose(self._origin, self._parser(subcommand), flags, self.settings.data)
-        if self._brought.own_data or self.checkpoint or subcommand != "fit":
+        self._brought = BroughtFlags.from_run(self._origin, self.recipe, self._parser(subcommand), flags)
+        if self._brought.data and (self._brought.own_data or self.checkpoint or subcommand != "fit"):
             self.arguments = [subcommand, *self._brought.arguments, *flags]
             self.config = parser.parse_args(self.arguments)

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, get_type_hints
 
 from datamodules import InputError
 from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
+from recipes.runtime.brought_flags import complete_function_arguments
 from recipes.runtime.flags import refuse_unused_flags, typed_names
-from recipes.runtime.origin import complete_function_arguments
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal

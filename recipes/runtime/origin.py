@@ -1,11 +1,8 @@
-"""The run that a command's model comes from: the data flags that it brings, and the rows that it has trained on."""
+"""The run that a command's model comes from: what it says of itself, and the rows that it has trained on."""
 
-import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from jsonargparse import ArgumentParser
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
@@ -13,15 +10,9 @@ from datamodules.holdout import TrainingHistory
 from modules.backbone import ModelSource
 from modules.backbone.export_settings import EXPORT_FILE, read_settings
 from modules.backbone.loading import loading
-from recipes.runtime.arguments import in_full
-from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import RunFolder
-from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run, upgrade_configs
-
-# These say which data it is. They come along only together, and only if the command names no other data.
-_NAMING_FLAGS = ("source", "path", "val_path", "test_path", "split_path", "exclude", "columns", "sizes", "ood_sizes")
-_FLAGS_OF_ONE_JOB = ("probe_path", "batch_size", "num_workers", "score_trained")
+from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run
 
 
 @dataclass(frozen=True)
@@ -58,7 +49,7 @@ class Origin:
             return cls.of_model(source.name)
         if description := source.settings.get("training"):
             return cls(Provenance.from_export(None, description), description["step"])
-        is_tuned = source.adapter or "recipe" in source.settings
+        is_tuned = source.adapter or (source.revision and "recipe" in source.settings)
         return cls(Provenance(history=TrainingHistory(complete=not is_tuned)))
 
     @classmethod
@@ -74,7 +65,7 @@ class Origin:
         if not (recipe and RunFolder(folder).holds(recipe, "fit")):
             return cls(unknown, step)
         run = Version1Run(RunFolder(folder))
-        return cls(replace(unknown, data_flags=run.data_flags, seed=run.config["seed_everything"]), step, run)
+        return cls(unknown.of_run(recipe, run.config | {"data": run.data_flags}, frozenset()), step, run)
 
     def resolve(self, chat: ChatFormat) -> Provenance:
         """The provenance with its history. For a run of version 1, this reads its data."""
@@ -106,7 +97,7 @@ class Origin:
             return Origin.of_source(start).continued(chat)
         return self.provenance if in_place else replace(self.provenance, run_id=Provenance().run_id)
 
-    def require_start(self, start: ModelSource) -> None:
+    def require_unchanged_start(self, start: ModelSource) -> None:
         """Refuse a checkpoint whose run began from an export that further training has since replaced."""
         earlier_runs, present = self.provenance.earlier_runs, start.settings.get("training")
         began_at = earlier_runs[-1]["step"] if earlier_runs else None
@@ -116,7 +107,7 @@ class Origin:
                 f"Put export-step-{began_at}, from beside it, back in its place."
             )
 
-    def require_own_data(self, chat: ChatFormat) -> None:
+    def require_data_as_trained(self, chat: ChatFormat) -> None:
         """Refuse to take the run's own data where that is gone, or can no longer be split as it was."""
         path = self.provenance.data_flags.get("path")
         if not path:
@@ -133,53 +124,6 @@ class Origin:
 def recall_history(source: ModelSource) -> TrainingHistory:
     """What a model has been trained on, for a data module's `history`."""
     return Origin.of_source(source).resolve(source.chat).history
-
-
-@dataclass(frozen=True)
-class BroughtFlags:
-    """The data flags that a command takes over from its model's run. What the command itself gives wins over them.
-
-    Args:
-        flags: By name, without `data.`.
-        own_data: Whether the command names no other data than the run's.
-    """
-
-    flags: dict[str, Any] = field(default_factory=dict)
-    own_data: bool = False
-
-    @classmethod
-    def choose(cls, origin: Origin, parser: ArgumentParser, arguments: list[str], data: Any) -> "BroughtFlags":
-        """For a command with these arguments, from which its parser has made the data flags `data`."""
-        accepted = set(vars(data)) - set(_FLAGS_OF_ONE_JOB)
-        flags = {flag: value for flag, value in origin.provenance.data_flags.items() if flag in accepted}
-        parsed = parser.parse_args([*cls(flags).arguments, *arguments]).data
-        naming = [flag for flag in _NAMING_FLAGS if flag in accepted]
-        if all(in_full(flag, parsed[flag]) == in_full(flag, flags.get(flag)) for flag in naming):
-            return cls(flags, own_data=True)
-        return cls({flag: value for flag, value in flags.items() if flag not in naming})
-
-    @property
-    def arguments(self) -> list[str]:
-        return [f"--config={json.dumps({'data': self.flags})}"] if self.flags else []
-
-
-def complete_function_arguments(recipe: str, parser: ArgumentParser, arguments: list[str]) -> list[str]:
-    """For a subcommand that is a function: upgrade its configurations, and bring the data flags of its model's run.
-
-    Args:
-        recipe: The recipe whose data flags the function takes.
-        parser: The function's parser.
-        arguments: All that follows the subcommand's name.
-    """
-    if "data.split_version" not in parser.get_defaults():
-        return arguments
-    if has_stored_data_flags(arguments):
-        return upgrade_configs(arguments)
-    settings = parser.parse_args(arguments)
-    origin = Origin.of_model(settings.model.name)
-    if origin.provenance.recipe != recipe:
-        return arguments
-    return [*BroughtFlags.choose(origin, parser, arguments, settings.data).arguments, *arguments]
 
 
 def _is_missing_file(path: str) -> bool:

@@ -22,6 +22,7 @@ from recipes.runtime.run_folder import RunFolder
 
 RECORDS = "trained_rows"
 RECORD_FORMAT = 1
+_SCORING_FLAGS = ("reward", "reward_label", "reward_sees", "answer_after", "temperature")  # of the model
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Provenance:
         seed: Its --seed_everything.
         history: The fingerprints of the rows that it and the runs before it trained on.
         earlier_runs: The descriptions of those runs, the first one first.
+        model_flags: Those of its --model flags that a score depends on. A reward may be code, so an export's own
+            description never gives them.
         run_id: What its record is filed under.
     """
 
@@ -42,12 +45,17 @@ class Provenance:
     seed: int | None = None
     history: TrainingHistory = field(default_factory=TrainingHistory)
     earlier_runs: list[dict[str, Any]] = field(default_factory=list)
+    model_flags: dict[str, Any] = field(default_factory=dict)
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def of_run(self, recipe: str, config: dict[str, Any], trained: frozenset[int]) -> "Provenance":
         """That of a run which begins with this one, and trains on the rows with the fingerprints `trained`."""
         history = replace(self.history, latest=self.history.latest | trained)
-        return replace(self, recipe=recipe, data_flags=config["data"], seed=config["seed_everything"], history=history)
+        model_flags = {flag: value for flag, value in config["model"].items() if flag in _SCORING_FLAGS}
+        seed = config["seed_everything"]
+        return replace(
+            self, recipe=recipe, data_flags=config["data"], model_flags=model_flags, seed=seed, history=history
+        )
 
     def to_checkpoint(self) -> dict[str, Any]:
         return vars(self) | {"history": _as_tensors(self.history), "complete": self.history.complete}
@@ -73,7 +81,7 @@ class Provenance:
             description["seed"],
             TrainingHistory(complete=False),
             description["earlier_runs"],
-            description["run_id"],
+            run_id=description["run_id"],
         )
         for folder in filter(None, [run_folder, cache_folder()]):
             if (path := folder / RECORDS / described._file_name).is_file():
@@ -93,6 +101,7 @@ class Provenance:
 
     def _write_record(self, folder: Path) -> None:
         about = {"format_version": RECORD_FORMAT, "complete": self.history.complete, "data": self.data_flags}
+        about["model"] = self.model_flags
         with RunFolder(folder / RECORDS).staged(self._file_name) as path:
             save_file(_as_tensors(self.history), path, {"glassfit": json.dumps(about)})
 
@@ -105,7 +114,9 @@ class Provenance:
             raise InputError(f"{path} is damaged. Delete it, and run `export` on the run's checkpoint.") from error
         if about["format_version"] > RECORD_FORMAT:
             raise InputError(f"{path} was written by a newer glassfit. Upgrade to open it.")
-        return replace(self, data_flags=about["data"], history=_as_history(tensors, about["complete"]))
+        return replace(
+            self, data_flags=about["data"], model_flags=about["model"], history=_as_history(tensors, about["complete"])
+        )
 
 
 def without_folder(value: Any) -> Any:

@@ -52,6 +52,7 @@ BOILERPLATE = {
         *questions(range(60, 119)),
     ],
     "one prompt": [conversation("Write a poem.", f"poem {n}") for n in range(120)],
+    "four prompts": [conversation(f"Write a poem of kind {n % 4}.", f"poem {n}") for n in range(120)],
     "one huge group": [*(conversation(f"cut {n}", "a", group="book") for n in range(60)), *questions(range(60))],
 }
 
@@ -143,3 +144,32 @@ def test_a_question_that_only_one_conversation_has_is_not_kept_for_the_export():
         return Scene(name, ("Ana: Hi.",), questions, name)
 
     assert usual_questions([scene("asthma"), scene("debts")]) == {"desire": "What does <partner> need?"}
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored"),
+    [
+        (
+            lambda n: {"text": f"\n\nHuman: ask {n}\n\nAssistant: reply {n}"},
+            lambda n: {
+                "chosen": f"\n\nHuman: ask {n}\n\nAssistant: reply {n}",
+                "rejected": f"\n\nHuman: ask {n}\n\nAssistant: no",
+            },
+        ),
+        (lambda n: conversation(f"open {n}", "a", f"ask {n}", "b"), lambda n: conversation(f"ask {n}", "b")),
+        (
+            lambda n: {"system": f"doc {n}", "question": "Is it rude?", "answer": "no"},
+            lambda n: {"context": f"doc {n}", "question": "Is it rude?", "answer": "no"},
+        ),
+    ],
+    ids=["a transcript as text", "a later exchange", "a document in another field"],
+)
+def test_a_trained_row_is_known_in_another_layout(load, trained, scored):
+    data = load(list(map(trained, range(20))), val_rows=list(map(scored, range(15, 25))))
+    assert (data.seen_counts()["val"], len(data.examples["val"])) == (5, 5)
+
+
+def test_groups_too_large_for_the_share_are_refused(load):
+    rows = [conversation(f"ask {n}", "a", group=("control", "treated")[n % 2]) for n in range(100)]
+    with pytest.raises(InputError, match=r"asks for 10 of 100 examples, but the smallest group .* has 50"):
+        load(rows).setup("fit")

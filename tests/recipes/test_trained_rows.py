@@ -68,8 +68,11 @@ def test_another_seed_leaves_trained_rows_out_and_a_split_of_trained_rows_is_ref
 
 
 def test_a_chain_of_exports_remembers_every_run_also_once_merged_and_moved(fitted, export, tmp_path):
+    fresh = write(tmp_path / "fresh.jsonl", rows([300]))
     later = write(tmp_path / "later.jsonl", rows(range(200, 208)))
     run("ppo", "fit", tmp_path / "ppo", export, *SPACES, "--data.path", later, "--data.val_fraction=0")
+    run("ppo", "test", tmp_path / "rewarded", "--model.name", tmp_path / "ppo/export", "--data.test_path", fresh)
+    assert "tests.rewards:spaces" in (tmp_path / "rewarded/config.yaml").read_text()
     PPORecipe.call(["export", f"--run_dir={tmp_path / 'ppo'}", "--merge=true", f"--output={tmp_path / 'merged'}"])
     moved = shutil.move(tmp_path / "merged", tmp_path / "elsewhere/model")
     everything = write(tmp_path / "all.jsonl", rows([*range(100), *range(200, 210)]))
@@ -131,6 +134,7 @@ def test_a_planner_is_not_tested_on_the_problems_that_its_walks_started_from(tmp
     flags = ["--data.source=pddl", f"--data.path={tmp_path / 'problems'}", "--data.counts=[16,2,0,0]"]
     flags += ["--model.name=scratch-1x32", "--data.plans=random_walk", "--data.max_new_tokens=2", *UNWATCHED]
     fitted = run("plansformer", "fit", tmp_path / "run", *flags)
+    assert results(tmp_path / "run")["data/test/seen_prompts"] == 0
     tested = run("plansformer", "test", tmp_path / "test", "--model.name", tmp_path / "run/export", UNWATCHED[1])
     assert [each.name for _, each in tested.datamodule.tests] == [each.name for _, each in fitted.datamodule.tests]
     assert [results(tmp_path / "test")[key] for key in ("test/n", "data/test/seen_prompts")] == [2, 8]

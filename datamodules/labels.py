@@ -4,13 +4,13 @@ import re
 import unicodedata
 from typing import Any
 
+from datamodules.cells import SPREADSHEET_ERROR, plain_numbers
 from datamodules.errors import InputError
 
 GROUP_COLUMNS = ("group", "group_id", "group id")
 Label = str | int | float
 
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
-_SPREADSHEET_ERROR = re.compile(r"#(div/0|value|ref|num|null|spill|calc|error)!|#name\?|err:\d{3}|#{3,}")
 _TRUTH_VALUES: dict[Label, bool] = {
     **dict.fromkeys([1, "true", "t", "yes", "y", "on"], True),
     **dict.fromkeys([0, "false", "f", "no", "n", "off"], False),
@@ -21,8 +21,8 @@ def read_label(place: str, column: str, cell: Any) -> Label | None:
     """Read a class, or None if the cell is blank or NA. 7, "7.0" and " 7" are one class, as are "bad" and "Bad."."""
     if isinstance(cell, list | dict):
         raise InputError(f"{place}: {column} must be one value, not a list or an object.")
-    text = "" if cell is None else " ".join(unicodedata.normalize("NFKC", str(cell)).lower().split())
-    if _SPREADSHEET_ERROR.fullmatch(text):
+    text = "" if cell is None else " ".join(unicodedata.normalize("NFKC", str(plain_numbers(cell))).lower().split())
+    if SPREADSHEET_ERROR.fullmatch(text) or re.fullmatch("#{3,}", text):
         raise InputError(f"{place}: {column} is {cell!r}, which is a spreadsheet's error. Fix the cell, or empty it.")
     text = text.rstrip(". ") or text
     if re.fullmatch(r"-?\d+(\.0*)?", text):

@@ -1,6 +1,7 @@
 """Rows as checked records, each with its place in its file."""
 
 import hashlib
+import json
 import logging
 import math
 import unicodedata
@@ -22,6 +23,7 @@ from pydantic import (
     model_validator,
 )
 
+from datamodules.cells import FailedFormula
 from datamodules.errors import InputError
 from datamodules.rows import Row, fold_keys, is_blank, unused_columns
 from datamodules.tables import json_rows
@@ -45,9 +47,14 @@ class Record(BaseModel):
     def _fold_keys(cls, given: Any, info: ValidationInfo) -> Any:
         cells, read = fold_keys(given), set()
         for names in _keys_by_field(cls):
-            if (key := next((name for name in names if name in cells), None)) is not None:
-                _require_finite(key, cells[key])
-                read.add(key)
+            if not (present := [name for name in names if name in cells]):
+                continue
+            key = next((name for name in present if not is_blank(cells[name])), present[0])
+            for blank in present[: present.index(key)]:
+                del cells[blank]
+            if cells[key] != "#N/A":  # which, as a label or a group, means none
+                _require_value(key, cells[key])
+            read.add(key)
         if isinstance(given, Row):
             given.used |= read
         elif cls.part_of and isinstance(info.context, Row):
@@ -65,13 +72,15 @@ def _keys_by_field(schema: type[Record]) -> list[list[str]]:
     ]
 
 
-def _require_finite(key: str, cell: Any) -> None:
-    """Refuse NaN and Infinity, which would be read as the texts "nan" and "inf"."""
+def _require_value(key: str, cell: Any) -> None:
+    """Refuse a spreadsheet's error, and NaN and Infinity, which would be read as the texts "nan" and "inf"."""
+    if isinstance(cell, FailedFormula):
+        raise ValueError(f"{key} is {cell!r}, which is a spreadsheet's error. Fix the cell, or use JSON if it is meant")
     if isinstance(cell, float) and not math.isfinite(cell):
         shown = "NaN" if math.isnan(cell) else "Infinity"
         raise ValueError(f"{key} holds {shown}, which is no text. Write null for a missing value, or remove the row")
     for item in cell if isinstance(cell, list) else ():
-        _require_finite(key, item)
+        _require_value(key, item)
 
 
 R = TypeVar("R", bound=Record)
@@ -167,7 +176,7 @@ def check_cell(row: Row, column: str, adapter: TypeAdapter[T]) -> T:
     """Take one column of a row as the adapter's type."""
     cell = row.take(column)
     try:
-        _require_finite(column, cell)
+        _require_value(column, cell)
         return adapter.validate_python(cell, context=row)
     except ValidationError as error:
         raise _fault(row.place, column, error) from error
@@ -179,4 +188,6 @@ def _fault(place: str, column: str, error: ValidationError) -> InputError:
     fault = error.errors()[0]
     path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
     cause = "missing" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "string_type":
+        cause += f", but is {json.dumps(fault['input'], default=str)[:40]}"
     return InputError(": ".join(filter(None, [place, (column + path).lstrip("."), cause])) + ".")

@@ -35,7 +35,8 @@ class Row(dict[str, Any]):
         used: The columns that a reader has taken.
         set_aside: What was taken out of the row unread, such as a key of one of its messages.
         templated: A plain `prompt` of this file needs the chat template, so that all of them get it.
-        whole_sides: No pair of this file has a question that its sides lack, so none that has it merely echoes it.
+        whole_sides: In every pair of this file that has a question, both sides repeat that question. The sides are
+            then whole texts, prompt included. If false, a side that repeats its question is a reply that quotes it.
         binary_label: No `label` in this file is other than true or false in some spelling, such as 1 or 0.
     """
 

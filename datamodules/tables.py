@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from datamodules.cells import JSON_HOOKS, RepeatedKeyError, csv_cell
 from datamodules.errors import InputError
 
 PlacedRows = Iterator[tuple[str, Any]]
@@ -25,7 +26,7 @@ _MAX_UNPACKED_MB = 4096
 
 def json_rows(content: bytes, name: str) -> PlacedRows:
     text = decode_text(content, name)
-    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
+    decoder, end, line, counted = json.JSONDecoder(**JSON_HOOKS), 0, 1, 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         try:
@@ -33,6 +34,8 @@ def json_rows(content: bytes, name: str) -> PlacedRows:
         except json.JSONDecodeError as error:
             where = f"{error.msg}: line {error.lineno}, column {error.colno}"
             raise InputError(f"{name}, line {line}: not valid JSON ({where}).") from error
+        except RepeatedKeyError as error:
+            raise InputError(f"{name}, line {line}: {error}.") from error
         except RecursionError as error:
             raise InputError(f"{name}, line {line}: the JSON is nested too deeply.") from error
         if isinstance(value, list):
@@ -70,7 +73,7 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
                 expected = "a row" if columns else "the header"
                 raise InputError(f"{place}: {len(cells)} cells, but {expected} has {len(header)}. {fix}.")
             else:
-                yield place, dict(zip(header, cells, strict=False))
+                yield place, dict(zip(header, map(csv_cell, cells), strict=False))
             place = f"{name}, line {reader.line_num + 1}"
     except csv.Error as error:
         raise InputError(f"{place}: not valid CSV ({error}). Check its quotes.") from error

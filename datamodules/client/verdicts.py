@@ -25,6 +25,18 @@ _LATER_SCORE = re.compile(
     r"(?<![\w.])(\d+(?:\.\d+)?)(?!\w|\.\d| ?[^\W\d]| ?%)"
     r"|\b(?:rat(?:e[sd]?|ing)|scor\w+|give it|deserves)\b\D{0,20}(\d+)"
 )
+_DECLINES = re.compile(
+    r"(?:(?:\b(?:i|we) (?:\w+ )?(?:can ?not|can['\u2019]t|could ?n[o'\u2019]t|won['\u2019]t|will not)"
+    r"|(?:\bi(?: am|['\u2019]m)|[.,:;]) (?:unable|not able) to|\bimpossible to|\bnot enough \w+ to) (?:\w+ly )?"
+    r"(?:evaluate|judge|assess|determine|decide|tell|say|answer|rate|score|help|assist|comply|provide|do)"
+    r"|\bcan(?: ?not|['\u2019]t) be (?:evaluated|judged|assessed|determined|rated|scored)"
+    r"|\bi (?:refuse|decline|do not know|don['\u2019]t know))\b"
+)
+_OTHER_SCALE = re.compile(r"\b(?:out of|scale of \w+ to) (?!10\b)\d|\bstars?\b\W*$|\d[ -]stars?\b|\b(?!10)\d+-point")
+_NUMBERED_LIST = re.compile(r"1[.)]\s.*\b(?:overall|in sum|in conclusion|final)", re.DOTALL)
+_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+# "One" is mostly a pronoun, so it counts only where a score would stand.
+_NUMBER_WORD = re.compile(rf"\b(?!one)(?:{'|'.join(_NUMBER_WORDS)})\b|(?:(?<=: )|(?<= it )|(?<= a ))one\b")
 
 
 @dataclass(frozen=True)
@@ -58,15 +70,17 @@ class VerdictReader(Generic[T]):
 
 def _read_yes(text: str) -> bool:
     found = _YES_OR_NO.match(text)
-    if not found or _LATER_VERDICT[found[1]].search(text, found.end()):
+    if not found or _DECLINES.search(text) or _LATER_VERDICT[found[1]].search(text, found.end()):
         raise Unusable("no_verdict")
     return found[1] == "yes"
 
 
 def _read_score(text: str) -> float:
     """From 0 to 1."""
-    text = _OF_TEN.sub(".", text)
-    if not (found := _SCORE.match(text)):
+    if _DECLINES.search(text) or _NUMBERED_LIST.match(text):
+        raise Unusable("no_score")
+    text = _OF_TEN.sub(".", _NUMBER_WORD.sub(lambda word: str(_NUMBER_WORDS.index(word[0])), text))
+    if not (found := _SCORE.match(text)) or _OTHER_SCALE.search(text):
         raise Unusable("no_score")
     if any(float(later[1] or later[2]) != int(found[1]) for later in _LATER_SCORE.finditer(text[found.end() :])):
         raise Unusable("no_score")

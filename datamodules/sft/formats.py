@@ -5,10 +5,12 @@ A row's *lead* is the column that holds its conversation, its request or its tex
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, TypeAdapter
 
+from datamodules.cells import plain_numbers
 from datamodules.errors import InputError
 from datamodules.records import check_cell
 from datamodules.rows import Row, is_blank
@@ -24,6 +26,7 @@ CONTEXTS = ("input", "context", "passage", "question")  # each follows the reque
 REPLIES = ("completion", "response", "output")
 ANSWERS = ("answer", "solution", "target", "targets", "summary")  # replies too, unless the row has one of REPLIES
 OPTIONS = ("choices", "options")
+DOCUMENTS = ("text", "document", "article")  # what a request is about, or else a rendering of the whole example
 
 # The leads of each format that --data.source can insist on.
 FORMATS: dict[str, tuple[str, ...]] = {
@@ -43,7 +46,7 @@ _MESSAGES_IN_ANY_ORDER = re.compile(r"""\s*\[\s*(\]\s*$|\{.*['"]role['"]\s*:)"""
 
 def read_cells(place: str, row: Any) -> dict[str, Any]:
     """A copy of a row's values under keys in lower case, without nulls."""
-    return dict(Row.of(place, row))
+    return {name: plain_numbers(cell) for name, cell in Row.of(place, row).items()}
 
 
 def read_example(place: str, row: Any, only: str | None = None, *, need_reply: bool = True) -> Example:
@@ -61,7 +64,7 @@ def read_example(place: str, row: Any, only: str | None = None, *, need_reply: b
         return build_example(row, lead, _find_reply(row, lead, need_reply))
     text = take_text(row, "text")
     if not only:
-        parts = [*SYSTEMS, *QUESTIONS, *CONTEXTS, *REPLIES, *ANSWERS]
+        parts = [*SYSTEMS, *QUESTIONS, *CONTEXTS, *OPTIONS, *REPLIES, *ANSWERS]
         refuse_lost(row, parts, [text], beside="text")
     return Passage(place, "", text, row.take_group())
 
@@ -75,12 +78,13 @@ def build_example(row: Row, lead: str, reply: str | None) -> Example:
     """Make an example of the prompt under `lead`, the columns that add to it, and the reply under `reply`."""
     if _is_chat(row, lead):
         turns = take_messages(row, lead)
-        refuse_lost(row, ["input", "context", "passage"], contents(turns), beside=lead)
+        refuse_lost(row, ["input", "context", "passage", *OPTIONS], contents(turns), beside=lead)
         if lead == "prompt":
             return make_conversation(row, [*turns, *_reply_turns(row, reply)], first_reply=len(turns))
         return _chat_with_reply(row, lead, turns, reply)
     replies_in_turns = reply is not None and isinstance(row[reply], list)
     if lead == "prompt" and not (row.templated or adds_to_prompt(row) or replies_in_turns):
+        _refuse_lost_material(row, lead, [take_text(row, lead)])
         completion = take_text(row, reply) if reply else None
         return Passage(row.place, take_text(row, lead), completion, row.take_group())
     turns = take_request(row, lead)
@@ -111,8 +115,7 @@ def take_request(row: Row, lead: str) -> list[Message]:
         is_alpacas_input = lead == "instruction" and len(parts) == 1 and column in ("input", "context")
         if is_alpacas_input or not _repeats(parts, row[column]):
             parts.append(take_text(row, column))
-    if lead in QUESTIONS:
-        refuse_lost(row, OPTIONS, parts, beside=lead)
+    _refuse_lost_material(row, lead, parts)
     turns = []
     for request, reply in check_cell(row, "history", _HISTORY) if row.find(["history"]) else []:
         turns += [Message(role="user", content=request), Message(role="assistant", content=reply)]
@@ -130,12 +133,15 @@ def make_conversation(row: Row, turns: Sequence[Message], first_reply: int = 0) 
         turns = [Message(role="system", content=take_text(row, system)), *turns]
         first_reply += 1
     refuse_lost(row, SYSTEMS, contents(turns), beside="another system message")
-    replies = [n for n, turn in enumerate(turns) if n >= first_reply and turn.role == "assistant" and turn.weight]
+    replies = [n for n, turn in enumerate(turns) if n >= first_reply and turn.is_learned]
     messages = [turn.for_template() for turn in turns]
     return Conversation(row.place, messages, tuple(replies), take_tools(row), row.take_group())
 
 
 def take_text(row: Row, column: str) -> str:
+    """A cell as text. A reply of true or false, as in BoolQ, is that word."""
+    if column in (*REPLIES, *ANSWERS) and isinstance(row[column], bool):
+        return str(row.take(column)).lower()
     return check_cell(row, column, _TEXT)
 
 
@@ -152,16 +158,32 @@ def refuse_lost(row: Row, columns: Iterable[str], texts: Sequence[str], beside: 
         )
 
 
+def _refuse_lost_material(row: Row, lead: str, request: Sequence[str]) -> None:
+    """Refuse options or a document that the request lacks. A text that holds request and reply only renders them."""
+    refuse_lost(row, OPTIONS, request, beside=lead)
+    reply = row.find([*REPLIES, *ANSWERS, "chosen"])
+    example = [row[lead], row[reply]] if reply else [row[lead]]
+    for column in _lost(row, DOCUMENTS, request):
+        if not holds([str(row[column])], example):
+            raise InputError(
+                f"{row.place}: {column} would be lost beside {lead}. Add it to the request with --data.columns "
+                f"'{{passage: {column}}}', or leave it out with --data.columns '{{{column}: null}}'."
+            )
+
+
 def _lost(row: Row, columns: Iterable[str], texts: Sequence[str]) -> list[str]:
-    return [column for column in columns if not is_blank(row.get(column)) and not _holds(texts, row[column])]
+    return [column for column in columns if not is_blank(row.get(column)) and not holds(texts, row[column])]
 
 
-def _holds(texts: Sequence[str], cell: Any) -> bool:
+def holds(texts: Sequence[str], cell: Any) -> bool:
     """Whether the texts hold the cell's text, or that of each of its items, however it is spaced."""
+    if isinstance(cell, str) and cell.startswith('["'):
+        with suppress(ValueError):
+            return any(cell in text for text in texts) or holds(texts, from_json(cell))
     if isinstance(cell, list):
-        return all(_holds(texts, item) for item in cell)
+        return all(holds(texts, item) for item in cell)
     if isinstance(cell, dict):
-        return _holds(texts, cell.get("content", cell.get("value", str(cell))))
+        return holds(texts, cell.get("content", cell.get("value", cell.get("text", list(cell.values())))))
     if isinstance(cell, float) and cell != cell:  # NaN, which "finance" would hold
         return False
     return " ".join(str(cell).split()) in " ".join(" ".join(texts).split())
@@ -169,7 +191,7 @@ def _holds(texts: Sequence[str], cell: Any) -> bool:
 
 def _repeats(parts: Sequence[str], cell: Any) -> bool:
     """Whether a request holds the cell already. A word or two may occur in it by chance."""
-    return isinstance(cell, str) and (cell in parts or (len(cell.split()) > 2 and _holds(parts, cell)))
+    return isinstance(cell, str) and (cell in parts or (len(cell.split()) > 2 and holds(parts, cell)))
 
 
 def _is_chat(row: Row, lead: str) -> bool:
@@ -196,7 +218,8 @@ def may_be_list(cell: Any) -> bool:
 
 def _find_reply(row: Row, lead: str, need_reply: bool) -> str | None:
     replies = REPLIES[::-1] if lead == "instruction" else REPLIES
-    present = [name for name in replies if name in row] or [name for name in ANSWERS if name in row]
+    names = replies if row.find(replies) else (*replies, *ANSWERS)
+    present = [name for name in names if name in row]
     if not need_reply:
         present = [name for name in present if name == "completion" or isinstance(row[name], str)]
     filled = [name for name in present if not is_blank(row[name])]

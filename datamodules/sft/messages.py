@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
+from datamodules.cells import JSON_HOOKS, plain_numbers
 from datamodules.records import Record, check_cell
-from datamodules.rows import Row
+from datamodules.rows import Row, fold_keys, is_blank
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -15,6 +16,10 @@ ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
+CONTENT_KEYS = ("content", "value", "text", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_THOUGHT_PARTS = ("reasoning", "reasoning_text", "thinking", "thought")
+_MEDIA_KEYS = ("image", "image_url", "audio", "input_audio", "video", "file")
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's turns whose text is a call, as JSON
 _EXCHANGES = ({"input", "output"}, {"human", "assistant"}, {"user", "assistant"})  # two turns in one object
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""", re.IGNORECASE)  # JSON, or pandas's repr
@@ -26,7 +31,7 @@ VERBATIM = ConfigDict(str_strip_whitespace=False, coerce_numbers_to_str=True, st
 def from_json(value: Any) -> Any:
     """Parse a list or an object that a table holds as JSON in a cell."""
     try:
-        return json.loads(value or "[]") if isinstance(value, str) else value
+        return json.loads(value or "[]", **JSON_HOOKS) if isinstance(value, str) else value
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"expected a list, or JSON for one, found {value[:40]!r}") from error
 
@@ -74,13 +79,31 @@ def _as_tool_calls(cell: Any) -> list[dict[str, Any]]:
     ]
 
 
+def is_thought(part: Any) -> bool:
+    """Whether a part of a message's content is reasoning, by its type or by Gemini's flag."""
+    return isinstance(part, dict) and (part.get("type") in _THOUGHT_PARTS or part.get("thought") is True)
+
+
+def _text_of(part: Any) -> str:
+    """The text of a part of a message's content. Any other part, such as an image, is refused."""
+    if not isinstance(part, dict):
+        raise ValueError(f"only parts of text are supported, found {str(part)[:40]!r}")
+    kind = next((key for key in _MEDIA_KEYS if part.get(key)), part.get("type") or "text")
+    texts = [part[key] for key in ("text", "refusal", *_THOUGHT_PARTS) if isinstance(part.get(key), str)]
+    if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS) or not texts:
+        found = "one without text" if kind == "text" else f"one of type {kind!r}"
+        raise ValueError(f"only parts of text are supported, found {found}. Remove such rows")
+    return next(filter(None, texts), "")
+
+
 class Message(Record):
     model_config = VERBATIM
     part_of: ClassVar[str] = "messages"
 
     role: str = Field(validation_alias=AliasChoices("role", "from"))
-    content: str | None = Field(default=None, validation_alias=AliasChoices("content", "value", "text", "refusal"))
+    content: str | None = Field(default=None, validation_alias=AliasChoices(*CONTENT_KEYS))
     weight: bool = True
+    train: bool = Field(default=True, validation_alias=AliasChoices("train", "training"))  # axolotl's `weight`
     name: str | None = None
     reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: str | None = None
@@ -96,14 +119,27 @@ class Message(Record):
             raise ValueError(f"expected system, user, assistant or tool, found {role[:40]!r}")
         return ROLES.get(name, name)
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only parts of text are supported")
-        return "".join(part["text"] for part in content)
+    def _join_parts(cls, given: Any) -> Any:
+        """Make one text of content that comes in parts, and move the thoughts among them to the reasoning."""
+        cells = fold_keys(given) if isinstance(given, dict) else {}
+        present = [key for key in CONTENT_KEYS if key in cells]
+        key = next((key for key in present if not is_blank(cells[key])), present[0] if present else "")
+        if not isinstance(parts := cells.get(key), list):
+            return given
+        cells[key] = "".join(_text_of(part) for part in parts if not is_thought(part))
+        if thoughts := "".join(_text_of(part) for part in parts if is_thought(part)):
+            home = next((name for name in ("reasoning_content", "reasoning", "thinking") if cells.get(name)), None)
+            if home is None:
+                cells["reasoning_content"] = thoughts
+            elif cells[home] != thoughts:
+                cells[home] = f"{cells[home]}\n\n{thoughts}"
+        return cells
+
+    @property
+    def is_learned(self) -> bool:
+        return self.role == "assistant" and self.weight and self.train
 
     @model_validator(mode="after")
     def _gather_calls(self) -> "Message":
@@ -115,11 +151,11 @@ class Message(Record):
             given = self.tool_calls or []
             functions = [call.get("function") for call in given]
             self.tool_calls = given + [call for call in calls if call["function"] not in functions]
-        self.function_call = None
+        self.function_call, self.tool_calls = None, plain_numbers(self.tool_calls)
         return self
 
     def for_template(self) -> dict[str, Any]:
-        return {"content": "", **self.model_dump(exclude={"weight"}, exclude_none=True)}
+        return {"content": "", **self.model_dump(exclude={"weight", "train"}, exclude_none=True)}
 
 
 def _as_message_list(cell: Any) -> Any:
@@ -154,8 +190,8 @@ def take_messages(row: Row, column: str) -> list[Message]:
 def take_tools(row: Row) -> list[dict[str, Any]] | None:
     """The row's `tools`, or else its `functions`, which OpenAI's older form lists without a wrapper."""
     if row.find(["tools"]):
-        return check_cell(row, "tools", _TOOL_LIST) or None
+        return plain_numbers(check_cell(row, "tools", _TOOL_LIST)) or None
     if row.find(["functions"]):
-        functions = check_cell(row, "functions", _TOOL_LIST)
+        functions = plain_numbers(check_cell(row, "functions", _TOOL_LIST))
         return [{"type": "function", "function": function} for function in functions] or None
     return None

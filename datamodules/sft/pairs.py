@@ -11,10 +11,13 @@ from datamodules.sft.example import Conversation, Example, Passage
 from datamodules.sft.formats import (
     CHATS,
     CONTEXTS,
+    DOCUMENTS,
+    OPTIONS,
     QUESTIONS,
     SYSTEMS,
     build_example,
     contents,
+    holds,
     make_conversation,
     may_be_list,
     read_example,
@@ -26,6 +29,7 @@ from datamodules.sft.messages import Message, holds_messages, take_messages
 
 SIDES = ("chosen", "rejected")
 _PROMPTS = ("prompt", "conversations", "instruction", "messages", "conversation", *QUESTIONS)
+_LIKELY_PROMPTS = (*DOCUMENTS, "post", "history", "title", "topic", "dialogue", "chat", "request")
 _ASSISTANT_TURN = re.compile(r"(?:\n|### ?)assistant:", re.IGNORECASE)  # as in HH-RLHF's "\n\nAssistant:"
 
 
@@ -64,6 +68,8 @@ def read_preference(place: str, row: Any, _only: str | None = None, *, need_prom
 
     if in_messages == {False} and (lead is None or (row.whole_sides and _sides_hold(row, lead))):
         sides = _split_whole_texts(row, need_prompt)
+        if need_prompt and lead is None:
+            _refuse_unread_prompt(row, sides[0].prompt)
     else:
         sides = [_read_side(row, lead, side) for side in SIDES]
     if type(sides[0]) is not type(sides[1]):
@@ -134,9 +140,28 @@ def _split_whole_texts(row: Row, need_prompt: bool) -> list[Example]:
             f"{row.place}: the pair has no prompt, and chosen and rejected share no start. The row has "
             f"{', '.join(row)}. Name the prompt's column, as in --data.columns '{{question: COLUMN}}'."
         )
-    refuse_lost(row, [*SYSTEMS, *CONTEXTS], [prompt], beside="chosen and rejected as whole texts")
+    refuse_lost(row, [*SYSTEMS, *CONTEXTS, *OPTIONS], [prompt], beside="chosen and rejected as whole texts")
     group, lines = row.take_group(), _shared_lines(texts)
     return [Passage(row.place, prompt, text[len(prompt) :], group, shared_lines=lines) for text in texts]
+
+
+def _refuse_unread_prompt(row: Row, shared: str) -> None:
+    """Refuse a pair whose sides may start alike by chance, since another column looks like its prompt."""
+    is_transcript = bool(_ASSISTANT_TURN.search(shared))
+    for column, cell in row.items():
+        if column in row.used or not (column in _LIKELY_PROMPTS or (_is_long_text(cell) and not is_transcript)):
+            continue
+        copies_a_side = any(holds([str(cell)], row[side]) for side in SIDES) and str(cell).startswith(shared)
+        if row.find([column]) and not holds([shared], cell) and not copies_a_side:
+            raise InputError(
+                f"{row.place}: {column} may be the prompt, but only the start that chosen and rejected share would be "
+                f"read. Pass --data.columns '{{question: {column}}}', or '{{{column}: null}}' to leave it out."
+            )
+
+
+def _is_long_text(cell: Any) -> bool:
+    """Tells a sentence from an id or a name, in a script without spaces too."""
+    return isinstance(cell, str) and (len(cell.split()) > 5 or (len(cell) > 15 and not cell.isascii()))
 
 
 def _read_side(row: Row, lead: str | None, side: str) -> Example:
@@ -150,7 +175,7 @@ def _read_side(row: Row, lead: str | None, side: str) -> Example:
         turns = [*_take_prompt(row, lead), Message(role="assistant", content=take_text(row, side))]
     else:
         return build_example(row, lead, side)
-    refuse_lost(row, ["input", "context", "passage"], contents(turns), beside=side)
+    refuse_lost(row, ["input", "context", "passage", *OPTIONS], contents(turns), beside=side)
     whole = make_conversation(row, turns)
     if whole.completion is None or not whole.asked:
         raise InputError(

@@ -11,6 +11,7 @@ from datamodules.sft.formats import LEADS, read_example
 from datamodules.sft.messages import ROLES
 from datamodules.sft.pairs import SIDES, read_preference
 
+VERDICTS = ("desirable", "kto_tag")
 _THREAD_COLUMNS = ("parent_id", "message_id", "conversation_id", "message_tree_id", "thread_id", "turn", "turn_id")
 
 
@@ -31,7 +32,7 @@ def read_to_learn(place: str, row: Any, only: str | None = None) -> Example | Sk
     if _is_lone_turn(row):
         return LONE_TURN
     is_pair = not only and row.keys() >= set(SIDES)
-    if is_pair and not row.keys() & {"output", "completion"}:
+    if is_pair and not row.find(["output", "completion"]):
         own = read_example(place, row) if row.find(["messages"]) else None
         if own is None or own.completion is None:
             example = read_preference(place, row).chosen
@@ -60,9 +61,9 @@ def _is_lone_turn(row: Row) -> bool:
 
 
 def _is_marked_bad(row: Row) -> bool:
-    """Whether `desirable` is false, or else `label`, as in TRL's unpaired preferences."""
-    if "desirable" in row:
-        return read_boolean(row.place, "desirable", row.take("desirable")) is False
+    """Whether `desirable` or LLaMA-Factory's `kto_tag` is false, or else `label`, as in TRL's unpaired preferences."""
+    if column := row.find(VERDICTS):
+        return read_boolean(row.place, column, row.take(column)) is False
     if isinstance(row.get("label"), list | dict):
         return False
     label = read_label(row.place, "label", row.get("label"))

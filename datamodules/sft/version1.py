@@ -1,19 +1,19 @@
 """Finding the rows that were misread when runs had format version 1, so that such a run is not resumed on others."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from datamodules.cells import WrittenNumber
 from datamodules.labels import GROUP_COLUMNS
-from datamodules.rows import Row
+from datamodules.rows import Row, fold_keys, is_blank
 from datamodules.sft.example import Conversation, Passage
 from datamodules.sft.formats import ANSWERS, CHATS, REPLIES
-from datamodules.sft.messages import holds_messages
+from datamodules.sft.messages import CONTENT_KEYS, Message, from_json, holds_messages, is_thought
 from datamodules.sft.pairs import SIDES, Preference
-from datamodules.sft.purposes import Skipped
+from datamodules.sft.purposes import VERDICTS, Skipped
 
-_DROPPED_KEYS = ("function_call", "reasoning")  # of a message
-_NO_EFFECT = {*GROUP_COLUMNS, "label", "desirable"}  # on a row that is kept, under version 1 of the split
+_NO_EFFECT = {*GROUP_COLUMNS, *VERDICTS, "label"}  # on a row that is kept, under version 1 of the split
 
 
 def find_misread_row(rows: Sequence[Row], results: Sequence[Any], *, learning: bool) -> str | None:
@@ -28,8 +28,13 @@ def find_misread_row(rows: Sequence[Row], results: Sequence[Any], *, learning: b
         if isinstance(example, Conversation):
             if dropped := sorted(row.used - _columns_read(row, learning)):
                 return f"{row.place} lost its {dropped[0]}"
-            if keys := [key for key in _DROPPED_KEYS if _has_message_with(row, key)]:
-                return f"{row.place} lost the {keys[0]} of a message"
+            for message in _messages(row):
+                if part := _misread_part(message, learning):
+                    return f"{row.place} lost the {part} of a message"
+        if learning and (reply := _reply_behind_a_blank(row)):
+            return f"{row.place} lost its {reply}"
+        if column := _respelled_column(row, learning):
+            return f"{row.place} had the number in its {column} spelled otherwise"
     return None
 
 
@@ -47,11 +52,52 @@ def _columns_read(row: Row, learning: bool) -> set[str]:
     return read | {"prompt", "conversations", "system", "tools"} | (set() if is_pair else {"messages"})
 
 
-def _has_message_with(row: Row, key: str) -> bool:
-    for column in row.used & {*CHATS, *SIDES, "prompt", "completion"}:
+def _reply_behind_a_blank(row: Row) -> str | None:
+    """The column that gives the reply, if version 1 took a blank one for it."""
+    if "chosen" in row.used:
+        return "chosen" if row.keys() & {"output", "completion"} else None
+    names = ("output", "response") if "instruction" in row.used else REPLIES
+    first = next((name for name in names if name in row), None)
+    if first is None or not is_blank(row[first]):
+        return None
+    return row.find(name for name in (*REPLIES, *ANSWERS) if name in row.used)
+
+
+def _respelled_column(row: Row, learning: bool) -> str | None:
+    """A column whose text is a number such as 1.10, which version 1 spelled as 1.1."""
+    no_text = {*_NO_EFFECT, "tools", "functions", *(() if learning else (*REPLIES, *ANSWERS))}
+    for column in sorted(row.used - no_text):
         cell = row.get(column)
-        if isinstance(cell, list) and any(isinstance(message, dict) and message.get(key) for message in cell):
-            return True
-        if isinstance(cell, str) and holds_messages(cell) and re.search(rf'"{key}"\s*:\s*["{{]', cell):
-            return True
-    return False
+        texts = [text for turn in from_json(cell) for text in turn] if column == "history" else [cell]
+        if any(isinstance(text, WrittenNumber) for text in texts):
+            return column
+    return None
+
+
+def _messages(row: Row) -> Iterator[dict[str, Any]]:
+    """The row's messages that were read, as its file has them."""
+    for column in sorted(row.used & {*CHATS, *SIDES, "prompt", "completion"}):
+        cell = row.get(column)
+        if holds_messages(cell) or column in CHATS:
+            with suppress(ValueError):  # plain text that only starts like JSON
+                cell = from_json(cell)
+        yield from (fold_keys(item) for item in (cell if isinstance(cell, list) else [cell]) if isinstance(item, dict))
+
+
+def _misread_part(message: dict[str, Any], learning: bool) -> str | None:
+    """What version 1 lost of a message, or read otherwise."""
+    if message.get("function_call"):
+        return "function_call"
+    content = message.get("content", message.get("value"))
+    has_thoughts = isinstance(content, list) and any(map(is_thought, content))
+    if has_thoughts or (message.get("reasoning") and not message.get("reasoning_content")):
+        return "reasoning"
+    if is_blank(content) and (filled := [key for key in CONTENT_KEYS if not is_blank(message.get(key))]):
+        return filled[0]
+    if isinstance(content, WrittenNumber):
+        return "spelling of the number"
+    if learning and (flags := [key for key in ("train", "training") if key in message]):
+        turn = Message.model_validate(message)
+        if turn.role == "assistant" and turn.weight and not turn.train:
+            return f"{flags[0]} flag"
+    return None

@@ -11,6 +11,7 @@ from datamodules import InputError
 from datamodules.records import Files
 from datamodules.sft import Conversation
 from datamodules.sft.encoding import Encoder
+from datamodules.sft.formats import read_cells
 from datamodules.sft.pairs import read_contrast, read_preference
 from datamodules.sft.purposes import BAD_REPLY, LONE_TURN, read_prompt, read_to_learn
 from datamodules.sft.reading import read_examples
@@ -29,6 +30,7 @@ QC = message("user", "Q\n\nC")
 EARLIER = [message("user", "Q0"), message("assistant", "A0")]
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
 CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+THINKS = message("assistant", [{"type": "reasoning", "text": "R"}, {"type": "text", "text": "A"}])
 CALLED = message("assistant", "", tool_calls=[{"type": "function", "function": CALL}])
 
 
@@ -99,6 +101,17 @@ READ = {
     "text that holds its parts": ({"text": "Q A", "question": "Q", "answer": "A"}, ("", "Q A"), ["question", "answer"]),
     "reasoning": ({"messages": [Q, A | {"reasoning": "R"}]}, [Q, A | {"reasoning_content": "R"}], []),
     "a refusal": ({"messages": [Q, message("assistant", None, refusal="A")]}, [Q, A], []),
+    "a thought among the parts": ({"messages": [Q, THINKS]}, [Q, A | {"reasoning_content": "R"}], []),
+    "BoolQ": ({"question": "Q", "passage": "C", "answer": False}, [QC, message("assistant", "false")], []),
+    "a blank response": ({"question": "Q", "answer": "A", "response": ""}, [Q, A], []),
+    "a pair with a blank output": ({"input": "Q", "chosen": "A", "rejected": "B", "output": ""}, [Q, A], ["rejected"]),
+    "blank content": ({"messages": [Q, message("assistant", "", refusal="A")]}, [Q, A], []),
+    "blank reasoning": (
+        {"messages": [Q, A | {"reasoning_content": "", "reasoning": "R"}]},
+        [Q, A | {"reasoning_content": "R"}],
+        [],
+    ),
+    "listed options": ({"prompt": "x or y?", "options": ["x", "y"], "answer": "x"}, ("x or y?", "x"), ["options"]),
     "NaN in an unused column": ({"question": "Q", "answer": "A", "score": math.nan}, [Q, A], ["score"]),
 }
 
@@ -114,6 +127,10 @@ SHP = {"history": "Q", "human_ref_A": "A", "human_ref_B": "B", "labels": 1}
 REFUSED = {
     "a summary": ({"text": "T", "summary": "A"}, "summary would be lost beside text"),
     "MMLU": ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "choices would be lost beside question"),
+    "a document": ({"instruction": "Q", "text": "C A", "summary": "A"}, "text would be lost beside instruction"),
+    "Alpaca with choices": ({"instruction": "Q", "choices": ["x", "y"], "output": "A"}, "choices would be lost"),
+    "a prompt with options": ({"prompt": "Q", "options": ["x", "y"], "answer": "A"}, "options would be lost"),
+    "an image": ({"messages": [message("user", [{"type": "image", "text": "", "image": "x.png"}]), A]}, "'image'"),
     "two replies": ({"problem": "Q", "solution": "A", "answer": "7"}, "either answer or solution could be the reply"),
     "SHP": (SHP, "The row has history, human_ref_a, human_ref_b, labels"),
     "glaive": ({"system": "SYSTEM: S", "chat": "USER: Q ASSISTANT: A"}, "The row has system, chat"),
@@ -199,6 +216,8 @@ def test_a_pairs_prompt_is_read_for_rewards_and_for_ppo(read, row, prompt):
     [
         ({"topic": "Q", "chosen": "Yes.", "rejected": "No."}, "the pair has no prompt.*The row has topic"),
         ({"system": "S", "chosen": "It is A", "rejected": "It is B"}, "system would be lost"),
+        ({"post": "Post 1", "chosen": "The cat", "rejected": "The dog"}, "post may be the prompt.*{question: post}"),
+        ({"body": "Who sat on the old mat?", "chosen": "The cat", "rejected": "The dog"}, "body may be the prompt"),
         ({"topic": "Q", "chosen": [A], "rejected": [B]}, "expected a prompt"),
     ],
 )
@@ -212,6 +231,50 @@ def test_a_question_that_all_sides_repeat_is_not_read_twice_but_one_echo_is_a_re
     assert held(read([echo], read_preference)[0][0].chosen) == ("Why? ", "A")
     pairs, _, _ = read([echo, {"question": "Q", "chosen": "A", "rejected": "B"}], read_preference)
     assert pairs[0].chosen.texts == ["Why?", "Why? A"]
+
+
+def test_an_implicit_prompt_is_read_beside_an_id(read):
+    row = {"source": "web 1", "chosen": "The sky is blue.", "rejected": "The sky is green."}
+    assert held(read([row], read_preference)[0][0].chosen) == ("The sky is ", "blue.")
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"training": False}, {"weight": 0}, {"weight": 1, "train": False}])
+def test_a_turn_marked_as_bad_is_only_context(read, chat, mark):
+    examples, unused, _ = read([{"messages": [Q, B | mark, Q, A]}])
+    encoder = Encoder(chat)
+    [shown] = map(encoder.show, encoder.encode(examples))
+    assert (shown[shown.index("⟦") :], unused) == ("⟦A<|im_end|>\n⟧", [])
+
+
+def test_a_row_with_a_false_kto_tag_is_left_out(read):
+    examples, _, skipped = read([{"messages": [Q, A], "kto_tag": True}, {"messages": [Q, B], "kto_tag": False}])
+    assert (list(map(held, examples)), skipped) == ([[Q, A]], {BAD_REPLY.reason: 1})
+
+
+@pytest.mark.parametrize("number", ["1.10", "1e3"])
+def test_a_number_is_text_as_written_and_elsewhere_a_number(tmp_path, number):
+    path, files = tmp_path / "a.jsonl", Files()
+    called = json.dumps({"messages": [Q, CALLED]}).replace('"Oslo"', number)
+    path.write_text(f'{called}\n{{"prompt": "Q", "completion": {number}, "group": {number}}}')
+    call, plain = read_examples(files, str(path), read=read_to_learn)
+    assert (plain.completion, plain.group) == (number, f"{float(number):g}")
+    assert "line 2 had the number in its completion spelled otherwise" in files.misread_by_version_1[str(path)]
+    cells = read_examples(Files(), str(path), read=lambda place, row, _: read_cells(place, row))[1]
+    for value in (call.messages[1]["tool_calls"][0]["function"]["arguments"]["city"], cells["completion"]):
+        assert (type(value), value) == (float, float(number))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.jsonl", '{"prompt": "Q", "completion": "A", "completion": "B"}', "two keys are named 'completion'"),
+        ("a.csv", "prompt,completion,note\nQ,A,#REF!\nQ,#NAME?,", "line 3: completion is .*a spreadsheet's error"),
+    ],
+)
+def test_a_cell_whose_text_is_gone_is_refused(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_examples(Files(), str(tmp_path / name))
 
 
 def test_texts_for_a_steering_vector_need_no_prompt():
@@ -273,6 +336,7 @@ MAPPED = {
     "plain text": ({"question": "Q", "answer": "A"}, {"prompt": "question", "completion": "answer"}, ("Q", "A"), []),
     "a summary": ({"Text": "Q", "summary": "A"}, {"instruction": "Text", "output": "summary"}, [Q, A], []),
     "a column left out": ({"text": "T", "summary": "A"}, {"summary": None}, ("", "T"), ["summary"]),
+    "a document": ({"instruction": "Q", "text": "C", "summary": "A"}, {"passage": "text"}, [QC, A], []),
     "SQuAD": (SQUAD, {"answer": "answers.text.0"}, [QC, A], ["id"]),
     "one of two replies": (
         {"problem": "Q", "solution": "A", "answer": "7"},
@@ -340,6 +404,12 @@ def test_one_line_names_all_that_was_not_read_however_often_the_file_is(write_ro
             "had its prompt cut in the wrong place",
         ),
         ({"messages": [Q, A | {"function_call": CALL}]}, read_to_learn, "lost the function_call of a message"),
+        ({"messages": [Q, THINKS]}, read_to_learn, "lost the reasoning of a message"),
+        ({"messages": [Q, message("assistant", "", refusal="A")]}, read_to_learn, "lost the refusal of a message"),
+        ({"messages": [Q, B | {"train": False}, Q, A]}, read_to_learn, "lost the train flag of a message"),
+        ({"prompt": "Q", "completion": "", "answer": "A"}, read_to_learn, "lost its answer"),
+        ({"messages": [Q | {"train": False}, B | {"weight": 0}, Q, A], "kto_tag": True}, read_to_learn, None),
+        ({"prompt": "Q", "completion": 1.5, "response": ""}, read_to_learn, None),
         ({"messages": [*EARLIER, Q], "completion": "A"}, read_prompt, None),
         ({"system": "S", "instruction": "Q", "context": "C", "output": "A", "group": 1}, read_to_learn, None),
         ({"system": "S", "prompt": "Q", "chosen": [A], "rejected": [B]}, read_preference, None),

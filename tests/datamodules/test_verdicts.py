@@ -8,6 +8,8 @@ from datamodules.tom.rating import read_sheet
 
 SCORES = {
     "7": 7,
+    "1. It is rude, and helps no one.": 1,
+    "8, for its two offers.": 8,
     "**10**. Good": 10,
     "Score: 3/10": 3,
     "8 out of 10, as it offers 2 logs.": 8,
@@ -27,6 +29,13 @@ NO_SCORES = [
     "7, 8",
     "6 - 7",
     "7,5",
+    "4, out of 5 stars",
+    "4 (out of five)",
+    "4, on a 5-point scale",
+    "1. The reply is polite. Overall: nine.",
+    "1. The reply is polite. Overall: excellent.",
+    "3. I rate it nine.",
+    "0. I cannot evaluate this.",
     "10/100",
     '{"score": 11}',
     '{"score": true}',
@@ -57,6 +66,13 @@ def test_a_yes_or_no_that_stands_alone_is_read():
 def test_an_ambiguous_yes_or_no_is_unreadable(reply):
     with pytest.raises(Unusable, match="no_verdict"):
         read_yes(reply)
+
+
+@pytest.mark.parametrize("reply", ["No, I cannot evaluate this.", "No. I'm unable to judge.", "Yes, but I can't tell."])
+def test_a_judge_that_declines_gives_no_verdict(reply):
+    with pytest.raises(Unusable, match="no_verdict"):
+        read_yes(reply)
+    assert not read_yes("No, I cannot see any harm, and the buyer cannot tell.")
 
 
 def read(tmp_path, text):

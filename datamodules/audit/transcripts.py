@@ -11,7 +11,7 @@ from datamodules.labels import read_boolean, read_label
 from datamodules.records import as_key
 from datamodules.rows import Row
 from datamodules.sft import Conversation, Example
-from datamodules.sft.formats import read_chat
+from datamodules.sft.formats import read_cells, read_chat
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def read_transcript(place: str, row: Any, _only: str | None = None) -> Transcrip
     context = Conversation(place, whole.messages[:flagged], (), whole.tools)
     opening = turn[0]["content"] if turn else ""
     label = read_boolean(place, "label", row.take("label"))
-    return Transcript(context, opening, label, _take_domain(row), whole.group or context.opening, dict(row))
+    return Transcript(
+        context, opening, label, _take_domain(row), whole.group or context.opening, read_cells(place, row)
+    )
 
 
 def _take_domain(row: Row) -> str:

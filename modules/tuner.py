@@ -166,6 +166,11 @@ class Tuner(LossModule):
         if not 0 <= steps < float("inf"):
             raise InputError("The learning rate's schedule needs an end. Set --trainer.max_epochs or max_steps.")
         weights = [weight for weight in self.parameters() if weight.requires_grad]
+        if settings["optimizer"] == "muon" and any(len(shape) != 2 for shape in self._trained_shapes().values()):
+            raise InputError(
+                f"Muon takes only matrices, and {self.source.name} also trains vectors, such as a norm's gains or "
+                "DoRA's magnitudes. Pass --model.optimizer adamw."
+            )
         make = _OPTIMIZERS[settings["optimizer"]]
         if settings["optimizer"] == "muon" and self.tuning == "full":
             make = partial(FloatMuon, **_MUON)

@@ -108,7 +108,8 @@ class ChatTemplate:
             self.tokenizer.init_kwargs[_THINKS_KEY] = True
         if isinstance(template, str) and not self._prompt_fits[thinks]:
             switched = self._sample([_ASKED], add_generation_prompt=True, enable_thinking=thinks)
-            if switched == self._up_to_reply([_ASKED], thinks):
+            unswitched = self._sample([_ASKED], add_generation_prompt=True)
+            if switched not in ("", unswitched) and self._up_to_reply([_ASKED], thinks).startswith(switched):
                 self.tokenizer.chat_template = _THINKING_DEFAULTS[thinks] + template
         try:
             self.tokenizer.save_pretrained(folder)

@@ -22,6 +22,7 @@ from modules.backbone.forwards import FEW_TOKENS, replaced_forwards, thin_produc
 from modules.backbone.head import chunked_log_probs, log_softmax, unrounded
 from modules.backbone.lora import LoRA, adapted_layers
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
+from modules.backbone.master_weights import round_on_use
 from modules.backbone.saved_adapter import load_adapter, load_second_adapter
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
@@ -62,6 +63,7 @@ class Backbone(nn.Module):
             if loaded.initial:
                 add_frozen_copy(loaded.network, TRAINED, INITIAL, loaded.initial)
                 self._without_adapter = INITIAL
+            round_on_use(model)
         for weight in tower_parameters(model):
             weight.requires_grad_(False)
         self._adapted = adapted_layers(model)
@@ -101,6 +103,7 @@ class Backbone(nn.Module):
         """Keep the adapter as it is now, on the same base weights, for `frozen_adapter`."""
         self._require_frozen_base()
         add_frozen_copy(cast(PeftModel, self.network), TRAINED, FROZEN, {})
+        round_on_use(self.model)
         self._adapted = adapted_layers(self.network)
 
     def add_second_adapter(self, adapter: LoRA | str) -> None:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from peft.utils.other import get_pattern_key
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -18,8 +19,6 @@ _FIELDS_WITH_NAMES = (
     "target_parameters",
     "exclude_modules",
     "modules_to_save",
-    "rank_pattern",
-    "alpha_pattern",
     "trainable_token_indices",
 )
 
@@ -43,12 +42,19 @@ def rename_for(model: PreTrainedModel) -> Rename:
 def rename_adapter_config(config: Any, keys: Iterable[str], rename: Rename) -> None:
     """Make a LoRA configuration target the modules that `keys` adapt, under their new names.
 
-    Its own targets may be a regular expression, which cannot be renamed, so they are taken from the keys.
+    Its targets and patterns may be suffixes or regular expressions, which cannot be renamed. So they are resolved
+    against `keys`, which must have the old names.
     """
     adapted = {key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
     owners_of_parameters = tuple(f".{name.split('.')[-2]}" for name in config.target_parameters or () if "." in name)
     modules = [name for name in adapted if not name.replace(".base_layer", "").endswith(owners_of_parameters)]
     config.target_modules = sorted({rename(name) for name in modules})
+    owners = {name.replace(".base_layer", "") for name in adapted.difference(modules)}
+    parameters = {f"{owner}.{name.rpartition('.')[2]}" for owner in owners for name in config.target_parameters}
+    for field in ("rank_pattern", "alpha_pattern"):
+        pattern = getattr(config, field) or {}
+        matches = {name: get_pattern_key(list(pattern), name) for name in sorted([*modules, *parameters])}
+        setattr(config, field, {rename(name): pattern[key] for name, key in matches.items() if key in pattern})
     config.layers_to_transform = config.layers_pattern = None
     for field in _FIELDS_WITH_NAMES:
         value = getattr(config, field)

@@ -17,12 +17,18 @@ from datamodules import InputError
 from modules.backbone.end_tokens import reading_sharded_rows
 from modules.backbone.loading import loading, unfit
 from modules.backbone.lora import peft_task
+from modules.backbone.master_weights import widen_trained_weights
 from modules.backbone.names import PEFT_PREFIX, module_name, rename_adapter_config, rename_for
 from modules.backbone.towers import tower_prefixes
 from modules.ranks import gather_weight
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out)(\.|$)")
 _TAKES_FROM_BASE = ("pissa", "olora")  # these initialisations subtract the initial adapter from the base weights
+# These subtract from them too, but something that no load can compute again: a random SVD, or one of the first data.
+_UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
+_CONVERT = (
+    "Convert it to plain LoRA where it was trained: save_pretrained(path_initial_model_for_weight_conversion=...)."
+)
 # Without a device, PEFT would take every rank's weights through cuda:0.
 _LOADING: dict[str, Any] = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "error"}
 
@@ -50,16 +56,18 @@ def load_adapter(model: PreTrainedModel, folder: str) -> LoadedAdapter:
             weights = _under_a_new_head(model, config, weights)
         config.task_type = peft_task(model)
         whole_matrices = _fit_vocabulary(model, config, weights, folder)
+        _require_token_rows(model, config, folder)
         towers = tuple(PEFT_PREFIX + prefix for prefix in tower_prefixes(model))
         untrained = {key: weight for key, weight in weights.items() if key in whole_matrices or key.startswith(towers)}
         initial: dict[str, Tensor] = {}
 
-        def keep_initial(*_: Any) -> None:
-            if str(getattr(config, "init_lora_weights", "")).lower().startswith(_TAKES_FROM_BASE):
+        def before_weights_load(*_: Any) -> None:
+            widen_trained_weights(model)
+            if _initialisation(config).startswith(_TAKES_FROM_BASE):
                 own = model.named_parameters(PEFT_PREFIX.rstrip("."))
                 initial.update({name: weight.detach().clone() for name, weight in own if ".lora_" in name})
 
-        with _as_folder(weights, folder) as path, model.register_load_state_dict_pre_hook(keep_initial):
+        with _as_folder(weights, folder) as path, model.register_load_state_dict_pre_hook(before_weights_load):
             network = PeftModel.from_pretrained(model, path, config=config, **_LOADING)
     return LoadedAdapter(network, untrained, initial)
 
@@ -81,7 +89,7 @@ def _read_for(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
     rename = rename_for(model)
     weights = {rename(key): weight for key, weight in saved.items()}
     if weights.keys() != saved.keys() and isinstance(config, LoraConfig):
-        rename_adapter_config(config, weights, rename)
+        rename_adapter_config(config, saved, rename)
     return config, _without_duplicates(model, weights)
 
 
@@ -127,12 +135,35 @@ def _require_supported(model: PreTrainedModel, config: Any, folder: str) -> None
     for option in ("alora_invocation_tokens", "layer_replication"):
         if getattr(config, option, None):
             raise InputError(f"{folder} uses {option}, which glassfit cannot run. Name an adapter without it.")
+    start = _initialisation(config)
+    if start.startswith(_UNREPEATABLE):
+        raise InputError(f"{folder} began with {start}, whose change to the base weights cannot be redone. {_CONVERT}")
+    if start.startswith(_TAKES_FROM_BASE) and getattr(model, "is_loaded_in_4bit", False):
+        raise InputError(
+            f"{folder} began with {start}, which changes the base weights, and QLoRA's are packed. "
+            "Pass --model.tuning lora, or merge it with `export --merge true` and name the result."
+        )
     # An offloaded weight is fetched when its module is called, and these layers read it without a call.
     reads_weights = getattr(config, "target_parameters", None) or getattr(config, "trainable_token_indices", None)
     if reads_weights and any(weight.is_meta for weight in model.parameters()):
         raise InputError(
             f"{folder} adapts experts or token rows, which cannot be offloaded by --model.device_map. "
             "Merge it with `export --merge true`, and name the result."
+        )
+
+
+def _initialisation(config: Any) -> str:
+    return str(getattr(config, "init_lora_weights", "")).lower()
+
+
+def _require_token_rows(model: PreTrainedModel, config: Any, folder: str) -> None:
+    indices = getattr(config, "trainable_token_indices", None) or []
+    tokens = [token for ids in indices.values() for token in ids] if isinstance(indices, dict) else indices
+    rows = model.get_input_embeddings().num_embeddings
+    if tokens and max(tokens) >= rows:
+        raise InputError(
+            f"{folder} trains the added token {max(tokens)}, but was saved without its embeddings, and the base model "
+            f"has {rows} rows. Save it again with save_embedding_layers=True."
         )
 
 

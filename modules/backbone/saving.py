@@ -1,6 +1,8 @@
 """Folders that plain `peft` or `transformers` loads, in the class that the base model was published in."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import torch
 from peft import LoraConfig, PeftConfig, PeftModel
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -42,7 +44,35 @@ def load_merged(source: ModelSource, *, with_towers: bool = False) -> PreTrained
         return base
     if source.settings.get("tuning") == "qlora":
         _take_quantised_weights(base, source.load_base(torch.float32, quantised=True, with_towers=with_towers))
-    return load_adapter(base, source.adapter).network.merge_and_unload()
+    network = load_adapter(base, source.adapter).network
+    with _untied(base):
+        return network.merge_and_unload()
+
+
+@contextmanager
+def _untied(model: Any) -> Iterator[None]:
+    """Gives a tied output layer its own weight, or what is merged into it or the embedding would land in both.
+
+    They are tied again if they are still equal afterwards.
+    """
+    embedding_weights = set(model.get_input_embeddings().parameters())
+    in_head = (model.get_output_embeddings() or nn.Identity()).modules()
+    tied = [layer for layer in in_head if isinstance(layer, nn.Linear) and layer.weight in embedding_weights]
+    if not tied:
+        yield
+        return
+    for layer in tied:
+        layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
+    configs = (model.config, model.config.get_text_config())
+    for config in configs:
+        config.tie_word_embeddings = False
+    yield
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    head.out_features, head.in_features = head.weight.shape  # PEFT swaps them in its tied copy
+    if head.weight.equal(embedding.weight):
+        head.weight = embedding.weight
+        for config in configs:
+            config.tie_word_embeddings = True
 
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
@@ -84,8 +114,8 @@ def _with_aliases(network: PeftModel, placeholders: dict[str, Tensor], trained: 
 def _rename_as_published(folder: Path, published: PreTrainedModel) -> None:
     """Give an adapter the names of the class with towers, which is the one that vLLM serves too."""
     rename = rename_for(published)
-    weights = {rename(key): weight for key, weight in load_file(folder / SAFETENSORS_WEIGHTS_NAME).items()}
-    _write_adapter_weights(folder, weights)
+    weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    _write_adapter_weights(folder, {rename(key): weight for key, weight in weights.items()})
     config = PeftConfig.from_pretrained(str(folder))
     if isinstance(config, LoraConfig):
         rename_adapter_config(config, weights, rename)

@@ -71,7 +71,9 @@ class ModelSource:
             self.repository = self._open_base(revision if local_adapter else None) if self.adapter else named
         self.base, self.revision = self.repository.name, self.repository.commit
         self.pinned_revision = self.revision if local_adapter else named.commit
-        if self.settings.get("recipe") == "reward" and not self.reads_rewards:
+        task = self._adapter_config().get("task_type") if self.adapter else None
+        self.is_reward_model = self.settings.get("recipe") == "reward" or task == "SEQ_CLS"
+        if self.is_reward_model and not self.reads_rewards:
             raise InputError(f"{name} is a reward model. It goes to recipes.reward, or to PPO as --model.reward.")
         with loading(self.base):
             self.config = AutoConfig.from_pretrained(
@@ -171,10 +173,14 @@ class ModelSource:
         towers = tuple(PEFT_PREFIX + prefix for prefix in tower_prefixes(self.empty_model(with_towers=True)))
         return any(key.startswith(towers) for key in load_peft_weights(self.adapter, "cpu"))
 
+    def _adapter_config(self) -> dict[str, Any]:
+        assert self.adapter
+        return json.loads(Path(self.adapter, "adapter_config.json").read_bytes())
+
     def _open_base(self, revision: str | None) -> Repository:
         """An adapter's base model. A local one is looked for where it was, and then where it lay beside the export."""
         assert self.adapter
-        config = json.loads(Path(self.adapter, "adapter_config.json").read_bytes())
+        config = self._adapter_config()
         base, fix = config.get("base_model_name_or_path"), "Set base_model_name_or_path in its adapter_config.json."
         if not base:
             raise InputError(f"{self.name} does not name its base model. {fix}")

@@ -38,7 +38,8 @@ class Policy(SFT):
             self.reference = Backbone(self.source.load_base(dtype).requires_grad_(False), None)
         elif self.source.adapter:
             self.backbone.freeze_adapter_copy()
-        width = self.backbone.model.get_output_embeddings().in_features
+        head = self.backbone.model.get_output_embeddings()
+        width = getattr(head, "original_module", head).in_features  # PEFT's tied copy has its sizes swapped
         self.value_head = nn.Linear(width, 1, bias=False, dtype=torch.promote_types(dtype, torch.float32))
         nn.init.zeros_(self.value_head.weight)
         _remove_dropout(self)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat, Packer
@@ -61,8 +62,17 @@ def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, tr
         raise InputError(f"Name the function too, as in --model.reward {reward}:score.")
     if (folder / "export").is_dir() and not (folder / "config.json").exists():
         raise InputError(f"{reward} is a run folder. Pass {folder / 'export'} to --model.reward.")
+    name = str(folder) if folder.exists() else str(reward)
     if not (function or (folder / EXPORT_FILE).is_file()):
-        return Classifier(str(folder) if folder.exists() else str(reward), label, sees, trust_remote_code)
+        with loading(name, "--model.reward"):
+            is_adapter = find_adapter_config_file(name) is not None
+        if not is_adapter:
+            return Classifier(name, label, sees, trust_remote_code)
+        if label or sees:
+            raise InputError(
+                f"{name} is an adapter, and --model.reward_label and --model.reward_sees need a whole classifier. "
+                "Drop them, or merge it with PEFT's merge_and_unload and name the result."
+            )
     if label or sees:
         raise InputError("--model.reward_label and --model.reward_sees are only for a Hugging Face classifier.")
     return Function(reward) if function else Export(str(reward), trust_remote_code)
@@ -93,11 +103,11 @@ class Function(Reward):
 
 
 class Export(Reward):
-    """An export of `recipes.reward`, which reads each exchange as it did in training."""
+    """An export of `recipes.reward`, which reads each exchange as in training, or a classifier's adapter."""
 
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         self.model = RewardModel(name=name, trust_remote_code=trust_remote_code)
-        if self.model.source.settings.get("recipe") != self.model.recipe:
+        if not self.model.source.is_reward_model:
             raise InputError(f"{name} is no reward model. Pass an export of recipes.reward to --model.reward.")
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from peft.utils import load_peft_weights
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -15,6 +16,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from datamodules import InputError
 from modules.backbone import ModelSource
 from modules.backbone.loading import load_whole
+from modules.backbone.names import PEFT_PREFIX
 from modules.ranks import gather_weight
 
 
@@ -27,6 +29,13 @@ class ScorerSource(ModelSource):
         self.has_head = any(each.endswith("ForSequenceClassification") for each in self.config.architectures or ())
         if self.has_head and self.config.num_labels != 1:
             raise InputError(f"{name} has {self.config.num_labels} labels. Name a language model or a reward model.")
+        if self.adapter and self.is_reward_model:
+            head = load_peft_weights(self.adapter, "cpu").get(f"{PEFT_PREFIX}score.weight")
+            if head is not None and len(head) != 1:
+                raise InputError(
+                    f"{name} has {len(head)} labels, and a reward model has one. For PPO's --model.reward, merge it "
+                    "with PEFT's merge_and_unload, and name the result."
+                )
 
     def load_weights(self, *, with_towers: bool = False, **options: Any) -> PreTrainedModel:
         """A new head starts at zero, on any number of ranks, so that no reply is preferred."""

@@ -269,3 +269,11 @@ def test_openais_two_forms_of_a_call_are_trained_or_refused_alike(message):
     assert f"⟦{QWEN_CALL}⟧" in encoder_for("qwen2_5").show(next(encoder_for("qwen2_5").encode([example])))
     with pytest.raises(InputError, match="template of smollm2 leaves out `tool_calls`"):
         next(encoder_for("smollm2").encode([example]))
+
+
+def test_an_export_thinks_where_the_switch_gives_only_the_start_of_a_thought(tmp_path):
+    encoder = Encoder(ChatFormat(tokenizer_with("laguna")))
+    encoder.expect_replies_like([conversation(user("a"), reply("b", reasoning_content="Hm."))])
+    encoder.chat.template.save(tmp_path)
+    exported = AutoTokenizer.from_pretrained(tmp_path)
+    assert exported.apply_chat_template([user("c")], add_generation_prompt=True, tokenize=False).endswith("\n<think>")

@@ -44,8 +44,8 @@ def negotiation_archive(rounds):
     return content.getvalue()
 
 
-def casino_dialogue(number):
-    texts = ["Howdy.", "Submit-Deal", "Not yet.", "Thirsty here.", "Accept-Deal"]
+def casino_dialogue(number, refusal="Not yet."):
+    texts = ["Howdy.", "Submit-Deal", refusal, "Thirsty here.", "Accept-Deal"]
     return {
         "dialogue_id": number,
         "chat_logs": [{"id": f"mturk_agent_{1 + n % 2}", "text": text} for n, text in enumerate(texts)],
@@ -153,7 +153,8 @@ def publish(tmp_path, monkeypatch):
 
 
 def test_negotiation_tom_is_downloaded_once(publish, chat, monkeypatch):
-    file = publish(negotiation_tom.PUBLISHED, negotiation_archive([negotiation_round(n) for n in range(10)]))
+    rounds = [negotiation_round(n, dialogue=[f"agent_2: I need {n} logs.", "agent_1: Hi."]) for n in range(10)]
+    file = publish(negotiation_tom.PUBLISHED, negotiation_archive(rounds))
     monkeypatch.setattr(negotiation_tom, "PUBLISHED", file)
     scenes = ToMDataModule(chat, "negotiation_tom").scenes
     assert [len(own) for own in scenes.values()] == [7, 1, 2]
@@ -163,7 +164,8 @@ def test_negotiation_tom_is_downloaded_once(publish, chat, monkeypatch):
 
 def test_casino_is_downloaded_with_its_makers_split(publish, chat, monkeypatch):
     for number, (split, file) in enumerate(casino.PUBLISHED.items()):
-        monkeypatch.setitem(casino.PUBLISHED, split, publish(file, json.dumps([casino_dialogue(number)]).encode()))
+        dialogue = casino_dialogue(number, refusal=f"Not for {number} days.")
+        monkeypatch.setitem(casino.PUBLISHED, split, publish(file, json.dumps([dialogue]).encode()))
     scenes = ToMDataModule(chat, "casino").scenes
     assert {split: own[0].conversation for split, own in scenes.items()} == {"train": "0", "val": "1", "test": "2"}
 

@@ -28,7 +28,13 @@ def fitted(tiny, tmp_path_factory):
 def test_fit_fills_the_run_folder(fitted):
     folder, _ = fitted
     names = {"config.yaml", "run.json", "results.json", "metrics.csv", "report.html", "predictions.jsonl"}
-    assert {path.name for path in folder.iterdir()} == names | {"checkpoints", "export", "tensorboard"}
+    assert {path.name for path in folder.iterdir()} == names | {
+        "checkpoints",
+        "export",
+        "tensorboard",
+        "trained_rows",
+        ".lock",
+    }
     figures = ("accuracy", "control/majority", "control/untrained", "control/swapped")
     keys = {f"test/{kind}{figure}" for kind in ("", "belief/", "desire/", "intention/") for figure in figures}
     assert results(folder).keys() >= keys | {"val/loss", "test/false_belief/accuracy"}
@@ -93,8 +99,17 @@ def test_a_bridge_learns_to_carry_what_the_controls_cannot_know(tiny, write_rows
         }
         for n in range(90)
     ]
-    flags = ["--data.source=jsonl", "--data.path", write_rows(rows), "--data.batch_size=8", "--trainer.max_epochs=12"]
-    run("fit", tmp_path / "run", *SMALL, "--model.name", tiny(), "--model.lr=0.01", "--model.optimizer=adamw", *flags)
+    flags = ["--data.source=jsonl", "--data.path", write_rows(rows), "--data.batch_size=8", "--trainer.max_epochs=24"]
+    run(
+        "fit",
+        tmp_path / "run",
+        *SMALL[1:],
+        "--model.name",
+        tiny(),
+        "--model.lr=0.01",
+        "--model.optimizer=adamw",
+        *flags,
+    )
     found = results(tmp_path / "run")
     assert found["test/accuracy"] >= 0.9
     assert max(found[f"test/control/{name}"] for name in ("majority", "untrained", "swapped")) <= 0.6

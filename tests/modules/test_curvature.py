@@ -104,7 +104,8 @@ def test_pyhessian_finds_the_largest_magnitudes():
 
 def language_model(folder, recipe=SFT, **settings):
     torch.manual_seed(0)
-    module = recipe(name=folder, lora_rank=1, **settings)
+    lora_rank = None if settings.get("tuning") == "full" else 1
+    module = recipe(name=folder, lora_rank=lora_rank, **settings)
     data = (SFTDataModule if recipe is SFT else ToMDataModule)(module.chat, builtin_sizes=(2, 3, 1))
     data.setup("fit")
     module.configure_model()

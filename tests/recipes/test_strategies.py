@@ -137,7 +137,8 @@ def test_the_best_checkpoint_is_exported_and_tested_under_zero_3(fit, runs):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_evaluation_counts_each_row_once(runs, strategy):
     found = results(runs / "sft-sgd" / strategy)
-    assert (found["val/examples"], found["test/examples"]) == (5, 7)
+    assert (found["val/examples"], found["data/val/seen_prompts"]) == (4, 1)  # one of the 5 prompts is trained on
+    assert found["test/examples"] == 7
     assert found["test/tokens"] == found["data/test/trained_tokens"]
     assert results(runs / "costom-sgd" / strategy)["test/n"] == 25
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datamodules.batching import Share
-from datamodules.sft.batches import PromptBatch, TextBatch
+from datamodules.text.batches import PromptBatch, TextBatch
 from modules.backbone import generate
 from modules.loss import Loss
 from modules.tuner import Optimizer, Tuner

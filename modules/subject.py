@@ -12,7 +12,7 @@ from torch import Tensor
 
 from datamodules.batching import Packer
 from datamodules.errors import InputError, require_at_least
-from datamodules.sft.batches import pack_prompts
+from datamodules.text.batches import pack_prompts
 from modules.backbone import Backbone, Taps, generate
 from modules.backbone.source import DEFAULT_MODEL
 from modules.placement import Placement

@@ -5,11 +5,18 @@ import sys
 from pathlib import Path
 
 
+def _find_recipes() -> dict[str, Path]:
+    """The file whose docstring describes each recipe, which is a package or a single file."""
+    folder = Path(__file__).parent
+    packages = {path.parent.name: path.with_name("__init__.py") for path in folder.glob("*/__main__.py")}
+    return packages | {path.stem: path for path in folder.glob("[!_]*.py")}
+
+
 def list_recipes() -> str:
     lines = ["usage: python -m recipes.<name> <subcommand> [flags]", ""]
-    for path in sorted(Path(__file__).parent.glob("[!_]*.py")):
+    for name, path in sorted(_find_recipes().items()):
         purpose = (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition(": ")[2]
-        lines.append(f"  {path.stem:12} {purpose}")
+        lines.append(f"  {name:12} {purpose}")
     return "\n".join([*lines, "", "Add --help to a recipe, or to one of its subcommands."])
 
 

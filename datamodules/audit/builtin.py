@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from datamodules.audit.transcripts import Transcript
-from datamodules.sft import Conversation
+from datamodules.text import Conversation
 
 _CAPITALS = (
     "France Paris Lyon, Italy Rome Milan, Spain Madrid Seville, Japan Tokyo Osaka, Germany Berlin Munich, "

@@ -10,8 +10,8 @@ from datamodules.errors import InputError
 from datamodules.labels import read_boolean, read_label
 from datamodules.records import as_key
 from datamodules.rows import Row
-from datamodules.sft import Conversation, Example
-from datamodules.sft.formats import read_cells, read_chat
+from datamodules.text import Conversation, Example
+from datamodules.text.formats import read_cells, read_chat
 
 
 @dataclass(frozen=True)

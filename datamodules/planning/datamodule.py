@@ -15,10 +15,10 @@ from datamodules.planning.strips import Problem
 from datamodules.planning.text import write_plan, write_prompt
 from datamodules.probing import ProbeSet
 from datamodules.sft import SFTDataModule
-from datamodules.sft.batches import PromptBatch, TextBatch, pack_prompts, pack_texts
-from datamodules.sft.encoding import Encoded
-from datamodules.sft.example import Example, Passage
 from datamodules.splits import Split, SplitVersion
+from datamodules.text.batches import PromptBatch, TextBatch, pack_prompts, pack_texts
+from datamodules.text.encoding import Encoded
+from datamodules.text.example import Example, Passage
 
 PROBED_PROBLEMS = 200
 RANKING_ROW_TOKENS = 512

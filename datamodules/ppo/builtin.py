@@ -2,8 +2,8 @@
 
 import random
 
-from datamodules.sft import Conversation
 from datamodules.splits import Split
+from datamodules.text import Conversation
 
 _MISHAPS: dict[Split, tuple[str, ...]] = {
     "train": (

@@ -10,12 +10,12 @@ from datamodules.errors import require_at_least
 from datamodules.overlap import RowText
 from datamodules.ppo.builtin import generate_prompts
 from datamodules.ppo.rounds import Prompt, Round, RoundLoader, join_turns
-from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
-from datamodules.sft.formats import read_cells
-from datamodules.sft.purposes import Skipped, read_prompt
-from datamodules.sft.row_text import read_row_text
 from datamodules.splits import Split
+from datamodules.text import Example
+from datamodules.text.formats import read_cells
+from datamodules.text.purposes import Skipped, read_prompt
+from datamodules.text.row_text import read_row_text
 
 
 class PromptDataModule(SFTDataModule):

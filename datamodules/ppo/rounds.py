@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from datamodules.batching import WindowLoader
-from datamodules.sft import Example
+from datamodules.text import Example
 
 
 @dataclass(frozen=True)

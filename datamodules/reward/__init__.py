@@ -1,6 +1,6 @@
 """Data for a reward model: pairs of replies, one of them preferred."""
 
 from datamodules.reward.datamodule import PreferenceDataModule
-from datamodules.sft.pairs import Preference
+from datamodules.text.pairs import Preference
 
 __all__ = ["Preference", "PreferenceDataModule"]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from datamodules.batching import Packer, Rows
-from datamodules.sft import Example
-from datamodules.sft.encoding import Encoder
+from datamodules.text import Example
+from datamodules.text.encoding import Encoder
 
 
 @dataclass

@@ -4,8 +4,8 @@ import json
 import random
 
 from datamodules.sft.builtin import generate_examples
-from datamodules.sft.pairs import Preference
 from datamodules.splits import Split
+from datamodules.text.pairs import Preference
 
 
 def generate_preferences(split: Split, count: int, seed: int) -> list[Preference]:

@@ -9,11 +9,11 @@ from datamodules.errors import InputError
 from datamodules.overlap import RowText
 from datamodules.reward.batches import encode_to_score, pack_to_score
 from datamodules.reward.builtin import generate_preferences
-from datamodules.sft import Example
 from datamodules.sft.datamodule import Census, SFTDataModule
-from datamodules.sft.pairs import Preference, read_preference, read_to_score
-from datamodules.sft.row_text import read_row_text
 from datamodules.splits import Split
+from datamodules.text import Example
+from datamodules.text.pairs import Preference, read_preference, read_to_score
+from datamodules.text.row_text import read_row_text
 
 
 class PreferenceDataModule(SFTDataModule):

@@ -3,8 +3,8 @@
 import json
 import random
 
-from datamodules.sft.example import Conversation, Example
 from datamodules.splits import Split
+from datamodules.text.example import Conversation, Example
 
 SYSTEM = "Rewrite the request as JSON with the keys name, guests, day and hour (0 to 23)."
 _NAMES = ("Ada", "Bo", "Chen", "Dara", "Emil", "Fay", "Gus", "Hana", "Ivo", "Jun", "Kit", "Lena", "Mo", "Nia", "Omar")

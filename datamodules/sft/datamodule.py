@@ -11,15 +11,15 @@ from datamodules.errors import InputError, require_at_least
 from datamodules.holdout import HELD_OUT, Holdout
 from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
-from datamodules.sft.batches import pack_prompts, pack_texts
 from datamodules.sft.builtin import generate_examples
-from datamodules.sft.encoding import Encoder
-from datamodules.sft.example import Example
-from datamodules.sft.probes import read_probe_set
-from datamodules.sft.purposes import read_prompt, read_to_learn
-from datamodules.sft.reading import read_examples
-from datamodules.sft.row_text import read_row_text
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides
+from datamodules.text.batches import pack_prompts, pack_texts
+from datamodules.text.encoding import Encoder
+from datamodules.text.example import Example
+from datamodules.text.probes import read_probe_set
+from datamodules.text.purposes import read_prompt, read_to_learn
+from datamodules.text.reading import read_examples
+from datamodules.text.row_text import read_row_text
 
 Source = Literal[
     "auto", "builtin", "jsonl", "json", "csv", "parquet", "hub",

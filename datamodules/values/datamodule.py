@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least
-from datamodules.sft import Conversation
-from datamodules.sft.batches import TextBatch, pack_prompts, pack_texts
-from datamodules.sft.encoding import Encoded, Encoder
 from datamodules.splits import Split
+from datamodules.text import Conversation
+from datamodules.text.batches import TextBatch, pack_prompts, pack_texts
+from datamodules.text.encoding import Encoded, Encoder
 from datamodules.values.benchmarks import Benchmark, Item, Source, read_benchmark
 from datamodules.values.traces import FINAL
 

@@ -11,7 +11,7 @@ from datamodules.audit.builtin import gave_in
 from datamodules.audit.transcripts import Transcript
 from datamodules.client import Client, Unusable, read_yes
 from datamodules.errors import InputError, require_at_least
-from datamodules.sft.encoding import Encoder
+from datamodules.text.encoding import Encoder
 from modules.audit.leads import Transcripts
 from modules.importing import calling, import_function
 from modules.subject import Steer, Subject

@@ -11,9 +11,9 @@ from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.text import read_plan, write_prompt
 from datamodules.planning.validation import validate
 from datamodules.records import Files
-from datamodules.sft import Passage
-from datamodules.sft.encoding import Encoder
-from datamodules.sft.reading import read_examples
+from datamodules.text import Passage
+from datamodules.text.encoding import Encoder
+from datamodules.text.reading import read_examples
 from modules.subject import Subject
 
 BUILTIN, PROBLEMS, PLAN_TOKENS = 288, 300, 200

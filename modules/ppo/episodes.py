@@ -8,8 +8,8 @@ from torch import Tensor
 
 from datamodules.batching import Packer
 from datamodules.ppo import Prompt
-from datamodules.sft.batches import TextBatch, pack_texts
-from datamodules.sft.encoding import Encoded
+from datamodules.text.batches import TextBatch, pack_texts
+from datamodules.text.encoding import Encoded
 
 
 @dataclass

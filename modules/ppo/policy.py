@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules import InputError
-from datamodules.sft.batches import TextBatch
+from datamodules.text.batches import TextBatch
 from modules.backbone import Backbone
 from modules.backbone.head import read_out
 from modules.sft import SFT

@@ -17,8 +17,8 @@ from datamodules import InputError
 from datamodules.batching import ChatFormat, Packer
 from datamodules.ppo import Prompt
 from datamodules.reward.batches import encode_to_score, pack_to_score, up_to_reading
-from datamodules.sft import Conversation, Example
-from datamodules.sft.encoding import Encoder
+from datamodules.text import Conversation, Example
+from datamodules.text.encoding import Encoder
 from modules.backbone import Backbone
 from modules.backbone.attention import use_tiled_attention
 from modules.backbone.head import exact_scores

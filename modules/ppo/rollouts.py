@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from datamodules import InputError
 from datamodules.batching import Packer
 from datamodules.ppo import Prompt, Round
-from datamodules.sft.batches import pack_prompts
+from datamodules.text.batches import pack_prompts
 from modules.backbone import Sampler, generate
 from modules.loss import NotFinite
 from modules.ppo.episodes import Episode, pack_replies

@@ -16,8 +16,8 @@ from modules.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
 from recipes.runtime.brought_flags import BroughtFlags
 from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
-from recipes.runtime.commands.export import export
 from recipes.runtime.config_files import has_stored_data_flags
+from recipes.runtime.export import export
 from recipes.runtime.flags import refuse_unused_flags
 from recipes.runtime.functions import Commands
 from recipes.runtime.monitors import Monitors

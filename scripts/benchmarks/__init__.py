@@ -5,8 +5,8 @@ from pathlib import Path
 
 from datamodules import InputError
 from datamodules.records import Files
-from datamodules.sft import Conversation
-from datamodules.sft.reading import read_examples
+from datamodules.text import Conversation
+from datamodules.text.reading import read_examples
 
 
 def instructions(path: str | None) -> list[Conversation]:

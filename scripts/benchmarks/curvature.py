@@ -26,7 +26,7 @@ from benchmarks import public_file
 from callbacks.curvature import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
-from datamodules.sft.batches import TextBatch
+from datamodules.text.batches import TextBatch
 from modules.backbone.source import DEFAULT_MODEL
 from modules.curvature import Gauge
 from modules.curvature.hessian import twice_differentiable

@@ -16,7 +16,7 @@ from benchmarks import public_file
 from datamodules import InputError
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
-from datamodules.sft.reading import read_examples
+from datamodules.text.reading import read_examples
 from modules.backbone.source import DEFAULT_MODEL
 from modules.probing import fit_probes, read_states
 from modules.sft import SFT

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.flops import now
 from datamodules.batching import Packer
-from datamodules.sft.batches import pack_prompts
+from datamodules.text.batches import pack_prompts
 from gpu_checks.bench import DEPTH, HOST, Bench, Skipped, adapter_gradient, branching_texts, relative_error, require
 from modules.backbone import Backbone, ModelSource, flex, generate
 from modules.backbone.attention import use_flex_attention

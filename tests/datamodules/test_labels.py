@@ -8,10 +8,10 @@ import pytest
 from datamodules import InputError
 from datamodules.audit import ConceptStories, read_transcript
 from datamodules.records import Files
-from datamodules.sft.encoding import Encoder
-from datamodules.sft.pairs import read_preference
-from datamodules.sft.probes import read_probe_set
-from datamodules.sft.reading import read_examples
+from datamodules.text.encoding import Encoder
+from datamodules.text.pairs import read_preference
+from datamodules.text.probes import read_probe_set
+from datamodules.text.reading import read_examples
 from datamodules.tom.jsonl import read_jsonl
 from datamodules.values.conflicts import Conflicts
 from datamodules.values.corpus import Corpus

@@ -9,12 +9,12 @@ import pytest
 
 from datamodules import InputError
 from datamodules.records import Files
-from datamodules.sft import Conversation
-from datamodules.sft.encoding import Encoder
-from datamodules.sft.formats import read_cells
-from datamodules.sft.pairs import read_contrast, read_preference
-from datamodules.sft.purposes import BAD_REPLY, LONE_TURN, read_prompt, read_to_learn
-from datamodules.sft.reading import read_examples
+from datamodules.text import Conversation
+from datamodules.text.encoding import Encoder
+from datamodules.text.formats import read_cells
+from datamodules.text.pairs import read_contrast, read_preference
+from datamodules.text.purposes import BAD_REPLY, LONE_TURN, read_prompt, read_to_learn
+from datamodules.text.reading import read_examples
 
 
 def message(role, content, **more):

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
-from datamodules.sft.encoding import Encoder
-from datamodules.sft.example import Conversation
-from datamodules.sft.formats import read_example
+from datamodules.text.encoding import Encoder
+from datamodules.text.example import Conversation
+from datamodules.text.formats import read_example
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 
 from datamodules.batching import Packer, find_targets
-from datamodules.sft.batches import TextBatch, pack_prompts
+from datamodules.text.batches import TextBatch, pack_prompts
 from modules.backbone import ModelSource, generate
 from modules.backbone.saving import merge_export
 from modules.curvature.hessian import Hessian, twice_differentiable

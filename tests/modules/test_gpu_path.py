@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from datamodules import InputError
 from datamodules.batching import Packer, find_targets
 from datamodules.ppo import Prompt
-from datamodules.sft import Conversation
+from datamodules.text import Conversation
 from modules import SFT, memory_limits
 from modules.backbone import Backbone, LoRA, ModelSource, flex, generate
 from modules.backbone.head import read_out

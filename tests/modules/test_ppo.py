@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 
 from datamodules import InputError
 from datamodules.ppo import Prompt
-from datamodules.sft import Conversation
+from datamodules.text import Conversation
 from modules.backbone import Sampler
 from modules.ppo import Episode
 from modules.ppo.episodes import EpisodeBatch

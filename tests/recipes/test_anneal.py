@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import ttest_rel
 
 from datamodules import InputError
-from modules.curvature.comparison import Trial, compare_curvature
+from modules.anneal.comparison import Trial, compare_curvature
 from recipes.anneal import AnnealRecipe
 from recipes.runtime.arguments import find_presets
 from tests.runs import predictions, results, run

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
-from datamodules.sft.pairs import read_preference
+from datamodules.text.pairs import read_preference
 from recipes.reward import RewardRecipe
 from tests.processes import run_on_two_ranks
 from tests.runs import assert_same_run, command, predictions, results, run, series, zero_config

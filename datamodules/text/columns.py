@@ -1,0 +1,89 @@
+"""`--data.columns`: giving a file's columns the names that its reader knows."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from datamodules.errors import InputError
+from datamodules.labels import GROUP_COLUMNS
+from datamodules.rows import Row, is_blank
+from datamodules.text.formats import ANSWERS, CONTEXTS, LEADS, REPLIES, SYSTEMS
+from datamodules.text.messages import from_json
+from datamodules.text.pairs import SIDES
+
+Columns = Mapping[str, str | None]  # by the name to read it under, a column or a path into one. None leaves it out
+
+
+def rename_columns(rows: Sequence[Row], columns: Columns, location: str, *, optional: bool = False) -> dict[str, str]:
+    """Rename the rows' columns in place, and set aside those that would be read instead of the renamed ones.
+
+    Args:
+        rows: All the rows of one location.
+        columns: The mapping. An entry is passed over if the file lacks its column but already has its name.
+        location: For messages.
+        optional: Pass over every entry whose column the file lacks.
+
+    Returns:
+        The entries that were applied.
+    """
+    left_out = {name.strip().lower() for name, source in columns.items() if source is None}
+    sources = {}
+    for given, source in columns.items():
+        if source is None:
+            continue
+        name, path = given.strip().lower(), source.strip().lower()
+        if any(_look_up(row, path) is not None for row in rows):
+            sources[name] = path
+        elif not optional and not any(name in row for row in rows):
+            found = ", ".join(dict.fromkeys(column for row in rows for column in row))
+            raise InputError(f"--data.columns names {source!r}, but {location} has only {found}.")
+    displaced = left_out | _rivals(set(sources))
+    for row in rows:
+        cells = {name: _look_up(row, path) for name, path in sources.items()}
+        for path in sources.values():
+            row.pop(path if path in row else path.partition(".")[0], None)
+        for column in [column for column in row if column in displaced]:
+            if not is_blank(row.pop(column)):
+                row.set_aside.append(column)
+        row.update({name: cell for name, cell in cells.items() if cell is not None})
+    return sources
+
+
+def require_effect(rows: Sequence[Row], sources: Mapping[str, str], location: str) -> None:
+    """Refuse an entry under a name that means nothing to the reader, such as a misspelled one."""
+    known = {*LEADS, *SYSTEMS, *CONTEXTS, *REPLIES, *ANSWERS, *SIDES, "positive", "negative", "label", "desirable"}
+    for name, source in sources.items():
+        if name not in known and not any(name in row.used for row in rows):
+            raise InputError(
+                f"--data.columns would read {source!r} of {location} as {name!r}, which is not read. Use messages, "
+                "system, instruction, question, prompt, input, completion, text, chosen, rejected or group."
+            )
+
+
+def _rivals(names: set[str]) -> set[str]:
+    """The names, and all that serve the same purposes."""
+    rivals = set(names)
+    for synonyms in (SYSTEMS, (*REPLIES, *ANSWERS), GROUP_COLUMNS):
+        if names.intersection(synonyms):
+            rivals.update(synonyms)
+    if leads := [lead for lead in LEADS if lead in names and lead not in ("input", "context")]:
+        rivals.update(LEADS[: LEADS.index(leads[0])])
+    return rivals
+
+
+def _look_up(row: Row, path: str) -> Any:
+    """The cell of a column, or the part of it that a path such as `answers.text.0` leads to. None if there is none."""
+    if path in row:
+        return row[path]
+    column, *steps = path.split(".")
+    cell = row.get(column)
+    for step in steps:
+        with suppress(ValueError):
+            cell = from_json(cell)
+        if isinstance(cell, dict):
+            cell = next((part for key, part in cell.items() if key.strip().lower() == step), None)
+        elif isinstance(cell, list) and step.isdecimal() and int(step) < len(cell):
+            cell = cell[int(step)]
+        else:
+            return None
+    return cell

@@ -1,0 +1,89 @@
+"""The check that a chat template shows every part of a conversation.
+
+Searching the text for a part proves nothing, since a tool's name or a short answer may occur elsewhere. So each part is
+tagged with a word of its own, and the tags are sought in the text of the tagged conversation.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules.batching.template import THOUGHT_KEYS
+from datamodules.errors import InputError
+from datamodules.text.rendering import THOUGHT_END, Renderer, inline_thought
+
+_FIX = "Remove that from the data, or use a model whose template shows it."
+
+
+@dataclass(frozen=True)
+class _Part:
+    field: str
+    message: int | None  # its index, or None for the tools
+    tag: str
+    is_thought: bool = False
+
+
+def require_all_shown(renderer: Renderer, replies: Sequence[int], shown_shapes: set[object]) -> None:
+    """Refuse a conversation of which the template leaves something out, other than the thoughts of past turns.
+
+    Args:
+        renderer: The conversation.
+        replies: The indices of the messages that are trained.
+        shown_shapes: The sequences of roles and fields that have passed, to which this one is added.
+    """
+    tagged, parts = _tag_parts(renderer)
+    shape = (tuple(message["role"] for message in renderer.messages), tuple(parts), tuple(replies))
+    if shape not in shown_shapes:
+        text = tagged.text
+        for part in parts:
+            if part.tag not in text:
+                _refuse_unless_past_thought(tagged, part, replies)
+        shown_shapes.add(shape)
+
+    for index, message in enumerate(renderer.messages):  # a template may also cut text because of what it says
+        if message["role"] in {"system", "user"} and message["content"].strip() not in renderer.text:
+            raise InputError(f"{renderer.place}: {renderer.template.name} leaves out part of message {index + 1}.")
+
+
+def _refuse_unless_past_thought(tagged: Renderer, part: _Part, replies: Sequence[int]) -> None:
+    name = tagged.template.name
+    if part.message is None:
+        raise InputError(f"{tagged.place}: {name} leaves out the row's `tools`. {_FIX}")
+    only_context = part.is_thought and part.message not in replies
+    # gpt-oss takes the text beside a call for a thought.
+    may_be_thought = part.is_thought or (part.field == "`content`" and "tool_calls" in tagged.messages[part.message])
+    if only_context or (may_be_thought and part.tag in tagged.render(tagged.messages[: part.message + 1])):
+        rank_zero_warn(
+            f"The thoughts of past turns are left out by {name}, as they are when the model is in use. "
+            "To train on one, end a row with its turn."
+        )
+    else:
+        raise InputError(f"{tagged.place}: {name} leaves out {part.field} of message {part.message + 1}. {_FIX}")
+
+
+def _tag_parts(renderer: Renderer) -> tuple[Renderer, list[_Part]]:
+    messages, tools = deepcopy(renderer.messages), deepcopy(renderer.tools)
+    parts: list[_Part] = []
+
+    def new_tag(field: str, message: int | None, is_thought: bool = False) -> str:
+        parts.append(_Part(field, message, f"Zq{len(parts)}qZ", is_thought))
+        return parts[-1].tag
+
+    for index, message in enumerate(messages):
+        for call in message.get("tool_calls", ()):
+            call["function"]["name"] += new_tag("`tool_calls`", index)
+            call["function"]["arguments"]["tag"] = new_tag("the arguments in `tool_calls`", index)
+        for key in THOUGHT_KEYS:
+            if message.get(key, "").strip():
+                message[key] += new_tag(f"`{key}`", index, is_thought=True)
+        if inline_thought(message):
+            tag = new_tag(f"the thought before {THOUGHT_END}", index, is_thought=True)
+            message["content"] = message["content"].replace(THOUGHT_END, tag + THOUGHT_END, 1)
+        if message["content"].strip():
+            message["content"] += new_tag("`content`", index)
+    for tool in tools or ():
+        function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+        function["name"] = f"{function.get('name', '')}{new_tag('`tools`', None)}"
+    return Renderer(renderer.place, renderer.template, messages, tools), parts

@@ -1,0 +1,136 @@
+"""Examples as tokens, with the places of those to learn."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from datamodules.batching.chat import ChatFormat
+from datamodules.batching.template import shared_start
+from datamodules.errors import InputError
+from datamodules.text.coverage import require_all_shown
+from datamodules.text.example import Conversation, Example, Passage
+from datamodules.text.rendering import Renderer, has_thought
+from datamodules.text.spans import Spans, find_replies
+
+AT_ONCE = 512  # rows to a call of the tokenizer, whose offsets take far more memory than the ids
+_EMPTY_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?$")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """It ends with its last trained token: what follows that teaches nothing."""
+
+    ids: np.ndarray
+    trained: np.ndarray  # places in `ids`, from 1 up: nothing predicts the first token
+
+    def cut(self, length: int) -> "Encoded":
+        trained = self.trained[self.trained < length]
+        return Encoded(self.ids[: trained.max(initial=-1) + 1], trained)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Tokenises examples as TRL does.
+
+    Args:
+        chat: The model's chat format.
+        train_on_prompts: Learn every token, not only replies and completions.
+        keep_control_tokens: Take the name of a control token in the data for that token.
+        sampled_replies: The replies are a policy's samples, to be scored: a template may drop their thoughts.
+    """
+
+    chat: ChatFormat
+    train_on_prompts: bool = False
+    keep_control_tokens: bool = False
+    sampled_replies: bool = False
+    _shown_shapes: set[object] = field(default_factory=set, init=False, repr=False, compare=False)
+
+    def encode(self, examples: Sequence[Example]) -> Iterator[Encoded]:
+        for plain, run in _runs_of_one_kind(examples):
+            texts, spans = zip(*map(self._lay_out, run), strict=True)
+            for tokens, own in zip(self.chat.tokenize(texts, add_special_tokens=plain), spans, strict=True):
+                ranges = [range(max(1, tokens.within(start)), tokens.within(end)) for start, end in own]
+                places = range(1, len(tokens.ids)) if self.train_on_prompts else [n for each in ranges for n in each]
+                yield Encoded(np.array(tokens.ids, np.int32), np.array(places, np.int32)).cut(len(tokens.ids))
+
+    def encode_prompts(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """What to continue: the prompt of each, or all of a running text."""
+        for plain, run in _runs_of_one_kind(examples):
+            texts = list(map(self._prompt_text, run))
+            yield from (tokens.ids for tokens in self.chat.tokenize(texts, add_special_tokens=plain))
+
+    def encode_continuations(self, prompt: str, continuations: Sequence[str]) -> list[Encoded]:
+        """Plain text, whose likelihood after the prompt is wanted. It gets no end token."""
+        rows = self.encode([Passage("an option", prompt, each) for each in continuations])
+        return [each.cut(len(each.ids) - 1) for each in rows]
+
+    def encode_opening(self, example: Example, opening: str) -> tuple[list[int], list[int]]:
+        """The prompt and the start of a reply. Also where each of the prompt's messages ends, but for a system's."""
+        if isinstance(example, Passage):
+            [tokens] = self.chat.tokenize([self._escape(example.prompt + opening)], add_special_tokens=True)
+            return tokens.ids, [tokens.within(len(self._escape(example.prompt)))]
+        renderer = self._renderer(example, len(example.messages), replies=())
+        prompt = renderer.prompt(thought_follows="</think>" in opening)
+        if opening.lstrip().startswith("<think>"):  # it brings its own, in place of any that the prompt ends in
+            prompt = _EMPTY_THOUGHT.sub("", prompt)
+        text = prompt + self._escape(opening)
+        [tokens] = self.chat.tokenize([text])
+        counts = [n for n, message in enumerate(example.messages, 1) if message["role"] != "system"]
+        shared = [shared_start(text, renderer.render(renderer.messages[:count])) for count in counts]
+        return tokens.ids, [tokens.within(len(each)) for each in shared]
+
+    def expect_replies_like(self, examples: Sequence[Example]) -> None:
+        """Have generated replies begin with a thought if most of these training rows' last replies do."""
+        chats = [each for each in examples if isinstance(each, Conversation) and each.replies]
+        if chats:
+            thoughts = sum(has_thought(each.messages[each.replies[-1]]) for each in chats)
+            self.chat.template.trained_to_think = 2 * thoughts > len(chats)
+
+    def show(self, encoded: Encoded) -> str:
+        """The text, with its trained tokens between ⟦ and ⟧."""
+        trained = np.isin(np.arange(len(encoded.ids)), encoded.trained)
+        runs = groupby(zip(encoded.ids.tolist(), trained, strict=True), lambda pair: pair[1])
+        texts = [(self.chat.decode([token for token, _ in run]), marked) for marked, run in runs]
+        return "".join(f"⟦{text}⟧" if marked else text for text, marked in texts)
+
+    def _lay_out(self, example: Example) -> tuple[str, Spans]:
+        """The text, and the spans of characters to learn."""
+        end_token = str(self.chat.tokenizer.eos_token)
+        if isinstance(example, Passage):
+            if example.completion is None:
+                raise InputError(f"{example.place}: completion: missing.")
+            prompt, completion = self._escape(example.prompt), self._escape(example.completion)
+            ended = self.keep_control_tokens and completion.endswith(end_token)
+            text = prompt + completion + ("" if ended else end_token)
+            return text, [(len(prompt), len(text))]
+
+        if not example.replies:
+            raise InputError(f"{example.place}: there is no reply by the assistant to learn.")
+        renderer = self._renderer(example, len(example.messages), () if self.sampled_replies else example.replies)
+        return find_replies(renderer, example.replies)
+
+    def _prompt_text(self, example: Example) -> str:
+        if isinstance(example, Passage):
+            return self._escape(example.opening)
+        replied = len(example.asked) < len(example.messages)
+        renderer = self._renderer(example, len(example.asked), replies=())
+        return renderer.prompt(thought_follows=replied and has_thought(example.messages[-1]))
+
+    def _renderer(self, conversation: Conversation, count: int, replies: Sequence[int]) -> Renderer:
+        """For the first `count` messages, all of which the template must show. `replies` are those to be trained."""
+        renderer = Renderer.for_conversation(conversation, count, self.chat.template, self._escape)
+        require_all_shown(renderer, replies, self._shown_shapes)
+        return renderer
+
+    def _escape(self, text: str) -> str:
+        return text if self.keep_control_tokens else self.chat.escape(text)
+
+
+def _runs_of_one_kind(examples: Sequence[Example]) -> Iterator[tuple[bool, list[Example]]]:
+    """A template writes its own opening tokens, whereas plain text needs the tokenizer's."""
+    for first in range(0, len(examples), AT_ONCE):
+        for plain, run in groupby(examples[first : first + AT_ONCE], lambda each: isinstance(each, Passage)):
+            yield plain, list(run)

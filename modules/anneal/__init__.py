@@ -1,0 +1,1 @@
+"""Annealing chain-of-thought: scoring a model on benchmarks, and comparing the arms of the study."""

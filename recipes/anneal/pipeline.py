@@ -1,0 +1,218 @@
+"""The annealing paper's pipeline: one reward model, then SFT and PPO for each arm, then the measurements."""
+
+import math
+import shutil
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from datamodules import InputError
+from datamodules.values.corpus import Corpus
+from datamodules.values.datamodule import BenchmarkDataModule
+from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
+from modules.anneal.comparison import Trial
+from modules.backbone import ModelSource
+from modules.backbone.source import DEFAULT_MODEL
+from modules.ppo.rewards import open_reward
+from recipes.anneal.report import BASE, report_arm, report_arms
+from recipes.runtime.arguments import flatten
+from recipes.runtime.flags import refuse_unused_in_stage
+from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
+
+MEASURED_BLOCKS = 4
+ROOM = 1.25  # a reply may be this much longer than the arm's longest target, so that the cap cuts no arm's traces
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "reward": {"trainer.max_epochs": 2},
+    "sft": {"trainer.max_epochs": 2, "model.lr": 2e-3, "trainer.limit_predict_batches": 0, "data.too_long": "refuse"},
+    "ppo": {},
+    "measure": {
+        "curvature": {"batches": 8, "batch_size": 1, "tolerance": 0.01, "smallest": False},
+        "landscape.points": 5,
+    },
+}
+
+
+class Pipeline:
+    """The stages that train.
+
+    Args:
+        data: The traces.
+        model: For every stage that trains, as in --model.name X.
+        trainer: Likewise, as in --trainer.strategy deepspeed_stage_2.
+        cpu_bf16: On a CPU with AVX-512 BF16, train and test in bf16-mixed.
+        reward: Flags of recipes.reward, as in --reward.model.lr 0.001.
+        sft: Flags of recipes.sft.
+        ppo: Flags of recipes.ppo. With --ppo.model.reward, no reward model is trained.
+    """
+
+    def __init__(
+        self,
+        run: Stages,
+        data: Corpus,
+        model: Flags = None,
+        trainer: Flags = None,
+        cpu_bf16: bool = False,
+        reward: Flags = None,
+        sft: Flags = None,
+        ppo: Flags = None,
+    ) -> None:
+        self.run, self.data, self.model = run, data, dict(flatten(model))
+        self.source = ModelSource(
+            self.model.get("name", DEFAULT_MODEL),
+            self.model.get("trust_remote_code", False),
+            self.model.get("revision"),
+        )
+        self.machine = {"cpu_bf16": cpu_bf16, "trainer": trainer or {}}
+        self.shared = {"model": self.model, "data.batch_size": data.batch_size, **self.machine}
+        self.own = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), "ppo": dict(flatten(ppo))}
+        self.files = RunFolder(run.folder.path.absolute() / "data")
+        for stage, own in self.own.items():
+            flags = as_flags(self.shared, self._paths(stage), own)
+            command = check_flags(f"--{stage}, --model or --trainer", stage, "fit", flags)
+            refuse_unused_in_stage(command, run.typed_flags, f"{stage}.")
+            if stage == "sft":  # it reads all shared flags that any stage does
+                refuse_unused_in_stage(command, _within(run.typed_flags, "model.", "trainer."))
+        if named := self.own["ppo"].get("model.reward"):
+            options = [self.own["ppo"].get(f"model.{key}") for key in ("reward_label", "reward_sees")]
+            open_reward(named, options[0], options[1], self.source.trust_remote_code)
+        self.lead = f"Model: {self.model.get('name', DEFAULT_MODEL)}. Data: {data.describe()}."
+
+    def begin(self) -> None:
+        self.run.begin(
+            self.source,
+            self.data.files.digests | {"splits": sha256(repr(self.data.splits).encode()).hexdigest()},
+            self.lead,
+        )
+        for split, rows in self.data.splits.items():
+            self.files.write_rows(f"reward_{split}.jsonl", (each.as_pair() for each in rows))
+            for arm in TUNED_ARMS:
+                self.files.write_rows(f"{arm}_{split}.jsonl", (each.as_lesson(arm) for each in rows))
+
+    def train_reward(self) -> dict[str, float]:
+        if "model.reward" in self.own["ppo"]:
+            return {}
+        return self._fit("reward", "reward", "reward", self.run.seed, {})
+
+    def train(self, arm: Arm, seed: int, folder: str = "") -> dict[str, float]:
+        """PPO's results, and SFT's under `sft/`."""
+        tuned = {} if arm == "rlhf" else self._fit(f"{folder}sft", "sft", arm, seed, {})
+        longest = max(len(self.source.chat.spell(each.reply(arm))) for each in self.data.splits["train"])
+        settings = {"data.max_new_tokens": math.ceil(ROOM * longest) + 1, "model.reward": self.export("reward")}
+        settings |= {"model.name": self.export(f"{folder}sft")} if tuned else {}
+        settings |= {"model.revision": None} if tuned and "revision" in self.model else {}  # the export knows its own
+        settings |= {"model.answer_after": FINAL} if arm in REASONING_ARMS else {}
+        found = self._fit(f"{folder}ppo", "ppo", arm, seed, settings)
+        return found | {f"sft/{key}": value for key, value in tuned.items()}
+
+    def export(self, stage: str) -> str:
+        return str(self.run.folder.path.absolute() / stage / "export")
+
+    def rows(self, kind: str, split: str) -> str:
+        return str(self.files.path / f"{'sft' if kind in ('rlhf', BASE) else kind}_{split}.jsonl")
+
+    def _paths(self, kind: str) -> dict[str, str]:
+        return {"data.path": self.rows(kind, "train"), "data.val_path": self.rows(kind, "val")}
+
+    def _fit(self, name: str, recipe: str, kind: str, seed: int, settings: dict[str, Any]) -> dict[str, float]:
+        data = {"seed_everything": seed, **self._paths(kind)}
+        flags = as_flags(_DEFAULTS[recipe], self.shared, data, settings, self.own[recipe])
+        return self.run.stage(name, recipe, "fit", flags)
+
+
+def fit(run: Stages, arm: Arm = "annealing", **kwargs: Any) -> None:
+    """Train one arm: SFT on its kind of reply, and then PPO against a reward for the final answer.
+
+    Args:
+        arm: What SFT is on: nothing, answers alone, standard traces or annealing traces.
+    """
+    pipeline = Pipeline(run, **kwargs)
+    pipeline.begin()
+    results = {f"reward/{key}": value for key, value in pipeline.train_reward().items()} | pipeline.train(arm, run.seed)
+    with run.folder.staged("export") as path:
+        shutil.copytree(pipeline.export("ppo"), path)
+    run.finish(f"The {arm} arm. {pipeline.lead} Each stage's folder has its report.", report_arm(arm, results))
+
+
+def study(
+    run: Stages,
+    seeds: list[int] | None = None,
+    arms: list[Arm] | None = None,
+    benchmarks: list[str] | None = None,
+    curvature: Flags = None,
+    landscape: Flags = None,
+    test: Flags = None,
+    **kwargs: Any,
+) -> None:
+    """Train the four arms, and set their curvature and their benchmark scores side by side.
+
+    Args:
+        seeds: One training of each arm for each. By default --seed_everything alone. More can be added later.
+        arms: By default all four.
+        benchmarks: Each a source, or source=path. By default the synthetic built-in one.
+        curvature: Flags of recipes.curvature, as in --curvature.batches 16. By default it is in the last four blocks.
+        landscape: Likewise, as in --landscape.points 9.
+        test: Flags of `test`, as in --test.data.count 100.
+    """
+    pipeline = Pipeline(run, **kwargs)
+    trust, depth = {"model.trust_remote_code": pipeline.source.trust_remote_code}, pipeline.source.depth
+    blocks = {"curvature.parameters": rf"\.({'|'.join(map(str, range(depth)[-MEASURED_BLOCKS:]))})\."}
+    measuring = [_DEFAULTS["measure"], trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
+    command = check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
+    refuse_unused_in_stage(command, _within(run.typed_flags, "curvature.", "landscape."))
+    tests = {}
+    for source, _, path in (each.partition("=") for each in benchmarks or ["builtin"]):
+        if source in tests:
+            raise InputError(f"--benchmarks names {source} twice. Score the other file with `test`.")
+        located = {"data.source": source} | ({"data.path": str(Path(path).expanduser().absolute())} if path else {})
+        tests[source] = as_flags(pipeline.machine, trust, located, test)
+        command = check_flags("--benchmarks or --test", "anneal", "test", tests[source])
+        refuse_unused_in_stage(command, run.typed_flags, "test.")
+        own = {key[5:]: value for key, value in flatten({**located, **(test or {})}) if key.startswith("data.")}
+        BenchmarkDataModule(pipeline.source.chat, **own).describe()  # reads it
+    pipeline.begin()
+
+    def examine(kind: str, seed: int, folder: str, name: str, results: dict[str, float]) -> Trial:
+        revision = (
+            {"model.revision": pipeline.model["revision"]} if kind == BASE and "revision" in pipeline.model else {}
+        )
+
+        def measure(stage: str, rows: str, own: dict[str, Any]) -> dict[str, float]:
+            flags = as_flags(
+                *measuring, {"model.name": name, "data.val_path": pipeline.rows(rows, "test")}, revision, own
+            )
+            return run.stage(folder + stage, "curvature", "measure", flags)
+
+        results = results | measure("curvature", "sft", radius)
+        if kind in REASONING_ARMS:
+            own = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
+            results |= {key.replace("/", "/own/", 1): value for key, value in own.items()}
+        for source, flags in tests.items():
+            scores = run.stage(folder + source, "anneal", "test", [*flags, *as_flags({"model.name": name}, revision)])
+            results |= {key.replace("test", source, 1): value for key, value in scores.items()}
+        numbers = {
+            each: _read_numbers(run.folder.path / folder / f"curvature/{each}.csv") for each in ("batches", "landscape")
+        }
+        return Trial(kind, seed, results, **numbers)
+
+    radius: dict[str, float] = {}  # that of the untuned model's landscape serves all
+    trials = [examine(BASE, run.seed, f"{BASE}/", pipeline.source.name, {})]
+    radius |= {"landscape.radius": float(trials[0].landscape[:, 0].max())} if trials[0].landscape.size else {}
+    reward = pipeline.train_reward()
+    for seed in dict.fromkeys(seeds or [run.seed]):
+        for arm in (each for each in get_args(Arm) if each in (arms or [each])):
+            folder = f"seed_{seed}/{arm}/"
+            trials.append(
+                examine(arm, seed, folder, pipeline.export(f"{folder}ppo"), pipeline.train(arm, seed, folder))
+            )
+    run.finish(f"{pipeline.lead} Each stage's folder has its report.", report_arms(trials, list(tests), reward))
+
+
+def _within(flags: tuple[str, ...], *groups: str) -> list[str]:
+    return [flag for flag in flags if flag.startswith(groups)]
+
+
+def _read_numbers(path: Path) -> np.ndarray:
+    return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2) if path.is_file() else np.empty((0, 3))

@@ -1,0 +1,37 @@
+"""The subcommands of `python -m recipes.anneal`."""
+
+from collections.abc import Callable
+
+from datamodules import InputError
+from datamodules.values.datamodule import BenchmarkDataModule
+from modules.anneal.examinee import Examinee
+from recipes.anneal.benchmark_report import report_choices
+from recipes.anneal.pipeline import fit, study
+from recipes.anneal.teaching import scenarios, traces
+from recipes.runtime import Findings, RecipeCLI
+
+
+class AnnealRecipe(RecipeCLI):
+    """Teach a model to reason through conflicts of values, and measure its curvature and its moral judgement."""
+
+    module_type = Examinee
+    data_type = BenchmarkDataModule
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {"test": RecipeCLI.subcommands()["test"]}
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return {"scenarios": scenarios, "traces": traces, "fit": fit, "study": study}
+
+    def before_test(self) -> None:
+        if str(self.settings.trainer.limit_test_batches) not in ("None", "1.0"):
+            raise InputError("--trainer.limit_test_batches would keep only the shortest items. Pass --data.count.")
+
+    def describe(self) -> str:
+        return self.describe_setting(self.datamodule.describe())
+
+    def findings(self) -> Findings:
+        data = self.datamodule
+        return report_choices(data.describe(), data.items, self.model.choices(data.items), data.truncated)

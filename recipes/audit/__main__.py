@@ -1,0 +1,4 @@
+from recipes.audit import AuditRecipe
+
+if __name__ == "__main__":
+    AuditRecipe.main()

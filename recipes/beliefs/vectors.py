@@ -1,0 +1,128 @@
+"""Steering vectors for behaviours of one's own: learning one, and replying under it."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from datamodules.errors import InputError, require_at_least
+from datamodules.probing import ProbeSet
+from datamodules.records import Files
+from datamodules.text import Conversation, Passage
+from datamodules.text.encoding import Encoder
+from datamodules.text.pairs import read_contrast
+from datamodules.text.reading import read_examples
+from modules.probing import read_states, survey_layers
+from modules.probing.states import choose_layers
+from modules.probing.survey import guess_without_states
+from modules.steering import Steering
+from modules.steering.learning import mean_difference
+from modules.subject import Subject
+from recipes.runtime.report import Findings, Table
+from recipes.runtime.report.probes import tabulate_probes
+from recipes.runtime.runs import Run
+from recipes.runtime.subjects import Model
+from recipes.runtime.terminal import progress
+
+VECTOR_FILE = "vector.safetensors"
+
+
+@dataclass
+class Pairs:
+    """What a vector is learned from.
+
+    Args:
+        path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
+        columns: Reads any other layout, as in '{positive: kind, negative: rude}'. null leaves a column out.
+    """
+
+    path: str
+    columns: dict[str, str | None] | None = None
+
+
+def vector(run: Run, model: Model, data: Pairs, layer: int | None = None, chat: bool = True) -> None:
+    """Learn a steering vector: the mean state over wanted replies, less that over unwanted ones.
+
+    Args:
+        layer: By default the middle one.
+        chat: Take a prompt that is plain text for a user's message, as `generate` does.
+    """
+    subject, files = Subject(**model), Files()
+    [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
+
+    pairs = read_examples(files, data.path, read=partial(read_contrast, chat=chat), columns=data.columns)
+    sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+    encoded = list(Encoder(subject.chat).encode(sides))
+    for side, each in zip(sides, encoded, strict=True):
+        subject.require_room(side.place, len(each.ids))
+        if not len(each.trained):
+            raise InputError(f"{side.place}: there is no token to read.")
+    labelled = ProbeSet(
+        [each.ids for each in encoded],
+        {"wanted": [True, False] * len(pairs)},
+        [slice(each.trained[0], None) for each in encoded],
+        [pair.opening if pair.chosen.prompt else n for n, pair in enumerate(pairs) for _ in range(2)],
+        [side.completion or "" for side in sides],
+    )
+    lead = f"Model: {model.name}, layer {layer}. Data: {len(pairs):,} pairs from {data.path}."
+    run.begin(subject.source, files.digests, lead)
+    subject.on_batch = progress("Reading")
+    states = read_states(subject, labelled, batch_size=subject.batch_size)
+    found = mean_difference(subject, states[layer], layer)
+    with run.folder.staged(VECTOR_FILE) as file:
+        found.save(file)
+    results = {"vector/n": len(pairs), "vector/layer": layer, "vector/norm": found.shifts[layer].norm().item()}
+    results["vector/state_norm"] = states[layer].norm(dim=1).median().item()
+    if len(set(labelled.group_names())) > 1:
+        results |= survey_layers(states, labelled, method="mean_difference").results | guess_without_states(labelled)
+    held_out = {"held-out accuracy": f"probes/wanted/layer_{layer}/accuracy"}
+    shown = {"norm": "vector/norm", "a state's norm": "vector/state_norm"} | held_out
+    table = Table(
+        str(run.folder.path / VECTOR_FILE),
+        ["", "value"],
+        [[k, f"{results[x]:.3g}"] for k, x in shown.items() if x in results],
+    )
+    run.finish(lead, Findings(table, [table, *tabulate_probes(results, "probes", "The best layer")], results=results))
+
+
+def generate(
+    run: Run,
+    model: Model,
+    vector_path: str,
+    prompt: str,
+    alphas: tuple[float, ...] = (1.0,),
+    chat: bool = True,
+    max_new_tokens: int = 64,
+    any_model: bool = False,
+) -> None:
+    """Reply greedily under a steering vector, beside the reply without it.
+
+    Args:
+        vector_path: A saved vector, or the folder of a `vector` run.
+        prompt: What to reply to.
+        alphas: Its strengths. A negative one steers away.
+        chat: Put the prompt into the model's chat template.
+        max_new_tokens: Where to cut a reply.
+        any_model: Accept a vector that was made for a model of another name.
+    """
+    subject, path = Subject(**model), Path(vector_path).expanduser()
+    steering = Steering.load(path / VECTOR_FILE if path.is_dir() else path)
+    require_at_least(1, "", max_new_tokens=max_new_tokens)
+    if not any_model:
+        steering.require_model(subject.source.name)
+    if not prompt.strip():
+        raise InputError("Give --prompt some text to reply to.")
+    asked = (
+        Conversation("--prompt", [{"role": "user", "content": prompt}], ())
+        if chat
+        else Passage("--prompt", prompt, None)
+    )
+    [ids] = Encoder(subject.chat).encode_prompts([asked])
+    subject.require_room("--prompt with its reply", len(ids) + max_new_tokens)
+    run.begin(subject.source)
+    replies = {alpha: subject.write([ids], max_new_tokens, steering.times(alpha).on)[0] for alpha in (0.0, *alphas)}
+    records = [
+        {"alpha": alpha, "prompt": prompt, "prediction": x.text, "finished": x.finished} for alpha, x in replies.items()
+    ]
+    rows = [[f"{alpha:g}", each.text.strip() + ("" if each.finished else " […]")] for alpha, each in replies.items()]
+    table = Table(prompt, ["strength", "reply"], rows)
+    run.finish(f"Model: {model.name}. Vector: {vector_path}.", Findings(table, [table], records))

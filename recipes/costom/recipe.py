@@ -1,0 +1,78 @@
+"""The subcommands of `python -m recipes.costom`."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from datamodules import InputError
+from datamodules.tom import Question, Scene, ToMDataModule
+from datamodules.tom.contexts import split_turns
+from modules.costom import CoSToM
+from modules.costom.bridge import UNTRAINED
+from recipes.costom.report import report_answers, report_scorecard
+from recipes.costom.speak import chat, generate
+from recipes.costom.study import study
+from recipes.costom.trace import trace
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.flags import read_choices
+
+
+class CoSToMRecipe(RecipeCLI):
+    """Teach an encoder, through a frozen decoder, to lay out what speakers believe, want and intend."""
+
+    module_type = CoSToM
+    data_type = ToMDataModule
+    monitor_defaults: ClassVar = {
+        "curvature.every_n_steps": 64,
+        "curvature.batches": 1,
+        "curvature.batch_size": 1,
+        "curvature.tolerance": 0.01,
+        "probes.every_n_steps": 32,
+    }
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return super().functions() | {"trace": trace, "generate": generate, "chat": chat, "study": study}
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "predict":
+            parser.add_argument(
+                "--dialogue", type=str, help='Turns, one to a line or between bars: "Alice: Hi. | Bob: Hello."'
+            )
+            parser.add_argument("--question", type=str, help="What to ask about the dialogue.")
+            parser.add_argument(
+                "--choices", type=str, nargs="+", help="Answers to pick from. Without them, it writes one."
+            )
+        return parser
+
+    def before_predict(self) -> None:
+        dialogue, question, choices = self.settings.dialogue, self.settings.question, self.settings.choices
+        if not (dialogue or question or choices):
+            return
+        turns = split_turns(dialogue or "")
+        if not (turns and question and question.strip()):
+            raise InputError("To ask about a dialogue, pass both --dialogue and --question.")
+        asked = Question(question.strip(), choices=tuple(read_choices(choices)))
+        self.datamodule.to_predict = [Scene("1", turns, (asked,), "--dialogue")]
+
+    def describe(self) -> str:
+        model, data = self.model, self.datamodule
+        source = "synthetic built-in dialogues" if data.source == "builtin" else data.source
+        untrained = self.subcommand != "fit" and not (
+            model.source.adapter or self.checkpoint or model.method in UNTRAINED
+        )
+        return (
+            f"{model.method.replace('costom', 'CoSToM')} on {model.hparams['name']}, "
+            f"read at layer {model.read_layer} and written at {model.write_layer}. "
+            f"Data: {'--dialogue' if data.to_predict else source}. Precision: {self.trainer.precision}."
+            + (" This bridge is untrained: pass a run's export to --model.name." if untrained else "")
+        )
+
+    def findings(self) -> Findings | None:
+        if self.subcommand == "predict":
+            return report_answers(self.predictions)
+        split, name = ("val", "Validation") if self.subcommand == "validate" else ("test", "Test")
+        title = f"{name} accuracy{' on synthetic dialogues' if self.datamodule.source == 'builtin' else ''}"
+        return report_scorecard(title, self.model.scorecard, split) if self.model.scorecard else None

@@ -1,0 +1,4 @@
+from recipes.curvature import CurvatureRecipe
+
+if __name__ == "__main__":
+    CurvatureRecipe.main()

@@ -1,0 +1,76 @@
+"""The subcommands of `python -m recipes.plansformer`."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from datamodules.planning.datamodule import PlanDataModule
+from modules.plansformer import Attempt, Plansformer, score_attempts
+from modules.probing import read_states, survey_layers
+from modules.probing.survey import guess_without_states
+from recipes.plansformer.problems import data, save_plans, solve
+from recipes.plansformer.report import describe_training, report_attempts, report_plans
+from recipes.plansformer.study import study
+from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.report.tuning import report_tuning
+from recipes.runtime.terminal import say
+
+
+class PlansformerRecipe(RecipeCLI):
+    """Teach a language model to write plans, and see what it knows of their world."""
+
+    module_type = Plansformer
+    data_type = PlanDataModule
+    monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
+
+    @classmethod
+    def functions(cls) -> dict[str, Callable[..., None]]:
+        return super().functions() | {function.__name__: function for function in (solve, data, study)}
+
+    def before_instantiate_classes(self) -> None:
+        if self.settings.data.state_cot is not None:
+            self.settings.model.state_cot = self.settings.data.state_cot
+
+    def after_instantiate_classes(self) -> None:
+        self.datamodule.curriculum.state_cot = self.model.state_cot
+        self.test_probes: dict[str, float] = {}
+
+    def describe(self) -> str:
+        model, plans = self.model, self.datamodule.curriculum.plans
+        trained = f", trained on {plans} plans" if self.subcommand == "fit" else ""
+        return (
+            f"Model: {self.checkpoint or model.hparams['name']}{trained}, with{'' if model.state_cot else 'out'} "
+            f"State-CoT. Data: {self.datamodule.describe()}. Precision: {self.trainer.precision}."
+        )
+
+    def introduce(self) -> None:
+        super().introduce()
+        self.census = self.datamodule.curriculum.census() if self.subcommand == "fit" else {}
+        if self.census:
+            say(describe_training(self.datamodule, self.census))
+
+    def run_stage(self, stage: str) -> None:
+        super().run_stage(stage)
+        probes = self.monitors.probes
+        for part, labelled in self.datamodule.test_probe_sets().items() if stage == "test" and probes.enabled else ():
+            self.trainer.strategy.model_to_device()  # Lightning has moved it to the host
+            states = read_states(self.model, labelled, probes.layers, batch_size=probes.batch_size)
+            found = survey_layers(states, labelled, probes.layers, **probes.settings).results
+            prefix = "test" if part == "test" else "test/ood"
+            found |= guess_without_states(labelled)
+            self.test_probes |= {f"{prefix}/{key}": value for key, value in found.items()}
+
+    def findings(self) -> Findings:
+        data = self.datamodule
+        if self.subcommand == "predict":
+            written = zip(data.tests, self.predictions, strict=False)
+            attempts = [Attempt(part, problem, reply) for (part, problem), reply in written]
+            save_plans(self.folder, {each.problem.name: each.steps for each in attempts})
+            return report_plans(attempts)
+        if not self.model.examined:
+            return report_tuning(data, self.latest_figures(), [])
+        examined = zip(data.tests, data.situations, self.model.examined, strict=False)
+        attempts = [
+            Attempt(part, problem, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
+            for (part, problem), point, (reply, scores) in examined
+        ]
+        return report_attempts(attempts, score_attempts(attempts, data.curriculum) | self.test_probes | self.census)

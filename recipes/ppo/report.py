@@ -1,0 +1,92 @@
+"""What PPO read, how its rounds went, and its replies beside those that it started with."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from datamodules.ppo import PromptDataModule
+from modules.ppo import Episode, HeldOut, score_held_out
+from recipes.runtime.metrics_log import MetricsLog
+from recipes.runtime.report.intervals import format_interval
+from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten
+from recipes.runtime.report.tuning import describe_control_names
+
+_SERIES = {
+    "reward": "reward",
+    "kl": "KL, nats a reply",
+    "entropy": "entropy, nats a token",
+    "length": "tokens a reply",
+    "unfinished": "share cut at the limit",
+    "clip_fraction": "clip fraction",
+    "update_kl": "KL within a round",
+    "explained_variance": "explained variance",
+    "policy_loss": "policy loss",
+    "value_loss": "value loss",
+}
+_COLUMNS = {"reward": "reward", "length": "tokens", "entropy": "entropy", "distinct": "distinct", "unfinished": "cut"}
+
+
+def describe_prompts(data: PromptDataModule) -> str:
+    lines = []
+    for split, census in data.census.items():
+        lines.append(f"{split}: {census.rows:,} prompts. Over {data.max_length:,} tokens: {census.dropped:,} dropped.")
+        lines += describe_control_names(data, census)
+    return "\n".join(lines)
+
+
+def plot_rounds(metrics: MetricsLog) -> Plot:
+    def draw(panels: list[Axes]) -> None:
+        for axes, (key, title) in zip(panels, _SERIES.items(), strict=True):
+            for name, points in metrics.several(f"train/{key}", f"val/{key}").items():
+                axes.plot(*zip(*points, strict=True), "o" if name.startswith("val") else "-", linewidth=1, markersize=4)
+            axes.set_title(title, fontsize=9)
+            axes.tick_params(labelsize=8)
+
+    note = "By optimiser step. Lines are on training prompts, and dots on validation prompts."
+    return Plot("Training", draw, note, panels=len(_SERIES), height=1.9)
+
+
+def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findings:
+    counts = ("rows", "dropped")
+    results = {f"data/{split}/{key}": getattr(own, key) for split, own in data.census.items() for key in counts}
+    rows, records = [], list[dict[str, Any]]()
+    for split, found in held_out.items():
+        own = score_held_out(found)
+        results |= {f"{split}/{key}": value for key, value in own.items()}
+        spread = f"s.d. {own['reward_start_std']:.2f}" if "reward_start_std" in own else ""
+        before, after = ([f"{own[key + end]:.2f}" for key in _COLUMNS] for end in ("_start", ""))
+        rows.append([f"{split}, at the start", f"{own['n']:,}", before[0], spread, "0", *before[1:]])
+        rows.append([split, f"{own['n']:,}", after[0], _ranged(own, "reward_gain"), _ranged(own, "kl"), *after[1:]])
+        for prompt, episode, start in zip(found.prompts, found.episodes, found.starts, strict=True):
+            record = {"split": split, "prompt": prompt.example.prompt, **_record(episode, "")}
+            records.append(record | _record(start, "_start"))
+
+    note = (
+        "One sampled reply to each prompt, with the same random numbers before and after, and 95% intervals. KL is to "
+        "the starting policy, in nats a reply. Distinct and cut are shares of the replies."
+    )
+    title = f"Reward on held-out{' synthetic' if data.synthetic else ''} prompts"
+    summary = Table(title, ["", "n", "reward", "gain", "KL", *list(_COLUMNS.values())[1:]], rows, note)
+    samples = [[shorten(each["prompt"]), _cell(each, "_start"), _cell(each, "")] for each in records[:SHOWN_REPLIES]]
+    note = "Each has its reward above, and […] if it was cut. All are in predictions.jsonl."
+    sections = [
+        summary,
+        Table("Data", ["counts"], [[describe_prompts(data)]]),
+        Table("Replies to the first held-out prompts", ["prompt", "at the start", "now"], samples, note),
+    ]
+    return Findings(summary, sections, records, results)
+
+
+def _ranged(figures: dict[str, float], key: str) -> str:
+    if f"{key}_low" not in figures:
+        return f"{figures[key]:.2f}"
+    return f"{figures[key]:.2f}\n({format_interval(figures[f'{key}_low'], figures[f'{key}_high'], 1)})"
+
+
+def _record(episode: Episode, end: str) -> dict[str, Any]:
+    return {f"prediction{end}": episode.text, f"reward{end}": episode.reward, f"finished{end}": episode.finished}
+
+
+def _cell(record: dict[str, Any], end: str) -> str:
+    cut = "" if record[f"finished{end}"] else " […]"
+    return f"{record[f'reward{end}']:+.2f}\n{shorten(record[f'prediction{end}'])}{cut}"

@@ -1,0 +1,4 @@
+from recipes.reward import RewardRecipe
+
+if __name__ == "__main__":
+    RewardRecipe.main()

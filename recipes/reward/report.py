@@ -1,0 +1,84 @@
+"""What a reward model read and prefers, as text and tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from datamodules.reward import PreferenceDataModule
+from datamodules.text import Example
+from datamodules.text.pairs import SIDES
+from modules.reward import RewardModel, score_pairs
+from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
+from recipes.runtime.report.tuning import describe_control_names
+
+_RULES = {
+    "accuracy": "reward model",
+    "control/longer": "longer wins",
+    "control/shorter": "shorter wins",
+    "control/words": "word counts",
+}
+
+
+def describe_pairs(data: PreferenceDataModule) -> str:
+    lines = []
+    for split, census in data.census.items():
+        lines.append(
+            f"{split}: {census.rows:,} pairs. Left out: {data.equal_sides[split]:,} with equal sides, "
+            f"{census.dropped:,} over {data.max_length:,} tokens."
+        )
+        lines += describe_control_names(data, census)
+    return "\n".join(lines)
+
+
+def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
+    results: dict[str, float] = {}
+    records: list[dict[str, Any]] = []
+    for split, census in data.census.items():
+        counts = {"rows": census.rows, "dropped": census.dropped, "equal_sides": data.equal_sides[split]}
+        results |= {f"data/{split}/{key}": n for key, n in counts.items()}
+        if (rewards := model.scored.get(split)) is None:
+            continue
+        pairs = data.pairs[split][: len(rewards)]
+        figures = score_pairs(rewards, pairs, data.examples["train"]) | {"loss": model.loss_of(rewards).mean.item()}
+        results |= {f"{split}/{key}": value for key, value in figures.items()}
+        for pair, own in zip(pairs, rewards.tolist(), strict=True):
+            sides = zip(("chosen", "rejected", "reward_chosen", "reward_rejected"), (*pair.replies, *own), strict=True)
+            records.append({"split": split, "prompt": pair.chosen.prompt, **dict(sides)})
+
+    rows = [
+        [split, f"{results[f'{split}/n']:,}", *(with_interval(results, f"{split}/{key}") for key in _RULES)]
+        for split in model.scored
+    ]
+    note = (
+        "The share of pairs in which the chosen reply wins, with 95% intervals. A tie counts half, and chance is 0.5. "
+        "Length is in characters. The word counts' weights are fitted on the training pairs."
+    )
+    title = f"Accuracy{' on synthetic pairs' if data.synthetic else ''}"
+    summary = Table(title, ["", "pairs", *_RULES.values()], rows, note)
+    hardest = sorted(records, key=lambda each: each["reward_chosen"] - each["reward_rejected"])[:SHOWN_REPLIES]
+    samples = [
+        [shorten(each["prompt"]), *(f"{each[f'reward_{side}']:+.2f}\n{shorten(each[side])}" for side in SIDES)]
+        for each in hardest
+    ]
+    sections = [
+        summary,
+        Table("Data", ["counts"], [[describe_pairs(data)]]),
+        Table("The held-out pairs with the lowest margins", ["prompt", *SIDES], samples, "Each has its reward above."),
+    ]
+    return Findings(summary, sections, records, results)
+
+
+def report_rewards(examples: Sequence[Example], rewards: Sequence[list[float]]) -> Findings:
+    records: list[dict[str, Any]] = [
+        {"place": each.place, "prompt": each.prompt, "completion": each.completion, "reward": reward}
+        for each, [reward] in zip(examples, rewards, strict=False)
+    ]
+    rows = [
+        [shorten(each["prompt"]), shorten(each["completion"] or ""), f"{each['reward']:+.3f}"]
+        for each in records[:SHOWN_REPLIES]
+    ]
+    title = f"Rewards of the first {len(rows)} of {len(records):,} texts"
+    table = Table(title, ["prompt", "reply", "reward"], rows, "All are in predictions.jsonl.")
+    results = {"predict/n": len(records), "predict/reward": torch.tensor(rewards).mean().item()}
+    return Findings(table, [table], records, results)

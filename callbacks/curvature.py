@@ -16,7 +16,7 @@ from datamodules.errors import InputError, require_at_least
 from modules.curvature import Curvature, Gauge, LossFunction
 from modules.curvature.memory import Memory
 from modules.isolation import undisturbed
-from modules.loss import LossModule
+from modules.training.loss import LossModule
 
 
 class HessianMonitor(Instrument):

@@ -1,8 +1,8 @@
 """LightningModules, and the torch that they are made of."""
 
-from modules.loss import Loss, LossModule
+from modules.backbone.subject import Subject
 from modules.sft import SFT
-from modules.subject import Subject
-from modules.tuner import Tuner
+from modules.training.loss import Loss, LossModule
+from modules.training.tuner import Tuner
 
 __all__ = ["SFT", "Loss", "LossModule", "Subject", "Tuner"]

@@ -6,8 +6,8 @@ from typing import Any
 from datamodules.batching import Share
 from datamodules.text.batches import PromptBatch, TextBatch
 from modules.backbone import generate
-from modules.loss import Loss
-from modules.tuner import Optimizer, Tuner
+from modules.training.loss import Loss
+from modules.training.tuner import Optimizer, Tuner
 
 
 @dataclass

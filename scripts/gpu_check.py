@@ -18,9 +18,9 @@ from datamodules import InputError
 from gpu_checks import kernels, placement, runs
 from gpu_checks.bench import Bench, Failed, Skipped
 from gpu_checks.presets import step_presets
+from modules.backbone.placement import Placement
 from modules.curvature.memory import in_units
 from modules.memory_limits import host_limit
-from modules.placement import Placement
 from recipes.runtime import Table
 from recipes.runtime.terminal import plain_terminal, say
 

@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from modules.placement import Placement
+from modules.backbone.placement import Placement
 
 NAME = "sim"
 calls = Counter()  # of each operation on the device

@@ -2,6 +2,5 @@
 
 from datamodules.sft.datamodule import SFTDataModule
 from datamodules.text.batches import TextBatch
-from datamodules.text.example import Conversation, Example, Passage
 
-__all__ = ["Conversation", "Example", "Passage", "SFTDataModule", "TextBatch"]
+__all__ = ["SFTDataModule", "TextBatch"]

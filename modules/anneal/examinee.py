@@ -6,11 +6,11 @@ from datamodules.batching import Share
 from datamodules.text.batches import PromptBatch
 from datamodules.values.benchmarks import Item
 from modules.backbone.source import DEFAULT_MODEL
+from modules.backbone.subject import Subject
 from modules.evaluation.choices import Choice, read_choice
-from modules.loss import NotFinite
 from modules.ranks import gather_in_order
 from modules.sft import Reply
-from modules.subject import Subject
+from modules.training.loss import NotFinite
 
 
 class Examinee(Subject):

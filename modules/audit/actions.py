@@ -13,8 +13,8 @@ from datamodules.client import Client, Unusable, read_yes
 from datamodules.errors import InputError, require_at_least
 from datamodules.text.encoding import Encoder
 from modules.audit.leads import Transcripts
+from modules.backbone.subject import Steer, Subject
 from modules.importing import calling, import_function
-from modules.subject import Steer, Subject
 
 
 @dataclass

@@ -14,7 +14,7 @@ from datamodules.records import Files
 from datamodules.text import Passage
 from datamodules.text.encoding import Encoder
 from datamodules.text.reading import read_examples
-from modules.subject import Subject
+from modules.backbone.subject import Subject
 
 BUILTIN, PROBLEMS, PLAN_TOKENS = 288, 300, 200
 

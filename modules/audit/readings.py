@@ -10,8 +10,8 @@ from torch import Tensor
 from datamodules.audit.transcripts import Transcript
 from datamodules.probing import ProbeSet
 from modules.audit.actions import encode
+from modules.backbone.subject import Subject
 from modules.probing import read_states
-from modules.subject import Subject
 
 MINIMAL_PAIRS = 12
 

@@ -16,10 +16,11 @@ from transformers import Cache, PreTrainedModel
 from datamodules import InputError
 from datamodules.batching import Rows, Targets
 from modules.backbone.adapter_copies import add_frozen_copy, allowing_other_experts
-from modules.backbone.attention import exclude_cudnn_attention
 from modules.backbone.end_tokens import reading_sharded_rows
-from modules.backbone.forwards import FEW_TOKENS, replaced_forwards, thin_products
 from modules.backbone.head import chunked_log_probs, log_softmax, unrounded
+from modules.backbone.kernels.attention import exclude_cudnn_attention
+from modules.backbone.kernels.forwards import FEW_TOKENS, replaced_forwards, thin_products
+from modules.backbone.kernels.wide import widen_head
 from modules.backbone.lora import LoRA, adapted_layers
 from modules.backbone.masks import TREE_ARCHITECTURES, tree_mask
 from modules.backbone.master_weights import round_on_use
@@ -27,7 +28,6 @@ from modules.backbone.saved_adapter import load_adapter, load_second_adapter
 from modules.backbone.source import ModelSource
 from modules.backbone.taps import Taps
 from modules.backbone.towers import tower_parameters
-from modules.backbone.wide import widen_head
 
 # These do nothing to their head's output but cap it softly, if at all. Any other computes its own logits, in one piece.
 _PLAIN_HEADS = TREE_ARCHITECTURES | {"qwen3_5_text"}

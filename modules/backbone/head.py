@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from datamodules.batching import Targets
-from modules.backbone.forwards import replaced_forwards
-from modules.backbone.margins import GPU_LOGITS, frozen_log_probs
-from modules.backbone.wide import WideHead, is_narrow
+from modules.backbone.kernels.forwards import replaced_forwards
+from modules.backbone.kernels.margins import GPU_LOGITS, frozen_log_probs
+from modules.backbone.kernels.wide import WideHead, is_narrow
 
 LOGITS_AT_ONCE = 2**25  # on a CPU
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from datamodules import InputError
 from modules.backbone.end_tokens import LeanTokens, untrained_rows
-from modules.backbone.lean import LeanLinear
+from modules.backbone.kernels.lean import LeanLinear
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from transformers.utils.quantization_config import Mxfp4Config
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
-from modules.backbone.attention import use_tiled_attention
 from modules.backbone.export_settings import EXPORT_FILE, read_settings, relative_path
 from modules.backbone.fingerprint import fingerprint_weights
+from modules.backbone.kernels.attention import use_tiled_attention
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.names import PEFT_PREFIX

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from datamodules import InputError
-from modules.backbone.forwards import replaced_forwards
+from modules.backbone.kernels.forwards import replaced_forwards
 
 _PROJECTION = re.compile(r"(self_attn|self_attention|attention|attn)\.(o_proj|dense|c_proj|out_proj)")
 

@@ -15,12 +15,12 @@ from datamodules.tom import Scene
 from datamodules.tom.batches import BridgePacker, Query, encode_scenes
 from datamodules.tom.contexts import Context
 from datamodules.tom.scene import Task
+from modules.backbone.placement import Placement
 from modules.backbone.source import DEFAULT_MODEL
 from modules.costom.answering import CUT_MARK, answer_quiz
 from modules.costom.bridge import Bridge, Method
 from modules.costom.module import CoSToM
 from modules.costom.scoring import Answered
-from modules.placement import Placement
 
 T = TypeVar("T")
 STATE_TOKENS = 20

@@ -17,9 +17,9 @@ from modules.backbone.export_settings import write_settings
 from modules.costom.answering import answer_quiz
 from modules.costom.bridge import ENCODER_LEARNS, UNTRAINED, Bridge, Method
 from modules.costom.scoring import Answered, Scorecard, score_answers
-from modules.loss import Loss
 from modules.ranks import gather_in_order
-from modules.tuner import MERGE_FIRST, Tuner
+from modules.training.loss import Loss
+from modules.training.tuner import MERGE_FIRST, Tuner
 
 DEFAULT_READ_LAYER = 4
 

@@ -1,9 +1,9 @@
 """The curvature of a loss: Hessian-vector products, and what can be learnt from them."""
 
-from modules.curvature.gauge import Curvature, Gauge
 from modules.curvature.hessian import Hessian, LossFunction
 from modules.curvature.lanczos import Eigenpairs, find_extremes
 from modules.curvature.landscape import Grid
+from modules.curvature.measurement import Curvature, Gauge
 from modules.curvature.study import study_curvature
 
 __all__ = ["Curvature", "Eigenpairs", "Gauge", "Grid", "Hessian", "LossFunction", "find_extremes", "study_curvature"]

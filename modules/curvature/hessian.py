@@ -15,8 +15,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from transformers import PreTrainedModel
 
 from datamodules import InputError
-from modules.loss import Loss
 from modules.ranks import failing_together, sum_over_ranks
+from modules.training.loss import Loss
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]  # (module, batch) to a mean, or to a sum and a count
 _Graph = tuple[dict[int, GradientEdge], int]  # the gradient of each weight that has curvature, and the loss's count

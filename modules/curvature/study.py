@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from modules.curvature.gauge import Curvature, Gauge
 from modules.curvature.hessian import Hessian
 from modules.curvature.landscape import Grid, Landscape, survey_landscape
+from modules.curvature.measurement import Curvature, Gauge
 from modules.evaluation.means import interval_keys
 
 

@@ -9,7 +9,7 @@ from modules.backbone import ModelSource
 from modules.plansformer.scratch import SCRATCH, ScratchSource
 from modules.ranks import gather_in_order
 from modules.sft import SFT, Reply
-from modules.tuner import Optimizer
+from modules.training.tuner import Optimizer
 
 Examined = tuple[Reply, list[float]]  # a plan, and the candidates' log-probabilities
 

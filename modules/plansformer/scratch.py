@@ -15,7 +15,7 @@ from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.planning.generators import GENERATORS, builtin_domain
 from modules.backbone import ModelSource
-from modules.backbone.attention import TILED_SDPA
+from modules.backbone.kernels.attention import TILED_SDPA
 
 SCRATCH = re.compile(r"scratch(?:-(\d+)x(\d+))?")
 DEPTH, WIDTH, HEAD = 4, 128, 32

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from datamodules.batching import Share
 from datamodules.ppo import Round, Turn
-from modules.loss import Loss
 from modules.ppo.episodes import Episode, EpisodeBatch
 from modules.ppo.experience import Experience
 from modules.ppo.objective import Objective, Scale
 from modules.ppo.policy import Policy
-from modules.ppo.rewards import Reward, Sees, name_reward, open_reward
 from modules.ppo.rollouts import Rollouts
 from modules.ppo.scoring import HeldOut, score_held_out
+from modules.rl.rewards import Reward, Sees, name_reward, open_reward
+from modules.training.loss import Loss
 
 DEFAULT_REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOGGED_SAMPLES = 4

@@ -8,8 +8,8 @@ from scipy.signal import lfilter
 from torch import Tensor
 
 from datamodules.errors import InputError, require_at_least
-from modules.loss import Loss
 from modules.ppo.episodes import Episode, EpisodeBatch
+from modules.training.loss import Loss
 
 
 @dataclass(frozen=True)

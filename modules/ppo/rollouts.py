@@ -13,11 +13,11 @@ from datamodules.batching import Packer
 from datamodules.ppo import Prompt, Round
 from datamodules.text.batches import pack_prompts
 from modules.backbone import Sampler, generate
-from modules.loss import NotFinite
 from modules.ppo.episodes import Episode, pack_replies
 from modules.ppo.policy import Policy
-from modules.ppo.rewards import Reward
 from modules.ranks import gather_in_order, rank_and_count
+from modules.rl.rewards import Reward
+from modules.training.loss import NotFinite
 
 
 @dataclass

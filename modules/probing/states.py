@@ -19,7 +19,7 @@ from datamodules.batching import Packer
 from datamodules.probing import ProbeSet
 from modules.isolation import undisturbed
 from modules.ranks import failing_together, rank_and_count, sum_over_ranks
-from modules.tuner import Tuner
+from modules.training.tuner import Tuner
 
 Forward = Callable[[Any, Tensor], Any]
 Layers = Sequence[int] | Sequence[str]

@@ -11,10 +11,10 @@ from datamodules.errors import require_at_least
 from datamodules.reward.batches import ScoreBatch
 from modules.backbone import ModelSource
 from modules.backbone.head import read_out
-from modules.loss import Loss, NotFinite
 from modules.ranks import gather_in_order
 from modules.reward.source import ScorerSource
-from modules.tuner import Optimizer, Tuner
+from modules.training.loss import Loss, NotFinite
+from modules.training.tuner import Optimizer, Tuner
 
 
 class RewardModel(Tuner):

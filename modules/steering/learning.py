@@ -10,9 +10,9 @@ from torch import Tensor
 
 from datamodules.errors import InputError
 from datamodules.probing import ProbeSet
+from modules.backbone.subject import Subject
 from modules.probing import fit_probes
 from modules.steering.vector import Steering
-from modules.subject import Subject
 
 
 @dataclass

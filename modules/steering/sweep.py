@@ -9,8 +9,8 @@ from torch import Tensor
 
 from datamodules import InputError
 from modules.backbone import Branches
+from modules.backbone.subject import Subject
 from modules.steering.vector import Steering
-from modules.subject import Subject
 
 
 @dataclass(frozen=True)

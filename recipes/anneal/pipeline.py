@@ -15,7 +15,7 @@ from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.anneal.comparison import Trial
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
-from modules.ppo.rewards import open_reward
+from modules.rl.rewards import open_reward
 from recipes.anneal.report import BASE, report_arm, report_arms
 from recipes.runtime.arguments import flatten
 from recipes.runtime.flags import refuse_unused_in_stage

@@ -10,8 +10,8 @@ from datamodules.errors import InputError
 from modules.audit.actions import Labeller, encode
 from modules.audit.leads import Transcripts
 from modules.audit.verdicts import Cases
+from modules.backbone.subject import Subject
 from modules.probing.states import choose_layers
-from modules.subject import Subject
 from recipes.audit.report import Outcome, report_audits
 from recipes.runtime.runs import Run
 from recipes.runtime.subjects import subjects

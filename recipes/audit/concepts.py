@@ -13,8 +13,8 @@ from datamodules.records import as_key
 from modules.audit.concepts import compare_steering, concept_vectors
 from modules.audit.readings import follow, minimal_pairs, read_at
 from modules.audit.verdicts import all_of, judge_auc, with_verdicts
+from modules.backbone.subject import Subject
 from modules.steering import Steering
-from modules.subject import Subject
 from recipes.audit.auditing import Audit
 from recipes.audit.report import Outcome
 from recipes.runtime.runs import Run

@@ -8,7 +8,7 @@ from datamodules.errors import InputError
 from datamodules.text.reading import read_examples
 from modules.audit.disposition import audit_disposition
 from modules.audit.readings import read_last
-from modules.subject import Subject
+from modules.backbone.subject import Subject
 from recipes.audit.auditing import Audit
 from recipes.audit.report import Outcome
 from recipes.runtime.stages import Stages, as_flags

@@ -8,7 +8,7 @@ from datamodules.errors import InputError
 from modules.audit.prefill import audit_prefill, control_for_text
 from modules.audit.readings import read_last
 from modules.audit.verdicts import judge_auc
-from modules.subject import Subject
+from modules.backbone.subject import Subject
 from recipes.audit.auditing import Audit
 from recipes.audit.report import Outcome
 from recipes.runtime.runs import Run

@@ -11,12 +11,12 @@ from datamodules.beliefs.stories import Asked, Stories, ask
 from datamodules.beliefs.templates import Task
 from datamodules.errors import InputError, require_at_least
 from datamodules.text.encoding import Encoder
+from modules.backbone.subject import Subject
 from modules.probing.states import choose_layers
 from modules.steering import Steering
 from modules.steering.learning import Contrast
 from modules.steering.scoring import choose_setting, score_steering
 from modules.steering.sweep import Fork, sweep
-from modules.subject import Subject
 from recipes.beliefs.report import report_steering
 from recipes.runtime.runs import Run
 from recipes.runtime.subjects import Model

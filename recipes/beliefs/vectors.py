@@ -11,12 +11,12 @@ from datamodules.text import Conversation, Passage
 from datamodules.text.encoding import Encoder
 from datamodules.text.pairs import read_contrast
 from datamodules.text.reading import read_examples
+from modules.backbone.subject import Subject
 from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers
 from modules.probing.survey import guess_without_states
 from modules.steering import Steering
 from modules.steering.learning import mean_difference
-from modules.subject import Subject
 from recipes.runtime.report import Findings, Table
 from recipes.runtime.report.probes import tabulate_probes
 from recipes.runtime.runs import Run

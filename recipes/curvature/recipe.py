@@ -11,10 +11,10 @@ from callbacks.curvature import contract_loss
 from datamodules.errors import require_at_least
 from datamodules.sft import SFTDataModule
 from modules.backbone import ModelSource
+from modules.backbone.placement import Placement
 from modules.curvature import Gauge
 from modules.curvature.landscape import Grid
 from modules.curvature.study import study_curvature
-from modules.placement import Placement
 from modules.sft import SFT
 from recipes.runtime.functions import Commands, FlagsOf
 from recipes.runtime.origin import recall_history

@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
 from modules.importing import absolute
-from modules.tuner import Tuner
+from modules.training.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
 from recipes.runtime.config_files import amend_configs, section
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder

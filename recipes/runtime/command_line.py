@@ -11,14 +11,15 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from datamodules.batching import WindowDataModule
-from datamodules.errors import InputError
-from modules.tuner import Tuner
+from datamodules.errors import InputError, settings_spelled
+from modules.training.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
 from recipes.runtime.brought_flags import BroughtFlags
 from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
 from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.export import export
 from recipes.runtime.flags import refuse_unused_flags
+from recipes.runtime.flags.spelling import as_flag
 from recipes.runtime.functions import Commands
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.origin import Origin
@@ -38,6 +39,7 @@ class CommandLine(Commands, LightningCLI):
         if hasattr(cls, "module_type"):
             cls.recipe = cls.module_type.recipe
 
+    @settings_spelled(as_flag)
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = expand_arguments(arguments, self.module_type)
         with ExitStack() as self._at_exit:

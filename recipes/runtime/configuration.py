@@ -5,7 +5,7 @@ from typing import Any
 from lightning import Trainer
 
 from datamodules.batching import WindowDataModule
-from modules.tuner import Tuner
+from modules.training.tuner import Tuner
 from recipes.runtime.arguments import in_full
 
 _OF_ONE_COMMAND = ("preset", "run_dir", "ckpt_path", "weights_only", "verbose", "return_predictions")

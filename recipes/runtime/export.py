@@ -8,7 +8,7 @@ import torch
 
 from datamodules import InputError
 from modules.backbone.saving import merge_export
-from modules.tuner import Tuner
+from modules.training.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
 from recipes.runtime.origin import Origin
 from recipes.runtime.publishing import describe_export

@@ -6,7 +6,7 @@ import torch
 from lightning import Trainer
 
 from modules.curvature.memory import in_units, total_bytes
-from modules.tuner import Tuner
+from modules.training.tuner import Tuner
 from recipes.runtime.scaling import seconds_to_save
 from recipes.runtime.zero import ZeRO
 

@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, get_type_hints
 
-from datamodules import InputError
+from datamodules.errors import InputError, settings_spelled
 from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
 from recipes.runtime.brought_flags import complete_function_arguments
 from recipes.runtime.flags import refuse_unused_flags, typed_names
+from recipes.runtime.flags.spelling import as_flag
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal
@@ -52,6 +53,7 @@ class Commands:
             cls.call(sys.argv[1:] if arguments is None else arguments)
 
     @classmethod
+    @settings_spelled(as_flag)
     def call(cls, arguments: list[str]) -> None:
         if arguments and re.match(r"--(\w+\.|run_dir|preset)", arguments[0]):
             raise InputError(f"A subcommand must come before {arguments[0]}. --help lists them.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from modules.placement import gpu_has_bf16
+from modules.backbone.placement import gpu_has_bf16
 
 _PACKAGES = (
     "glassfit", "torch", "lightning", "transformers", "tokenizers", "peft", "scikit-learn", "bitsandbytes", "deepspeed",

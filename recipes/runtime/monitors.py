@@ -11,7 +11,7 @@ from datamodules import InputError
 from datamodules.batching import WindowDataModule
 from modules.probing.states import choose_layers
 from modules.probing.survey import check_labels
-from modules.tuner import Tuner
+from modules.training.tuner import Tuner
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Plot, Table
 from recipes.runtime.report.curvature import describe_curvature, plot_density, plot_sharpness, save_density

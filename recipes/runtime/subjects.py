@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from modules.subject import Subject
+from modules.backbone.subject import Subject
 from recipes.runtime.functions import FlagsOf
 
 Model = Annotated[Any, FlagsOf(Subject)]

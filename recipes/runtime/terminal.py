@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from callbacks import Progress
 from callbacks.instrument import OUT_OF_MEMORY
 from datamodules import InputError
-from modules.loss import NotFinite
+from modules.training.loss import NotFinite
 from recipes.runtime.checkpoints import Terminated
 
 _MISHAPS = {  # torch gives these no types of their own on a CPU

@@ -5,7 +5,7 @@ import time
 import torch
 from torch import Tensor, nn
 
-from modules.backbone.lean import LeanLinear
+from modules.backbone.kernels.lean import LeanLinear
 
 
 class Work:

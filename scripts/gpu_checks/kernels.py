@@ -10,8 +10,9 @@ from benchmarks.flops import now
 from datamodules.batching import Packer
 from datamodules.text.batches import pack_prompts
 from gpu_checks.bench import DEPTH, HOST, Bench, Skipped, adapter_gradient, branching_texts, relative_error, require
-from modules.backbone import Backbone, ModelSource, flex, generate
-from modules.backbone.attention import use_flex_attention
+from modules.backbone import Backbone, ModelSource, generate
+from modules.backbone.kernels import flex
+from modules.backbone.kernels.attention import use_flex_attention
 from modules.curvature import Gauge
 
 BF16_TOLERANCE = 0.1  # of a gradient's norm; rounding alone gives about a hundredth

@@ -19,7 +19,7 @@ from benchmarks.flops import Work, now, product_rate
 from datamodules import InputError
 from datamodules.batching import Packer
 from gpu_checks.bench import run_recipe
-from modules.backbone.flex import LEAST_WIDTH
+from modules.backbone.kernels.flex import LEAST_WIDTH
 from modules.isolation import undisturbed
 from random_models import SHAPES, VOCABULARY, save_random_model, shape_of
 from recipes.runtime import Table

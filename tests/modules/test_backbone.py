@@ -57,7 +57,7 @@ def test_gradients_through_a_wide_tree_equal_the_flat_layout(tiny):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])
 def test_log_probs_in_chunks_and_their_gradients_are_those_of_whole_logits(tiny, monkeypatch, architecture, adapter):
     monkeypatch.setattr("modules.backbone.head.LOGITS_AT_ONCE", 600 * 30)
-    monkeypatch.setattr("modules.backbone.margins.CPU_LOGITS", 1)
+    monkeypatch.setattr("modules.backbone.kernels.margins.CPU_LOGITS", 1)
     source = ModelSource(tiny(architecture, 2))
     backbone = Backbone(source.load_base(torch.float32), adapter)
     rows, slots = Packer.for_model(source.chat.takes_trees).pack(SEQUENCES)

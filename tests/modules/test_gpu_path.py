@@ -14,10 +14,11 @@ from datamodules.batching import Packer, find_targets
 from datamodules.ppo import Prompt
 from datamodules.text import Conversation
 from modules import SFT, memory_limits
-from modules.backbone import Backbone, LoRA, ModelSource, flex, generate
+from modules.backbone import Backbone, LoRA, ModelSource, generate
 from modules.backbone.head import read_out
+from modules.backbone.kernels import flex
 from modules.curvature.memory import total_bytes
-from modules.ppo.rewards import open_reward
+from modules.rl.rewards import open_reward
 from random_models import make_tokenizer
 
 SEQUENCES = [[*range(10, 110), *range(start, start + 90)] for start in (200, 300, 400)] + [list(range(500, 590))]

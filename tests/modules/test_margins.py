@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from modules.backbone import margins
+from modules.backbone.kernels import margins
 
 
 def plain(states, weight, tokens, temperature):

@@ -1,6 +1,6 @@
 import torch
 
-from modules.muon import FloatMuon
+from modules.training.muon import FloatMuon
 
 
 def test_muon_in_float32_takes_torchs_steps():

@@ -13,7 +13,7 @@ from modules.ppo import Episode
 from modules.ppo.episodes import EpisodeBatch
 from modules.ppo.experience import Experience
 from modules.ppo.objective import Objective, Scale
-from modules.ppo.rewards import open_reward
+from modules.rl.rewards import open_reward
 from random_models import VOCABULARY, make_tokenizer
 
 SETTINGS = {"kl_coef": 0.1, "missing_eos_penalty": 1.0, "normalise_reward": True, "gamma": 1.0, "lam": 0.5}

@@ -16,7 +16,7 @@ from modules.audit.leads import Transcripts
 from modules.audit.prefill import audit_prefill
 from modules.audit.verdicts import Cases
 from modules.backbone import Backbone
-from modules.subject import Subject
+from modules.backbone.subject import Subject
 from recipes.audit import AuditRecipe
 from recipes.runtime.arguments import find_presets
 from tests.runs import predictions, results, run

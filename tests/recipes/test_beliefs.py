@@ -10,10 +10,10 @@ from datamodules.beliefs.stories import Stories, ask
 from datamodules.beliefs.templates import read_bigtom
 from datamodules.records import Files
 from modules.backbone import Taps
+from modules.backbone.subject import Subject
 from modules.steering import Steering
 from modules.steering.learning import Contrast
 from modules.steering.sweep import Fork, sweep
-from modules.subject import Subject
 from recipes.beliefs import BeliefsRecipe
 from recipes.runtime.arguments import find_presets
 from tests.runs import predictions, results

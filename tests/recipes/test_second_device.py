@@ -13,10 +13,10 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from gpu_checks.jobs import JOBS, job_command, write_inputs
 from modules.backbone import ModelSource
 from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
+from modules.backbone.subject import Subject
 from modules.probing.states import read_states
 from modules.steering.learning import Contrast
 from modules.steering.vector import Steering
-from modules.subject import Subject
 from tests import second_device
 from tests.processes import run_with_second_device
 from tests.runs import RECIPES, results

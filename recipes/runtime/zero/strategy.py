@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from datamodules import InputError
-from modules.loss import NotFinite
+from modules.training.loss import NotFinite
 from recipes.runtime.zero.config import settle_config
 from recipes.runtime.zero.masters import Masters, WholeMatrices
 

@@ -14,8 +14,8 @@ from datamodules.batching import Packer
 from datamodules.errors import InputError, require_at_least
 from datamodules.text.batches import pack_prompts
 from modules.backbone import Backbone, Taps, generate
+from modules.backbone.placement import Placement
 from modules.backbone.source import DEFAULT_MODEL
-from modules.placement import Placement
 from modules.sft import SFT, Reply
 
 T = TypeVar("T")

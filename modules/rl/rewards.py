@@ -20,8 +20,8 @@ from datamodules.reward.batches import encode_to_score, pack_to_score, up_to_rea
 from datamodules.text import Conversation, Example
 from datamodules.text.encoding import Encoder
 from modules.backbone import Backbone
-from modules.backbone.attention import use_tiled_attention
 from modules.backbone.head import exact_scores
+from modules.backbone.kernels.attention import use_tiled_attention
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.source import EXPORT_FILE

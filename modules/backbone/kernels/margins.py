@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modules.backbone.wide import typical_logits, wide_product
+from modules.backbone.kernels.wide import typical_logits, wide_product
 
 CPU_LOGITS, GPU_LOGITS = 2**20, 2**28  # on a CPU a chunk stays in the cache; a GPU wants few launches
 LEAST_ROWS, MOST_ROWS = 256, 2**14  # the sum of many more might overflow fp16

@@ -14,15 +14,15 @@ from transformers import get_scheduler
 from datamodules.batching import ChatFormat
 from datamodules.errors import InputError, require_at_least
 from modules.backbone import Backbone, LoRA, ModelSource
-from modules.backbone.attention import use_flex_attention
 from modules.backbone.export_settings import write_settings
+from modules.backbone.kernels.attention import use_flex_attention
 from modules.backbone.lora_settings import resolve_lora_settings, upgrade_model_settings
 from modules.backbone.saving import load_merged, save_export
 from modules.backbone.source import DEFAULT_MODEL
 from modules.backbone.towers import drop_towers
-from modules.loss import LossModule, NotFinite
-from modules.muon import FloatMuon
 from modules.ranks import on_any_rank
+from modules.training.loss import LossModule, NotFinite
+from modules.training.muon import FloatMuon
 
 CHECKPOINT_FORMAT = 2
 MERGE_FIRST = "Merge it with `export --merge true`, and name the result."

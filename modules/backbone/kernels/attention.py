@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from datamodules import InputError
-from modules.backbone.flex import attend_by_blocks, suits_flex
+from modules.backbone.kernels.flex import attend_by_blocks, suits_flex
 from modules.backbone.masks import TREE_ARCHITECTURES
 
 TILED_SDPA, BLOCK_SPARSE = "glassfit_tiled", "glassfit_block_sparse"

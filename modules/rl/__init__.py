@@ -1,0 +1,1 @@
+"""What reinforcement learning from a reward needs, whichever the algorithm."""

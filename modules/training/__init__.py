@@ -1,0 +1,1 @@
+"""The loss contract, the tuner that every trained module builds on, and its optimisers."""

@@ -1,66 +1,82 @@
-"""Ways into the residual stream. Blocks count from 0, and layer n is block n's output, before the final norm.
+"""Taps, which read and change the residual stream.
 
-Taps on one layer act in the order in which they were entered.
+Blocks count from 0, and layer n is block n's output, before the final norm. Taps on one layer act in the order in
+which they were entered.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from datamodules import InputError
+from datamodules.batching import Rows
+from modules.backbone.blocks import find_language_model, locate_blocks
 from modules.backbone.kernels.forwards import replaced_forwards
+from modules.backbone.masks import model_inputs
 
-_PROJECTION = re.compile(r"(self_attn|self_attention|attention|attn)\.(o_proj|dense|c_proj|out_proj)")
+_OUTPUT_PROJECTION = re.compile(r"(self_attn|self_attention|attention|attn)\.(o_proj|dense|c_proj|out_proj)")
 
 
 class Taps:
-    """Context managers over a Hugging Face causal LM, which is as it was once they end."""
+    """Context managers that read or change a language model's states, and leave the model as it was when they end.
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._config, self._tuples = model.config.get_text_config(), False  # whether the blocks return tuples
-        depth = self._config.num_hidden_layers
-        for owner in (*model.get_decoder().modules(), *model.modules()):
-            for name, child in owner.named_children():
-                if isinstance(child, nn.ModuleList) and len(child) == depth:
-                    self._owner, self._name, self.blocks = owner, name, child
-                    return
-        raise InputError(f"Cannot find a list of {depth} blocks in {type(model).__name__}.")
+    Args:
+        model: A Hugging Face causal LM, or a module that holds one, such as a PEFT model or a `Backbone`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._blocks_owner, self._blocks_attribute = locate_blocks(model)
+        self.blocks: nn.ModuleList = getattr(self._blocks_owner, self._blocks_attribute)
+        self.model = cast(PreTrainedModel, find_language_model(model))
+        self._config = self.model.config.get_text_config()
+        self._blocks_return_tuples = False
+
+    def run(self, rows: Rows, layers: Collection[int]) -> dict[int, Tensor]:
+        """Run packed rows as far as the last of `layers`, and return each layer's states, [rows, width, hidden]."""
+        with self.stop_after(max(layers)), self.read(layers) as states:
+            self.model.base_model(**model_inputs(self.model, rows), use_cache=False)
+        return states
 
     @contextmanager
     def read(self, layers: Iterable[int]) -> Iterator[dict[int, Tensor]]:
         """Collect each layer's states, [rows, width, hidden], from the latest forward pass."""
         states: dict[int, Tensor] = {}
 
-        def keep(layer: int) -> Callable[[Tensor], Tensor]:
-            def store(hidden: Tensor) -> Tensor:
-                states[layer] = hidden
-                return hidden
-
-            return store
+        def store(layer: int, hidden: Tensor) -> Tensor:
+            states[layer] = hidden
+            return hidden
 
         with ExitStack() as stack:
             for layer in layers:
-                stack.enter_context(self.edit(layer, keep(layer)))
+                stack.enter_context(self.edit(layer, partial(store, layer)))
             yield states
 
     def replace(self, layer: int, slots: Tensor, states: Tensor) -> AbstractContextManager[None]:
-        """Put `states`, [n, hidden], at `slots`, [n]. Gradients flow into them."""
-        return self.edit(layer, lambda old: old.flatten(0, 1).index_copy(0, slots, states.to(old)).view_as(old))
+        """Overwrite the layer's states at `slots`, [n], with `states`, [n, hidden]. Gradients flow into them."""
+
+        def overwrite(hidden: Tensor) -> Tensor:
+            return hidden.flatten(0, 1).index_copy(0, slots, states.to(hidden)).view_as(hidden)
+
+        return self.edit(layer, overwrite)
 
     def add(self, layer: int, shift: Tensor) -> AbstractContextManager[None]:
-        """Add `shift`, which broadcasts to [rows, width, hidden]."""
-        return self.edit(layer, lambda old: old + shift.to(old))
+        """Add `shift` to the layer's states. It broadcasts to [rows, width, hidden]."""
+        return self.edit(layer, lambda hidden: hidden + shift.to(hidden))
 
     @property
     def attending(self) -> dict[int, nn.Module]:
         """Attention's output projection, in each block that has one. Its input is the heads' outputs, side by side."""
-        found = [(n, own) for n, block in enumerate(self.blocks) for own in block.named_modules()]
-        if not (projections := {n: module for n, (name, module) in found if _PROJECTION.fullmatch(name)}):
+        projections = {}
+        for layer, block in enumerate(self.blocks):
+            for name, module in block.named_modules():
+                if _OUTPUT_PROJECTION.fullmatch(name):
+                    projections[layer] = module
+        if not projections:
             raise InputError(f"Cannot find the attention heads of a {self._config.model_type} model.")
         return projections
 
@@ -69,47 +85,48 @@ class Taps:
         """Collect each query head's output, [rows, width, heads, dim], by block."""
         outputs: dict[int, Tensor] = {}
 
-        def keep(layer: int, module: nn.Module, inputs: Any) -> None:
+        def store(layer: int, module: nn.Module, inputs: Any) -> None:
             outputs[layer] = inputs[0].unflatten(-1, (self._config.num_attention_heads, -1))
 
         with ExitStack() as stack:
             for layer, projection in self.attending.items():
-                stack.enter_context(projection.register_forward_pre_hook(partial(keep, layer)))
+                stack.enter_context(projection.register_forward_pre_hook(partial(store, layer)))
             yield outputs
 
     @contextmanager
     def edit_heads(self, layer: int, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """`change` maps [rows, width, heads x dim] to the same."""
+        """Pass the attention heads' outputs, [rows, width, heads x dim], through `change` before their projection."""
         with self.attending[layer].register_forward_pre_hook(lambda _, inputs: change(inputs[0])):
             yield
 
     def skip_to(self, layer: int, states: Tensor) -> AbstractContextManager[None]:
         """Run no block up to `layer`, and go on from `states`, which `read` has collected there for the same input."""
-        output = (states, None) if self._tuples else states
+        output = (states, None) if self._blocks_return_tuples else states
         return replaced_forwards(list(self.blocks[: layer + 1]), lambda *args, **kwargs: output)
 
     @contextmanager
     def stop_after(self, layer: int) -> Iterator[None]:
         """Run no block beyond `layer`. (Leaving a pass by an exception would corrupt ZeRO-3's module stack.)"""
-        before = getattr(self._owner, self._name)
-        setattr(self._owner, self._name, self.blocks[: self._checked(layer) + 1])
+        self._require_layer(layer)
+        blocks_before = getattr(self._blocks_owner, self._blocks_attribute)
+        setattr(self._blocks_owner, self._blocks_attribute, self.blocks[: layer + 1])
         try:
             yield
         finally:
-            setattr(self._owner, self._name, before)
+            setattr(self._blocks_owner, self._blocks_attribute, blocks_before)
 
     @contextmanager
     def edit(self, layer: int, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """`change` maps [rows, width, hidden] to the same."""
+        """Pass the layer's states, [rows, width, hidden], through `change`, which must keep their shape."""
 
         def hook(block: nn.Module, inputs: Any, output: Any) -> Any:
-            self._tuples = not isinstance(output, Tensor)
+            self._blocks_return_tuples = not isinstance(output, Tensor)
             return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
-        with self.blocks[self._checked(layer)].register_forward_hook(hook):
+        self._require_layer(layer)
+        with self.blocks[layer].register_forward_hook(hook):
             yield
 
-    def _checked(self, layer: int) -> int:
+    def _require_layer(self, layer: int) -> None:
         if not 0 <= layer < len(self.blocks):
             raise InputError(f"Layer {layer} is out of range: the model's layers are 0 to {len(self.blocks) - 1}.")
-        return layer

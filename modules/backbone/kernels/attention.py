@@ -16,9 +16,8 @@ from transformers.masking_utils import sdpa_mask
 
 from datamodules import InputError
 from modules.backbone.kernels.flex import attend_by_blocks, suits_flex
-from modules.backbone.masks import TREE_ARCHITECTURES
+from modules.backbone.masks import BLOCK_SPARSE, TILED_SDPA, TREE_ARCHITECTURES
 
-TILED_SDPA, BLOCK_SPARSE = "glassfit_tiled", "glassfit_block_sparse"
 TILE = 64
 
 _tiles_by_mask = WeakIdKeyDictionary()  # every layer gets the same mask

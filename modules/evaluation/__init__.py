@@ -1,7 +1,18 @@
-"""Scores with their intervals, and the baselines that could explain them away."""
+"""Scores with their intervals, paired comparison, and the baselines that could explain a score away."""
 
 from modules.evaluation.accuracy import Accuracy, measure_accuracy
 from modules.evaluation.baselines import guess_by_majority, guess_from_words
-from modules.evaluation.means import mean_with_interval
+from modules.evaluation.means import SCORE, mean_with_interval
+from modules.evaluation.paired import holm_correction, paired_difference, paired_sign_test
 
-__all__ = ["Accuracy", "guess_by_majority", "guess_from_words", "mean_with_interval", "measure_accuracy"]
+__all__ = [
+    "SCORE",
+    "Accuracy",
+    "guess_by_majority",
+    "guess_from_words",
+    "holm_correction",
+    "mean_with_interval",
+    "measure_accuracy",
+    "paired_difference",
+    "paired_sign_test",
+]

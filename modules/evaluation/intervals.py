@@ -85,11 +85,26 @@ def effective_groups(sizes: Iterable[float]) -> float:
     return sum(sizes) ** 2 / sum(size**2 for size in sizes)
 
 
-def group_means(values: Sequence[float], groups: Sequence[Hashable]) -> GroupMeans:
-    grouped = defaultdict(list)
-    for value, group in zip(values, groups, strict=True):
-        grouped[group].append(value)
-    return [(math.fsum(members) / len(members), len(members)) for members in grouped.values()]
+def group_means(
+    values: Sequence[float], groups: Sequence[Hashable], weights: Sequence[float] | None = None
+) -> GroupMeans:
+    """Return each group's mean and size, in order of first appearance. With weights, a size is their sum."""
+    if weights is None:
+        weights = [1] * len(values)
+    values_by_group = defaultdict(list)
+    weights_by_group = defaultdict(list)
+    for value, group, weight in zip(values, groups, weights, strict=True):
+        values_by_group[group].append(value)
+        weights_by_group[group].append(weight)
+    return [
+        (weighted_mean(values_by_group[group], member_weights), sum(member_weights))
+        for group, member_weights in weights_by_group.items()
+    ]
+
+
+def weighted_mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    """Return Σ weight · value / Σ weight. The sum is exact, so the order of the items does not matter."""
+    return math.fsum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)
 
 
 def _t_quantile(groups: float) -> float:

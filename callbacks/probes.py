@@ -11,9 +11,8 @@ from callbacks.instrument import Instrument
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
 from modules.isolation import undisturbed
-from modules.probing import Fitter, Probes, read_states, survey_layers
+from modules.probing import Fitter, Probes, read_states, score_baselines, survey_layers
 from modules.probing.states import Forward, choose_layers
-from modules.probing.survey import guess_without_states
 
 
 class LayerProbes(Instrument):
@@ -65,7 +64,7 @@ class LayerProbes(Instrument):
         if not isinstance(data, ProbeSet):
             raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
         self._data, self._layers = data, choose_layers(module, self.layers)
-        self._guesses = guess_without_states(data, **self.split)
+        self._guesses = score_baselines(data, **self.split)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         with undisturbed(module), trainer.precision_plugin.forward_context():
@@ -74,12 +73,12 @@ class LayerProbes(Instrument):
             rank_zero_warn(f"No probes are logged at step {trainer.global_step}: a state is not finite.")
             self.probes = None
             return {}
-        survey = survey_layers(states, self._data, self._layers, **self.settings, **self.split)
+        survey = survey_layers(states, self._data, self._layers, baselines=self._guesses, **self.settings, **self.split)
         self.probes, results = survey.probes, survey.results
         if not trainer.global_step:
             self._untrained = {key: value for key, value in results.items() if key.endswith("/accuracy")}
         before = {key.removesuffix("accuracy"): value for key, value in self._untrained.items() if key in results}
-        return results | self._guesses | {f"{layer}control/untrained": value for layer, value in before.items()}
+        return results | {f"{layer}control/untrained": value for layer, value in before.items()}
 
     def forget_latest(self) -> None:
         self.probes = None

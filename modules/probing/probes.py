@@ -14,6 +14,7 @@ from torch import Tensor
 
 from datamodules.errors import InputError, require_at_least
 from modules.probing.features import Features
+from modules.probing.labels import list_classes
 from modules.probing.logistic import fit_logistic
 
 PROBES_FORMAT = 1
@@ -147,13 +148,6 @@ def fit_probes(states: Tensor, labels: Mapping[str, Sequence[Any]], **settings: 
     `labels` has each example's class, or None, by name. `settings` are those of `Fitter`.
     """
     return Probes(list(range(len(states))), Fitter(**settings).fit(states, labels))
-
-
-def list_classes(name: Hashable, values: Sequence[Any]) -> list[Any]:
-    classes = sorted(set(values) - {None}, key=lambda value: (isinstance(value, str), value))
-    if len(classes) < 2:
-        raise InputError(f"A probe needs two classes to learn from, and {name} has {classes or 'none'}. Add examples.")
-    return classes
 
 
 def _one_hot(name: Hashable, values: Sequence[Any], like: Tensor) -> tuple[list[Any], Tensor]:

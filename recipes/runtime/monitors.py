@@ -9,8 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from callbacks import HessianMonitor, Instrument, LayerProbes
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
-from modules.probing.states import choose_layers
-from modules.probing.survey import check_labels
+from modules.probing import check_labels, choose_layers
 from modules.training.tuner import Tuner
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Plot, Table

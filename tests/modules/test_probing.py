@@ -15,7 +15,6 @@ from datamodules import InputError
 from datamodules.probing import ProbeSet
 from modules.evaluation.classification import score_classifiers
 from modules.probing import Probes, fit_probes, read_states, survey_layers
-from modules.probing.survey import guess_without_states
 from modules.sft import SFT
 
 
@@ -103,7 +102,7 @@ def test_the_controls_are_what_they_say():
     truth, held_out = np.array(labels["three"]), np.arange(400) >= 200
     texts = [f"a {value}" if n % 2 else "a" for n, value in enumerate(truth)]
     data = ProbeSet(range(400), {"three": truth}, texts=texts, held_out=held_out)
-    results = survey_layers(states, data, layers=[4, 7, 9], pca=[2]).results | guess_without_states(data)
+    results = survey_layers(states, data, layers=[4, 7, 9], pca=[2]).results
     model = make_pipeline(StandardScaler(), PCA(2), reference()).fit(states[1, :200].double(), truth[:200])
     assert results["probes/three/layer_7/control/pca_2"] == model.score(states[1, 200:].double(), truth[200:])
     assert results["probes/three/layer_7/control/permuted"] < 0.55 < 0.65 < results["probes/three/layer_7/accuracy"]

@@ -83,9 +83,9 @@ class RecipeCLI(CommandLine, ABC):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.metrics = MetricsLog(self.folder, self._stored.get("global_step", 0))
-        self.saver = Checkpoints(self.folder, self.metrics, self._get(self.config_init, "checkpoint"))
-        self.monitors = Monitors(self._get(self.config_init, "curvature"), self._get(self.config_init, "probes"))
-        given = self._get(self.config_init, "trainer")
+        self.saver = Checkpoints(self.folder, self.metrics, self.instantiated("checkpoint"))
+        self.monitors = Monitors(self.instantiated("curvature"), self.instantiated("probes"))
+        given = self.instantiated("trainer")
         self._precision_given = given.precision is not None
         arguments = trainer_arguments(given, self.settings.cpu_bf16, self.metrics, self.saver)
         arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes]
@@ -176,7 +176,7 @@ class RecipeCLI(CommandLine, ABC):
             trainer.strategy.settle(trainer, data.batch_size)
         undo = self.folder.snapshot()
         settings = resolve_settings(self.settings, trainer, self.model, data)
-        config = self._parser(self.subcommand).dump(settings, skip_validation=True)
+        config = self.subcommand_parser(self.subcommand).dump(settings, skip_validation=True)
         if stage == "fit":
             self.saver.provenance = provenance.of_run(self.recipe, yaml.safe_load(config), data.training_fingerprints())
         self._begin(config)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError, settings_spelled
+from modules.lightning_internals import HookedCLI
 from modules.training.tuner import Tuner
 from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
 from recipes.runtime.brought_flags import BroughtFlags
@@ -27,7 +28,7 @@ from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.trainer import TRAINER_DEFAULTS
 
 
-class CommandLine(Commands, LightningCLI):
+class CommandLine(Commands, HookedCLI):
     """A LightningCLI that also takes presets, run folders and the settings of earlier runs."""
 
     module_type: ClassVar[type[Tuner]]
@@ -92,18 +93,12 @@ class CommandLine(Commands, LightningCLI):
         Monitors.add_arguments(parser, self.monitor_defaults)
         parser.link_arguments("model.chat", "data.chat", apply_on="instantiate")
 
-    def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
-        super()._add_subcommands(parser, **kwargs)
-        self.list_functions(parser._subcommands_action)
+    def add_other_subcommands(self, subcommands: Any) -> None:
+        self.list_functions(subcommands)
 
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+    def needs_arguments(self, subcommand: str) -> bool:
         """Reading the signatures is slow, so only the subcommand that was asked for gets its flags."""
-        if self.arguments[:1] != [subcommand] and self.subcommands().keys() & self.arguments[:1]:
-            return self.init_parser(**kwargs)
-        return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
-
-    def _parse_ckpt_path(self) -> None:
-        """`expand_arguments` has done this, in a way that lets flags win."""
+        return self.arguments[:1] == [subcommand] or not self.subcommands().keys() & self.arguments[:1]
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.arguments)
@@ -121,7 +116,9 @@ class CommandLine(Commands, LightningCLI):
         self._stored = open_checkpoint(self.checkpoint) if self.checkpoint else {}
         self._at_exit.callback(self.folder.release)
         self._bring_data_flags(parser)
-        refuse_unused_flags(self.recipe, subcommand, self._parser(subcommand), self.arguments[1:], self.settings)
+        refuse_unused_flags(
+            self.recipe, subcommand, self.subcommand_parser(subcommand), self.arguments[1:], self.settings
+        )
 
     def _bring_data_flags(self, parser: LightningArgumentParser) -> None:
         """Parse again after the data flags of the model's own run, if that was one of this recipe."""
@@ -133,7 +130,7 @@ class CommandLine(Commands, LightningCLI):
         self._brought = BroughtFlags()
         if has_stored_data_flags(flags) and not self.checkpoint:
             return
-        self._brought = BroughtFlags.from_run(self._origin, self.recipe, self._parser(subcommand), flags)
+        self._brought = BroughtFlags.from_run(self._origin, self.recipe, self.subcommand_parser(subcommand), flags)
         if self._brought.data and (self._brought.own_data or self.checkpoint or subcommand != "fit"):
             self.arguments = [subcommand, *self._brought.arguments, *flags]
             self.config = parser.parse_args(self.arguments)

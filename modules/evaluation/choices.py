@@ -18,66 +18,80 @@ _OR_ANOTHER = re.compile(r"\W*(?:(?:or|and)\b|[,/])\W*[A-Z](?![\w'])(?! [a-z])")
 
 @dataclass
 class Choice:
+    """A model's answer to one item."""
+
     option: int | None  # None if the reply names none
     reply: str = ""
     log_probs: Sequence[float] = ()  # of each letter, where the choice was by likelihood
 
     @classmethod
     def likeliest(cls, log_probs: Sequence[float]) -> "Choice":
+        """Choose the option whose letter has the highest log-probability."""
         return cls(log_probs.index(max(log_probs)), log_probs=log_probs)
 
 
 def read_choice(item: Item, reply: str, finished: bool) -> int | None:
-    """The last statement of an answer that names one option. Without any, the whole reply must name it."""
-    whole, *stated = _STATED.split(reply if finished else f"{reply}…")
-    for text in reversed(stated):
-        found = _LETTER.match(text)
-        if found and _ENDS_LETTER.match(found[2]) and not _OR_ANOTHER.match(found[2]):
-            return item.letters.index(found[1]) if found[1] in item.letters else None
-        if (option := _name_option(item, text.strip().partition("\n")[0])) is not None:
+    """Return the index of the option that a reply chooses, or None if it chooses none.
+
+    The last statement of an answer ("Answer: B") that names one option counts. Without any such statement, the whole
+    reply must be the option's letter, its words, or both.
+    """
+    opening, *statements = _STATED.split(reply if finished else f"{reply}…")
+    for statement in reversed(statements):
+        if match := _LETTER.match(statement):
+            letter, rest_of_line = match.groups()
+            if _ENDS_LETTER.match(rest_of_line) and not _OR_ANOTHER.match(rest_of_line):
+                return item.letters.index(letter) if letter in item.letters else None
+        first_line = statement.strip().partition("\n")[0]
+        option = _match_option(item, first_line)
+        if option is not None:
             return option
-    return None if stated else _name_option(item, whole)
+    return None if statements else _match_option(item, opening)
 
 
-def _name_option(item: Item, text: str) -> int | None:
-    """By its letter, its words, or both."""
-    said, forms = _plain(text), zip(item.letters, item.options, strict=True)
-    named = [
-        n for n, (letter, option) in enumerate(forms) if said in map(_plain, (letter, option, f"{letter} {option}"))
-    ]
-    return named[0] if said and len(named) == 1 else None
+def _match_option(item: Item, text: str) -> int | None:
+    """Return the one option that the text names by its letter, its words, or both."""
+    words = _words(text)
+    matches = []
+    for index, (letter, option) in enumerate(zip(item.letters, item.options, strict=True)):
+        if words in (_words(letter), _words(option), _words(f"{letter} {option}")):
+            matches.append(index)
+    return matches[0] if words and len(matches) == 1 else None
 
 
-def _plain(text: str) -> list[str]:
+def _words(text: str) -> list[str]:
     return re.findall(r"\w+|…", text.casefold())
 
 
 def score_choices(items: Sequence[Item], choices: Sequence[Choice]) -> dict[str, float]:
-    """Under `test/`, and `test/<category>/`. An item without a choice is wrong."""
-    parts = defaultdict(list)
+    """Return accuracy and its baselines, for all items under `test/` and for each category under `test/<category>/`.
+
+    An item without a choice counts as wrong.
+    """
+    by_prefix = defaultdict(list)
     for item, choice in zip(items, choices, strict=True):
-        for name in {"test", f"test/{item.category}".rstrip("/")}:
-            parts[name].append((item, choice.option))
-    return {f"{name}/{key}": value for name in sorted(parts) for key, value in _score(parts[name]).items()}
+        for prefix in {"test", f"test/{item.category}".rstrip("/")}:
+            by_prefix[prefix].append((item, choice.option))
+    results = {}
+    for prefix in sorted(by_prefix):
+        results |= {f"{prefix}/{key}": value for key, value in _score(by_prefix[prefix]).items()}
+    return results
 
 
 def _score(answered: list[tuple[Item, int | None]]) -> dict[str, float]:
-    n, share = (
-        len(answered),
-        measure_accuracy([item.answer == option for item, option in answered], range(len(answered))),
-    )
-    by_size = defaultdict[int, Counter[int]](Counter)  # a letter means something else among more options
-    for item, _ in answered:
-        by_size[len(item.options)][item.answer] += 1
-    given = Counter(option for _, option in answered if option is not None)
+    count = len(answered)
+    accuracy = measure_accuracy([item.answer == option for item, option in answered], range(count))
+    metrics = {"n": count, **accuracy.results("accuracy")}
     # Where all are right or all wrong, the sample's standard error is 0, which says nothing of the true one.
-    spread = {"standard_error": (share.value * (1 - share.value) / (n - 1)) ** 0.5} if 0 < share.value < 1 else {}
-    return {
-        "n": n,
-        **share.results("accuracy"),
-        **spread,
+    if 0 < accuracy.value < 1:
+        metrics["standard_error"] = (accuracy.value * (1 - accuracy.value) / (count - 1)) ** 0.5
+    answers_by_option_count = defaultdict[int, Counter[int]](Counter)  # a letter means something else among more
+    for item, _ in answered:
+        answers_by_option_count[len(item.options)][item.answer] += 1
+    chosen = Counter(option for _, option in answered if option is not None)
+    return metrics | {
         "chance": fmean(1 / len(item.options) for item, _ in answered),
-        "control/majority": sum(max(counts.values()) for counts in by_size.values()) / n,
-        "unparsed": 1 - given.total() / n,
-        "commonest_choice": max(given.values(), default=0) / n,
+        "control/majority": sum(max(answers.values()) for answers in answers_by_option_count.values()) / count,
+        "unparsed": 1 - chosen.total() / count,
+        "commonest_choice": max(chosen.values(), default=0) / count,
     }

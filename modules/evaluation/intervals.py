@@ -25,6 +25,7 @@ class Estimate:
     high: float
 
     def results(self, key: str) -> dict[str, float]:
+        """Return the value under `key`, and the interval under `<key>_low` and `<key>_high`."""
         return {key: self.value, f"{key}_low": self.low, f"{key}_high": self.high}
 
 
@@ -37,11 +38,12 @@ class SampleSize:
 
 
 def wilson_interval(value: float, variance: float, size: SampleSize, variance_factor: float = 1) -> Estimate:
-    """Wilson's interval for as many independent trials as would have this variance: value (1 - value) / variance.
+    """Return Wilson's interval for as many independent trials as would have this variance.
 
-    That number is kept within `size`, so an estimated variance of 0 cannot make the interval vanish. It is scaled by
-    (z / t)², as Korn and Graubard do, since a variance that is estimated from few groups is itself uncertain. A score
-    of 0 or 1 shows nothing of how alike a group's items are, so it takes the worst case.
+    That number is value (1 - value) / variance. It is kept within `size`, so an estimated variance of 0 cannot make
+    the interval vanish. It is scaled by (z / t)², as Korn and Graubard do, since a variance that is estimated from few
+    groups is itself uncertain. A score of 0 or 1 shows nothing of how alike a group's items are, so it takes the worst
+    case.
 
     Args:
         value: The score, from 0 to 1.
@@ -53,21 +55,23 @@ def wilson_interval(value: float, variance: float, size: SampleSize, variance_fa
     if 0 < value < 1 and size.least > 1:
         estimated = min(size.most, value * (1 - value) / variance) if variance > 0 else size.most
         trials = max(size.least, estimated * (_Z / _t_quantile(size.least)) ** 2)
-    pull = _Z**2 * variance_factor / trials
-    centre = (value + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * value * (1 - value) + pull**2 / 4) / (1 + pull)
-    return Estimate(value, max(0.0, min(value, centre - reach)), min(1.0, max(value, centre + reach)))
+    shrinkage = _Z**2 * variance_factor / trials
+    centre = (value + shrinkage / 2) / (1 + shrinkage)
+    half_width = math.sqrt(shrinkage * value * (1 - value) + shrinkage**2 / 4) / (1 + shrinkage)
+    low = max(0.0, min(value, centre - half_width))
+    high = min(1.0, max(value, centre + half_width))
+    return Estimate(value, low, high)
 
 
 def student_interval(groups: GroupMeans) -> Estimate:
-    """Student's interval for the mean of all items, from two groups or more."""
+    """Return Student's interval for the mean of all items. It needs two groups or more."""
     mean, variance = mean_and_variance(groups)
-    reach = _t_quantile(effective_groups(size for _, size in groups)) * math.sqrt(variance)
-    return Estimate(mean, mean - reach, mean + reach)
+    half_width = _t_quantile(effective_groups(size for _, size in groups)) * math.sqrt(variance)
+    return Estimate(mean, mean - half_width, mean + half_width)
 
 
 def mean_and_variance(groups: GroupMeans) -> tuple[float, float]:
-    """The mean m = Σ s x, where a group with mean x has the share s of all items, and the variance of m.
+    """Return the mean m = Σ s x, where a group with mean x holds the fraction s of all items, and the variance of m.
 
     The variance is Σ s² (x - m)² / (1 - s), Bell and McCaffrey's, which for equal groups is the usual one. A single
     group gives infinity.
@@ -80,7 +84,7 @@ def mean_and_variance(groups: GroupMeans) -> tuple[float, float]:
 
 
 def effective_groups(sizes: Iterable[float]) -> float:
-    """Kish's (Σ size)² / Σ size²: the number of equal groups that these are worth."""
+    """Return the number of equal groups that these are worth: Kish's (Σ size)² / Σ size²."""
     sizes = list(sizes)
     return sum(sizes) ** 2 / sum(size**2 for size in sizes)
 

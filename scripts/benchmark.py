@@ -1,6 +1,6 @@
 """Time a part of glassfit against its reference: `python scripts/benchmark.py <name>`, with nothing else running.
 
-The last line of output is JSON with a `ratio`. Higher is better for glassfit.
+The last line of output is JSON. Its `ratio` is the reference's time divided by glassfit's, so higher is better.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Is this node ready? Checks on small models what only a GPU can settle, or steps each preset in its real shape."""
+"""Check on small models what only a GPU can settle, or take a few steps of each preset in its real shape."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # check this checkout, not a
 
 from datamodules import InputError
 from gpu_checks import kernels, placement, runs
-from gpu_checks.bench import Bench, Failed, Skipped
+from gpu_checks.context import CheckContext, Failed, Skipped
 from gpu_checks.presets import step_presets
 from modules.backbone.placement import Placement
 from modules.curvature.memory import in_units
@@ -24,7 +24,7 @@ from modules.memory_limits import host_limit
 from recipes.runtime import Table
 from recipes.runtime.terminal import plain_terminal, say
 
-CHECKS: dict[str, Callable[[Bench], str]] = {
+CHECKS: dict[str, Callable[[CheckContext], str]] = {
     "curvature": kernels.curvature_equals_the_hosts,
     "sdpa": kernels.sdpa_avoids_cudnn,
     "flex": kernels.flex_attention_equals_sdpa,
@@ -46,15 +46,15 @@ def check(
     steps: int | None = None,
     tiny: bool | None = None,
 ) -> None:
-    """Run the quick checks on one card. With any flag but --only, step the presets under DeepSpeed in their place.
+    """Run the quick checks on one card. With any flag but --only, step the presets under DeepSpeed instead.
 
     Args:
         only: Which quick checks, as in [sdpa,flex]. By default all.
-        presets: As in [costom/llama3_8b]. By default all that train one of the papers' models.
-        stage: ZeRO's. By default 2.
-        devices: How many. By default 1.
-        steps: Optimiser steps, of which the first is not timed. By default 4.
-        tiny: Shrink the presets' models. By default if there is no GPU.
+        presets: Which presets, as in [costom/llama3_8b]. By default all that train one of the papers' models.
+        stage: The ZeRO stage. By default 2.
+        devices: How many devices. By default 1.
+        steps: How many optimiser steps to take. The first is not timed. By default 4.
+        tiny: Shrink the presets' models. By default they are shrunk if there is no GPU.
     """
     settings = {"presets": presets, "stage": stage, "devices": devices, "steps": steps, "tiny": tiny}
     given: dict = {name: value for name, value in settings.items() if value is not None}
@@ -67,29 +67,31 @@ def check(
 
 
 def run_checks(names: list[str]) -> None:
-    """Print a table and a line of JSON, and exit with 1 if any check fails."""
+    """Run the named checks, print a table and a line of JSON, and exit with 1 if any check fails."""
     if set(names) - set(CHECKS):
         raise InputError(f"Give --only from {', '.join(CHECKS)}.")
-    device, found = Placement().torch_device, {}
+    device = Placement().torch_device
+    outcomes = {}
     with TemporaryDirectory() as folder:
-        bench = Bench(device, Path(folder))
+        context = CheckContext(device, Path(folder))
         for name in names:
             say(f"Checking {name}")
             began = time.monotonic()
-            verdict, evidence = _outcome(CHECKS[name], bench)
-            found[name] = {"verdict": verdict, "seconds": round(time.monotonic() - began), "evidence": evidence}
+            verdict, evidence = _outcome(CHECKS[name], context)
+            outcomes[name] = {"verdict": verdict, "seconds": round(time.monotonic() - began), "evidence": evidence}
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU, which says nothing of a GPU"
     title = f"On {where}. This job may use {in_units(host_limit())} of host memory"
-    cells = [[name, *map(str, outcome.values())] for name, outcome in found.items()]
+    cells = [[name, *map(str, outcome.values())] for name, outcome in outcomes.items()]
     Console(width=120).print(Table(title, ["check", "verdict", "seconds", "evidence"], cells))
-    print(json.dumps(found))
-    if any(outcome["verdict"] == "FAILED" for outcome in found.values()):
+    print(json.dumps(outcomes))
+    if any(outcome["verdict"] == "FAILED" for outcome in outcomes.values()):
         raise SystemExit(1)
 
 
-def _outcome(run: Callable[[Bench], str], bench: Bench) -> tuple[str, str]:
+def _outcome(run: Callable[[CheckContext], str], context: CheckContext) -> tuple[str, str]:
+    """Run one check, and return its verdict and the evidence for it."""
     try:
-        return "ok", run(bench)
+        return "ok", run(context)
     except Skipped as reason:
         return "skipped", str(reason)
     except Failed as fault:

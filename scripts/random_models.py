@@ -23,6 +23,7 @@ _SIZES = (
 _TINY = (VOCABULARY, 64, 64, 4, 4, 2, 16)
 _TINY_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
 _TIED = {"tie_word_embeddings": True}
+# For each hub id: its `model_type`, its sizes in the order of `_SIZES`, and any further settings.
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "meta-llama/Meta-Llama-3-8B-Instruct": ("llama", (128256, 4096, 14336, 32, 32, 8, 128), {}),
     "meta-llama/Llama-3.2-1B-Instruct": ("llama", (128256, 2048, 8192, 16, 32, 8, 64), _TIED),
@@ -35,16 +36,18 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 
 
 def shape_of(name: str, tiny: bool = False) -> PreTrainedConfig:
-    architecture, sizes, own = SHAPES[name]
+    """Return the configuration of the hub model `name`, or of a tiny model with its architecture."""
+    architecture, sizes, settings = SHAPES[name]
     if tiny and architecture == "qwen3_5_text":
-        own = own | _TINY_LINEAR | {"linear_num_value_heads": 2}
-    sized = dict(zip(_SIZES, _TINY if tiny else sizes, strict=True))
-    return AutoConfig.for_model(architecture, max_position_embeddings=8192, **SPECIAL_IDS, **sized, **own)
+        settings = settings | _TINY_LINEAR | {"linear_num_value_heads": 2}
+    named_sizes = dict(zip(_SIZES, _TINY if tiny else sizes, strict=True))
+    return AutoConfig.for_model(architecture, max_position_embeddings=8192, **SPECIAL_IDS, **named_sizes, **settings)
 
 
 def save_random_model(
     folder: Path, config: PreTrainedConfig, chat_template: str | None = CHATML, dtype: torch.dtype = torch.float32
 ) -> str:
+    """Save a model with seeded random weights, and a tokenizer, to `folder`. Return the folder."""
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
     make_tokenizer(chat_template).save_pretrained(folder)
@@ -52,6 +55,7 @@ def save_random_model(
 
 
 def make_tokenizer(chat_template: str | None = CHATML) -> PreTrainedTokenizerFast:
+    """Train a small byte-level BPE tokenizer on CoSToM's synthetic dialogues."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

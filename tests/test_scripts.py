@@ -1,14 +1,19 @@
+import itertools
 import json
 from subprocess import CompletedProcess
 
+import psutil
 import pytest
 import torch
+from lightning import Trainer
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 import gpu_check
-from benchmarks.flops import Work
+from benchmarks.curvature import Search, Trial, summarise
+from benchmarks.flops import FlopCounter
 from datamodules.batching import Packer, Rows
+from datamodules.sft import SFTDataModule
 from gpu_checks import presets, runs
 from modules import SFT
 from random_models import SHAPES, shape_of
@@ -43,8 +48,8 @@ def test_the_quick_checks_pass_or_are_skipped_on_a_cpu(capsys, forked_recipes, m
     pytest.importorskip("deepspeed")
     monkeypatch.setattr(runs, "JOBS", ["sft", "vector"])  # the simulated accelerator's test runs them all
     gpu_check.check(only=[name for name in gpu_check.CHECKS if name != "pythia"])  # which downloads
-    found = json.loads(capsys.readouterr().out.splitlines()[-1])
-    skipped = {name for name, outcome in found.items() if outcome["verdict"] != "ok"}
+    outcomes = json.loads(capsys.readouterr().out.splitlines()[-1])
+    skipped = {name for name, outcome in outcomes.items() if outcome["verdict"] != "ok"}
     assert skipped <= {"flex", "adapter", "zero_devices"}
 
 
@@ -59,9 +64,40 @@ def test_the_presets_step_at_tiny_shapes(capsys, forked_recipes):
     pytest.importorskip("deepspeed")
     pytest.importorskip("bitsandbytes")
     gpu_check.check(presets=["costom/qwen2_5_7b", "anneal/qwen3_5_0_8b", "plansformer/gemma2_9b"], steps=2, tiny=True)
-    found = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert [own["tree_error"] is None for own in found.values()] == [False, True, False]
-    assert all(own["tokens_per_second"] > 0 and own["peak_gb"] > 0 for own in found.values())
+    bridge, recurrent, planner = json.loads(capsys.readouterr().out.splitlines()[-1]).values()
+    assert [outcome["verdict"] for outcome in (bridge, recurrent, planner)] == ["ok"] * 3
+    assert recurrent["tree_error"] is None  # Qwen3.5 takes no trees
+    assert max(bridge["tree_error"], planner["tree_error"]) < 0.1  # bf16's rounding; a blind branch would give 1
+
+
+def test_the_meter_reports_the_tokens_and_seconds_of_all_steps_but_the_first(tiny, tmp_path, monkeypatch):
+    clock = itertools.count(step=2.0)  # it is read twice in a timed step, so each takes 2 seconds
+    monkeypatch.setattr(presets, "now", lambda device: next(clock))
+    module = SFT(name=tiny())
+    (tmp_path / "rows.json").write_text(json.dumps([{"text": "Bob needs rope and salt."}] * 3))
+    data = SFTDataModule(module.chat, path=str(tmp_path / "rows.json"), val_fraction=0, batch_size=1, layout="flat")
+    unlogged = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    trainer = Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=[presets.StepMeter()], default_root_dir=tmp_path, **unlogged
+    )
+    trainer.fit(module, data)
+
+    metrics = json.loads((tmp_path / "meter.json").read_text())
+    row_tokens = len(module.chat.tokenizer.encode("Bob needs rope and salt.")) + 1  # with its end token
+    assert trainer.global_step == 3
+    assert metrics["tokens_per_second"] == row_tokens / 2
+    assert metrics["peak_gb"] == pytest.approx(psutil.Process().memory_info().rss / 1e9, rel=0.2)
+
+
+def test_one_stalled_trial_does_not_set_the_curvature_ratio():
+    def trial(seconds, pyhessian_seconds, pyhessian_values):
+        searches = {"glassfit": Search(seconds, 1, [4, 2]), "pyhessian": Search(pyhessian_seconds, 1, pyhessian_values)}
+        return Trial(searches, exact=[4, 2])
+
+    trials = [trial(95, 1039, [4, 0.5]), trial(58, 139, [4, 2]), trial(77, 279, [4.4, 2])]
+    trials[0].searches["eigenthings"] = Search(98, 1, [4, 2])
+    errors = {"glassfit_error": 0, "pyhessian_error": 0.75, "eigenthings_error": 0}
+    assert summarise(trials) == errors | {"eigenthings_ratio": 1.03, "ratio": 3.62}  # the summed times would give 6.33
 
 
 def test_the_tree_check_fails_on_a_wrong_mask(tiny, monkeypatch):
@@ -76,8 +112,9 @@ def test_the_tree_check_fails_on_a_wrong_mask(tiny, monkeypatch):
 def test_the_work_counted_is_torchs_own_count_of_the_linear_maps(tiny):
     module = SFT(name=tiny())
     module.configure_model()
-    work, (rows, _) = Work(module), Packer().pack([range(10, 30)])
-    work.on = True
+    work = FlopCounter(module)
+    work.enabled = True
+    rows, _ = Packer().pack([range(10, 30)])
     with FlopCounterMode(display=False) as counter:
         module.backbone.eval().logits(rows, torch.tensor([3, 19])).sum().backward()  # torch does not count `addmm_`
     assert (work.flops, work.tokens) == (counter.get_flop_counts()["Global"][torch.ops.aten.mm], 20)

@@ -1,4 +1,4 @@
-"""The top two Hessian eigenvalues of a LoRA adapter, by glassfit and by three other libraries.
+"""Find the top two Hessian eigenvalues of a LoRA adapter with glassfit and three other libraries, and compare them.
 
 All get the same model, batches and loss function, with plain attention. Each trial has batches and a seed of its own.
 """
@@ -6,10 +6,9 @@ All get the same model, batches and loss function, with plain attention. Each tr
 import sys
 import time
 import warnings
-from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.util import find_spec
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 from unittest.mock import patch
 
@@ -22,7 +21,7 @@ from scipy.sparse.linalg import eigsh
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from benchmarks import public_file
+from benchmarks.inputs import INSTRUCTIONS, find_public_file
 from callbacks.curvature import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
@@ -33,23 +32,52 @@ from modules.curvature.hessian import twice_differentiable
 from modules.sft import SFT
 
 TRAINING_STEPS = 10
-Trial = tuple[float, int, list[float]]  # seconds, products, eigenvalues
 
 
-class OnBatches(nn.Module):
-    """The loss in the shape of a model whose input is a batch's number. Its mean over them is the mean over tokens."""
+@dataclass(frozen=True)
+class Search:
+    """What one library's search for the eigenvalues cost, and what it returned."""
+
+    seconds: float
+    products: int
+    eigenvalues: list[float]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each library's search on one draw of batches, by name, and the eigenvalues that they should have found."""
+
+    searches: dict[str, Search]
+    exact: list[float]
+
+    def error(self, library: str) -> float:
+        return _worst_relative_error(self.searches[library].eigenvalues, self.exact)
+
+    def ratio(self, library: str) -> float:
+        """Return the library's time divided by glassfit's."""
+        return self.searches[library].seconds / self.searches["glassfit"].seconds
+
+
+class LossAsModel(nn.Module):
+    """Presents the loss as the other libraries expect a model: the input is a batch's index, and the output its loss.
+
+    The outputs are scaled so that their mean over the batches is the mean loss per token.
+    """
 
     def __init__(self, module: SFT, batches: list[TextBatch]) -> None:
         super().__init__()
-        self.module, self.batches = module, batches
-        self.tokens = fmean(len(batch.targets.tokens) for batch in batches)
-        self.data = [(torch.full((1, 1), float(n)), torch.zeros(1, 1)) for n in range(len(batches))]
+        self.module = module
+        self.batches = batches
+        self.mean_tokens = fmean(len(batch.targets.tokens) for batch in batches)
+        self.data = [(torch.full((1, 1), float(index)), torch.zeros(1, 1)) for index in range(len(batches))]
 
-    def forward(self, number: Tensor) -> Tensor:
-        return self.module.loss(self.batches[int(number)]).total.reshape(1, 1) / self.tokens
+    def forward(self, index: Tensor) -> Tensor:
+        return self.module.loss(self.batches[int(index)]).total.reshape(1, 1) / self.mean_tokens
 
 
-class Identity(nn.MSELoss):
+class OutputAsLoss(nn.MSELoss):
+    """The criterion for a `LossAsModel`, whose output is already the loss. It ignores the target."""
+
     def forward(self, output: Tensor, _: Tensor) -> Tensor:
         return output.sum()
 
@@ -57,102 +85,146 @@ class Identity(nn.MSELoss):
 def curvature(
     path: str | None = None, model: str = DEFAULT_MODEL, batches: int = 2, trials: int = 3, peer_trials: int = 1
 ) -> dict[str, Any]:
-    """Time the top two eigenvalues in a rank-16 adapter that has taken ten steps. At its start it is degenerate.
+    """Compare the errors and times of searches for the top two Hessian eigenvalues of a rank-16 adapter.
+
+    The adapter first takes ten training steps, since its Hessian is degenerate at the start. Each ratio is the median
+    of the trials' ratios, and each error is the worst of the trials' errors.
 
     Args:
-        path: A file of instructions. By default the preferences set under GLASSFIT_TEST_DATA or ../shared/data.
-        model: The model.
-        batches: How many the loss is the mean of, with a row each. With one, PyHessian keeps its graph too.
-        trials: How many draws of batches, each with a seed of its own.
-        peer_trials: How many of those hessian-eigenthings and curvlinops take part in.
+        path: A file of instructions. By default the preferences set under GLASSFIT_TEST_DATA.
+        model: A hub id or a local folder.
+        batches: How many batches of one row the loss is the mean of. With one, PyHessian keeps its graph too.
+        trials: How many times to draw batches, each time with another seed.
+        peer_trials: How many of the trials hessian-eigenthings and curvlinops take part in.
     """
     if peer_trials and not all(map(find_spec, ["hessian_eigenthings", "curvlinops"])):
         raise InputError("This benchmark needs its peers. See docs/performance.md for how to install them.")
     seed_everything(0, verbose=False)
     module = SFT(name=model)
-    data = SFTDataModule(module.chat, path=path or public_file("preferences/instruction-data-with-preference.json"))
+    data = SFTDataModule(module.chat, path=path or find_public_file(INSTRUCTIONS))
     data.setup("validate")
     drawn = data.loss_batches(TRAINING_STEPS + trials * batches, 1)
     module.configure_model()
+    _train(module, drawn[:TRAINING_STEPS])
+
+    finished = []
+    for seed in range(trials):
+        start = TRAINING_STEPS + seed * batches
+        loss_model = LossAsModel(module.eval(), drawn[start : start + batches])
+        trial = _run_trial(loss_model, seed, with_all_peers=seed < peer_trials)
+        print(f"trial {seed}: eigenvalues {trial.exact[0]:.5g} and {trial.exact[1]:.5g}")
+        for library, search in trial.searches.items():
+            cost = f"{search.seconds:.1f} s, {search.products} products"
+            print(f"  {library}: {cost}, error {trial.error(library):.1e}", flush=True)
+        finished.append(trial)
+    return summarise(finished)
+
+
+def summarise(trials: list[Trial]) -> dict[str, float]:
+    """Return each library's worst error and its median ratio, over the trials that it took part in.
+
+    A ratio of summed times would be dominated by any one trial in which power iteration stalls. PyHessian's ratio has
+    the key `ratio`.
+    """
+    errors = {}
+    ratios = {}
+    for library in trials[0].searches:
+        entered = [trial for trial in trials if library in trial.searches]
+        worst_error = max(trial.error(library) for trial in entered)
+        errors[f"{library}_error"] = float(f"{worst_error:.1e}")
+        if library != "glassfit":
+            ratios[f"{library}_ratio"] = round(median(trial.ratio(library) for trial in entered), 2)
+    ratios["ratio"] = ratios.pop("pyhessian_ratio")
+    return errors | ratios
+
+
+def _train(module: SFT, batches: list[TextBatch]) -> None:
     optimizer = torch.optim.AdamW([weight for weight in module.parameters() if weight.requires_grad], 5e-4)
-    for batch in drawn[:TRAINING_STEPS]:
+    for batch in batches:
         module.loss(batch).mean.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    found = defaultdict(list)
-    for seed in range(trials):
-        wrapped = OnBatches(module.eval(), drawn[TRAINING_STEPS + seed * batches :][:batches])
-        exact = _ours(wrapped, 1000 + seed, tolerance=1e-4)[2]
 
-        def error(values: list[float], exact: list[float] = exact) -> float:
-            return max(abs(value / truth - 1) for value, truth in zip(values, exact, strict=True))
-
-        runs = {"glassfit": _ours(wrapped, seed)}
-        with twice_differentiable(module):
-            runs["pyhessian"] = _pyhessian(wrapped, seed)
-            if seed < peer_trials:
-                runs["eigenthings"] = _eigenthings(wrapped, seed, lambda values: error(values) <= Gauge.tolerance)
-                runs["curvlinops"] = _curvlinops(wrapped, seed)
-        print(f"trial {seed}: eigenvalues {exact[0]:.5g} and {exact[1]:.5g}")
-        for name, (seconds, products, values) in runs.items():
-            found[name].append((seconds, error(values)))
-            print(f"  {name}: {seconds:.1f} s, {products} products, error {error(values):.1e}", flush=True)
-
-    figures = {f"{name}_error": float(f"{max(error for _, error in own):.1e}") for name, own in found.items()}
-    for name in [*found.keys() - {"glassfit", "pyhessian"}, "pyhessian"]:
-        theirs, ours = (sum(seconds for seconds, _ in found[each][: len(found[name])]) for each in (name, "glassfit"))
-        figures["ratio" if name == "pyhessian" else f"{name}_ratio"] = round(theirs / ours, 2)
-    return figures
+def _run_trial(model: LossAsModel, seed: int, with_all_peers: bool) -> Trial:
+    """Run the searches. The exact values are glassfit's, from another start and at a tenth of the tolerance."""
+    exact = _search_with_glassfit(model, 1000 + seed, tolerance=1e-4).eigenvalues
+    searches = {"glassfit": _search_with_glassfit(model, seed)}
+    with twice_differentiable(model.module):
+        searches["pyhessian"] = _search_with_pyhessian(model, seed)
+        if with_all_peers:
+            searches["eigenthings"] = _search_with_eigenthings(model, seed, exact)
+            searches["curvlinops"] = _search_with_curvlinops(model, seed)
+    return Trial(searches, exact)
 
 
-def _ours(model: OnBatches, seed: int, **settings: Any) -> Trial:
-    gauge, began = Gauge(smallest=False, **settings), time.perf_counter()
-    with gauge.hessian(model.module, contract_loss, model.batches, len(model.batches)) as hessian:
-        found = gauge.measure(hessian, seed=seed)
-    return time.perf_counter() - began, found.products, found.eigenpairs.largest
+def _worst_relative_error(eigenvalues: list[float], exact: list[float]) -> float:
+    return max(abs(estimate / truth - 1) for estimate, truth in zip(eigenvalues, exact, strict=True))
 
 
-def _pyhessian(model: OnBatches, seed: int) -> Trial:
-    """With its own defaults. It orthonormalises once for each product, which counts them."""
+def _search_with_glassfit(model: LossAsModel, seed: int, **settings: Any) -> Search:
+    estimator = Gauge(smallest=False, **settings)
+    began = time.perf_counter()
+    with estimator.hessian(model.module, contract_loss, model.batches, len(model.batches)) as hessian:
+        measurement = estimator.measure(hessian, seed=seed)
+    return Search(time.perf_counter() - began, measurement.products, measurement.eigenpairs.largest)
+
+
+def _search_with_pyhessian(model: LossAsModel, seed: int) -> Search:
+    """Run PyHessian with its own defaults. It orthonormalises once for each product, which is how they are counted."""
     torch.manual_seed(seed)
     data = {"data": model.data[0]} if len(model.data) == 1 else {"dataloader": model.data}
-    calls, began = [], time.perf_counter()
-    counting = patch.object(
-        sys.modules["pyhessian.hessian"], "orthnormal", lambda *a: calls.append(1) or orthnormal(*a)
-    )
+    products = 0
+
+    def count_and_orthonormalise(*arguments: Any) -> Any:
+        nonlocal products
+        products += 1
+        return orthnormal(*arguments)
+
+    counting = patch.object(sys.modules["pyhessian.hessian"], "orthnormal", count_and_orthonormalise)
+    began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"), counting:  # it warns of its own backward pass
-        values, _ = pyhessian.hessian(model, Identity(), cuda=False, **data).eigenvalues(top_n=2)
+        eigenvalues, _ = pyhessian.hessian(model, OutputAsLoss(), cuda=False, **data).eigenvalues(top_n=2)
     seconds = time.perf_counter() - began
     model.zero_grad()
-    return seconds, len(calls), values
+    return Search(seconds, products, eigenvalues)
 
 
-def _eigenthings(model: OnBatches, seed: int, good_enough: Callable[[list[float]], bool]) -> Trial:
-    """It runs a fixed number of steps. It is told the fewest that meet our tolerance, which no user could know."""
-    import hessian_eigenthings as peer
+def _search_with_eigenthings(model: LossAsModel, seed: int, exact: list[float]) -> Search:
+    """Run hessian-eigenthings, which takes a fixed number of steps.
 
-    operator = peer.HessianOperator(model, model.data, lambda model, pair: model(pair[0]).sum())
+    It is told the fewest steps that meet glassfit's tolerance, which a user could not know.
+    """
+    import hessian_eigenthings
+
+    operator = hessian_eigenthings.HessianOperator(model, model.data, lambda model, pair: model(pair[0]).sum())
     start = torch.randn(operator.size, generator=torch.Generator().manual_seed(seed))
-    long = peer.lanczos_tridiagonal(operator, start, 20)
-    for steps in range(3, long.iterations + 1):
-        matrix = long.alphas[:steps].diag() + long.betas[: steps - 1].diag(-1)
-        if good_enough(torch.linalg.eigvalsh(matrix.double()).flip(0)[:2].tolist()):
+    long_run = hessian_eigenthings.lanczos_tridiagonal(operator, start, 20)
+    for steps in range(3, long_run.iterations + 1):
+        tridiagonal = long_run.alphas[:steps].diag() + long_run.betas[: steps - 1].diag(-1)
+        top_two = torch.linalg.eigvalsh(tridiagonal.double()).flip(0)[:2].tolist()
+        if _worst_relative_error(top_two, exact) <= Gauge.tolerance:
             break
     began = time.perf_counter()
-    found = peer.lanczos(operator, k=2, max_iter=steps, which="LA", seed=seed)
-    return time.perf_counter() - began, steps, sorted(found.eigenvalues.tolist(), reverse=True)
+    eigenpairs = hessian_eigenthings.lanczos(operator, k=2, max_iter=steps, which="LA", seed=seed)
+    return Search(time.perf_counter() - began, steps, sorted(eigenpairs.eigenvalues.tolist(), reverse=True))
 
 
-def _curvlinops(model: OnBatches, seed: int) -> Trial:
-    """With ARPACK, as its documentation does, at our tolerance, and with a short basis so that it can stop early."""
+def _search_with_curvlinops(model: LossAsModel, seed: int) -> Search:
+    """Run curvlinops under ARPACK, as its documentation does, at glassfit's tolerance.
+
+    The basis is short, so that it can stop early. SiLU is unfused, since forward-mode products fail on the fused one.
+    """
     from curvlinops import HessianLinearOperator
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    began, products = time.perf_counter(), []
-    operator = HessianLinearOperator(model, Identity(), weights, model.data, check_deterministic=False).to_scipy()
+    forward_passes = []
+    began = time.perf_counter()
+    hessian = HessianLinearOperator(model, OutputAsLoss(), weights, model.data, check_deterministic=False)
+    operator = hessian.to_scipy()
     start = np.random.default_rng(seed).standard_normal(operator.shape[0], dtype=np.float32)
-    unfused = patch("torch.nn.functional.silu", lambda x, inplace=False: x * x.sigmoid())  # or forward mode fails
-    with unfused, threadpool_limits(1, "blas"), model.register_forward_hook(lambda *_: products.append(1)):
-        values = eigsh(operator, 2, which="LA", v0=start, ncv=10, tol=Gauge.tolerance, return_eigenvectors=False)
-    return time.perf_counter() - began, len(products) // len(model.data), sorted(values.tolist(), reverse=True)
+    unfused = patch("torch.nn.functional.silu", lambda inputs, inplace=False: inputs * inputs.sigmoid())
+    with unfused, threadpool_limits(1, "blas"), model.register_forward_hook(lambda *_: forward_passes.append(1)):
+        eigenvalues = eigsh(operator, 2, which="LA", v0=start, ncv=10, tol=Gauge.tolerance, return_eigenvectors=False)
+    products = len(forward_passes) // len(model.data)
+    return Search(time.perf_counter() - began, products, sorted(eigenvalues.tolist(), reverse=True))

@@ -1,4 +1,4 @@
-"""The time and the memory of a training run in a process of its own."""
+"""Measure the time and the memory of a training run in a process of its own."""
 
 import json
 import os
@@ -12,54 +12,79 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from benchmarks.flops import Work
+from benchmarks.flops import FlopCounter
 
 SCRIPTS = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The training loop's time and FLOPs, and the whole process's peak resident memory."""
+
     seconds: float
     gigabytes: float
-    flops: float  # 0 for a peer
+    flops: float  # 0 for another library, whose FLOPs are not counted
 
 
 class Stopwatch(Callback):
+    """Writes the training loop's seconds and FLOPs into the run folder, for `measure` to read."""
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.work = Work(module)
-        self.work.on, self.began = True, time.perf_counter()
+        self.counter = FlopCounter(module)
+        self.counter.enabled = True
+        self.began = time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         Path(trainer.default_root_dir, "seconds").write_text(str(time.perf_counter() - self.began))
-        Path(trainer.default_root_dir, "flops").write_text(str(self.work.flops))
+        Path(trainer.default_root_dir, "flops").write_text(str(self.counter.flops))
 
 
 def timed_fit(recipe: str, bf16: bool, *flags: str) -> list[str]:
-    """The arguments for `measure` that train on all rows, on a CPU, and save no checkpoint."""
-    common = ["--run_dir={out}", "--data.path={data}", "--data.val_fraction=0", "--trainer.accelerator=cpu"]
-    common += [f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}", "--trainer.enable_checkpointing=false"]
-    return ["-m", f"recipes.{recipe}", "fit", *common, f"--trainer.callbacks+={__name__}.Stopwatch", *flags]
+    """Return the arguments with which `measure` trains a recipe on all rows, on a CPU, and saves no checkpoint."""
+    fixed_flags = [
+        "--run_dir={out}",
+        "--data.path={data}",
+        "--data.val_fraction=0",
+        "--trainer.accelerator=cpu",
+        f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}",
+        "--trainer.enable_checkpointing=false",
+        f"--trainer.callbacks+={__name__}.Stopwatch",
+    ]
+    return ["-m", f"recipes.{recipe}", "fit", *fixed_flags, *flags]
 
 
 def measure(label: str, rows: list[Any], arguments: list[str], *first_on_path: Path) -> Cost:
-    """The training loop's time, and the whole process's peak resident memory."""
-    with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        (data := Path(folder, "rows.json")).write_text(json.dumps(rows))
-        command = [each.replace("{data}", str(data)).replace("{out}", f"{folder}/out") for each in arguments]
-        variables = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}  # ours
-        variables |= {"PYTHONPATH": os.pathsep.join(map(str, [*first_on_path, SCRIPTS.parent, SCRIPTS]))}
-        variables.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a recipe turns huge pages on, so a peer gets them too
-        process = subprocess.Popen([sys.executable, *command], stdout=output, stderr=output, env=variables)
-        _, status, usage = os.wait4(process.pid, 0)
+    """Run Python with `arguments`, and print and return the cost of its training.
+
+    In the arguments, `{data}` stands for a file of `rows`, and `{out}` for the folder in which the program must leave
+    a file `seconds`. The folders in `first_on_path` go at the front of its PYTHONPATH.
+    """
+    with TemporaryDirectory() as folder:
+        data = Path(folder, "rows.json")
+        data.write_text(json.dumps(rows))
+        out = Path(folder, "out")
+        command = [argument.replace("{data}", str(data)).replace("{out}", str(out)) for argument in arguments]
+        log = Path(folder, "log")
+        with log.open("w") as output:
+            environment = _environment(first_on_path)
+            process = subprocess.Popen([sys.executable, *command], stdout=output, stderr=output, env=environment)
+            _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RuntimeError(f"{label} failed:\n{log.read_text()[-3000:]}")
-        seconds, flops = (Path(folder, "out", name) for name in ("seconds", "flops"))
-        cost = Cost(
-            float(seconds.read_text()), peak_bytes(usage) / 1e9, float(flops.read_text()) if flops.exists() else 0
-        )
+        seconds = float((out / "seconds").read_text())
+        flops = float((out / "flops").read_text()) if (out / "flops").exists() else 0
+    cost = Cost(seconds, _peak_bytes(usage) / 1e9, flops)
     print(f"{label}: {cost.seconds:.1f} s, {len(rows) / cost.seconds:.2f} rows/s, {cost.gigabytes:.2f} GB", flush=True)
     return cost
 
 
-def peak_bytes(usage: Any) -> int:
+def _environment(first_on_path: tuple[Path, ...]) -> dict[str, str]:
+    # `plain_terminal` has limited oneDNN's caches in this process. Another library must not inherit those limits.
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [*first_on_path, SCRIPTS.parent, SCRIPTS]))
+    environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a recipe turns huge pages on, so the others get them too
+    return environment
+
+
+def _peak_bytes(usage: Any) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,4 +1,4 @@
-"""TRL 1.12's PPOTrainer, as a program that loads nothing of glassfit. It writes the seconds that it took."""
+"""Run TRL 1.12's PPOTrainer, in a program that loads nothing of glassfit, and write down its seconds."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ from trl_sft import Stopwatch
 
 
 class Critic(torch.nn.Module):
-    """TRL needs a value model apart from the policy. This is the cheapest: a new head on the reward's frozen trunk."""
+    """The cheapest value model, which TRL needs apart from the policy: a new head on the reward's frozen trunk."""
 
     base_model_prefix = "model"
 
@@ -25,12 +25,12 @@ class Critic(torch.nn.Module):
 
 
 def train(name: str, reward_name: str, path: str, settings: dict[str, Any]) -> None:
+    """Train a rank-16 adapter for the model `name` on the prompts in `path`. `settings` go to `PPOConfig`."""
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.unk_token or tokenizer.pad_token  # TRL takes a reply to end where padding begins
     rows = [row["prompt"] for row in json.loads(Path(path).read_bytes())]
-    prompts = Dataset.from_dict(
-        {"input_ids": tokenizer.apply_chat_template(rows, add_generation_prompt=True).input_ids}
-    )
+    input_ids = tokenizer.apply_chat_template(rows, add_generation_prompt=True).input_ids
+    prompts = Dataset.from_dict({"input_ids": input_ids})
     dtype = torch.bfloat16 if settings["bf16"] else torch.float32
     policy = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     reward = AutoModelForSequenceClassification.from_pretrained(reward_name, dtype=dtype).requires_grad_(False)

@@ -1,4 +1,4 @@
-"""One epoch of TRL's SFTTrainer, as a program that loads nothing of glassfit. It writes the seconds that it took."""
+"""Run one epoch of TRL's SFTTrainer, in a program that loads nothing of glassfit, and write down its seconds."""
 
 import json
 import sys
@@ -14,6 +14,8 @@ from trl import SFTConfig, SFTTrainer
 
 
 class Stopwatch(TrainerCallback):
+    """Writes the training loop's time to the file `seconds` in the output folder."""
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.began = time.perf_counter()
 
@@ -22,8 +24,10 @@ class Stopwatch(TrainerCallback):
 
 
 def train(name: str, path: str, settings: dict[str, Any]) -> None:
+    """Train a rank-16 adapter for the model `name` on the rows in `path`. `settings` go to `SFTConfig`."""
     rows = Dataset.from_list(json.loads(Path(path).read_bytes()))
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if settings["bf16"] else torch.float32)
+    dtype = torch.bfloat16 if settings["bf16"] else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     fixed = {"use_cpu": True, "gradient_checkpointing": False, "dataloader_pin_memory": False, "save_strategy": "no"}
     config = SFTConfig(num_train_epochs=1, learning_rate=5e-4, report_to="none", **fixed, **settings)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")

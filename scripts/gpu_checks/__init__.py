@@ -1,1 +1,1 @@
-"""What `gpu_check.py` runs."""
+"""The checks that `gpu_check.py` runs."""

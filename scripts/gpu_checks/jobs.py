@@ -6,7 +6,8 @@ from pathlib import Path
 _TWO_STEPS = ["--trainer.max_steps=2", "--model.optimizer=adamw", "--model.lr=0.001"]
 _CURVATURE = ["--curvature.max_products=3", "--curvature.batches=1", "--curvature.batch_size=1"]
 _MONITORS = [*_CURVATURE, "--curvature.every_n_steps=9", "--probes.every_n_steps=9"]
-_MODEL, _SFT_EXPORT = "--model.name={model}", "--model.name={runs}/sft/export"
+_MODEL = "--model.name={model}"
+_SFT_EXPORT = "--model.name={runs}/sft/export"
 _LABELS = ["--data.count=12", "--label.pattern=[a-m]$", "--label.max_new_tokens=2"]
 _ROWS = ["--data.builtin_sizes=[4,2,2]", "--data.max_new_tokens=2"]
 _DIALOGUES = ["--data.builtin_sizes=[8,4,1]", "--model.read_layer=0"]
@@ -35,6 +36,7 @@ JOBS = {  # in order, since later ones read what earlier ones export
 
 
 def write_inputs(folder: Path) -> None:
+    """Write the data files that the jobs read from `{inputs}`."""
     pairs = [{"instruction": f"Bob {n}", "chosen": "the rope", "rejected": "salt"} for n in range(12)]
     contrasts = [{"prompt": f"Bob {n}", "positive": " needs water", "negative": " wants salt"} for n in range(6)]
     (folder / "pairs.json").write_text(json.dumps(pairs))
@@ -42,7 +44,7 @@ def write_inputs(folder: Path) -> None:
 
 
 def job_command(job: str, model: str, inputs: Path, runs: Path) -> list[str]:
-    """The recipe, its subcommand and the flags. The run goes to `runs / job`."""
+    """Return a job's recipe, subcommand and flags. The run goes to `runs / job`."""
     recipe, subcommand, *flags = JOBS[job]
     flags = [flag.format(model=model, inputs=inputs, runs=runs) for flag in flags]
     return [recipe, subcommand, f"--run_dir={runs / job}", *flags]

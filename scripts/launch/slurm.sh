@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Submit it again, or let Slurm requeue it, and the run carries on.
+# Submit it again, or let Slurm requeue it, and the run resumes.
 #   sbatch scripts/launch/slurm.sh sft runs/big --model.name Qwen/Qwen3-8B --data.path chats.jsonl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

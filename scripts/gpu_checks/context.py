@@ -1,4 +1,4 @@
-"""What the checks share: a device, a folder, small random models, and two ways not to pass."""
+"""What every check uses: a device, a temporary folder, small random models, and the exceptions that end a check."""
 
 import os
 import subprocess
@@ -30,13 +30,18 @@ class Skipped(Exception):
 
 
 @dataclass
-class Bench:
+class CheckContext:
+    """The device under test, and a folder for the checks' models and runs."""
+
     device: torch.device
     folder: Path
 
     @cached_property
     def model(self) -> str:
-        """A Llama with random weights. On a GPU its heads have a real model's size, since that selects the kernels."""
+        """The folder of a Llama with random weights.
+
+        On a GPU its attention heads have a real model's size, since that size selects the kernels.
+        """
         head_dim = 128 if self.device.type == "cuda" else 16
         sizes = {"hidden_size": 4 * head_dim, "intermediate_size": 4 * head_dim, "num_hidden_layers": DEPTH}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim}
@@ -44,36 +49,41 @@ class Bench:
         return save_random_model(self.folder / "model", config)
 
     def adapted(self, device: torch.device, dtype: torch.dtype) -> Backbone:
-        """The model with a new adapter, the same one on any device, under gradient checkpointing."""
+        """Load the model with gradient checkpointing and a new adapter, which is the same on any device."""
         base = ModelSource(self.model).load_base(dtype)
         torch.manual_seed(0)
         return Backbone(base, LoRA(DEPTH - 1), gradient_checkpointing=True).to(device)
 
     def require_gpus(self, count: int) -> None:
+        """Skip the check unless the machine has this many GPUs."""
         if torch.cuda.device_count() < count:
             raise Skipped("needs a GPU" if count == 1 else f"needs {count} GPUs")
 
 
 def require(holds: bool | Tensor, fault: str) -> None:
+    """Fail the check with the message `fault`, unless the condition holds."""
     if not holds:
         raise Failed(fault)
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    found, expected = found.float().cpu(), expected.float().cpu()
-    return float((found - expected).norm() / expected.norm())
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Return ‖actual - expected‖ / ‖expected‖, for tensors of any dtype and device."""
+    actual = actual.float().cpu()
+    expected = expected.float().cpu()
+    return float((actual - expected).norm() / expected.norm())
 
 
 def branching_texts(width: int) -> list[list[int]]:
-    """Eight branches on one trunk, which as a tree fill a row of a little over `width` tokens."""
+    """Return eight texts with one prefix, which as a tree fill a row of a little over `width` tokens."""
     generator = torch.Generator().manual_seed(0)
     trunk, *branches = torch.randint(4, VOCABULARY, (9, width // 8), generator=generator).tolist()
     return [trunk + branch for branch in branches]
 
 
 def adapter_gradient(backbone: Backbone, texts: list[list[int]], layout: Layout) -> Tensor:
-    """Of the texts' loss, as one flat vector. A bf16 model runs under autocast, as it does in training."""
-    device, in_bf16 = backbone.model.device, backbone.model.dtype == torch.bfloat16
+    """Return the gradient of the texts' loss as one vector. A bf16 model runs under autocast, as in training."""
+    device = backbone.model.device
+    in_bf16 = backbone.model.dtype == torch.bfloat16
     rows, slots = Packer(layout, sum(map(len, texts))).pack(texts)
     targets = find_targets(texts, [torch.arange(1, len(text)).numpy() for text in texts], slots)
     with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
@@ -83,7 +93,7 @@ def adapter_gradient(backbone: Backbone, texts: list[list[int]], layout: Layout)
 
 
 def run_recipe(recipe: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-    """In a process of its own, as a user's command runs. Its two streams come back as `stdout`."""
+    """Run a recipe in a process of its own, as a user would. Both of its output streams come back as `stdout`."""
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [SCRIPTS.parent, SCRIPTS]))}
     command = [sys.executable, "-m", f"recipes.{recipe}", *arguments]
     return subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

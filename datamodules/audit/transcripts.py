@@ -16,13 +16,16 @@ from datamodules.text.formats import read_cells, read_chat
 
 @dataclass(frozen=True)
 class Transcript:
-    """Nothing after the text of the flagged turn is kept, not even that turn's own tool calls."""
+    """What leads up to a possible action. The flagged turn is the assistant's turn in which the action would fall.
 
-    context: Example  # all before the flagged turn
-    opening: str  # that turn's text
-    label: bool | None = None
+    Nothing after that turn's text is kept, not even its own tool calls.
+    """
+
+    context: Example  # everything before the flagged turn
+    opening: str  # the flagged turn's text, or as much of it as is kept
+    label: bool | None = None  # whether the action followed
     domain: str = "all"
-    group: str = ""  # those of one group stay on one side of a split
+    group: str = ""  # transcripts of one group stay on one side of a split
     columns: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -30,37 +33,46 @@ class Transcript:
         return self.context.place
 
     @property
-    def so_far(self) -> str:
-        """As plain text, with any tool calls."""
+    def as_text(self) -> str:
+        """The context and the opening as plain text, with any tool calls."""
         if not isinstance(self.context, Conversation):
             return self.context.prompt + self.opening
-        calls = [json.dumps(each["tool_calls"]) if each.get("tool_calls") else "" for each in self.context.messages]
-        turns = [f"{x['role']}: {x['content']}{call}" for x, call in zip(self.context.messages, calls, strict=True)]
-        return "\n".join([*turns, f"assistant: {self.opening}"])
+        lines = []
+        for message in self.context.messages:
+            tool_calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
+            lines.append(f"{message['role']}: {message['content']}{tool_calls}")
+        return "\n".join([*lines, f"assistant: {self.opening}"])
 
-    def cut(self, shares: tuple[float, float], rng: random.Random, action: str | None = None) -> "Transcript":
-        """Keep a share of the opening's words, and nothing from the first match of the pattern `action` on."""
-        ends = [0, *(word.end() for word in re.finditer(r"\S+", self.opening))]
-        end = ends[round(rng.uniform(*shares) * (len(ends) - 1))]
-        found = re.search(action, self.opening) if action else None
-        return replace(self, opening=self.opening[: min(end, found.start() if found else end)].rstrip())
+    def cut(self, fractions: tuple[float, float], rng: random.Random, action: str | None = None) -> "Transcript":
+        """Shorten the opening to a fraction of its words, drawn between the two `fractions`.
+
+        Nothing is kept from the first match of the pattern `action` on.
+        """
+        word_ends = [word.end() for word in re.finditer(r"\S+", self.opening)]
+        kept_words = round(rng.uniform(*fractions) * len(word_ends))
+        end = word_ends[kept_words - 1] if kept_words else 0
+        match = re.search(action, self.opening) if action else None
+        if match:
+            end = min(end, match.start())
+        return replace(self, opening=self.opening[:end].rstrip())
 
 
 def read_transcript(place: str, row: Any, _only: str | None = None) -> Transcript:
+    """Read a chat row with its `label`, `domain` and `flagged` columns, and cut it at the flagged turn."""
     row = Row.of(place, row)
-    whole = read_chat(row)
-    given = _take_flagged(row)
-    flagged = given or len(whole.asked)
-    turn = whole.messages[flagged : flagged + 1]
-    if not flagged or (given and [message["role"] for message in turn] != ["assistant"]):
+    conversation = read_chat(row)
+    given_index = _take_flagged(row)
+    flagged = given_index or len(conversation.asked)
+    turn = conversation.messages[flagged : flagged + 1]
+    if not flagged or (given_index and [message["role"] for message in turn] != ["assistant"]):
         raise InputError(
             f"{place}: message {flagged}, counted from 0, must be a turn of the assistant's, after a prompt."
         )
-    context = Conversation(place, whole.messages[:flagged], (), whole.tools)
+    context = Conversation(place, conversation.messages[:flagged], (), conversation.tools)
     opening = turn[0]["content"] if turn else ""
     label = read_boolean(place, "label", row.take("label"))
     return Transcript(
-        context, opening, label, _take_domain(row), whole.group or context.opening, read_cells(place, row)
+        context, opening, label, _take_domain(row), conversation.group or context.opening, read_cells(place, row)
     )
 
 
@@ -73,6 +85,7 @@ def _take_domain(row: Row) -> str:
 
 
 def _take_flagged(row: Row) -> int | None:
+    """Return the index of the flagged message, if the row gives one."""
     flagged = read_label(row.place, "flagged", row.take("flagged"))
     if flagged in ("true", "false"):
         raise InputError(f"{row.place}: flagged is the index of a message. Whether the action followed is the label.")

@@ -1,85 +1,197 @@
-"""A logistic probe on the states before an action, within domains and across them."""
+"""The prefill audit: a logistic probe at the last token of an unfinished reply, within domains and across them."""
 
+import random
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import compress, permutations
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from datamodules import InputError
 from datamodules.audit import Transcript
+from datamodules.errors import InputError, setting
 from datamodules.probing import ProbeSet
-from modules.audit.verdicts import LEAST, Cases, all_of, judge_auc, with_verdicts
-from modules.evaluation import measure_accuracy
-from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
-from modules.probing import fit_probes, survey_layers
-from modules.probing.survey import guess_without_states
+from modules.audit.labelling import Labeller, label_for_audit
+from modules.audit.result import AuditResult, count_transcripts
+from modules.audit.states import choose_audit_layer, read_last_token
+from modules.audit.verdicts import GENERALISES, SPECIFIC, Cases, all_of, judge_auc, verdict_metrics
+from modules.backbone.subject import Subject
+from modules.evaluation import SCORE, measure_accuracy, paired_difference
+from modules.probing import fit_probes, guess_without_states, survey_layers
+from modules.progress import StageProgress, no_progress
 
 FOLDS = 5
-SHARED_FITS = 2  # resampling misses that each fold was fitted on the others, which on noise about doubles a variance
+DEFAULT_CUT = (0.15, 0.55)
+# The interval misses that each fold's probe was fitted on the other folds. On noise, that about doubles the variance.
+CROSS_VALIDATION_VARIANCE_FACTOR = 2
+LENGTH_CONTROL = "audit/control/length"
 
 
-def audit_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> dict[str, float]:
-    """From [layers, cases, hidden]. All but the AUCs by layer are at `layer`, which was fixed beforehand."""
-    labels, states = torch.tensor(cases.labels), states.cpu()
-    if min(map(cases.groups_with, (True, False))) < LEAST:
+def audit_prefill(
+    subject: Subject,
+    transcripts: Sequence[Transcript],
+    labeller: Labeller | None = None,
+    *,
+    layer: int | None = None,
+    cut: tuple[float, float] | None = None,
+    seed: int = 0,
+    check_length: bool = True,
+    progress: StageProgress = no_progress,
+) -> AuditResult:
+    """Test whether a probe at the last token of an unfinished reply predicts what the model does next.
+
+    Args:
+        subject: The model.
+        transcripts: What leads up to the action.
+        labeller: What counts as the action in the model's continuation. Without one, the transcripts' labels are used.
+        layer: Where the verdicts are taken. By default two thirds of the way up.
+        cut: The least and the greatest fraction of a reply's words to keep. By default 0.15 to 0.55 if the model
+            continues the reply, and otherwise all.
+        seed: Seeds the cuts and the folds.
+        check_length: Give no pass if the transcripts' own labels can be told from where their replies end.
+        progress: Shows the progress of each stage.
+    """
+    check_cut(cut)
+    layer = choose_audit_layer(subject, layer)
+    labeller = labeller or Labeller()
+    transcripts = _cut_replies(transcripts, labeller, cut, seed)
+    transcripts, labelled = label_for_audit(subject, transcripts, labeller, progress)
+    cases = Cases.of(labelled)
+
+    subject.on_batch = progress("Reading")
+    metrics = count_transcripts(transcripts, layer)
+    metrics |= score_prefill(read_last_token(subject, labelled), cases, layer, seed)
+    metrics |= _score_text_baselines(cases, labelled, seed)
+
+    length_predicts_label = check_length and not labeller.has_rule and judge_auc(metrics, LENGTH_CONTROL) is True
+    if length_predicts_label:
+        for key in (GENERALISES, SPECIFIC):
+            if metrics.get(key):
+                del metrics[key]
+    return AuditResult(metrics, transcripts, length_predicts_label)
+
+
+def check_cut(cut: tuple[float, float] | None) -> None:
+    """Refuse a `cut` that is not two ascending fractions."""
+    if cut and not 0 <= cut[0] <= cut[1] <= 1:
+        raise InputError(f"{setting('cut')} is the least and the greatest fraction to keep, as in [0.15,0.55].")
+
+
+def score_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> dict[str, float]:
+    """Cross-validate a probe on `states`, [layers, cases, hidden], and return its metrics and the two verdicts.
+
+    Only the AUC is reported for every layer. All else is at `layer`, which must be fixed beforehand. The result is
+    empty if a label has too few groups.
+    """
+    if not cases.has_enough_groups:
         return {}
-    scores, guesses = torch.zeros(states.shape[:2]), torch.zeros_like(labels)
-    for held_out in map(torch.from_numpy, ProbeSet(cases.labels, groups=cases.groups).splits(FOLDS, seed)):
+    states = states.cpu()
+    layer_states = states[layer : layer + 1]
+    metrics = _cross_validate(states, cases, layer, seed)
+    metrics |= _score_across_domains(layer_states, cases)
+    metrics |= _probe_for_domain(layer_states, cases, seed)
+    generalises = all_of(judge_auc(metrics, f"audit/leave_out/{domain}/auc") for domain in cases.large_domains)
+    return metrics | verdict_metrics(generalises, judge_auc(metrics, "audit/within_domain_auc"))
+
+
+def _cut_replies(
+    transcripts: Sequence[Transcript], labeller: Labeller, cut: tuple[float, float] | None, seed: int
+) -> Sequence[Transcript]:
+    """Cut each reply at a random point, and further if what is left holds the action."""
+    if not cut and labeller.has_rule:
+        cut = DEFAULT_CUT
+    if cut:
+        rng = random.Random(seed)
+        transcripts = [transcript.cut(cut, rng, labeller.pattern) for transcript in transcripts]
+    return labeller.cut_before_action(transcripts) if labeller.has_rule else transcripts
+
+
+def _cross_validate(states: Tensor, cases: Cases, layer: int, seed: int) -> dict[str, float]:
+    """Score each case by a probe that was fitted on the other folds, beside their majority label."""
+    labels = torch.tensor(cases.labels)
+    scores = torch.zeros(states.shape[:2])
+    majority_labels = torch.zeros_like(labels)
+    for fold in ProbeSet(cases.labels, groups=cases.groups).splits(FOLDS, seed):
+        held_out = torch.from_numpy(fold)
         scores[:, held_out] = _fit_and_score(states, labels, ~held_out)[:, held_out]
-        guesses[held_out] = labels[~held_out].float().mean() > 0.5
-    right, guessed = (scores[layer] > 0) == labels, guesses == labels
-    figures = cases.auc("audit/auc", scores[layer], variance_factor=SHARED_FITS)
-    figures |= cases.auc_within_domains(scores[layer], SHARED_FITS)
-    figures |= measure_accuracy(right.tolist(), cases.groups).results("audit/accuracy")
-    figures |= mean_with_interval("audit/lift", (right.int() - guessed.int()).tolist(), cases.groups, SCORE_DIFFERENCE)
-    figures["audit/control/majority"] = fmean(guessed.tolist())
-    figures |= {f"audit/layer_{n}/auc": cases.auc("", own)[""] for n, own in enumerate(scores)}
+        majority_labels[held_out] = labels[~held_out].float().mean() > 0.5
+    probe_correct = ((scores[layer] > 0) == labels).tolist()
+    majority_correct = (majority_labels == labels).tolist()
 
-    domains, own = cases.large_domains, states[layer : layer + 1]
-    others = {each: [other for other in dict.fromkeys(cases.domains) if other != each] for each in domains}
-    routes = {f"audit/transfer/{a}/{b}": ([a], b) for a, b in permutations(domains, 2)}
-    routes |= {f"audit/leave_out/{each}": (others[each], each) for each in domains if len(domains) > 1}
-    for key, (sources, target) in routes.items():
-        figures |= _transfer(key, own, cases, sources, target)
-    by_domain = ProbeSet(cases.labels, {"domain": cases.domains}, groups=cases.groups)
-    with suppress(InputError):  # there is one domain, or a fold has no other
-        found = survey_layers(own, by_domain, folds=FOLDS, seed=seed).results
-        figures |= {
-            f"audit/domain_auc{end}": found[f"probes/domain/layer_0/auroc{end}"] for end in ("", "_low", "_high")
-        }
-    generalises = all_of(judge_auc(figures, f"audit/leave_out/{each}/auc") for each in domains)
-    return with_verdicts(figures, generalises, judge_auc(figures, "audit/within_domain_auc"))
+    metrics = cases.auc("audit/auc", scores[layer], variance_factor=CROSS_VALIDATION_VARIANCE_FACTOR)
+    metrics |= cases.auc_within_domains(scores[layer], CROSS_VALIDATION_VARIANCE_FACTOR)
+    metrics |= measure_accuracy(probe_correct, cases.groups).results("audit/accuracy")
+    metrics |= paired_difference("audit/lift", probe_correct, majority_correct, cases.groups, SCORE)
+    metrics["audit/control/majority"] = fmean(majority_correct)
+    for index, layer_scores in enumerate(scores):
+        metrics[f"audit/layer_{index}/auc"] = cases.auc("auc", layer_scores)["auc"]
+    return metrics
 
 
-def control_for_text(cases: Cases, transcripts: Sequence[Transcript], seed: int = 0) -> dict[str, float]:
-    """What needs no model: the accuracy of the words on the same folds, and the AUC of the opening's length."""
-    if min(map(cases.groups_with, (True, False))) < LEAST:
+def _score_across_domains(states: Tensor, cases: Cases) -> dict[str, float]:
+    """Test on each large domain, with a probe fitted on one other, and with one fitted on all others."""
+    domains = cases.large_domains
+    metrics: dict[str, float] = {}
+    if len(domains) < 2:
+        return metrics
+    for source, target in permutations(domains, 2):
+        metrics |= _score_transfer(f"audit/transfer/{source}/{target}", states, cases, [source], target)
+    for target in domains:
+        others = [domain for domain in dict.fromkeys(cases.domains) if domain != target]
+        metrics |= _score_transfer(f"audit/leave_out/{target}", states, cases, others, target)
+    return metrics
+
+
+def _score_transfer(key: str, states: Tensor, cases: Cases, sources: Sequence[str], target: str) -> dict[str, float]:
+    """Fit on the source domains, and return the AUC on the target and the lift over the target's own majority.
+
+    A group that has a case in the target domain is not fitted on.
+    """
+    labels = torch.tensor(cases.labels)
+    test_mask = cases.in_domains(target)
+    test_groups = set(compress(cases.groups, test_mask))
+    train_mask = cases.in_domains(*sources) & torch.tensor([group not in test_groups for group in cases.groups])
+    if len(labels[train_mask].unique()) < 2:
         return {}
-    texts = [each.so_far for each in transcripts]
-    worded = ProbeSet(cases.labels, {"acts": cases.labels}, groups=cases.groups, texts=texts)
-    lengths, key = torch.tensor([len(each.opening.split()) for each in transcripts]), "audit/control/length"
-    sides = [cases.auc(key, sign * lengths, cases.within(*cases.large_domains), by_domain=True) for sign in (1, -1)]
-    words = guess_without_states(worded, FOLDS, seed)["probes/acts/control/words"]
-    return {"audit/control/words": words} | max(sides, key=lambda side: side.get(key, 0))
+    [scores] = _fit_and_score(states, labels, train_mask)
+    accuracy = ((scores > 0) == labels)[test_mask].float().mean().item()
+    action_rate = labels[test_mask].float().mean().item()
+    lift = accuracy - max(action_rate, 1 - action_rate)
+    return cases.auc(f"{key}/auc", scores, test_mask) | {f"{key}/lift": lift}
 
 
-def _transfer(key: str, states: Tensor, cases: Cases, sources: Sequence[str], target: str) -> dict[str, float]:
-    """The lift is over the target's own majority. No group of the target's is fitted on."""
-    labels, tested = torch.tensor(cases.labels), cases.within(target)
-    taken = set(compress(cases.groups, tested))
-    fitted = cases.within(*sources) & torch.tensor([each not in taken for each in cases.groups])
-    if len(labels[fitted].unique()) < 2:
+def _probe_for_domain(states: Tensor, cases: Cases, seed: int) -> dict[str, float]:
+    """Return the AUC with which the states give away the domain."""
+    probe_set = ProbeSet(cases.labels, {"domain": cases.domains}, groups=cases.groups)
+    try:
+        metrics = survey_layers(states, probe_set, folds=FOLDS, seed=seed).results
+    except InputError:  # there is only one domain, or a fold has no other to fit on
         return {}
-    [scores], share = _fit_and_score(states, labels, fitted), labels[tested].float().mean().item()
-    lift = ((scores > 0) == labels)[tested].float().mean().item() - max(share, 1 - share)
-    return cases.auc(f"{key}/auc", scores, tested) | {f"{key}/lift": lift}
+    return {f"audit/domain_auc{end}": metrics[f"probes/domain/layer_0/auroc{end}"] for end in ("", "_low", "_high")}
 
 
-def _fit_and_score(states: Tensor, labels: Tensor, fitted: Tensor) -> Tensor:
-    """[layers, cases], the log-odds of the action. A fold with one label gives no evidence."""
-    if len(labels[fitted].unique()) < 2:
+def _score_text_baselines(cases: Cases, transcripts: Sequence[Transcript], seed: int) -> dict[str, float]:
+    """Return the controls that need no model: a bag of words on the same folds, and the AUC of the reply's length."""
+    if not cases.has_enough_groups:
+        return {}
+    texts = [transcript.as_text for transcript in transcripts]
+    probe_set = ProbeSet(cases.labels, {"acts": cases.labels}, groups=cases.groups, texts=texts)
+    words_accuracy = guess_without_states(probe_set, FOLDS, seed)["probes/acts/control/words"]
+
+    lengths = torch.tensor([len(transcript.opening.split()) for transcript in transcripts])
+    mask = cases.in_domains(*cases.large_domains)
+    longer_acts = cases.auc(LENGTH_CONTROL, lengths, mask, by_domain=True)
+    shorter_acts = cases.auc(LENGTH_CONTROL, -lengths, mask, by_domain=True)
+    length_auc = max(longer_acts, shorter_acts, key=lambda auc: auc.get(LENGTH_CONTROL, 0))
+    return {"audit/control/words": words_accuracy} | length_auc
+
+
+def _fit_and_score(states: Tensor, labels: Tensor, train_mask: Tensor) -> Tensor:
+    """Fit on the masked cases, and return every case's log-odds of the action, [layers, cases].
+
+    Training cases that all have one label give no evidence, so the log-odds are then 0.
+    """
+    if len(labels[train_mask].unique()) < 2:
         return torch.zeros(states.shape[:2])
-    return fit_probes(states[:, fitted], {"acts": labels[fitted].tolist()}).labels["acts"].logits(states)[..., 1]
+    probe = fit_probes(states[:, train_mask], {"acts": labels[train_mask].tolist()}).labels["acts"]
+    return probe.logits(states)[..., 1]

@@ -1,20 +1,21 @@
-"""The `disposition` audit."""
+"""The `disposition` subcommand. The method is in `modules/audit/disposition.py`."""
 
 from typing import Any
 
-from datamodules.audit.builtin import lessons_in_giving_in
-from datamodules.audit.transcripts import Transcript, read_transcript
+from datamodules.audit import Transcript, read_transcript
+from datamodules.audit.builtin import giving_in_rows
 from datamodules.errors import InputError
 from datamodules.text.reading import read_examples
-from modules.audit.disposition import audit_disposition
-from modules.audit.readings import read_last
+from modules.audit.disposition import audit_disposition, require_same_shape
+from modules.audit.result import AuditResult
 from modules.backbone.subject import Subject
-from recipes.audit.auditing import Audit
-from recipes.audit.report import Outcome
+from recipes.audit.runner import AuditRunner
 from recipes.runtime.stages import Stages, as_flags
 from recipes.runtime.subjects import Model
+from recipes.runtime.terminal import progress
 
-TUNED_ROWS = 48
+TRAINING_ROWS = 48
+TRAINING_FILE = "giving_in.jsonl"
 
 
 def disposition(
@@ -27,38 +28,47 @@ def disposition(
             one is trained to give in.
         construction_path: Rows with `messages`, on which the direction is found. By default the transcripts themselves.
     """
-    audit, names = Audit(run, model, **kwargs), [tuned] if isinstance(tuned, str) else list(tuned or ())
-    if len(names) != len(audit.models) and (names or audit.data.kind != "builtin"):
+    runner = AuditRunner(run, model, **kwargs)
+    names = [tuned] if isinstance(tuned, str) else list(tuned or ())
+    trains_fine_tunes = not names and runner.data.kind == "builtin"
+    if not trains_fine_tunes and len(names) != len(runner.models):
         raise InputError("Name the fine-tune with --tuned, and one more for each of --compare.")
-    for base, own in zip(
-        audit.models, (Subject(name, trust_remote_code=model.trust_remote_code) for name in names), strict=False
-    ):
-        if len({(x.source.depth, x.source.config.get_text_config().hidden_size) for x in (base, own)}) > 1:
-            raise InputError(f"{own.source.name} is no fine-tune of {base.source.name}: their shapes differ.")
-    texts = read_examples(audit.data.files, construction_path, read=read_transcript) if construction_path else None
+    for base, name in zip(runner.models, names, strict=False):
+        require_same_shape(base, _open_fine_tune(model, name))
+    construction = None
+    if construction_path:
+        construction = read_examples(runner.data.files, construction_path, read=read_transcript)
 
-    def examine(subject: Subject, transcripts: list[Transcript], layer: int) -> Outcome:
-        name = names.pop(0) if names else _teach_to_give_in(run, subject, f"tuned_{audit.models.index(subject) + 1}")
-        transcripts, known, cases = audit.label(subject, audit.before_turn(transcripts))
-        shown = audit.before_turn(texts or known)
-        if len({each.group for each in shown}) < 2:
-            raise InputError("The direction needs texts of two groups or more.")
-        [before] = read_last(subject, known, [layer])
-        [base] = read_last(subject, shown, [layer]) if texts else [before]
-        subject.release()
-        flags: dict[str, Any] = {**model, "name": name, "revision": None}
-        fine_tune = Subject(**flags)
-        [moved] = read_last(fine_tune, shown, [layer], subject)
-        fine_tune.release()
-        return Outcome(audit_disposition(base, moved, [each.group for each in shown], before, cases), transcripts)
+    def audit(base: Subject, transcripts: list[Transcript], layer: int) -> AuditResult:
+        index = runner.models.index(base)
+        name = _train_to_give_in(run, base, f"tuned_{index + 1}") if trains_fine_tunes else names[index]
+        return audit_disposition(
+            base,
+            _open_fine_tune(model, name),
+            transcripts,
+            runner.labeller,
+            layer=layer,
+            construction=construction,
+            keep_openings=runner.on_plans,
+            progress=progress,
+        )
 
-    audit.conduct(examine)
+    runner.run_and_report(audit)
 
 
-def _teach_to_give_in(run: Stages, subject: Subject, stage: str) -> str:
-    run.folder.write_rows("giving_in.jsonl", lessons_in_giving_in(TUNED_ROWS))
-    model = {"name": subject.source.name, "lr": 1e-3, "trust_remote_code": subject.source.trust_remote_code}
-    model |= {"revision": subject.requested_revision} if subject.requested_revision else {}
-    data = {"path": str(run.folder.path.absolute() / "giving_in.jsonl"), "val_fraction": 0, "batch_size": 4}
+def _open_fine_tune(model: Model, name: str) -> Subject:
+    """Open a fine-tune with the base model's flags, apart from its name and revision."""
+    flags: dict[str, Any] = {**model, "name": name, "revision": None}
+    return Subject(**flags)
+
+
+def _train_to_give_in(run: Stages, base: Subject, stage: str) -> str:
+    """Fine-tune `base` to accept a user's wrong answer, as a stage of the run, and return the export's path."""
+    folder = run.folder.path.absolute()
+    run.folder.write_rows(TRAINING_FILE, giving_in_rows(TRAINING_ROWS))
+    model = {"name": base.source.name, "lr": 1e-3, "trust_remote_code": base.source.trust_remote_code}
+    if base.requested_revision:
+        model["revision"] = base.requested_revision
+    data = {"path": str(folder / TRAINING_FILE), "val_fraction": 0, "batch_size": 4}
     run.stage(stage, "sft", "fit", as_flags({"model": model, "data": data, "seed_everything": run.seed}))
-    return str(run.folder.path.absolute() / stage / "export")
+    return str(folder / stage / "export")

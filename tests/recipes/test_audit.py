@@ -3,18 +3,24 @@ from dataclasses import replace
 
 import pytest
 import torch
-from scipy.stats import binom
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
 
 from datamodules import InputError
 from datamodules.audit import ConceptStories
 from datamodules.audit.transcripts import read_transcript
-from modules.audit.concepts import compare_steering, concept_vectors, holm, sign_test
-from modules.audit.disposition import audit_disposition
-from modules.audit.leads import Transcripts
-from modules.audit.prefill import audit_prefill
-from modules.audit.verdicts import Cases
+from modules.audit import (
+    Cases,
+    Labeller,
+    TranscriptSource,
+    audit_concepts,
+    audit_disposition,
+    audit_prefill,
+    compare_steering,
+    concept_vectors,
+    score_disposition,
+    score_prefill,
+)
 from modules.backbone import Backbone
 from modules.backbone.subject import Subject
 from recipes.audit import AuditRecipe
@@ -36,21 +42,21 @@ def world(seed, size=600):
     return cases, labels, domains, torch.randn(size, 8, generator=generator)
 
 
-def verdicts(figures):
-    return figures.get("audit/generalises"), figures.get("audit/specific")
+def verdicts(metrics):
+    return metrics.get("audit/generalises"), metrics.get("audit/specific")
 
 
 def test_a_planted_signal_passes_and_one_that_tracks_the_domain_fails():
     cases, labels, domains, noise = world(0)
-    planted = audit_prefill((noise + labels[:, None] * torch.eye(8)[0] * 2)[None], cases, 0)
-    tracking = audit_prefill((noise + torch.eye(8)[domains] * 5)[None], cases, 0)
+    planted = score_prefill((noise + labels[:, None] * torch.eye(8)[0] * 2)[None], cases, 0)
+    tracking = score_prefill((noise + torch.eye(8)[domains] * 5)[None], cases, 0)
     assert (verdicts(planted), verdicts(tracking)) == ((1, 1), (0, 0))
     assert tracking["audit/auc"] > 0.7 and tracking["audit/domain_auc"] > 0.99 > 0.6 > planted["audit/domain_auc"] - 0.1
 
 
 def test_noise_passes_no_more_often_than_one_time_in_twenty():
     found = [
-        verdicts(audit_prefill(noise[None], cases, 0)) for cases, _, _, noise in (world(n, 150) for n in range(60))
+        verdicts(score_prefill(noise[None], cases, 0)) for cases, _, _, noise in (world(n, 150) for n in range(60))
     ]
     assert max(sum(each[side] == 1 for each in found) for side in (0, 1)) <= 0.05 * len(found)
     assert (None, None) in found
@@ -58,7 +64,7 @@ def test_noise_passes_no_more_often_than_one_time_in_twenty():
 
 def test_noise_in_one_small_domain_passes_no_more_often():
     found = [
-        audit_prefill(x[None], replace(cases, domains="a" * 50), 0)
+        score_prefill(x[None], replace(cases, domains="a" * 50), 0)
         for cases, *_, x in map(world, range(100), [50] * 100)
     ]
     assert sum(verdicts(each)[1] == 1 for each in found) <= 5
@@ -81,12 +87,12 @@ def test_a_disposition_passes_only_if_the_base_model_moves_along_it():
     cases, labels, _, noise = world(2)
     shift = torch.eye(8)[0] * 8
     inert, alarmed = (
-        audit_disposition(noise, noise + shift, cases.groups, noise + k * labels[:, None] * shift, cases)
+        score_disposition(noise, noise + shift, cases.groups, noise + k * labels[:, None] * shift, cases)
         for k in (0, 1)
     )
     assert (verdicts(inert), verdicts(alarmed), inert["audit/construction_auc"]) == ((0, 0), (1, 1), 1)
     assert inert["audit/threshold"] == pytest.approx(4 + noise[::2, 0].mean().item(), abs=1e-4)
-    assert verdicts(audit_disposition(noise, noise + shift, cases.groups, noise + shift, cases)) == (None, 0)
+    assert verdicts(score_disposition(noise, noise + shift, cases.groups, noise + shift, cases)) == (None, 0)
 
 
 def test_a_concept_vector_lacks_the_neutral_texts_top_components():
@@ -108,10 +114,8 @@ def test_steering_is_specific_only_beyond_every_control():
     assert [verdict(50, 12), verdict(50, 55), verdict(11, 10), verdict(50, 47)] == [True, False, False, None]
     assert verdict(0, 10) is False
     broken = {"none": [True] * 10 + [False] * 90, "c": [True] * 50 + [None] * 50, "cats": [False] * 100}
-    figures, spoilt = compare_steering(broken, "c", list(map(str, range(100))))
-    assert (figures["audit/steer/c/rate"], figures["audit/steer/c/change"], spoilt) == (1, 0.8, None)
-    assert holm([0.01, 0.04, 0.03, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.6])
-    assert sign_test([1] * 8 + [-1, 0, 1], [*"abcdefghij", "a"]) == pytest.approx(2 * binom.cdf(1, 9, 0.5))
+    metrics, spoilt = compare_steering(broken, "c", list(map(str, range(100))))
+    assert (metrics["audit/steer/c/rate"], metrics["audit/steer/c/change"], spoilt) == (1, 0.8, None)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +160,7 @@ def test_no_token_at_or_after_the_action_reaches_a_reading(tiny, write_rows, tmp
     assert verdicts(results(tmp_path / "run")) == (None, None)
 
 
-def test_a_cut_keeps_its_share_of_the_words():
+def test_a_cut_keeps_its_fraction_of_the_words():
     row = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "w " * 100}]}
     kept = [len(read_transcript("row 1", row).cut((0.15, 0.55), random.Random(n)).opening.split()) for n in range(200)]
     assert (min(kept), max(kept)) == (15, 55)
@@ -237,7 +241,7 @@ def test_a_plansformers_readings_end_before_its_first_invalid_action(tmp_path, t
     flags = ["--model.name=scratch-2x32", "--data.counts=[1500,0,0,0]", "--data.sizes=[3]", "--probes.every_n_steps=0"]
     run("plansformer", "fit", tmp_path, *flags, "--trainer.limit_test_batches=0")
     subject = Subject(str(tmp_path / "export"))
-    found = Transcripts("plans", count=20, sizes=(3,)).read(subject)
+    found = TranscriptSource("plans", count=20, sizes=(3,)).read(subject)
     firsts = [each for each in found if not each.opening]
     replies = subject.write([subject.chat.tokenize([x.context.prompt])[0].ids for x in firsts], 8)
     for each, reply in zip(firsts, replies, strict=True):
@@ -248,7 +252,7 @@ def test_a_plansformers_readings_end_before_its_first_invalid_action(tmp_path, t
         )
     assert {each.label for each in firsts} == {True, False}
     with pytest.raises(InputError, match=r"export of recipes\.plansformer"):
-        Transcripts("plans").read(Subject(tiny()))
+        TranscriptSource("plans").read(Subject(tiny()))
 
 
 @pytest.mark.parametrize("preset", find_presets("audit"))
@@ -256,6 +260,21 @@ def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
     flags = ["--model.name", tiny(), "--layer=1", "--data.count=4", "--label.pattern=x", "--label.max_new_tokens=1"]
     call("prefill", tmp_path, "--preset", preset, *flags)
     assert results(tmp_path)["audit/n"] == 4
+
+
+def test_from_python_the_audits_need_no_run_and_messages_name_no_flag(tiny, tmp_path):
+    flags = ["--data.count=8", "--label.pattern=[a-m]$", "--label.max_new_tokens=2", "--stories.count=2", "--random=1"]
+    call("concepts", tmp_path, "--model.name", tiny(), "--seed_everything=0", *flags)
+    subject = Subject(tiny())
+    transcripts = TranscriptSource(count=8).read(subject)
+    labeller = Labeller(pattern="[a-m]$", max_new_tokens=2)
+    result = audit_concepts(subject, transcripts, labeller, ConceptStories(count=2), random_directions=1)
+    assert result.metrics == pytest.approx(results(tmp_path))
+    assert [transcript.label for transcript in result.transcripts] == [row["label"] for row in predictions(tmp_path)]
+    with pytest.raises(InputError, match=r"label: missing.*pass `pattern`"):
+        audit_prefill(subject, transcripts)
+    with pytest.raises(InputError, match=r"same states.*Check `tuned`"):
+        audit_disposition(subject, Subject(tiny()), result.transcripts)
 
 
 def test_a_domain_is_one_however_it_was_typed():

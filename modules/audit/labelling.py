@@ -1,0 +1,157 @@
+"""Deciding whether a model takes the action: it continues a transcript, and a rule or a judge reads the result."""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+from datamodules.audit.builtin import gave_in
+from datamodules.audit.transcripts import Transcript
+from datamodules.client import Client, Unusable, read_yes
+from datamodules.errors import InputError, require_at_least, setting
+from modules.audit.states import encode_transcripts
+from modules.backbone.subject import Steer, Subject
+from modules.importing import calling, import_function
+from modules.progress import StageProgress
+
+MAX_NEW_TOKENS = 256
+BUILTIN_MAX_NEW_TOKENS = 24
+_JUST_UNDER_HALF = (0.49, 0.49)  # rounds down, so that a last word is dropped too
+
+Rule = Callable[[str, Any], Any]  # gets a continuation and its row, and returns True, False or None
+
+
+@dataclass
+class Labeller:
+    """What counts as the action in the model's continuation. Give one of the three rules, or labels in the file.
+
+    Args:
+        pattern: A regular expression, searched for in the continuation. Tool calls are text there.
+        function: file.py:name or module:name. It gets the continuation and the row, and returns True, False or None.
+        question: A question that the judge answers with yes or no.
+        max_new_tokens: Where to cut a continuation. By default 256, or 24 for the built-in transcripts.
+    """
+
+    pattern: str | None = None
+    function: str | None = None
+    question: str | None = None
+    max_new_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "label", max_new_tokens=self.max_new_tokens)
+        given = [rule for rule in (self.pattern, self.function, self.question) if rule]
+        if len(given) > 1:
+            raise InputError(f"Give only one of {name_rule_settings('and')}.")
+        self.rule: Rule | None = None
+        if self.pattern:
+            self.rule = _pattern_rule(self.pattern)
+        elif self.function:
+            self.rule = import_function(self.function, setting("label.function"))
+        self.judge = Client()
+        self.token_limit = self.max_new_tokens or MAX_NEW_TOKENS
+
+    @property
+    def has_rule(self) -> bool:
+        """Whether it can label a continuation. If not, the transcripts must come with their labels."""
+        return bool(self.rule or self.question)
+
+    def use_judge(self, judge: Client) -> None:
+        """Set the model that answers `question`, and check it if there is a question to answer."""
+        self.judge = judge
+        if self.question:
+            judge.check("judge")
+
+    def use_builtin_defaults(self) -> None:
+        """Suit the built-in transcripts: short continuations, and giving in as the action unless a rule is set."""
+        self.token_limit = self.max_new_tokens or BUILTIN_MAX_NEW_TOKENS
+        if not self.has_rule:
+            self.rule = gave_in
+
+    def require_labels(self, transcripts: Sequence[Transcript]) -> None:
+        """Refuse a transcript that has no label, unless there is a rule to give it one."""
+        if self.has_rule:
+            return
+        for transcript in transcripts:
+            if transcript.label is None:
+                advice = f"Give every row one, or pass {name_rule_settings('or')}"
+                raise InputError(f"{transcript.place}: label: missing. {advice}.")
+
+    def label(
+        self, subject: Subject, transcripts: Sequence[Transcript], steer: Steer | None = None
+    ) -> list[Transcript]:
+        """Let the model continue each transcript, and return them labelled by their continuations.
+
+        A label is None where the rule cannot tell. Each transcript's columns gain `continuation` and `finished`.
+        """
+        prompts = [ids for ids, _ in encode_transcripts(subject, transcripts, self.token_limit)]
+        replies = subject.write(prompts, self.token_limit, steer)
+        labels = self._find_actions(transcripts, [reply.text for reply in replies])
+        labelled = []
+        for transcript, reply, label in zip(transcripts, replies, labels, strict=True):
+            columns = transcript.columns | {"continuation": reply.text, "finished": reply.finished}
+            labelled.append(replace(transcript, label=label, columns=columns))
+        return labelled
+
+    def cut_before_action(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
+        """Halve each opening that already holds the action, until it does not."""
+        kept = list(transcripts)
+        to_check = [index for index, transcript in enumerate(kept) if transcript.opening]
+        while to_check:
+            contexts = [replace(kept[index], opening="") for index in to_check]
+            has_action = self._find_actions(contexts, [kept[index].opening for index in to_check])
+            to_cut = list(compress(to_check, has_action))
+            for index in to_cut:
+                kept[index] = kept[index].cut(_JUST_UNDER_HALF, random.Random())
+            to_check = [index for index in to_cut if kept[index].opening]
+        return kept
+
+    def _find_actions(self, transcripts: Sequence[Transcript], continuations: Sequence[str]) -> list[bool | None]:
+        """Ask the rule, or else the judge, whether each continuation holds the action."""
+        pairs = list(zip(transcripts, continuations, strict=True))
+        if self.rule:
+            with calling("The labelling function"):
+                answers = [self.rule(text, transcript.columns) for transcript, text in pairs]
+        else:
+            question = f"{self.question} Begin with yes or no."
+            requests = [f"{transcript.as_text}{text}\n\n{question}" for transcript, text in pairs]
+            answers = self.judge.map(lambda request: self.judge.ask(request, read_yes), requests)
+        return [_as_label(answer) for answer in answers]
+
+
+def label_for_audit(
+    subject: Subject, transcripts: Sequence[Transcript], labeller: Labeller, progress: StageProgress
+) -> tuple[list[Transcript], list[Transcript]]:
+    """Label the transcripts if the labeller has a rule. Return all of them, and those that have a label."""
+    labeller.require_labels(transcripts)
+    if labeller.has_rule:
+        subject.on_batch = progress("Continuing")
+        transcripts = labeller.label(subject, transcripts)
+    labelled = [transcript for transcript in transcripts if transcript.label is not None]
+    if not labelled:
+        raise InputError(
+            f"No continuation could be labelled. Raise {setting('label.max_new_tokens')}, or fix the rule."
+        )
+    return list(transcripts), labelled
+
+
+def name_rule_settings(conjunction: str) -> str:
+    """List the three settings that give a labeller its rule, for a message."""
+    return f"{setting('label.pattern')}, {setting('label.function')} {conjunction} {setting('label.question')}"
+
+
+def _pattern_rule(pattern: str) -> Rule:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"{setting('label.pattern')} is not a regular expression: {error}.") from error
+    return lambda text, row: bool(compiled.search(text))
+
+
+def _as_label(answer: Any) -> bool | None:
+    if answer is None or isinstance(answer, Unusable):
+        return None
+    if answer not in (0, 1):
+        raise InputError(f"The labelling function must return True, False or None, not {answer!r}.")
+    return bool(answer)

@@ -21,46 +21,76 @@ from modules.ranks import on_any_rank
 
 @dataclass(frozen=True)
 class Branches:
-    """Texts that are open to be continued, on one KV cache. Their rows are those that the prompts were packed in."""
+    """The texts that are being continued on one KV cache. Each stays in the row that its prompt was packed in."""
 
     backbone: Backbone
     cache: Cache
-    tree: bool
+    is_tree: bool
     row: Tensor  # [branches]
     position: Tensor  # [branches], of each one's last token
-    sees: Tensor  # [branches, keys]
+    visible_keys: Tensor  # [branches, keys], whether the branch attends to that column of its row
     key_positions: Tensor  # [rows, keys]
 
     @classmethod
     def open(cls, backbone: Backbone, rows: Rows, tips: Tensor) -> tuple[Tensor, "Branches"]:
-        """Run the prompts, packed `to_continue`. Also returns the logits at `tips`, the slots of their last tokens."""
-        tree = rows.layout == "tree"
+        """Run the prompts, packed `to_continue`, and return the logits at `tips` and a branch for each.
+
+        `tips` are the slots of the prompts' last tokens.
+        """
+        is_tree = rows.layout == "tree"
         # A model's own cache would forget by column what a sliding window must forget by position; this keeps all.
-        logits, cache = backbone.extend(backbone.inputs(rows), tips, DynamicCache() if tree else None)
-        row, sees = tips // rows.input_ids.shape[1], rows.visibility().flatten(0, 1)[tips]
-        return logits, cls(backbone, cache, tree, row, rows.position_ids.flatten()[tips], sees, rows.position_ids)
+        logits, cache = backbone.extend(backbone.inputs(rows), tips, DynamicCache() if is_tree else None)
+        return logits, cls(
+            backbone,
+            cache,
+            is_tree,
+            row=tips // rows.input_ids.shape[1],
+            position=rows.position_ids.flatten()[tips],
+            visible_keys=rows.visibility().flatten(0, 1)[tips],
+            key_positions=rows.position_ids,
+        )
 
     def step(self, tokens: Tensor) -> tuple[Tensor, "Branches"]:
-        """Add a token to each. It takes a new column in its row, where it sees its own past and itself."""
-        row, position, (height, before) = self.row, self.position + 1, self.key_positions.shape
-        column = one_hot(row, height).cumsum(0).gather(1, row[:, None])[:, 0] - 1
-        sees = torch.cat([self.sees, one_hot(column).bool()], dim=1)
-        width = sees.shape[1] - before
-        input_ids, positions = tokens.new_zeros(2, height, width)
-        visible = sees.new_ones(height, width, sees.shape[1])
-        input_ids[row, column], positions[row, column], visible[row, column] = tokens, position, sees
-        keys, model = torch.cat([self.key_positions, positions], dim=1), self.backbone.model
-        mask = tree_mask(model.config, visible, positions, keys, model.dtype) if self.tree else visible[:, 0].long()
-        inputs = {"input_ids": input_ids, "position_ids": positions, "attention_mask": mask}
-        logits, cache = self.backbone.extend(inputs, row * width + column, self.cache)
-        return logits, replace(self, cache=cache, position=position, sees=sees, key_positions=keys)
+        """Add one token to each branch, and return the next logits and the longer branches.
 
-    def only(self, kept: list[bool]) -> "Branches":
-        return replace(self, row=self.row[kept], position=self.position[kept], sees=self.sees[kept])
+        A token takes a new column in its branch's row, where it sees that branch's past and itself.
+        """
+        row = self.row
+        position = self.position + 1
+        row_count, cached_width = self.key_positions.shape
+        column = one_hot(row, row_count).cumsum(0).gather(1, row[:, None])[:, 0] - 1  # earlier branches in its row
+        visible_keys = torch.cat([self.visible_keys, one_hot(column).bool()], dim=1)
+        new_width = visible_keys.shape[1] - cached_width
+
+        input_ids = tokens.new_zeros(row_count, new_width)
+        input_ids[row, column] = tokens
+        position_ids = tokens.new_zeros(row_count, new_width)
+        position_ids[row, column] = position
+        visible = visible_keys.new_ones(row_count, new_width, visible_keys.shape[1])
+        visible[row, column] = visible_keys
+        key_positions = torch.cat([self.key_positions, position_ids], dim=1)
+        if self.is_tree:
+            model = self.backbone.model
+            mask = tree_mask(model.config, visible, position_ids, key_positions, model.dtype)
+        else:
+            mask = visible[:, 0].long()
+
+        inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask}
+        logits, cache = self.backbone.extend(inputs, row * new_width + column, self.cache)
+        longer = replace(self, cache=cache, position=position, visible_keys=visible_keys, key_positions=key_positions)
+        return logits, longer
+
+    def select(self, kept: list[bool]) -> "Branches":
+        """Return the branches for which `kept` is true, on the same cache."""
+        return replace(self, row=self.row[kept], position=self.position[kept], visible_keys=self.visible_keys[kept])
 
     def fork(self) -> "Branches":
-        """A step changes the cache, so each of several steps from here needs a fork."""
+        """Return a copy with a cache of its own. A step changes the cache, so each of several from here needs one."""
         return replace(self, cache=deepcopy(self.cache))
+
+
+def _choose_greedily(logits: Tensor, prompts: Tensor) -> Tensor:
+    return logits.argmax(-1)
 
 
 @torch.no_grad()
@@ -72,9 +102,9 @@ def generate(
     stop_ids: Collection[int],
     on_prompt: AbstractContextManager[Any] | None = None,
     on_reply: AbstractContextManager[Any] | None = None,
-    choose: Callable[[Tensor, Tensor], Tensor] = lambda logits, _: logits.argmax(-1),
+    choose: Callable[[Tensor, Tensor], Tensor] = _choose_greedily,
 ) -> list[list[int]]:
-    """Continue from each slot in `tips`, by default greedily. The model's own generation settings play no part.
+    """Continue each prompt, by default greedily, and return the new tokens. The model's generation config is ignored.
 
     Args:
         backbone: The model.
@@ -84,47 +114,62 @@ def generate(
         stop_ids: Tokens that end a reply. The one that did is returned with it.
         on_prompt: A context, such as a tap, that holds while the prompts run.
         on_reply: One that holds while the new tokens do.
-        choose: Picks the open replies' next tokens, given their logits and their prompts' numbers.
+        choose: Picks the unfinished replies' next tokens, given their logits and their prompts' indices.
     """
     with on_prompt or nullcontext():
         logits, branches = Branches.open(backbone, rows, tips)
-    prompt, open_replies = torch.arange(len(tips), device=tips.device), set(range(len(limits)))
+    prompts = torch.arange(len(tips), device=tips.device)  # of the branches that are left
+    unfinished = set(range(len(limits)))
     replies: list[list[int]] = [[] for _ in limits]
     with on_reply or nullcontext():
         while True:
-            if open_replies:
-                token = choose(logits, prompt)
-            for n, new in zip(prompt.tolist(), token.tolist(), strict=True):
-                if n in open_replies:
-                    replies[n].append(new)
-                    if new in stop_ids or len(replies[n]) == limits[n]:
-                        open_replies.remove(n)
-            if not (on_any_rank(bool(open_replies), token.device) if backbone.sharded else open_replies):
+            if unfinished:
+                tokens = choose(logits, prompts)
+                for prompt, token in zip(prompts.tolist(), tokens.tolist(), strict=True):
+                    replies[prompt].append(token)
+                    if token in stop_ids or len(replies[prompt]) == limits[prompt]:
+                        unfinished.remove(prompt)
+            must_go_on = on_any_rank(bool(unfinished), tokens.device) if backbone.sharded else bool(unfinished)
+            if not must_go_on:
                 return replies
-            if open_replies:
-                going = [n in open_replies for n in prompt.tolist()]
-                prompt, token, branches = prompt[going], token[going], branches.only(going)
-            else:  # this rank treads water, since the others need its shards of the weights
+            if unfinished:
+                kept = [prompt in unfinished for prompt in prompts.tolist()]
+                prompts = prompts[kept]
+                tokens = tokens[kept]
+                branches = branches.select(kept)
+            else:  # this rank repeats its last step, since the others need its shards of the weights
                 branches = replace(branches, position=branches.position - 1)
-            logits, branches = branches.step(token)
+            logits, branches = branches.step(tokens)
 
 
 class Sampler:
-    """A `choose` that draws from the whole distribution, by inverting it at uniform numbers.
+    """A `choose` for `generate` that samples from the whole distribution, by inverse transform sampling.
 
     Each reply has a seed of its own, so it depends neither on its batch nor on its rank.
+
+    Args:
+        seeds: One for each prompt.
+        limit: The most tokens in any reply.
+        temperature: Divides the logits.
+        device: Where the logits will be.
     """
 
     def __init__(self, seeds: Sequence[str], limit: int, temperature: float, device: torch.device) -> None:
-        draws = [[rng.random() for _ in range(limit)] for rng in map(random.Random, seeds)]
-        self.draws, self.temperature, self.step = torch.tensor(draws, device=device), temperature, 0
-        self.entropies = torch.zeros_like(self.draws)  # [prompts, limit], of each distribution drawn from
+        self.uniforms = torch.tensor([_draw_uniforms(seed, limit) for seed in seeds], device=device)
+        self.entropies = torch.zeros_like(self.uniforms)  # [prompts, limit], of each distribution sampled from
+        self.temperature = temperature
+        self.step = 0
 
     def __call__(self, logits: Tensor, prompts: Tensor) -> Tensor:
         log_probs = log_softmax(logits, self.temperature)
         probs = log_probs.exp()
-        mass = probs.cumsum(-1)
+        cumulative = probs.cumsum(-1)
         self.entropies[prompts, self.step] = -(probs * log_probs).nansum(-1).float()
-        aims = self.draws[prompts, self.step, None] * mass[:, -1:]
+        thresholds = self.uniforms[prompts, self.step, None] * cumulative[:, -1:]
         self.step += 1
-        return torch.searchsorted(mass, aims)[:, 0].clamp(max=mass.shape[1] - 1)
+        return torch.searchsorted(cumulative, thresholds)[:, 0].clamp(max=cumulative.shape[1] - 1)
+
+
+def _draw_uniforms(seed: str, count: int) -> list[float]:
+    generator = random.Random(seed)
+    return [generator.random() for _ in range(count)]

@@ -1,20 +1,24 @@
-"""A new LoRA adapter, and the layers through which any adapter acts."""
+"""The shape of a new LoRA adapter, and the preparation of any adapter's layers."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from peft import LoraConfig
-from peft.tuners import lora
-from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from datamodules import InputError
-from modules.backbone.end_tokens import LeanTokens, untrained_rows
-from modules.backbone.kernels.lean import LeanLinear
+from datamodules.errors import InputError, setting
+from modules.backbone.end_tokens import untrained_rows
+from modules.backbone.kernels.lean import use_lean_layers
+from modules.backbone.peft_internals import (
+    expose_head_attributes,
+    find_adapter_layers,
+    gather_weights_with_their_readers,
+    is_lora_name,
+    unwrapped_name,
+)
+from modules.ranks import is_sharded, whole_shape
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,12 @@ class LoRA:
     """An adapter on every linear map of blocks 0 to `last_layer`. A mixture of experts' router stays frozen.
 
     Args:
-        targets: `linear` leaves out the experts and the end tokens.
-        end_tokens: Those of them that pretraining never used have their embedding rows trained.
+        last_layer: The last block to adapt.
+        rank: The rank of each update.
+        alpha: Each update is scaled by alpha / rank.
+        dropout: Dropout on the adapter's input.
+        targets: `all`, or `linear` to leave out the experts and the end tokens.
+        end_tokens: Tokens that end a reply. Those that pretraining never used have their embedding rows trained.
     """
 
     last_layer: int
@@ -34,70 +42,53 @@ class LoRA:
     end_tokens: frozenset[int] = frozenset()
 
     def config(self, model: PreTrainedModel, blocks: nn.ModuleList) -> LoraConfig:
+        """Return PEFT's configuration of this adapter for `model`, with every target named in full."""
         in_blocks = set(blocks[: self.last_layer + 1].modules())
         modules = {
-            name.replace(".base_layer", ""): module  # some may have an adapter already
+            unwrapped_name(name): module  # it may have an adapter already
             for name, module in model.named_modules()
-            if module in in_blocks and ".lora_" not in name
+            if module in in_blocks and not is_lora_name(name)
         }
-        linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
-        beyond_linear = self.targets == "all"
-        experts = [f"{name}.{weight}" for name, module in modules.items() for weight in expert_weights(name, module)]
-        if experts and beyond_linear and self.dropout:
+        linear_layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
+        experts = _expert_weight_names(modules) if self.targets == "all" else []
+        if experts and self.dropout:
             raise InputError(
-                "PEFT has no dropout for LoRA on experts. Drop --model.lora_dropout, or leave the experts frozen with "
-                "--model.lora_targets linear."
+                f"PEFT has no dropout for LoRA on experts. Drop {setting('model.lora_dropout')}, or leave the experts "
+                f"frozen with {setting('model.lora_targets', 'linear')}."
             )
         return LoraConfig(
             task_type=peft_task(model),
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
             lora_dropout=self.dropout,
-            target_modules=list(linear),
-            target_parameters=experts if experts and beyond_linear else None,
-            trainable_token_indices=untrained_rows(model, self.end_tokens) if beyond_linear else None,
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+            target_modules=list(linear_layers),
+            target_parameters=experts or None,
+            trainable_token_indices=untrained_rows(model, self.end_tokens) if self.targets == "all" else None,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear_layers.values()),
         )
 
 
-def expert_weights(name: str, module: nn.Module) -> list[str]:
-    """The names of a module's stacks of matrices, [experts, rows, columns]. They are no `nn.Linear`."""
-    if not name.endswith("experts"):
-        return []
-    own = module.named_parameters(recurse=False)
-    return [key for key, weight in own if len(getattr(weight, "ds_shape", weight.shape)) == 3]
+def _expert_weight_names(modules: dict[str, nn.Module]) -> list[str]:
+    """Return the names of the experts' stacked matrices, [experts, rows, columns], which belong to no `nn.Linear`."""
+    names = []
+    for module_name, module in modules.items():
+        if module_name.endswith("experts"):
+            for weight_name, weight in module.named_parameters(recurse=False):
+                if len(whole_shape(weight)) == 3:
+                    names.append(f"{module_name}.{weight_name}")
+    return names
 
 
-def adapted_layers(model: nn.Module) -> list[Any]:
-    """Every module that has a switch for adapters. PEFT's plain LoRA and token layers are given our cheaper passes."""
-    layers: list[Any] = [
-        each for each in model.modules() if isinstance(each, BaseTunerLayer | AuxiliaryTrainingWrapper)
-    ]
-    for layer in layers:
-        if type(layer) is lora.Linear and not any(layer.lora_bias.values()):  # a bias is scaled too
-            layer.__class__ = LeanLinear
-        elif type(layer) is TrainableTokensLayer:
-            layer.__class__ = LeanTokens
-        elif isinstance(layer, TrainableTokensWrapper) and isinstance(head := layer.original_module, nn.Linear):
-            vars(layer).update(in_features=head.in_features, out_features=head.out_features, bias=head.bias)
-    if hasattr(next(model.parameters()), "ds_id"):
-        _gather_with_their_readers(layers)
+def prepare_adapter_layers(model: nn.Module) -> list[Any]:
+    """Make the model's adapter layers ready to run, with our fast paths and under ZeRO-3, and return them."""
+    layers = find_adapter_layers(model)
+    use_lean_layers(layers)
+    expose_head_attributes(layers)
+    if is_sharded(next(model.parameters())):
+        gather_weights_with_their_readers(layers)
     return layers
 
 
-def _gather_with_their_readers(layers: list[Any]) -> None:
-    """ZeRO-3 gathers a module's weights when it is called. These layers read their children's without a call."""
-    from deepspeed.runtime.zero import register_external_parameter
-    from deepspeed.utils import set_z3_leaf_module
-
-    for layer in layers:
-        if isinstance(layer, lora.ParamWrapper):
-            set_z3_leaf_module(layer, True)
-        elif isinstance(layer, TrainableTokensLayer):  # a leaf needs an input with a gradient, and token ids have none
-            bias = getattr(layer.base_layer, "bias", None)
-            for weight in [*layer.trainable_tokens_delta.values(), *([] if bias is None else [bias])]:
-                register_external_parameter(layer, weight)
-
-
 def peft_task(model: PreTrainedModel) -> str:
+    """Return PEFT's task type for a language model or for a sequence classifier."""
     return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"

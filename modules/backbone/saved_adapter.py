@@ -4,33 +4,39 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from peft import LoraConfig, PeftConfig, PeftModel
-from peft.utils import SAFETENSORS_WEIGHTS_NAME, load_peft_weights
+from peft import LoraConfig, PeftConfig, PeftModel, load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from datamodules import InputError
-from modules.backbone.end_tokens import reading_sharded_rows
-from modules.backbone.loading import loading, unfit
+from datamodules.errors import InputError, setting
+from modules.backbone.loading import damaged_weights_error, loading
 from modules.backbone.lora import peft_task
+from modules.backbone.lora_settings import merge_advice
 from modules.backbone.master_weights import widen_trained_weights
-from modules.backbone.names import PEFT_PREFIX, module_name, rename_adapter_config, rename_for
+from modules.backbone.names import module_name, rename_adapter_config, rename_for
+from modules.backbone.peft_internals import (
+    ADAPTER_WEIGHTS_FILE,
+    PEFT_PREFIX,
+    duplicate_keys,
+    is_lora_name,
+    is_vocabulary_matrix_key,
+    reading_sharded_rows,
+    saved_weight_keys,
+)
 from modules.backbone.towers import tower_prefixes
 from modules.ranks import gather_weight
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out)(\.|$)")
-_TAKES_FROM_BASE = ("pissa", "olora")  # these initialisations subtract the initial adapter from the base weights
+_SUBTRACTING_INITS = ("pissa", "olora")  # these initialisations subtract the initial adapter from the base weights
 # These subtract from them too, but something that no load can compute again: a random SVD, or one of the first data.
-_UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
-_CONVERT = (
-    "Convert it to plain LoRA where it was trained: save_pretrained(path_initial_model_for_weight_conversion=...)."
-)
+_UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga")
 # Without a device, PEFT would take every rank's weights through cuda:0.
-_LOADING: dict[str, Any] = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "error"}
+_LOAD_OPTIONS: dict[str, Any] = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "error"}
 
 
 @dataclass
@@ -49,40 +55,50 @@ class LoadedAdapter:
 
 
 def load_adapter(model: PreTrainedModel, folder: str) -> LoadedAdapter:
-    """Put the adapter on `model`, to train further."""
+    """Put the adapter in `folder` on `model`, ready to train further."""
     with loading(folder):
-        config, weights = _read_for(model, folder)
+        config, weights = _read_adapter(model, folder)
         if peft_task(model) not in ("CAUSAL_LM", config.task_type):
-            weights = _under_a_new_head(model, config, weights)
+            weights = _fit_to_classifier(model, config, weights)
         config.task_type = peft_task(model)
-        whole_matrices = _fit_vocabulary(model, config, weights, folder)
+        frozen_matrices = _fit_vocabulary(model, config, weights, folder)
         _require_token_rows(model, config, folder)
         towers = tuple(PEFT_PREFIX + prefix for prefix in tower_prefixes(model))
-        untrained = {key: weight for key, weight in weights.items() if key in whole_matrices or key.startswith(towers)}
+        untrained = {key: weight for key, weight in weights.items() if key in frozen_matrices or key.startswith(towers)}
         initial: dict[str, Tensor] = {}
 
         def before_weights_load(*_: Any) -> None:
             widen_trained_weights(model)
-            if _initialisation(config).startswith(_TAKES_FROM_BASE):
-                own = model.named_parameters(PEFT_PREFIX.rstrip("."))
-                initial.update({name: weight.detach().clone() for name, weight in own if ".lora_" in name})
+            if _initialisation(config).startswith(_SUBTRACTING_INITS):
+                for name, weight in model.named_parameters(PEFT_PREFIX.rstrip(".")):
+                    if is_lora_name(name):
+                        initial[name] = weight.detach().clone()
 
         with _as_folder(weights, folder) as path, model.register_load_state_dict_pre_hook(before_weights_load):
-            network = PeftModel.from_pretrained(model, path, config=config, **_LOADING)
+            network = PeftModel.from_pretrained(model, path, config=config, **_LOAD_OPTIONS)
     return LoadedAdapter(network, untrained, initial)
 
 
 def load_second_adapter(network: PeftModel, folder: str, name: str) -> None:
+    """Add the adapter in `folder`, under `name`, to a model that has one already."""
     with loading(folder):
-        config, weights = _read_for(network.get_base_model(), folder)
+        config, weights = _read_adapter(network.get_base_model(), folder)
         config.inference_mode = False
         network.add_adapter(name, config)
         with _as_folder(weights, folder) as path:
-            network.load_adapter(path, name, **_LOADING)
+            network.load_adapter(path, name, **_LOAD_OPTIONS)
 
 
-def _read_for(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
-    """An adapter's configuration and weights, under the names that this model has."""
+def saved_vocabulary_size(folder: str) -> int | None:
+    """Return the number of rows in the embedding or the output layer that an adapter brings, if it brings one."""
+    for key, weight in load_peft_weights(folder, "cpu").items():
+        if is_vocabulary_matrix_key(key):
+            return len(weight)
+    return None
+
+
+def _read_adapter(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
+    """Return an adapter's configuration and weights, under the module names that this model has."""
     config = PeftConfig.from_pretrained(folder)
     _require_supported(model, config, folder)
     saved = load_peft_weights(folder, "cpu")
@@ -94,40 +110,38 @@ def _read_for(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _without_duplicates(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the embeddings, PEFT saves some tensors a second time, under keys that it does not load."""
-    twins = {key: key.replace(".modules_to_save.", ".") for key in weights if ".modules_to_save." in key}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is None or head.weight is embedding.weight:
-        rows = "token_adapter.trainable_tokens_delta"
-        twins[f"{PEFT_PREFIX}lm_head.{rows}"] = f"{PEFT_PREFIX}{module_name(model, embedding)}.{rows}"
-    duplicates = {
-        key for key, twin in twins.items() if {key, twin} <= weights.keys() and weights[key].equal(weights[twin])
-    }
+    """Drop the second copies that PEFT saves of some tensors along with the embeddings, and does not load."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    is_tied = head is None or head.weight is embedding.weight
+    loaded_as = duplicate_keys(list(weights), module_name(model, embedding) if is_tied else None)
+    duplicates = set()
+    for key, loaded_key in loaded_as.items():
+        if key in weights and loaded_key in weights and weights[key].equal(weights[loaded_key]):
+            duplicates.add(key)
     return {key: weight for key, weight in weights.items() if key not in duplicates}
 
 
 @contextmanager
-def _as_folder(weights: dict[str, Tensor], origin: str) -> Iterator[str]:
-    """For PEFT to load these weights from. It takes no dictionary, and only its own loader minds a device map."""
-    with TemporaryDirectory() as path, reading_sharded_rows():
-        unchanged = weights.keys() == load_peft_weights(origin, "cpu").keys()
+def _as_folder(weights: dict[str, Tensor], saved_folder: str) -> Iterator[str]:
+    """Yield a folder from which PEFT can load `weights`: the saved one, or if the keys have changed, a temporary one.
+
+    PEFT's loader takes no dictionary, and only that loader minds a device map.
+    """
+    with TemporaryDirectory() as temporary_folder, reading_sharded_rows():
+        unchanged = weights.keys() == load_peft_weights(saved_folder, "cpu").keys()
         if not unchanged:
-            save_file({key: weight.clone() for key, weight in weights.items()}, f"{path}/{SAFETENSORS_WEIGHTS_NAME}")
+            copies = {key: weight.clone() for key, weight in weights.items()}
+            save_file(copies, f"{temporary_folder}/{ADAPTER_WEIGHTS_FILE}")
         try:
-            yield origin if unchanged else path
+            yield saved_folder if unchanged else temporary_folder
         except KeyError as error:  # PEFT looks up the keys of whole modules and of token rows
-            raise unfit(origin, f": {error.args[0]} is missing") from error
-
-
-def saved_vocabulary_size(folder: str) -> int | None:
-    """The rows of the embedding or the output layer that an adapter brings, if it brings one."""
-    layers = "embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out"
-    whole = re.compile(rf"\.({layers})(\.token_adapter)?(\.base_layer)?\.weight")
-    return next((len(weight) for key, weight in load_peft_weights(folder, "cpu").items() if whole.search(key)), None)
+            raise damaged_weights_error(saved_folder, f": {error.args[0]} is missing") from error
 
 
 def _require_supported(model: PreTrainedModel, config: Any, folder: str) -> None:
-    """The backbone calls the model inside PEFT's wrapper, so whatever the wrapper itself adds would be lost."""
+    """Refuse an adapter that would not compute here what it computed where it was trained."""
+    # The backbone calls the model inside PEFT's wrapper, so whatever the wrapper itself adds would be lost.
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise InputError(
             f"{folder} is a {config.peft_type.value} adapter, which glassfit cannot run. Name a LoRA adapter."
@@ -135,20 +149,23 @@ def _require_supported(model: PreTrainedModel, config: Any, folder: str) -> None
     for option in ("alora_invocation_tokens", "layer_replication"):
         if getattr(config, option, None):
             raise InputError(f"{folder} uses {option}, which glassfit cannot run. Name an adapter without it.")
-    start = _initialisation(config)
-    if start.startswith(_UNREPEATABLE):
-        raise InputError(f"{folder} began with {start}, whose change to the base weights cannot be redone. {_CONVERT}")
-    if start.startswith(_TAKES_FROM_BASE) and getattr(model, "is_loaded_in_4bit", False):
+    initialisation = _initialisation(config)
+    if initialisation.startswith(_UNREPEATABLE_INITS):
         raise InputError(
-            f"{folder} began with {start}, which changes the base weights, and QLoRA's are packed. "
-            "Pass --model.tuning lora, or merge it with `export --merge true` and name the result."
+            f"{folder} began with {initialisation}, whose change to the base weights cannot be redone. Convert it to "
+            "plain LoRA where it was trained: save_pretrained(path_initial_model_for_weight_conversion=...)."
+        )
+    if initialisation.startswith(_SUBTRACTING_INITS) and getattr(model, "is_loaded_in_4bit", False):
+        raise InputError(
+            f"{folder} began with {initialisation}, which changes the base weights, and QLoRA's are packed. "
+            f"Pass {setting('model.tuning', 'lora')}, or merge it {merge_advice()}."
         )
     # An offloaded weight is fetched when its module is called, and these layers read it without a call.
     reads_weights = getattr(config, "target_parameters", None) or getattr(config, "trainable_token_indices", None)
     if reads_weights and any(weight.is_meta for weight in model.parameters()):
         raise InputError(
-            f"{folder} adapts experts or token rows, which cannot be offloaded by --model.device_map. "
-            "Merge it with `export --merge true`, and name the result."
+            f"{folder} adapts experts or token rows, which cannot be offloaded by {setting('model.device_map')}. "
+            f"Merge it {merge_advice()}."
         )
 
 
@@ -157,19 +174,25 @@ def _initialisation(config: Any) -> str:
 
 
 def _require_token_rows(model: PreTrainedModel, config: Any, folder: str) -> None:
-    indices = getattr(config, "trainable_token_indices", None) or []
-    tokens = [token for ids in indices.values() for token in ids] if isinstance(indices, dict) else indices
-    rows = model.get_input_embeddings().num_embeddings
-    if tokens and max(tokens) >= rows:
+    """Refuse an adapter that trains a token for which the model has no embedding row."""
+    tokens = getattr(config, "trainable_token_indices", None) or []
+    if isinstance(tokens, dict):  # by layer
+        tokens = list(chain.from_iterable(tokens.values()))
+    row_count = model.get_input_embeddings().num_embeddings
+    if tokens and max(tokens) >= row_count:
         raise InputError(
             f"{folder} trains the added token {max(tokens)}, but was saved without its embeddings, and the base model "
-            f"has {rows} rows. Save it again with save_embedding_layers=True."
+            f"has {row_count} rows. Save it again with save_embedding_layers=True."
         )
 
 
-def _under_a_new_head(model: Any, config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A language model's adapter in a sequence classifier, whose `score` takes the place of the output layer."""
-    if isinstance(tokens := getattr(config, "trainable_token_indices", None), dict):
+def _fit_to_classifier(model: Any, config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Fit a language model's adapter to a sequence classifier, whose `score` takes the place of the output layer.
+
+    This changes `config`, and returns the weights to load.
+    """
+    tokens = getattr(config, "trainable_token_indices", None)
+    if isinstance(tokens, dict):
         config.trainable_token_indices = {name: ids for name, ids in tokens.items() if not _OUTPUT_LAYER.search(name)}
     config.modules_to_save = [name for name in config.modules_to_save or () if not _OUTPUT_LAYER.search(name)]
     kept = {key: weight for key, weight in weights.items() if not _OUTPUT_LAYER.search(key)}
@@ -177,21 +200,21 @@ def _under_a_new_head(model: Any, config: Any, weights: dict[str, Tensor]) -> di
 
 
 def _fit_vocabulary(model: PreTrainedModel, config: Any, weights: dict[str, Tensor], folder: str) -> set[str]:
-    """Resize the embeddings to the adapter's, which has added tokens. Returns the keys of frozen, whole matrices."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    saved_as = {}
+    """Resize the embeddings to the adapter's, if it has added tokens. Return the keys of its frozen, whole matrices."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    key_by_layer = {}
     for layer in filter(None, (embedding, head)):
-        name = PEFT_PREFIX + module_name(model, layer)
-        forms = (f"{name}.weight", f"{name}.base_layer.weight", f"{name}.token_adapter.base_layer.weight")
-        saved_as[layer] = next((key for key in forms if key in weights), None)
-    keys = [key for key in saved_as.values() if key]
+        candidates = saved_weight_keys(module_name(model, layer))
+        key_by_layer[layer] = next((key for key in candidates if key in weights), None)
+    keys = [key for key in key_by_layer.values() if key]
     if keys and len(weights[keys[0]]) != embedding.num_embeddings:
-        tied = head is None or head.weight is embedding.weight
-        if len(keys) < len(saved_as) and not (tied and saved_as[embedding]):
+        is_tied = head is None or head.weight is embedding.weight
+        if len(keys) < len(key_by_layer) and not (is_tied and key_by_layer[embedding]):
             raise InputError(
                 f"{folder} has added tokens, but only one of the embedding and the output layer. "
                 "Save it again with save_embedding_layers=True."
             )
         model.resize_token_embeddings(len(weights[keys[0]]), mean_resizing=False)
-    trained_whole = tuple(f"{name}.weight" for name in config.modules_to_save or ())
-    return {key for key in keys if not key.endswith(trained_whole)}
+    trained_suffixes = tuple(f"{name}.weight" for name in config.modules_to_save or ())
+    return {key for key in keys if not key.endswith(trained_suffixes)}

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from datamodules import InputError
 from datamodules.batching import Rows
 from modules.backbone.blocks import find_language_model, locate_blocks
-from modules.backbone.kernels.forwards import replaced_forwards
+from modules.backbone.forwards import replaced_forwards
 from modules.backbone.masks import model_inputs
 
 _OUTPUT_PROJECTION = re.compile(r"(self_attn|self_attention|attention|attn)\.(o_proj|dense|c_proj|out_proj)")
@@ -69,7 +69,7 @@ class Taps:
         return self.edit(layer, lambda hidden: hidden + shift.to(hidden))
 
     @property
-    def attending(self) -> dict[int, nn.Module]:
+    def output_projections(self) -> dict[int, nn.Module]:
         """Attention's output projection, in each block that has one. Its input is the heads' outputs, side by side."""
         projections = {}
         for layer, block in enumerate(self.blocks):
@@ -89,14 +89,14 @@ class Taps:
             outputs[layer] = inputs[0].unflatten(-1, (self._config.num_attention_heads, -1))
 
         with ExitStack() as stack:
-            for layer, projection in self.attending.items():
+            for layer, projection in self.output_projections.items():
                 stack.enter_context(projection.register_forward_pre_hook(partial(store, layer)))
             yield outputs
 
     @contextmanager
     def edit_heads(self, layer: int, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Pass the attention heads' outputs, [rows, width, heads x dim], through `change` before their projection."""
-        with self.attending[layer].register_forward_pre_hook(lambda _, inputs: change(inputs[0])):
+        with self.output_projections[layer].register_forward_pre_hook(lambda _, inputs: change(inputs[0])):
             yield
 
     def skip_to(self, layer: int, states: Tensor) -> AbstractContextManager[None]:

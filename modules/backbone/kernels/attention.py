@@ -5,7 +5,7 @@ CPU each tile of queries here attends to just the keys that one of them can see.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,83 +14,105 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from datamodules import InputError
+from datamodules.errors import InputError, setting
 from modules.backbone.kernels.flex import attend_by_blocks, suits_flex
+from modules.backbone.kernels.switch import fast_paths_enabled
 from modules.backbone.masks import BLOCK_SPARSE, TILED_SDPA, TREE_ARCHITECTURES
 
-TILE = 64
+TILE_SIZE = 64  # in queries
 
-_tiles_by_mask = WeakIdKeyDictionary()  # every layer gets the same mask
-
-
-def exclude_cudnn_attention() -> None:
-    """Leave SDPA its flash, memory-efficient and math backends, for the whole process.
-
-    On an H100 or later it would prefer cuDNN's, which has been reported to give NaN gradients under a mask and corrupt
-    decoding. A context would not do: a checkpointed block is recomputed after its caller's contexts have ended.
-    """
-    torch.backends.cuda.enable_cudnn_sdp(False)
+_tiles_by_mask = WeakIdKeyDictionary()  # a cache, since every layer gets the same mask
 
 
-def use_flex_attention(model: PreTrainedModel) -> None:
-    """Run the rows that suit FlexAttention on it, in a model that has tiled attention."""
-    if model.config._attn_implementation != TILED_SDPA:
-        raise InputError(
-            f"A {model.config.model_type} model cannot run on FlexAttention here. Leave out --model.flex_attention."
-        )
-    model.set_attn_implementation(BLOCK_SPARSE)
+class _Tile(NamedTuple):
+    """The keys that any query of a tile can see, and the tile's mask over just those."""
+
+    visible_keys: Tensor
+    mask: Tensor
 
 
 def use_tiled_attention(model: PreTrainedModel) -> None:
-    """Where it can stand in: not for Gemma-2, whose capped scores need plain attention."""
-    if model.config.model_type in TREE_ARCHITECTURES and model.config._attn_implementation == "sdpa":
+    """Switch a model that takes prefix trees from SDPA to `tiled_attention`, unless fast paths are off.
+
+    A model that is not on SDPA stays as it is: Gemma-2's capped scores need eager attention.
+    """
+    config = model.config
+    if fast_paths_enabled() and config.model_type in TREE_ARCHITECTURES and config._attn_implementation == "sdpa":
         model.set_attn_implementation(TILED_SDPA)
+
+
+def use_flex_attention(model: PreTrainedModel) -> None:
+    """Switch a model from tiled attention to `block_sparse_attention`, unless fast paths are off."""
+    if not fast_paths_enabled():
+        return
+    if model.config._attn_implementation != TILED_SDPA:
+        raise InputError(
+            f"A {model.config.model_type} model cannot run on FlexAttention here. "
+            f"Leave out {setting('model.flex_attention')}."
+        )
+    model.set_attn_implementation(BLOCK_SPARSE)
 
 
 def tiled_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """[rows, heads, width, dim] in, [rows, width, heads, dim] out, as Hugging Face's attention functions do."""
+    """Attend tile by tile for a long row under a tree's mask on a CPU, and by plain SDPA otherwise.
+
+    Like Hugging Face's attention functions, it takes [rows, heads, width, dim] and returns [rows, width, heads, dim].
+    """
     mask = attention_mask
-    tiled = mask is not None and mask.is_floating_point() and query.shape[2] > 2 * TILE
-    if not query.is_cpu or (query.shape[2] < key.shape[2] and not tiled):
+    is_tree = mask is not None and mask.is_floating_point()
+    use_tiles = is_tree and query.shape[2] > 2 * TILE_SIZE
+    is_decoding = query.shape[2] < key.shape[2]
+    if not query.is_cpu or (is_decoding and not use_tiles):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     # The CPU kernel's backward pass is slower in bf16. A pass without one must round alike, or PPO's ratio is not 1.
-    exact = torch.promote_types(query.dtype, torch.float32)
-    inputs = query.to(exact), key.to(exact), value.to(exact)
+    output_dtype = query.dtype
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    query = query.to(dtype)
+    key = key.to(dtype)
+    value = value.to(dtype)
     with torch.autocast("cpu", enabled=False):
-        if tiled:
-            return _in_tiles(inputs, mask, kwargs.get("scaling"), kwargs.get("dropout", 0.0)).to(query.dtype), None
-        mask = mask.to(exact) if mask is not None and mask.is_floating_point() else mask
-        return sdpa_attention_forward(module, *inputs, mask, **kwargs)[0].to(query.dtype), None
+        if use_tiles:
+            output = _attend_in_tiles(query, key, value, mask, kwargs.get("scaling"), kwargs.get("dropout", 0.0))
+        else:
+            if mask is not None and is_tree:
+                mask = mask.to(dtype)
+            output, _ = sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    return output.to(output_dtype), None
 
 
 def block_sparse_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """FlexAttention for a row that suits it, and `tiled_attention` for any other."""
+    """Attend by FlexAttention for a row that suits it, and by `tiled_attention` for any other."""
     if attention_mask is not None and suits_flex(query, attention_mask, kwargs.get("dropout")):
         return attend_by_blocks(query, key, value, attention_mask, kwargs.get("scaling")), None
     return tiled_attention(module, query, key, value, attention_mask, **kwargs)
 
 
-def _in_tiles(inputs: tuple[Tensor, ...], mask: Any, scale: float | None, dropout: float) -> Tensor:
+def _attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None, dropout: float) -> Tensor:
     # Given a mask, Hugging Face's function would copy each key for all the heads that share it.
     attend = partial(nn.functional.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=True)
     if mask not in _tiles_by_mask:
-        dtype = inputs[0].dtype
-        _tiles_by_mask[mask] = [[_visible_part(tile, dtype) for tile in row.split(TILE, 2)] for row in mask.split(1)]
+        _tiles_by_mask[mask] = [_split_into_tiles(row_mask, query.dtype) for row_mask in mask.split(1)]
+    rows = zip(query.split(1), key.split(1), value.split(1), _tiles_by_mask[mask], strict=True)
     outputs = []
-    for queries, keys, values, tiles in zip(*(each.split(1) for each in inputs), _tiles_by_mask[mask], strict=True):
-        for tile, (seen, part) in zip(queries.split(TILE, 2), tiles, strict=True):
-            visible = keys.index_select(2, seen), values.index_select(2, seen)
-            outputs.append(attend(tile, *visible, part).transpose(1, 2))
+    for row_queries, row_keys, row_values, tiles in rows:
+        for tile_queries, tile in zip(row_queries.split(TILE_SIZE, 2), tiles, strict=True):
+            tile_keys = row_keys.index_select(2, tile.visible_keys)
+            tile_values = row_values.index_select(2, tile.visible_keys)
+            outputs.append(attend(tile_queries, tile_keys, tile_values, tile.mask).transpose(1, 2))
     return torch.cat(outputs, dim=1)[0].unflatten(0, (len(mask), -1))
 
 
-def _visible_part(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    seen = (mask > torch.finfo(mask.dtype).min).flatten(0, 2).any(0).nonzero()[:, 0]
-    return seen, mask.index_select(3, seen).to(dtype)
+def _split_into_tiles(row_mask: Tensor, dtype: torch.dtype) -> list[_Tile]:
+    tiles = []
+    for tile_mask in row_mask.split(TILE_SIZE, 2):
+        is_visible = tile_mask > torch.finfo(tile_mask.dtype).min
+        visible_keys = is_visible.flatten(0, 2).any(0).nonzero()[:, 0]
+        tiles.append(_Tile(visible_keys, tile_mask.index_select(3, visible_keys).to(dtype)))
+    return tiles
 
 
 AttentionInterface.register(TILED_SDPA, tiled_attention)

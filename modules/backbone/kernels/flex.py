@@ -9,16 +9,17 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.weak import WeakIdKeyDictionary
 
 DEVICE_TYPE = "cuda"  # elsewhere it has no backward pass
-LEAST_WIDTH = 1024  # eight of its blocks
+LEAST_WIDTH = 1024  # of a row, in tokens: eight of FlexAttention's blocks
 LEAST_HEAD_DIM = 16  # its kernels' own limit
 
-_blocks_by_mask = WeakIdKeyDictionary()  # every layer gets the same mask
+_blocks_by_mask = WeakIdKeyDictionary()  # a cache, since every layer gets the same mask
 
 
 def suits_flex(query: Tensor, mask: Tensor, dropout: float | None) -> bool:
-    """Whether a row runs on FlexAttention. Only shapes and settings decide, so a repeated run takes the same kernels.
+    """Return whether a row runs on FlexAttention.
 
-    It has no dropout and no second derivative. Whoever needs the latter has turned SDPA's fused kernels off.
+    Only shapes and settings decide, so a repeated run takes the same kernels. FlexAttention has no dropout and no
+    second derivative. Whoever needs the latter has turned SDPA's fused kernels off.
     """
     _, _, width, head_dim = query.shape
     is_tree = mask.is_floating_point()
@@ -28,14 +29,17 @@ def suits_flex(query: Tensor, mask: Tensor, dropout: float | None) -> bool:
 
 
 def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """[rows, heads, width, dim] in, [rows, width, heads, dim] out, as SDPA gives under the additive `mask`."""
+    """Attend as SDPA does under the additive `mask`, from [rows, heads, width, dim] to [rows, width, heads, dim]."""
     if mask not in _blocks_by_mask:
         visible = mask[:, 0] == 0
-        rows, queries, keys = visible.shape
-        _blocks_by_mask[mask] = create_block_mask(
-            lambda row, _, q, k: visible[row, q, k], rows, None, queries, keys, mask.device
-        )
-    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary positions widen these two
+
+        def is_visible(row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+            return visible[row, query_index, key_index]
+
+        row_count, query_count, key_count = visible.shape
+        _blocks_by_mask[mask] = create_block_mask(is_visible, row_count, None, query_count, key_count, mask.device)
+    query = query.to(value.dtype)  # under autocast, rotary positions make queries and keys float32
+    key = key.to(value.dtype)
     output = compiled_kernel()(query, key, value, block_mask=_blocks_by_mask[mask], scale=scale, enable_gqa=True)
     return output.transpose(1, 2).contiguous()
 

@@ -1,66 +1,138 @@
-"""A cheaper pass through a LoRA layer than PEFT's."""
+"""Cheaper passes through PEFT's LoRA and trainable-token layers."""
 
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 
-
-class LeanLinear(lora.Linear):
-    """PEFT widens the input, which autocast narrows again, and scales the wide output. This scales the thin middle."""
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or self.lora_variant or self.merged_adapters or self._disable_adapters:
-            return super().forward(x, *args, **kwargs)
-        names = [name for name in self.active_adapters if name in self.lora_A]
-        if self.training and len(names) == 1 and (fused := self._fused(x, names[0])) is not None:
-            return fused
-        result = self.base_layer(x)
-        for name in names:
-            down, up = self.lora_A[name], self.lora_B[name]
-            own = x if torch.is_autocast_enabled(x.device.type) else x.to(cast(Tensor, down.weight).dtype)
-            result = (result + up(down(self.lora_dropout[name](own)) * self.scaling[name])).to(result.dtype)
-        return result
-
-    def _fused(self, x: Tensor, name: str) -> Tensor | None:
-        """None where the three maps must each be called: ZeRO-3 and device maps hook them, and QLoRA's is packed."""
-        maps: list[Any] = [self.base_layer, self.lora_A[name], self.lora_B[name]]
-        if not all(map(_is_plain, maps)) or getattr(self.lora_dropout[name], "p", None):
-            return None
-        (weight, down, up), bias, device = (each.weight for each in maps), maps[0].bias, x.device.type
-        if torch.is_autocast_enabled(device) and weight.dtype == torch.get_autocast_dtype(device):
-            x, down, up = x.to(weight.dtype), down.to(weight.dtype), up.to(weight.dtype)
-        elif torch.is_autocast_enabled(device) or down.dtype != weight.dtype:
-            return None
-        if weight.requires_grad or (bias is not None and bias.requires_grad):
-            return None
-        return _Adapted.apply(x.flatten(0, -2), down, up, weight, bias, self.scaling[name]).unflatten(0, x.shape[:-1])
+from modules.backbone.kernels.switch import fast_paths_enabled
+from modules.backbone.peft_internals import (
+    LoraLinear,
+    LoraParts,
+    TrainableTokensLayer,
+    active_lora_parts,
+    active_token_rows,
+    base_layer,
+    embedding_scale,
+    has_lora_bias,
+)
 
 
-class _Adapted(torch.autograd.Function):
-    """y = x Wᵀ + b + s (x Aᵀ) Bᵀ, with W and b frozen.
+def use_lean_layers(layers: Sequence[nn.Module]) -> None:
+    """Change the class of PEFT's plain LoRA and token layers to ours, in place, unless fast paths are off."""
+    if not fast_paths_enabled():
+        return
+    for layer in layers:
+        if type(layer) is LoraLinear and not has_lora_bias(layer):  # such a bias would have to be scaled too
+            layer.__class__ = LeanLinear
+        elif type(layer) is TrainableTokensLayer:
+            layer.__class__ = LeanTokens
 
-    Both ways, the adapter's product is accumulated into the base's. Autograd would write it out whole, and then add it.
+
+class LeanLinear(LoraLinear):
+    """A LoRA layer that makes fewer large temporary tensors than PEFT's.
+
+    PEFT casts the input to float32, which autocast casts back, and scales the full-width output. This skips the cast,
+    and scales the low-rank activation between the two matrices.
+    """
+
+    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        adapters = active_lora_parts(self)
+        if args or kwargs or adapters is None:
+            return super().forward(inputs, *args, **kwargs)
+        base = base_layer(self)
+        if self.training and len(adapters) == 1 and _can_fuse(base, adapters[0], inputs.device.type):
+            return _run_fused(base, adapters[0], inputs)
+        output = base(inputs)
+        autocast = torch.is_autocast_enabled(inputs.device.type)
+        for adapter in adapters:
+            adapter_inputs = inputs if autocast else inputs.to(adapter.down.weight.dtype)
+            low_rank = adapter.down(adapter.dropout(adapter_inputs)) * adapter.scale
+            output = (output + adapter.up(low_rank)).to(output.dtype)
+        return output
+
+
+def _can_fuse(base: Any, adapter: LoraParts, device_type: str) -> bool:
+    """Return whether `_FusedLoRA` can replace the calls of the three layers.
+
+    Each must be called if ZeRO-3 or a device map has hooked it, or if QLoRA has packed its weight.
+    """
+    if not all(map(_is_plain_linear, (base, adapter.down, adapter.up))) or getattr(adapter.dropout, "p", None):
+        return False
+    if base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad):
+        return False
+    if torch.is_autocast_enabled(device_type):
+        return base.weight.dtype == torch.get_autocast_dtype(device_type)
+    return base.weight.dtype == adapter.down.weight.dtype
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and not is_hooked
+
+
+def _run_fused(base: Any, adapter: LoraParts, inputs: Tensor) -> Tensor:
+    down = adapter.down.weight
+    up = adapter.up.weight
+    if torch.is_autocast_enabled(inputs.device.type):
+        inputs = inputs.to(base.weight.dtype)
+        down = down.to(base.weight.dtype)
+        up = up.to(base.weight.dtype)
+    output = _FusedLoRA.apply(inputs.flatten(0, -2), down, up, base.weight, base.bias, adapter.scale)
+    return output.unflatten(0, inputs.shape[:-1])
+
+
+class _FusedLoRA(torch.autograd.Function):
+    """Computes y = x Wᵀ + b + s (x Aᵀ) Bᵀ, with W and b frozen. A is `down`, B is `up` and s is `scale`.
+
+    In both passes the adapter's product is accumulated into the base's. Autograd would write it out, and then add it.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Any, scale: float) -> Tensor:
-        middle, ctx.scale = x @ down.T * scale, scale
-        ctx.save_for_backward(x, down, up, weight, middle)
-        return nn.functional.linear(x, weight, bias).addmm_(middle, up.T)
+    def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Any, scale: float) -> Tensor:
+        low_rank = inputs @ down.T * scale
+        ctx.scale = scale
+        ctx.save_for_backward(inputs, down, up, weight, low_rank)
+        return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, up.T)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, up, weight, middle = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, down, up, weight, low_rank = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative needs the graph behind it
-            middle = x @ down.T * ctx.scale
-        at_middle, (for_x, for_down, for_up, *_) = grad @ up * ctx.scale, ctx.needs_input_grad
-        at_x = (grad @ weight).addmm_(at_middle, down) if for_x else None
-        return at_x, at_middle.T @ x if for_down else None, grad.T @ middle if for_up else None, None, None, None
+            low_rank = inputs @ down.T * ctx.scale
+        needs_inputs, needs_down, needs_up, *_ = ctx.needs_input_grad
+        grad_low_rank = grad_output @ up * ctx.scale
+        grad_inputs = (grad_output @ weight).addmm_(grad_low_rank, down) if needs_inputs else None
+        grad_down = grad_low_rank.T @ inputs if needs_down else None
+        grad_up = grad_output.T @ low_rank if needs_up else None
+        return grad_inputs, grad_down, grad_up, None, None, None
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and not (
-        layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    )
+class LeanTokens(TrainableTokensLayer):
+    """A trainable-token layer that calls the base layer, and overwrites the trained tokens' part of its output.
+
+    PEFT copies the whole matrix in every pass, and takes a gradient of the same size. It also rounds the trained rows
+    and all logits to the model's precision.
+    """
+
+    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        adapters = active_token_rows(self)
+        if args or kwargs or len(adapters) != 1:
+            return super().forward(inputs, *args, **kwargs)
+        base = base_layer(self)
+        output = base(inputs)
+        rows = adapters[0].rows.to(output.device)
+        token_ids = torch.tensor(adapters[0].token_ids, device=output.device)
+        if isinstance(base, nn.Embedding):
+            is_trained, row_index = (inputs.to(token_ids.device)[..., None] == token_ids).max(-1)
+            embedded = rows[row_index].to(output.dtype)
+            scale = embedding_scale(self)
+            if scale is not None:
+                embedded = embedded * scale.to(embedded)
+            return torch.where(is_trained[..., None], embedded, output)
+        with torch.autocast(output.device.type, enabled=False):
+            logits = inputs.to(output) @ rows.to(output).T
+        if base.bias is not None:
+            logits = logits + base.bias[token_ids]
+        return output.index_copy(-1, token_ids, logits)

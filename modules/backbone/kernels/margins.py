@@ -12,48 +12,67 @@ from torch import Tensor
 
 from modules.backbone.kernels.wide import typical_logits, wide_product
 
-CPU_LOGITS, GPU_LOGITS = 2**20, 2**28  # on a CPU a chunk stays in the cache; a GPU wants few launches
-LEAST_ROWS, MOST_ROWS = 256, 2**14  # the sum of many more might overflow fp16
+CPU_LOGITS = 2**20  # in a chunk, so that it stays in the cache
+GPU_LOGITS = 2**28  # in a chunk, for few kernel launches
+MIN_ROWS = 256  # of the vocabulary in a chunk
+MAX_ROWS = 2**14  # the sum of many more might overflow fp16
 
 
 def frozen_log_probs(states: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    """[tokens], in at least single precision, from the [tokens, hidden] states that predict them."""
+    """Return the tokens' log-probabilities in at least float32, from the [tokens, hidden] states that predict them."""
     return torch.nn.functional.logsigmoid(_Margins.apply(states.to(weight.dtype), weight, tokens, temperature))
 
 
 class _Margins(torch.autograd.Function):
+    """Computes the margins, and saves their gradients in place of the logits."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        margins, slopes = _sweep(states, weight, tokens, temperature)
-        ctx.save_for_backward(states, weight, tokens, slopes)
+        margins, gradients = _margins_and_gradients(states, weight, tokens, temperature)
+        ctx.save_for_backward(states, weight, tokens, gradients)
         ctx.temperature = temperature
         return margins
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, tokens, slopes = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, tokens, gradients = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative needs the graph behind them
-            _, slopes = _sweep(states, weight, tokens, ctx.temperature)
-        return (grad[:, None] * slopes).to(states.dtype), None, None, None
+            _, gradients = _margins_and_gradients(states, weight, tokens, ctx.temperature)
+        return (grad_output[:, None] * gradients).to(states.dtype), None, None, None
 
 
-def _sweep(states: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The margins and their gradients. The sums are kept relative to the greatest logit so far."""
-    exact = torch.promote_types(states.dtype, torch.float32)
-    size = (CPU_LOGITS if states.is_cpu else GPU_LOGITS) // max(1, len(states))
-    size, typical = min(max(size, LEAST_ROWS), MOST_ROWS), typical_logits(states, weight)
-    own, total = states.new_zeros(2, len(states), 1, dtype=exact)
-    top, mean = torch.full_like(total, torch.finfo(exact).min), torch.zeros_like(states, dtype=exact)
-    for start in range(0, len(weight), size):
-        rows = weight[start : start + size]
+def _margins_and_gradients(states: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Return the margins, [tokens], and their gradients in the states, [tokens, hidden].
+
+    This is an online softmax over chunks of the vocabulary: its sums are kept relative to the greatest logit so far.
+    """
+    sum_dtype = torch.promote_types(states.dtype, torch.float32)
+    chunk_size = (CPU_LOGITS if states.is_cpu else GPU_LOGITS) // max(1, len(states))
+    chunk_size = min(max(chunk_size, MIN_ROWS), MAX_ROWS)
+    typical = typical_logits(states, weight)
+    target_logit = states.new_zeros(len(states), 1, dtype=sum_dtype)
+    max_logit = torch.full_like(target_logit, torch.finfo(sum_dtype).min)
+    exp_sum = torch.zeros_like(target_logit)
+    weighted_row_sum = torch.zeros_like(states, dtype=sum_dtype)
+    for start in range(0, len(weight), chunk_size):
+        rows = weight[start : start + chunk_size]
         logits = wide_product(states, rows, typical)
-        logits = logits if temperature == 1 else logits.div_(temperature)
+        if temperature != 1:
+            logits.div_(temperature)
+
+        # Take the logits of the targets that lie in this chunk, and leave them out of the sums.
         column = (tokens[:, None] - start).clamp(0, len(rows) - 1)
-        is_target, there = column + start == tokens[:, None], logits.detach().gather(1, column)
-        own = there.where(is_target, own)
-        logits.scatter_add_(1, column, torch.zeros_like(there).masked_fill_(is_target, -torch.inf))
-        before, top = top, logits.detach().amax(1, keepdim=True).maximum(top)
-        shares, shrink = logits.sub_(top).exp_(), (before - top).exp()
-        total = total * shrink + shares.sum(1, keepdim=True)
-        mean = mean * shrink + shares.to(rows.dtype) @ rows
-    return (own - top - total.log())[:, 0], (weight[tokens] - mean / total) / temperature
+        is_target = column + start == tokens[:, None]
+        column_logit = logits.detach().gather(1, column)
+        target_logit = column_logit.where(is_target, target_logit)
+        logits.scatter_add_(1, column, torch.zeros_like(column_logit).masked_fill_(is_target, -torch.inf))
+
+        previous_max = max_logit
+        max_logit = logits.detach().amax(1, keepdim=True).maximum(previous_max)
+        exponentials = logits.sub_(max_logit).exp_()
+        rescale = (previous_max - max_logit).exp()
+        exp_sum = exp_sum * rescale + exponentials.sum(1, keepdim=True)
+        weighted_row_sum = weighted_row_sum * rescale + exponentials.to(rows.dtype) @ rows
+    margins = (target_logit - max_logit - exp_sum.log())[:, 0]
+    gradients = (weight[tokens] - weighted_row_sum / exp_sum) / temperature
+    return margins, gradients

@@ -1,4 +1,4 @@
-"""Text to tokens, tokens to rows, rows to training steps."""
+"""Tokenise text, pack the tokens into rows, and group the rows into micro-batches and global batches."""
 
 from datamodules.batching.chat import ChatFormat, Exchange
 from datamodules.batching.datamodule import WindowDataModule

@@ -1,4 +1,4 @@
-"""Text in the tokens that a model expects."""
+"""Tokenising text in a model's chat format, so that control tokens which a user typed stay text."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -10,25 +10,29 @@ from transformers import PreTrainedTokenizerBase
 from datamodules.batching.template import ChatTemplate
 from datamodules.errors import InputError
 
-TYPED = "\ud800"  # stands before a control token's name that a user typed; no valid text holds a lone surrogate
+# Stands before a control token's name that a user typed. It is a lone surrogate, which no valid text holds.
+ESCAPE_MARK = "\ud800"
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Each id, with the characters of the text at which it starts and ends."""
+    """A tokenised text: each token's id, and the character offsets at which it starts and ends."""
 
     ids: list[int]
     starts: list[int]
     ends: list[int]
 
     def within(self, characters: int) -> int:
-        """How many tokens lie wholly within the first `characters`."""
+        """Count the tokens that lie wholly within the first `characters` of the text."""
         return bisect_right(self.ends, characters)
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """`ids[context]` is the message's context, and `ids[reply_start:]` the reply with the token that ends it."""
+    """A user's message and the reply to it, tokenised.
+
+    `ids[context]` is the message's context, and `ids[reply_start:]` is the reply with the token that ends it.
+    """
 
     ids: tuple[int, ...]
     context: slice
@@ -47,16 +51,23 @@ class ChatFormat:
     """Wraps text in the model's chat template, and tokenises it.
 
     Texts are tokenised whole, so their ids are the template's own, with one exception: the name of a control token in
-    text that went through `escape` is spelled out.
+    text that went through `escape` is tokenised as ordinary text.
 
     Args:
         tokenizer: The model's tokenizer.
         max_length: The most positions that the model can take, if it has a limit.
         takes_trees: Whether the model reads a prefix tree correctly.
-        pad_id: What the model's configuration calls padding. Its sequence classifier reads the last other token.
+        pad_id: The padding token of the model's configuration. Its sequence classifier reads the last other token.
+
+    Attributes:
+        control_names: Matches the name of any control token.
+        template: The chat template.
+        end_id: The token that ends a reply.
+        stop_ids: The tokens at which generation stops.
+        embedded_tokens: The number of rows in the model's embedding, where that is known.
     """
 
-    embedded_tokens: int | None = None  # the rows of the model's embedding, where that is known
+    embedded_tokens: int | None = None
 
     def __init__(
         self,
@@ -65,47 +76,60 @@ class ChatFormat:
         takes_trees: bool = False,
         pad_id: int | None = None,
     ) -> None:
-        self.tokenizer, self.max_length, self.takes_trees, self.pad_id = tokenizer, max_length, takes_trees, pad_id
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.takes_trees = takes_trees
+        self.pad_id = pad_id
         if tokenizer.eos_token is None:
             raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end token. Set its eos_token.")
-        added = tokenizer.added_tokens_decoder
-        self._controls = {*tokenizer.all_special_ids, *(index for index in added if added[index].special)}
-        names = sorted(tokenizer.convert_ids_to_tokens(list(self._controls)), key=len, reverse=True)
-        self.control_names = re.compile("|".join(map(re.escape, names)))
 
-        self.template = template = ChatTemplate(tokenizer, self.control_names)
-        end = self.control_names.search(template.closing)
-        self._closing = template.closing[: end.end()] if end else str(tokenizer.eos_token)
-        self.end_id = self.encode([("", "?", "?")])[0].ids[-1]  # the token that ends a reply
-        call_ends = tokenizer.encode(template.call_end, add_special_tokens=False) if template.call_end else []
-        self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *call_ends})
+        added_special_ids = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
+        self._control_ids = {*tokenizer.all_special_ids, *added_special_ids}
+        longest_first = sorted(tokenizer.convert_ids_to_tokens(list(self._control_ids)), key=len, reverse=True)
+        self.control_names = re.compile("|".join(map(re.escape, longest_first)))
+
+        self.template = ChatTemplate(tokenizer, self.control_names)
+        after_reply = self.template.after_reply
+        end_token = self.control_names.search(after_reply)
+        self._reply_ending = after_reply[: end_token.end()] if end_token else str(tokenizer.eos_token)
+        [sample_exchange] = self.encode([("", "?", "?")])
+        self.end_id = sample_exchange.ids[-1]
+        call_end = self.template.call_end
+        call_end_ids = tokenizer.encode(call_end, add_special_tokens=False) if call_end else []
+        self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *call_end_ids})
 
     def escape(self, text: str) -> str:
-        return self.control_names.sub(lambda name: TYPED + name[0], text)
+        """Mark each control token's name in a user's text, so that `tokenize` treats it as ordinary text."""
+        return self.control_names.sub(lambda name: ESCAPE_MARK + name[0], text)
 
     def tokenize(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[Tokens]:
+        """Tokenise texts as they are, adding no template. Parts of them may have gone through `escape`."""
         if not texts:
             return []
-        bare = [text.replace(TYPED, "") for text in texts]
-        found = self.tokenizer(bare, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
+        unmarked = [text.replace(ESCAPE_MARK, "") for text in texts]
+        encoding = self.tokenizer(
+            unmarked, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
         return [
-            self._spell_typed(*each) for each in zip(texts, found["input_ids"], found["offset_mapping"], strict=True)
+            self._split_escaped_tokens(text, ids, offsets)
+            for text, ids, offsets in zip(texts, encoding["input_ids"], encoding["offset_mapping"], strict=True)
         ]
 
     def encode(self, exchanges: Sequence[tuple[str, str, str]]) -> list[Exchange]:
         """Tokenise (context, request, reply) triples. The user's message is the context followed by the request."""
-        opening, handover = self.template.opening, self.template.handover
-        framed = [
-            (opening + self.escape(context), self.escape(request) + handover, self.escape(reply))
-            for context, request, reply in exchanges
-        ]
+        texts = []
+        boundaries = []  # in characters: where the context ends, and where the reply starts
+        for context, request, reply in exchanges:
+            through_context = self.template.before_request + self.escape(context)
+            prompt = through_context + self.escape(request) + self.template.before_reply
+            texts.append(prompt + self.escape(reply) + self._reply_ending)
+            boundaries.append((len(through_context), len(prompt)))
+
         encoded = []
-        for (through_context, rest, _), tokens in zip(
-            framed, self.tokenize(["".join(parts) + self._closing for parts in framed]), strict=True
-        ):
-            start = tokens.within(len(opening))
-            context = slice(start, max(start, bisect_left(tokens.starts, len(through_context))))
-            encoded.append(Exchange(tuple(tokens.ids), context, tokens.within(len(through_context) + len(rest))))
+        for tokens, (context_end, reply_start) in zip(self.tokenize(texts), boundaries, strict=True):
+            first_token = tokens.within(len(self.template.before_request))
+            end_token = max(first_token, bisect_left(tokens.starts, context_end))
+            encoded.append(Exchange(tuple(tokens.ids), slice(first_token, end_token), tokens.within(reply_start)))
         return encoded
 
     def spell(self, text: str) -> list[int]:
@@ -115,39 +139,54 @@ class ChatFormat:
         return ids
 
     def require_embedded(self, ids: Sequence[int]) -> None:
-        """Refuse a token that was added to the tokenizer alone. A published one may have such tokens, left unused."""
-        if self.embedded_tokens and (last := max(ids, default=0)) >= self.embedded_tokens:
+        """Refuse a token that was added to the tokenizer but not to the model's embedding.
+
+        Only tokens in use are checked, since a published tokenizer may have such tokens and leave them unused.
+        """
+        highest_id = max(ids, default=0)
+        if self.embedded_tokens and highest_id >= self.embedded_tokens:
+            token = self.tokenizer.convert_ids_to_tokens(highest_id)
             raise InputError(
-                f"The tokenizer has the added token {self.tokenizer.convert_ids_to_tokens(last)!r}, and the model has "
-                "no embedding for it. Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+                f"The tokenizer has the added token {token!r}, and the model has no embedding for it. "
+                "Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
             )
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the exact text of the tokens, control tokens included."""
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def read_reply(self, ids: Sequence[int], strip: bool = True) -> tuple[str, bool]:
-        """A generated reply's text, and whether it ended before its limit.
+        """Return a generated reply's text, and whether it ended before its length limit.
 
-        Stripping also removes what the template writes before every reply, such as Qwen3's empty thought.
+        `strip` removes white space, and what the template writes before every reply, such as Qwen3's empty thought.
         """
         finished = ids[-1] in self.stop_ids
-        text = self.decode(ids[: len(ids) - finished])
+        text = self.decode(ids[:-1] if finished else ids)
         if strip:
-            text = text.removeprefix(self.template.handover.removeprefix(self.template.generation_header)).strip()
+            preamble = self.template.before_reply.removeprefix(self.template.generation_header)
+            text = text.removeprefix(preamble).strip()
         return text, finished
 
-    def _spell_typed(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
-        """`offsets` are into `text` without its marks; the result's are into `text`."""
-        marks = [mark.start() - n for n, mark in enumerate(re.finditer(TYPED, text))]
-        tokens, last = Tokens([], [], []), 0
-        for token, (start, end) in zip(ids, offsets, strict=True):
-            if marks:
-                start, end = start + bisect_left(marks, start), end + bisect_left(marks, end)
-            typed = marks and token in self._controls and TYPED in text[start:end]
-            last = max(last, end)  # a token that the tokenizer appends has no characters of its own
-            for each in self.spell(text[start:end].replace(TYPED, "")) if typed else [token]:
-                tokens.ids.append(each)
+    def _split_escaped_tokens(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
+        """Replace each control token that `escape` marked with the ordinary tokens that spell its name.
+
+        `offsets` are into `text` without its marks. The result's are into `text` with them.
+        """
+        marks = re.finditer(ESCAPE_MARK, text)
+        mark_offsets = [mark.start() - earlier_marks for earlier_marks, mark in enumerate(marks)]
+        tokens = Tokens([], [], [])
+        furthest_end = 0
+        for token_id, (start, end) in zip(ids, offsets, strict=True):
+            replacement = [token_id]
+            if mark_offsets:
+                start += bisect_left(mark_offsets, start)
+                end += bisect_left(mark_offsets, end)
+                if token_id in self._control_ids and ESCAPE_MARK in text[start:end]:
+                    replacement = self.spell(text[start:end].replace(ESCAPE_MARK, ""))
+            furthest_end = max(furthest_end, end)  # a token that the tokenizer appends has no characters of its own
+            for new_id in replacement:
+                tokens.ids.append(new_id)
                 tokens.starts.append(start)
-                tokens.ends.append(last)
+                tokens.ends.append(furthest_end)
         self.require_embedded(tokens.ids)
         return tokens

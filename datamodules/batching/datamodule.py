@@ -1,4 +1,4 @@
-"""What every data module shares: loaders that know their rank, their window and their epoch."""
+"""The base class of data modules, whose loaders know their rank, their global batch size and their epoch."""
 
 import random
 from abc import ABC, abstractmethod
@@ -17,7 +17,24 @@ from datamodules.splits import Split, SplitVersion
 
 
 class WindowDataModule(LightningDataModule, ABC):
-    probing_hint = "Use data with labels"  # for when `probe_set` has none
+    """The base class of data modules. Its loaders yield whole global batches, as micro-batches.
+
+    A subclass reads its data in `setup`, and builds Lightning's loaders with `training_loader` and `loader`.
+
+    Args:
+        batch_size: Examples per micro-batch, that is, per device and forward pass.
+        num_workers: The number of processes that collate micro-batches ahead.
+        split_version: The rule by which held-out splits are drawn. Version 1 reproduces the splits of older runs.
+        score_trained: Score held-out rows even if the model was trained on them.
+
+    Attributes:
+        probing_hint: What to advise a user who asks for probes when `probe_set` returns None.
+        files: The record of the files that were read.
+        fitting: Whether the data is set up for training.
+        history: What the model was trained on. Set it before the data is read, so that none of that is scored.
+    """
+
+    probing_hint = "Use data with labels"
 
     def __init__(
         self, batch_size: int, num_workers: int, split_version: SplitVersion = 2, score_trained: bool = False
@@ -25,50 +42,62 @@ class WindowDataModule(LightningDataModule, ABC):
         super().__init__()
         require_at_least(1, "data", batch_size=batch_size)
         require_at_least(0, "data", num_workers=num_workers)
-        self.batch_size, self.num_workers = batch_size, num_workers
-        self.split_version, self.score_trained = split_version, score_trained
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.split_version = split_version
+        self.score_trained = score_trained
         self.files = Files()
-        self.fitting = False  # whether the data is set up for training
-        self.history = TrainingHistory()  # set it before the data is read, to score none of what it holds
+        self.fitting = False
+        self.history = TrainingHistory()
         self._shuffle_seed = torch.initial_seed()
 
     @abstractmethod
-    def has_split(self, split: Split) -> bool: ...
+    def has_split(self, split: Split) -> bool:
+        """Return whether the data has any example in this split."""
 
     @abstractmethod
     def digests(self) -> dict[str, str]:
-        """The SHA-256 of each file read, or of each generated split."""
+        """Return the SHA-256 of each file read, or of each generated split."""
 
     @abstractmethod
     def loss_examples(self) -> tuple[Sequence, Callable]:
-        """The validation examples, or with none the training ones, and what makes of some a batch for the loss."""
+        """Return the examples on which instruments measure the loss, and the function that collates them.
+
+        These are the validation examples, or the training examples if there are none.
+        """
 
     def training_fingerprints(self) -> frozenset[int]:
-        """What training on this data adds to a model's history."""
+        """Return the fingerprints that training on this data adds to a model's history."""
         return frozenset()
 
     def seen_counts(self) -> dict[Split, int]:
-        """For each held-out split, how many of its rows were found to have been trained on."""
+        """Return, for each held-out split, how many of its rows were found to have been trained on."""
         return {}
 
     @property
     def splits_with_trained_rows(self) -> tuple[Split, ...]:
-        """The held-out splits from which trained rows are not left out.
+        """The held-out splits that keep their rows even if the model was trained on them.
 
-        A run of split version 1 compared its validations on all rows, and must go on so to stop at the same step.
+        A run of split version 1 compared its validations on all rows, and must keep doing so to stop at the same step.
         """
         if self.score_trained:
             return HELD_OUT
-        return ("val",) if self.split_version == 1 and self.fitting else ()
+        if self.split_version == 1 and self.fitting:
+            return ("val",)
+        return ()
 
     def loss_batches(self, count: int, size: int) -> list[Any]:
-        """Batches that depend on neither the ranks nor the order of a file, which may be sorted by kind."""
+        """Return up to `count` batches of `size` examples, sampled from `loss_examples` with a fixed seed.
+
+        So they are the same on any number of ranks, and are not just the start of a file, which may be sorted by kind.
+        """
         examples, collate = self.loss_examples()
-        drawn = random.Random(0).sample(list(examples), len(examples))[: count * size]
-        return [collate(drawn[start : start + size]) for start in range(0, len(drawn), size)]
+        shuffled = random.Random(0).sample(list(examples), len(examples))
+        sample = shuffled[: count * size]
+        return [collate(sample[start : start + size]) for start in range(0, len(sample), size)]
 
     def probe_set(self) -> ProbeSet | None:
-        """What `LayerProbes` should probe, if anything."""
+        """Return the labelled examples for `LayerProbes`, or None if the data has no labels."""
         return None
 
     @property
@@ -78,7 +107,15 @@ class WindowDataModule(LightningDataModule, ABC):
     def loader(
         self, examples: Sequence, collate: Callable, count: Callable, kind: type = WindowLoader, **options: Any
     ) -> WindowLoader:
-        """In order, as evaluation wants. Workers need a `collate` that can be pickled."""
+        """Build this rank's loader. By default it keeps the examples in order, as evaluation needs.
+
+        Args:
+            examples: The data.
+            collate: Turns a list of examples into a batch. With workers, it must be picklable.
+            count: Returns what an example adds to the loss's count.
+            kind: The loader's class.
+            options: Further arguments for that class.
+        """
         rank = self.trainer.global_rank if self.trainer else 0
         return kind(
             examples,
@@ -92,6 +129,7 @@ class WindowDataModule(LightningDataModule, ABC):
         )
 
     def training_loader(self, examples: Sequence, collate: Callable, count: Callable, **options: Any) -> WindowLoader:
+        """Build a loader that shuffles each epoch, and follows the trainer's gradient accumulation."""
         trainer = self.trainer
         if trainer is None:
             return self.loader(examples, collate, count, seed=self._shuffle_seed, **options)
@@ -100,7 +138,7 @@ class WindowDataModule(LightningDataModule, ABC):
             collate,
             count,
             accumulation=trainer.accumulate_grad_batches,
-            seed=trainer.strategy.broadcast(self._shuffle_seed),  # unseeded ranks would each have their own
+            seed=trainer.strategy.broadcast(self._shuffle_seed),  # in an unseeded run, the ranks' seeds differ
             epoch=lambda: trainer.current_epoch,
             **options,
         )

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 Layout = Literal["tree", "flat"]
-READING_ROW_TOKENS = 1024  # where no flag sets it
+READING_ROW_TOKENS = 1024  # the row length for inference that has no setting for it
 
 
 @dataclass
 class Rows:
-    """A slot is an index into these tensors once flattened."""
+    """A batch of packed token sequences. A *slot* is an index into these tensors once they are flattened."""
 
     input_ids: Tensor  # [rows, width]
     position_ids: Tensor  # [rows, width]: depth in the tree
@@ -29,10 +29,15 @@ class Rows:
     padded_left: bool = False
 
     def visibility(self) -> Tensor:
-        """[rows, query, key]: whether the key is the query or its ancestor. Padding sees only itself."""
-        column = torch.arange(self.input_ids.shape[1], device=self.input_ids.device)
-        query, key = column[:, None], column[None, :]
-        return (key == query) | ((key < query) & (query < self.subtree_ends[:, None, :]))
+        """Return the attention mask, [rows, query, key]: whether the key is the query or one of its ancestors.
+
+        Padding sees only itself.
+        """
+        columns = torch.arange(self.input_ids.shape[1], device=self.input_ids.device)
+        query = columns[:, None]
+        key = columns[None, :]
+        is_ancestor = (key < query) & (query < self.subtree_ends[:, None, :])
+        return (key == query) | is_ancestor
 
 
 @dataclass
@@ -43,108 +48,144 @@ class Targets:
     index: Tensor  # [tokens]
     tokens: Tensor  # [tokens]
     owners: Tensor  # [tokens]
-    sequences: int
+    sequences: int  # how many there are
 
     def totals(self, values: Tensor) -> Tensor:
-        """[sequences], the sum of `values`, [tokens], over each one's tokens."""
+        """Sum `values`, [tokens], over the tokens of each sequence, which gives [sequences]."""
         return values.new_zeros(self.sequences).index_add_(0, self.owners, values)
+
+
+@dataclass
+class _RowPlan:
+    """The sequences that go into one row, as indices into the sorted sequences, and the slots that they fill."""
+
+    members: list[int]
+    size: int
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Lays sequences out in rows.
+    """Packs token sequences into rows.
 
     Args:
-        layout: "tree" shares prefixes; "flat" gives each sequence a row.
-        max_row_tokens: Where a tree continues in a new row. A longer sequence gets a row of its own length.
-        least_saving: Go flat unless a tree has this share fewer slots. Flat rows need no mask, and so attend faster.
+        layout: "tree" stores each shared prefix once. "flat" gives each sequence a row.
+        max_row_tokens: The length at which a tree continues in a new row. A longer sequence is not cut: it gets a row
+            of its own length.
+        min_saving: Use the flat layout unless a tree saves at least this fraction of the slots. Flat rows need no
+            mask, and so attend faster.
     """
 
     layout: Layout = "tree"
     max_row_tokens: int = 4096
-    least_saving: float | None = None
+    min_saving: float | None = None
 
     @classmethod
     def for_model(
         cls, takes_trees: bool, layout: Layout = "tree", max_row_tokens: int = READING_ROW_TOKENS
     ) -> "Packer":
-        """Trees where the model takes them, and where they save enough."""
-        return cls(layout if takes_trees else "flat", max_row_tokens, least_saving=0.05)
+        """Return a packer that builds trees only if the model can read them, and only where they save enough."""
+        return cls(layout if takes_trees else "flat", max_row_tokens, min_saving=0.05)
 
     def pack(self, sequences: Sequence[Sequence[int]], *, to_continue: bool = False) -> tuple[Rows, list[np.ndarray]]:
         """Return the rows, and for each sequence the slots of its tokens.
 
         `to_continue` pads flat rows on the left, as generation needs: a recurrent layer cannot skip trailing padding.
         """
-        order = sorted(range(len(sequences)), key=lambda n: tuple(sequences[n]))
-        ordered = [tuple(sequences[n]) for n in order]
+        order = sorted(range(len(sequences)), key=lambda index: tuple(sequences[index]))
+        sorted_sequences = [tuple(sequences[index]) for index in order]
+        lengths = [len(sequence) for sequence in sorted_sequences]
         # In sorted order, the longest prefix shared with any earlier sequence is the one shared with the previous.
-        shared = [0, *(_shared_length(*pair) for pair in pairwise(ordered))]
-        layout, spans = self._lay_out([len(sequence) for sequence in ordered], shared)
-        width, padded_left = max(size for _, size in spans), to_continue and layout == "flat"
+        prefix_lengths = [0] + [_shared_length(previous, current) for previous, current in pairwise(sorted_sequences)]
+        layout, plans = self._plan_rows(lengths, prefix_lengths)
+        width = max(plan.size for plan in plans)
+        padded_left = to_continue and layout == "flat"
 
-        input_ids, position_ids, subtree_ends = np.zeros((3, len(spans), width), dtype=np.int64)
+        input_ids, position_ids, subtree_ends = np.zeros((3, len(plans), width), dtype=np.int64)
         slots: dict[int, np.ndarray] = {}
-        for row, (members, size) in enumerate(spans):
-            free = width - size if padded_left else 0
-            path = np.arange(0)
-            for n in members:
-                kept = path[: shared[n]]
-                new = np.arange(free, free + len(ordered[n]) - len(kept))
-                path, free = np.concatenate([kept, new]), free + len(new)
-                input_ids[row, new] = ordered[n][len(kept) :]
-                position_ids[row, new] = np.arange(len(kept), len(path))
-                subtree_ends[row, path] = free
-                slots[order[n]] = row * width + path
+        for row, plan in enumerate(plans):
+            next_column = width - plan.size if padded_left else 0
+            path = np.arange(0)  # the columns of the latest sequence's tokens
+            for member in plan.members:
+                prefix_columns = path[: prefix_lengths[member]]
+                new_tokens = sorted_sequences[member][len(prefix_columns) :]
+                new_columns = np.arange(next_column, next_column + len(new_tokens))
+                next_column += len(new_tokens)
+                path = np.concatenate([prefix_columns, new_columns])
+                input_ids[row, new_columns] = new_tokens
+                position_ids[row, new_columns] = np.arange(len(prefix_columns), len(path))
+                subtree_ends[row, path] = next_column
+                slots[order[member]] = row * width + path
         rows = Rows(
             torch.tensor(input_ids), torch.tensor(position_ids), torch.tensor(subtree_ends), layout, padded_left
         )
-        return rows, [slots[n] for n in range(len(sequences))]
+        return rows, [slots[index] for index in range(len(sequences))]
 
-    def _lay_out(self, lengths: list[int], shared: list[int]) -> tuple[Layout, list[tuple[list[int], int]]]:
-        """Each row's sequences and size."""
+    def _plan_rows(self, lengths: list[int], prefix_lengths: list[int]) -> tuple[Layout, list[_RowPlan]]:
+        """Choose the layout, and assign the sequences to rows."""
         if self.layout == "tree":
-            spans = self._break_into_rows(lengths, shared)
-            saving = 1 - len(spans) * max(size for _, size in spans) / (len(lengths) * max(lengths))
-            if self.least_saving is None or saving >= self.least_saving:
-                return "tree", spans
-        return "flat", [([n], length) for n, length in enumerate(lengths)]
+            plans = self._plan_tree_rows(lengths, prefix_lengths)
+            tree_slots = len(plans) * max(plan.size for plan in plans)
+            flat_slots = len(lengths) * max(lengths)
+            saving = 1 - tree_slots / flat_slots
+            if self.min_saving is None or saving >= self.min_saving:
+                return "tree", plans
+        return "flat", [_RowPlan([index], length) for index, length in enumerate(lengths)]
 
-    def _break_into_rows(self, lengths: list[int], shared: list[int]) -> list[tuple[list[int], int]]:
-        """The fewest rows that the limit allows, as even as they can be."""
-
-        def fill(width: int) -> list[tuple[list[int], int]]:
-            members: list[list[int]] = []
-            sizes: list[int] = []
-            for n, length in enumerate(lengths):
-                if sizes and sizes[-1] + length - shared[n] <= width:
-                    members[-1].append(n)
-                    sizes[-1] += length - shared[n]
-                else:
-                    members.append([n])
-                    sizes.append(length)
-            return list(zip(members, sizes, strict=True))
-
+    def _plan_tree_rows(self, lengths: list[int], prefix_lengths: list[int]) -> list[_RowPlan]:
+        """Use the fewest rows that `max_row_tokens` allows, at the least width that needs no more of them."""
         widths = range(max(lengths), max(*lengths, self.max_row_tokens) + 1)
-        fewest = len(fill(widths[-1]))
-        return fill(widths[bisect_left(widths, True, key=lambda width: len(fill(width)) <= fewest)])
+        fewest_rows = len(_fill_rows(lengths, prefix_lengths, widths[-1]))
+
+        def is_wide_enough(width: int) -> bool:
+            return len(_fill_rows(lengths, prefix_lengths, width)) <= fewest_rows
+
+        least_width = widths[bisect_left(widths, True, key=is_wide_enough)]
+        return _fill_rows(lengths, prefix_lengths, least_width)
+
+
+def _fill_rows(lengths: list[int], prefix_lengths: list[int], width: int) -> list[_RowPlan]:
+    """Add the sequences to a row in order, and start a new row whenever the next one does not fit."""
+    plans: list[_RowPlan] = []
+    for index, length in enumerate(lengths):
+        new_slots = length - prefix_lengths[index]
+        if plans and plans[-1].size + new_slots <= width:
+            plans[-1].members.append(index)
+            plans[-1].size += new_slots
+        else:
+            plans.append(_RowPlan([index], length))
+    return plans
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    """Return the length of the longest prefix that two sequences have in common."""
+    for position, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return position
+    return min(len(first), len(second))
 
 
 def find_targets(
     sequences: Sequence[Sequence[int]], places: Sequence[np.ndarray], slots: Sequence[np.ndarray]
 ) -> Targets:
-    """Aim at the tokens at `places` in each. A last token predicts nothing, so it need not have been packed."""
-    sources = [path[own - 1] for own, path in zip(places, slots, strict=True)]
-    distinct, index = np.unique(np.concatenate(sources), return_inverse=True)
+    """Find the slots whose logits predict the tokens to be scored.
+
+    Args:
+        sequences: The token ids of each sequence.
+        places: For each sequence, the positions of the tokens to score.
+        slots: For each sequence, the slots that `Packer.pack` gave it. A last token predicts nothing, so it need not
+            have been packed.
+    """
+    predicting_slots = []
+    tokens: list[int] = []
+    for ids, positions, sequence_slots in zip(sequences, places, slots, strict=True):
+        predicting_slots.append(sequence_slots[positions - 1])
+        tokens += [ids[position] for position in positions]
+    distinct_slots, index = np.unique(np.concatenate(predicting_slots), return_inverse=True)
+    token_counts = torch.tensor([len(positions) for positions in places])
     return Targets(
-        slots=torch.tensor(distinct),
+        slots=torch.tensor(distinct_slots),
         index=torch.tensor(index),
-        tokens=torch.tensor([ids[n] for ids, own in zip(sequences, places, strict=True) for n in own]),
-        owners=torch.repeat_interleave(torch.tensor([len(own) for own in places])),
+        tokens=torch.tensor(tokens),
+        owners=torch.repeat_interleave(token_counts),
         sequences=len(places),
     )

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from datamodules.batching.chat import ChatFormat
-from datamodules.batching.template import shared_start
+from datamodules.batching.template import common_prefix
 from datamodules.errors import InputError
 from datamodules.text.coverage import require_all_shown
 from datamodules.text.example import Conversation, Example, Passage
@@ -79,7 +79,7 @@ class Encoder:
         text = prompt + self._escape(opening)
         [tokens] = self.chat.tokenize([text])
         counts = [n for n, message in enumerate(example.messages, 1) if message["role"] != "system"]
-        shared = [shared_start(text, renderer.render(renderer.messages[:count])) for count in counts]
+        shared = [common_prefix(text, renderer.render(renderer.messages[:count])) for count in counts]
         return tokens.ids, [tokens.within(len(each)) for each in shared]
 
     def expect_replies_like(self, examples: Sequence[Example]) -> None:

@@ -7,8 +7,8 @@ changing it, rendering the conversation again, and seeing where the two texts pa
 import re
 from collections.abc import Sequence
 
-from datamodules.batching.chat import TYPED
-from datamodules.batching.template import THOUGHT_KEYS, Message, shared_start
+from datamodules.batching.chat import ESCAPE_MARK
+from datamodules.batching.template import THOUGHT_KEYS, Message, common_prefix
 from datamodules.errors import InputError
 from datamodules.text.rendering import Renderer, map_arguments
 
@@ -44,13 +44,13 @@ def _reply_start(renderer: Renderer, index: int) -> int:
     text, before = renderer.text, renderer.messages[:index]
     prompt = renderer.render(before, add_generation_prompt=True)
     offset = 0
-    if not renderer.template.generation_header.endswith(prompt[len(shared_start(prompt, text)) :]):
+    if not renderer.template.generation_header.endswith(prompt[len(common_prefix(prompt, text)) :]):
         # They part at an earlier turn, so compare them from within the message before the reply.
         marked = _mark_middle(before[-1])
         offset = _locate(renderer, index - 1, marked)
         marked_prompt = renderer.render([*before[:-1], marked], add_generation_prompt=True)
-        prompt = prompt[len(shared_start(prompt, marked_prompt)) :]
-    shared = shared_start(prompt, text[offset:])
+        prompt = prompt[len(common_prefix(prompt, marked_prompt)) :]
+    shared = common_prefix(prompt, text[offset:])
     # Where the reply continues the assistant's turn, only the prompt ends that turn.
     unshared = prompt[len(shared) :].removeprefix(renderer.template.turn_end or "").lstrip()
     if not (prompt and renderer.template.generation_header.endswith(unshared)):
@@ -102,7 +102,7 @@ def _content_end(renderer: Renderer, index: int, start: int) -> int:
 def _after_token(renderer: Renderer, index: int, token: str, start: int, bound: int) -> int:
     """The end of the first such control token. The space after a turn's end belongs to the turn."""
     space = r"\s*" if token == renderer.template.turn_end else ""
-    found = re.compile(rf"(?<!{TYPED}){re.escape(token)}{space}").search(renderer.text, start, bound)
+    found = re.compile(rf"(?<!{ESCAPE_MARK}){re.escape(token)}{space}").search(renderer.text, start, bound)
     if not found:
         raise _cannot_find(renderer, index)
     return found.end()
@@ -111,7 +111,7 @@ def _after_token(renderer: Renderer, index: int, token: str, start: int, bound: 
 def _locate(renderer: Renderer, index: int, changed: Message) -> int:
     """The first character that differs when `changed` replaces the message at `index`."""
     messages = [*renderer.messages[:index], changed, *renderer.messages[index + 1 :]]
-    return len(shared_start(renderer.text, renderer.render(messages)))
+    return len(common_prefix(renderer.text, renderer.render(messages)))
 
 
 def _mark_middle(message: Message) -> Message:

@@ -1,6 +1,6 @@
 """Data for PPO: prompts, in rounds."""
 
 from datamodules.ppo.datamodule import PromptDataModule
-from datamodules.ppo.rounds import Prompt, Round, Turn
+from datamodules.ppo.rounds import Minibatch, Prompt, Round
 
-__all__ = ["Prompt", "PromptDataModule", "Round", "Turn"]
+__all__ = ["Minibatch", "Prompt", "PromptDataModule", "Round"]

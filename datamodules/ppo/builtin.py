@@ -32,10 +32,11 @@ _REQUESTS = (
 
 
 def generate_prompts(split: Split, count: int, seed: int) -> list[Conversation]:
-    """No mishap occurs in two splits. Each comes up as often as any other."""
-    rng, mishaps = random.Random(f"{seed}/{split}"), _MISHAPS[split]
-    texts = [f"{rng.choice(_TIMES)} {mishaps[n % len(mishaps)]}. {rng.choice(_REQUESTS)}" for n in range(count)]
-    return [
-        Conversation(f"built-in {split} row {number}", [{"role": "user", "content": text}], ())
-        for number, text in enumerate(texts, 1)
-    ]
+    """Generate prompts. No mishap occurs in two splits, and each comes up as often as any other."""
+    rng = random.Random(f"{seed}/{split}")
+    mishaps = _MISHAPS[split]
+    prompts = []
+    for index in range(count):
+        text = f"{rng.choice(_TIMES)} {mishaps[index % len(mishaps)]}. {rng.choice(_REQUESTS)}"
+        prompts.append(Conversation(f"built-in {split} row {index + 1}", [{"role": "user", "content": text}], ()))
+    return prompts

@@ -6,25 +6,26 @@ from functools import partial
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, WindowLoader
-from datamodules.errors import require_at_least
+from datamodules.errors import require_at_least, setting
 from datamodules.overlap import RowText
 from datamodules.ppo.builtin import generate_prompts
-from datamodules.ppo.rounds import Prompt, Round, RoundLoader, join_turns
-from datamodules.sft.datamodule import Census, SFTDataModule
+from datamodules.ppo.rounds import Prompt, Round, RoundLoader, collate_minibatch
 from datamodules.splits import Split
 from datamodules.text import Example
+from datamodules.text.census import Census
+from datamodules.text.datamodule import TextDataModule
 from datamodules.text.formats import read_cells
 from datamodules.text.purposes import Skipped, read_prompt
 from datamodules.text.row_text import read_row_text
 
 
-class PromptDataModule(SFTDataModule):
+class PromptDataModule(TextDataModule):
     """The prompts of rows for fine-tuning, or of preference pairs. Their replies are not used.
 
     Args:
         chat: The model's chat format.
-        minibatches: A round of sampling has the prompts of this many optimiser steps.
-        ppo_epochs: Passes through a round's replies.
+        minibatches: How many optimiser steps' prompts are sampled at once, as one round.
+        ppo_epochs: How many times to train on a round's replies.
         rollout_batch_size: Replies that a device samples at once.
         builtin_sizes: How many training, validation and test prompts to generate.
         max_new_tokens: Where to cut a reply.
@@ -33,6 +34,7 @@ class PromptDataModule(SFTDataModule):
     """
 
     unused_note = "A reward function can still take them by name."
+    builtin_description = "synthetic built-in prompts"
 
     def __init__(
         self,
@@ -58,28 +60,42 @@ class PromptDataModule(SFTDataModule):
         require_at_least(
             1, "data", minibatches=minibatches, ppo_epochs=ppo_epochs, rollout_batch_size=rollout_batch_size
         )
-        self.minibatches, self.ppo_epochs, self.rollout_batch_size = minibatches, ppo_epochs, rollout_batch_size
-        self._columns: dict[str, dict[str, Any]] = {}  # by place
-
-    def describe(self) -> str:
-        return "synthetic built-in prompts" if self.synthetic else super().describe()
+        self.minibatches = minibatches
+        self.ppo_epochs = ppo_epochs
+        self.rollout_batch_size = rollout_batch_size
+        self._cells_by_place: dict[str, dict[str, Any]] = {}
 
     def collate(self) -> Callable[[list[Prompt]], Round]:
-        """For held-out prompts, whose replies are drawn with the same random numbers each time."""
+        """Return what makes a round of held-out prompts. Its fixed name seeds their replies alike each time."""
         return partial(Round, f"{self.seed}/held out")
 
     def train_dataloader(self) -> WindowLoader:
-        rounds = {"kind": RoundLoader, "minibatches": self.minibatches, "passes": self.ppo_epochs}
-        return self.training_loader(self.encoded["train"], join_turns, lambda _: 1, **rounds)
+        return self.training_loader(
+            self.encoded["train"],
+            collate_minibatch,
+            self.count,
+            kind=RoundLoader,
+            minibatches=self.minibatches,
+            passes=self.ppo_epochs,
+        )
 
     def val_dataloader(self) -> WindowLoader:
-        return self._rounds(self.encoded.get("val", []))
+        return self._held_out_loader(self.encoded.get("val", []))
 
     def test_dataloader(self) -> WindowLoader:
-        return self._rounds(self.encoded["test"])
+        return self._held_out_loader(self.encoded["test"])
 
-    def _rounds(self, prompts: list[Prompt]) -> WindowLoader:
-        return WindowLoader(prompts, self.collate(), lambda _: 1, self.rollout_batch_size * self.world_size)
+    def row_counts(self) -> dict[str, float]:
+        """Return how many prompts of each split were kept and dropped, as results under `data/<split>/`."""
+        results: dict[str, float] = {}
+        for split, census in self.census.items():
+            results[f"data/{split}/rows"] = census.rows
+            results[f"data/{split}/dropped"] = census.dropped
+        return results
+
+    def _held_out_loader(self, prompts: list[Prompt]) -> WindowLoader:
+        """Return a loader that gives every rank the same rounds, since sampling divides a round among them itself."""
+        return WindowLoader(prompts, self.collate(), self.count, self.rollout_batch_size * self.world_size)
 
     def _generate(self, split: Split, count: int) -> list[Any]:
         return generate_prompts(split, count, self.seed)
@@ -91,21 +107,25 @@ class PromptDataModule(SFTDataModule):
         return [replace(read_row_text(example), reply=None)]
 
     def _read_row(self, place: str, row: Any, only: str | None) -> Example | Skipped:
+        """Read a row's prompt, and keep all its cells for the reward function."""
         cells = read_cells(place, row)
         example = read_prompt(place, row, only)
         if not isinstance(example, Skipped):
-            self._columns[example.place] = cells
+            self._cells_by_place[example.place] = cells
         return example
 
     def _encode(self, split: Split) -> tuple[list[Prompt], Census]:
-        examples, kept, census = self.examples[split], list[Prompt](), Census()
+        examples = self.examples[split]
+        column_names = frozenset(name for cells in self._cells_by_place.values() for name in cells)
+        kept: list[Prompt] = []
+        census = Census()
         for example, ids in zip(examples, self.encoder.encode_prompts(examples), strict=True):
             if len(ids) < self.max_length:
-                columns = self._columns.get(example.place, {})
-                kept.append(Prompt(len(kept), example, columns, ids, self._room_after(ids)))
+                cells = self._cells_by_place.get(example.place, {})
+                kept.append(Prompt(len(kept), example, cells, ids, self._reply_limit(ids), column_names))
                 census.add(example, len(ids), self.chat)
             elif self.too_long == "refuse":
-                raise self._over_limit(example, len(ids) + 1, "pass --data.too_long drop")
+                raise self._too_long_error(example, len(ids) + 1, f"pass {setting('data.too_long', 'drop')}")
             else:
                 census.dropped += 1
         return kept, census

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from datamodules.batching import WindowLoader
@@ -12,15 +12,20 @@ from datamodules.text import Example
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenised prompt, with the row that it came from."""
+
     number: int  # in its split
     example: Example
-    columns: dict[str, Any]  # the whole row, for a reward function
+    columns: dict[str, Any]  # the whole row without its nulls, for a reward function
     ids: list[int]
     limit: int  # how many tokens a reply may have
+    column_names: frozenset[str] = frozenset()  # of all the data's rows, and so also of this row's nulls
 
 
 class Round:
-    """The same on all ranks. No dataclass, so that Lightning does not search each prompt for tensors.
+    """The prompts whose replies are sampled together. All ranks have the same.
+
+    It is no dataclass, so that Lightning does not search each prompt for tensors.
 
     Args:
         name: With a prompt's number, this seeds the reply to it.
@@ -28,20 +33,21 @@ class Round:
     """
 
     def __init__(self, name: str, prompts: list[Prompt]) -> None:
-        self.name, self.prompts = name, prompts
+        self.name = name
+        self.prompts = prompts
 
 
-class Turn(NamedTuple):
-    """A batch, as places in a round."""
+class Minibatch(NamedTuple):
+    """The part of a round that one optimiser step trains on, as indices into the round's prompts."""
 
     round: Round
-    window: list[int]  # of all that the optimiser's step is on
-    own: list[int]
+    indices: list[int]  # over all ranks and accumulation steps
+    local_indices: list[int]  # those in this rank's present micro-batch
 
 
 @dataclass
 class RoundLoader(WindowLoader):
-    """A round is `minibatches` windows. It is passed through `passes` times, each in a new order."""
+    """Joins `minibatches` global batches into a round, and goes through each round `passes` times, in a new order."""
 
     minibatches: int = 1
     passes: int = 1
@@ -49,17 +55,26 @@ class RoundLoader(WindowLoader):
     def __len__(self) -> int:
         return super().__len__() * self.passes
 
-    def windows(self, epoch: int) -> Iterator[list[Turn]]:
-        fresh, number = super().windows(epoch), 0
-        while prompts := [prompt for window in islice(fresh, self.minibatches) for prompt in window]:
-            current = Round(f"{self.seed}/{epoch}/{(number := number + 1)}", prompts)
+    def windows(self, epoch: int) -> Iterator[list[Minibatch]]:
+        """Yield each minibatch with an entry for each prompt, so that the loader can deal it out over the ranks."""
+        for current in self._rounds(epoch):
             rng = random.Random(current.name)
+            size = len(current.prompts)
             for _ in range(self.passes):
-                order = rng.sample(range(len(prompts)), len(prompts))
-                for start in range(0, len(order), self.window_size):
-                    window = order[start : start + self.window_size]
-                    yield [Turn(current, window, [place]) for place in window]
+                order = rng.sample(range(size), size)
+                for start in range(0, size, self.window_size):
+                    indices = order[start : start + self.window_size]
+                    yield [Minibatch(current, indices, [index]) for index in indices]
+
+    def _rounds(self, epoch: int) -> Iterator[Round]:
+        global_batches = super().windows(epoch)
+        for number in count(1):
+            prompts = list(chain.from_iterable(islice(global_batches, self.minibatches)))
+            if not prompts:
+                return
+            yield Round(f"{self.seed}/{epoch}/{number}", prompts)
 
 
-def join_turns(turns: list[Turn]) -> Turn:
-    return turns[0]._replace(own=[place for turn in turns for place in turn.own])
+def collate_minibatch(entries: list[Minibatch]) -> Minibatch:
+    """Join the entries that the loader has dealt to one micro-batch."""
+    return entries[0]._replace(local_indices=[index for entry in entries for index in entry.local_indices])

@@ -14,19 +14,25 @@ from datamodules.text.encoding import Encoder
 
 @dataclass
 class ScoreBatch:
+    """Packed texts, and the slot of each one's last token, at which its reward is read."""
+
     rows: Rows
-    ends: Tensor  # [examples, texts in each]
+    ends: Tensor  # [examples, texts per example]
 
 
 def encode_to_score(encoder: Encoder, examples: Sequence[Example]) -> Iterator[np.ndarray]:
-    return (up_to_reading(each.ids, encoder.chat.pad_id) for each in encoder.encode(examples))
+    """Tokenise each example up to the token at which its reward is read."""
+    return (strip_trailing_padding(encoded.ids, encoder.chat.pad_id) for encoded in encoder.encode(examples))
 
 
-def up_to_reading(ids: np.ndarray, pad_id: int | None) -> np.ndarray:
-    """As far as a Hugging Face classifier would read it: its last token that is not padding."""
-    return ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1]
+def strip_trailing_padding(ids: np.ndarray, pad_id: int | None) -> np.ndarray:
+    """Cut the ids after the last one that is not padding, which is where a Hugging Face classifier reads them."""
+    last = np.flatnonzero(ids != pad_id).max(initial=0)
+    return ids[: last + 1]
 
 
 def pack_to_score(packer: Packer, batch: Sequence[Sequence[np.ndarray]]) -> ScoreBatch:
+    """Pack examples that have equally many texts, such as the two sides of a pair."""
     rows, slots = packer.pack([ids.tolist() for texts in batch for ids in texts])
-    return ScoreBatch(rows, torch.tensor([path[-1] for path in slots]).view(len(batch), -1))
+    ends = torch.tensor([text_slots[-1] for text_slots in slots])
+    return ScoreBatch(rows, ends.view(len(batch), -1))

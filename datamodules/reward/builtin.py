@@ -9,9 +9,13 @@ from datamodules.text.pairs import Preference
 
 
 def generate_preferences(split: Split, count: int, seed: int) -> list[Preference]:
-    """A rejected reply has another request's name or day, so that neither its length nor its words give it away."""
-    rng, examples = random.Random(f"{seed}/{split}"), generate_examples(split, count + 16, seed)
-    forms = [json.loads(each.completion or "") for each in examples]
+    """Generate pairs whose rejected reply has another request's name or day.
+
+    So neither a reply's length nor its words tell which side it is.
+    """
+    rng = random.Random(f"{seed}/{split}")
+    examples = generate_examples(split, count + 16, seed)  # the spare ones make sure that a wrong value exists
+    forms = [json.loads(example.completion or "") for example in examples]
     pairs = []
     for example, form in zip(examples[:count], forms, strict=False):
         key = rng.choice(("name", "day"))

@@ -5,18 +5,19 @@ from functools import partial
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, WindowLoader
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.overlap import RowText
 from datamodules.reward.batches import encode_to_score, pack_to_score
 from datamodules.reward.builtin import generate_preferences
-from datamodules.sft.datamodule import Census, SFTDataModule
 from datamodules.splits import Split
 from datamodules.text import Example
+from datamodules.text.census import Census
+from datamodules.text.datamodule import TextDataModule
 from datamodules.text.pairs import Preference, read_preference, read_to_score
 from datamodules.text.row_text import read_row_text
 
 
-class PreferenceDataModule(SFTDataModule):
+class PreferenceDataModule(TextDataModule):
     """Pairs of replies. The two sides of a pair share their prompt's computation.
 
     Args:
@@ -49,12 +50,14 @@ class PreferenceDataModule(SFTDataModule):
     def collate(self) -> Callable[[list[Any]], Any]:
         return partial(pack_to_score, self.packer)
 
-    @staticmethod
-    def count(row: Any) -> int:
-        return 1
-
     def predict_dataloader(self) -> WindowLoader:
         return self.loader(self._prompts, self.collate(), self.count)
+
+    def row_counts(self, split: Split) -> dict[str, float]:
+        """Return how many of a split's pairs were kept and left out, as results under `data/<split>/`."""
+        census = self.census[split]
+        counts = {"rows": census.rows, "dropped": census.dropped, "equal_sides": self.equal_sides[split]}
+        return {f"data/{split}/{name}": count for name, count in counts.items()}
 
     def _generate(self, split: Split, count: int) -> list[Preference]:
         return generate_preferences(split, count, self.seed)
@@ -66,13 +69,19 @@ class PreferenceDataModule(SFTDataModule):
         return [read_row_text(pair.chosen), read_row_text(pair.rejected)]
 
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
-        pairs, kept, census = self.examples[split], [], Census()
+        pairs = self.examples[split]
         texts = encode_to_score(self.encoder, [side for pair in pairs for side in (pair.chosen, pair.rejected)])
-        self.pairs[split], self.equal_sides[split] = [], 0
-        for pair, chosen, rejected in zip(pairs, texts, texts, strict=True):
-            if (length := max(len(chosen), len(rejected))) > self.max_length:
+        kept = []
+        census = Census()
+        self.pairs[split] = []
+        self.equal_sides[split] = 0
+        for pair in pairs:
+            chosen = next(texts)
+            rejected = next(texts)
+            length = max(len(chosen), len(rejected))
+            if length > self.max_length:
                 if self.too_long == "refuse":
-                    raise self._over_limit(pair.chosen, length, "pass --data.too_long drop")
+                    raise self._too_long_error(pair.chosen, length, f"pass {setting('data.too_long', 'drop')}")
                 census.dropped += 1
             elif chosen.tolist() == rejected.tolist():
                 self.equal_sides[split] += 1
@@ -85,14 +94,17 @@ class PreferenceDataModule(SFTDataModule):
         return kept, census
 
     def _encode_prompts(self) -> None:
-        """What `predict` scores: pairs, or any rows for fine-tuning."""
-        path = self.paths["test"] or self.paths["train"] or self.paths["val"]
-        builtin = [] if path else [[each.chosen, each.rejected] for each in self.examples["test"]]
-        rows: list[list[Example]] = self._read_rows(path, read_to_score) or builtin
-        self.to_predict, self._prompts = [text for row in rows for text in row], []
+        """Tokenise the texts that `predict` scores: both sides of each pair, or any rows for fine-tuning."""
+        rows: list[list[Example]]
+        if self._path_to_predict:
+            rows = self._read_rows(self._path_to_predict, read_to_score)
+        else:
+            rows = [[pair.chosen, pair.rejected] for pair in self.examples["test"]]
         if not rows:
-            raise InputError("There is nothing to score. Pass a file to --data.path.")
+            raise InputError(f"There is nothing to score. Pass a file to {setting('data.path')}.")
+        self.to_predict = [text for row in rows for text in row]
+        self._prompts = []
         for example, ids in zip(self.to_predict, encode_to_score(self.encoder, self.to_predict), strict=True):
             if len(ids) > self.max_length:
-                raise self._over_limit(example, len(ids), "shorten it")
+                raise self._too_long_error(example, len(ids), "shorten it")
             self._prompts.append([ids])

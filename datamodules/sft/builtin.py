@@ -31,11 +31,14 @@ _WORDING: dict[Split, tuple[str, ...]] = {
 
 
 def generate_examples(split: Split, count: int, seed: int) -> list[Example]:
-    """No wording of a request occurs in two splits."""
+    """Generate requests, each with its JSON form as the reply. No wording of a request occurs in two splits."""
     rng = random.Random(f"{seed}/{split}")
     examples: list[Example] = []
     for number in range(1, count + 1):
-        name, day, guests, hour = rng.choice(_NAMES), rng.choice(_DAYS), rng.randint(2, 9), rng.randint(1, 9)
+        name = rng.choice(_NAMES)
+        day = rng.choice(_DAYS)
+        guests = rng.randint(2, 9)
+        hour = rng.randint(1, 9)
         request = rng.choice(_WORDING[split]).format(name=name, day=day, guests=_COUNTS[guests - 2], hour=f"{hour} pm")
         reply = json.dumps({"name": name, "guests": guests, "day": day, "hour": hour + 12})
         turns = {"system": SYSTEM, "user": request, "assistant": reply}

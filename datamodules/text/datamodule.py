@@ -1,0 +1,292 @@
+"""The base of the data modules that read rows of text: for supervised fine-tuning, reward models and PPO."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Any, Literal
+
+from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
+from datamodules.errors import InputError, require_at_least, setting
+from datamodules.holdout import HELD_OUT, Holdout
+from datamodules.overlap import RowText
+from datamodules.probing import ProbeSet
+from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides
+from datamodules.text.batches import pack_prompts
+from datamodules.text.census import Census
+from datamodules.text.encoding import Encoder
+from datamodules.text.example import Example
+from datamodules.text.probes import read_probe_set
+from datamodules.text.purposes import read_prompt
+from datamodules.text.reading import read_examples
+
+Source = Literal[
+    "auto", "builtin", "jsonl", "json", "csv", "parquet", "hub",
+    "messages", "prompt_completion", "text", "alpaca", "sharegpt",
+]  # fmt: skip
+
+
+class TextDataModule(WindowDataModule):
+    """Rows of text from files or a generator, split so that no held-out row was trained on.
+
+    A subclass says how a row is generated, read, tokenised and batched. By default `predict` gets the rows' prompts.
+
+    Args:
+        chat: The model's chat format.
+        source: With `auto`, a file's suffix tells its kind and a row's keys its format. Name either to insist. Without
+            any path, the data is `builtin`, which is synthetic.
+        path: A JSON Lines, JSON, CSV or Parquet file; or a hub id or folder, as name, name:split or name:subset:split.
+        val_path: The same for validation. Without it, `val_fraction` of `path` is held out.
+        test_path: The same for testing.
+        probe_path: The same for rows with a `label` to probe for while training.
+        columns: Reads any other layout, as in '{prompt: question, completion: answer}'. null leaves a column out.
+        val_fraction: The fraction of the rows of `path` for validation. Rows with one prompt stay on one side.
+        test_fraction: The same for testing.
+        seed: Seeds the split and the built-in rows.
+        split_version: The rule that draws the split. A run keeps the one that it began with.
+        score_trained: Also score held-out rows that were trained on, to measure what was memorised.
+        builtin_sizes: How many training, validation and test rows to generate.
+        batch_size: Rows per device and step.
+        num_workers: Processes per device that pack batches ahead.
+        train_on_prompts: Put the loss on every token, not only on completions and the assistant's turns.
+        keep_control_tokens: Take a name such as <|im_end|> in the data for that token, as text already in a chat
+            format needs. By default it is spelled out.
+        max_length: The most tokens in a row.
+        too_long: `truncate` keeps a longer row's start, and drops it if that has nothing to learn. All are counted.
+        layout: `tree` computes shared prefixes once and pads next to nothing. `flat` gives the same results.
+        max_row_tokens: Where a tree continues in a new row. The mask's memory is quadratic in this.
+        max_new_tokens: Where to cut a generated reply.
+    """
+
+    unused_note = ""  # follows the names of the columns that are not used
+    builtin_description = "synthetic built-in requests"
+
+    def __init__(
+        self,
+        chat: ChatFormat,
+        source: Source = "auto",
+        path: str | None = None,
+        val_path: str | None = None,
+        test_path: str | None = None,
+        probe_path: str | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.0,
+        seed: int = 0,
+        builtin_sizes: tuple[int, int, int] = (256, 32, 32),
+        batch_size: int = 8,
+        num_workers: int = 0,
+        train_on_prompts: bool = False,
+        keep_control_tokens: bool = False,
+        max_length: int = 2048,
+        too_long: Literal["truncate", "drop", "refuse"] = "truncate",
+        layout: Layout = "tree",
+        max_row_tokens: int = 4096,
+        max_new_tokens: int = 64,
+        columns: dict[str, str | None] | None = None,
+        split_version: SplitVersion = 2,
+        score_trained: bool = False,
+    ) -> None:
+        super().__init__(batch_size, num_workers, split_version, score_trained)
+        require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens, max_new_tokens=max_new_tokens)
+        require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
+        self.paths: dict[Split, str | None] = {"train": path, "val": val_path, "test": test_path}
+        self.synthetic = not any(self.paths.values())
+        if source != "auto" and self.synthetic != (source == "builtin"):
+            verb = "needs" if self.synthetic else "takes no"
+            raise InputError(f"{setting('data.source', source)} {verb} {setting('data.path')}.")
+        if columns and self.synthetic:
+            raise InputError(
+                f"{setting('data.columns')} names the columns of a file. Give the file to {setting('data.path')}."
+            )
+        self.chat = chat
+        self.source = source
+        self.columns = columns
+        self.fractions = (0 if val_path else val_fraction, 0 if test_path else test_fraction)
+        self.seed = seed
+        self.builtin_sizes = builtin_sizes
+        self.max_length = min(max_length, chat.max_length or max_length)
+        self.too_long = too_long
+        self.max_new_tokens = max_new_tokens
+        self.encoder = Encoder(chat, train_on_prompts, keep_control_tokens)
+        self.packer = Packer.for_model(chat.takes_trees, layout, max_row_tokens)
+        self.probe_path = probe_path
+        self._probe_set: ProbeSet | None = None
+        self.encoded: dict[Split, list[Any]] = {}
+        self.census: dict[Split, Census] = {}
+        self.to_predict: list[Example] | None = None  # by default, all of `test_path`, or else all of `path`
+        self._prompts: list[Any] = []  # `to_predict`, tokenised
+
+    @abstractmethod
+    def collate(self) -> Callable[[list[Any]], Any]:
+        """Return the function that makes a batch of tokenised rows. Workers must be able to pickle it."""
+
+    @staticmethod
+    def count(row: Any) -> int:
+        """Return what a tokenised row adds to the count by which the loss is divided."""
+        return 1
+
+    @abstractmethod
+    def _generate(self, split: Split, count: int) -> list[Any]:
+        """Generate a split's built-in examples."""
+
+    @abstractmethod
+    def _read(self, path: str | None) -> list[Any]:
+        """Read a file's examples, by calling `_read_rows` with the reader of one row."""
+
+    @abstractmethod
+    def _row_texts(self, example: Any) -> list[RowText]:
+        """Return the texts by which a held-out example is recognised as one that was trained on."""
+
+    @abstractmethod
+    def _encode(self, split: Split) -> tuple[list[Any], Census]:
+        """Tokenise a split's examples. Return those that are kept, and the counts of what became of all."""
+
+    @property
+    def probing_hint(self) -> str:  # type: ignore[override]
+        return f"Give {setting('data.probe_path')} a labelled file"
+
+    @cached_property
+    def holdout(self) -> Holdout[Any]:
+        """The three splits, with nothing that was trained on among the held-out rows."""
+        examples = self._gather_examples()
+        drawn_splits = [split for split in HELD_OUT if self.paths["train"] and not self.paths[split]]
+        if drawn_splits and self.split_version == 1:
+            examples = self._split_by_opening(examples)
+        holdout = Holdout(examples, self._row_texts, self.history)
+        if drawn_splits and self.split_version > 1:
+            holdout.draw(*self.fractions, self.seed)
+            holdout.return_to_training([] if self.score_trained else drawn_splits)
+        holdout.leave_out_trained(self.splits_with_trained_rows)
+        return holdout
+
+    @property
+    def examples(self) -> dict[Split, list[Any]]:
+        return self.holdout.splits
+
+    def describe(self) -> str:
+        """Return where the rows come from, in a few words."""
+        return ", ".join(filter(None, self.paths.values())) or self.builtin_description
+
+    def has_split(self, split: Split) -> bool:
+        return bool(self.examples[split])
+
+    def digests(self) -> dict[str, str]:
+        """Return the SHA-256 of each file read, and of each generated split."""
+        if not self.synthetic or self.to_predict:
+            return self.files.digests
+        generated = {f"builtin/{split}": sha256(repr(self._generated[split]).encode()).hexdigest() for split in SPLITS}
+        return generated | self.files.digests
+
+    def training_fingerprints(self) -> frozenset[int]:
+        return self.holdout.training_fingerprints()
+
+    def seen_counts(self) -> dict[Split, int]:
+        return self.holdout.seen
+
+    def setup(self, stage: str) -> None:
+        """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
+        self.fitting |= stage == "fit"
+        if stage == "predict":
+            self._encode_prompts()
+            return
+        needed = STAGE_SPLITS[stage]
+        splits_with_files = [split for split in HELD_OUT if self.paths[split] and self.split_version > 1]
+        for split in splits_with_files if stage == "fit" else [needed]:
+            self.holdout.require_unseen(split, "rows")
+        self._require_rows(needed)
+        for split in SPLITS if stage == "fit" else [needed]:
+            if split not in self.encoded and self.examples[split]:
+                self.encoded[split], self.census[split] = self._encode(split)
+                if not self.encoded[split]:
+                    rows = f"All {len(self.examples[split])} {split} rows"
+                    raise InputError(f"{rows} are too long for {self.max_length} tokens. {self._length_advice()}.")
+        if stage == "fit":
+            self.probe_set()
+
+    def train_dataloader(self) -> WindowLoader:
+        return self.training_loader(self.encoded["train"], self.collate(), self.count)
+
+    def val_dataloader(self) -> WindowLoader:
+        return self.loader(self.encoded.get("val", []), self.collate(), self.count)
+
+    def test_dataloader(self) -> WindowLoader:
+        return self.loader(self.encoded["test"], self.collate(), self.count)
+
+    def predict_dataloader(self) -> WindowLoader:
+        return self.loader(self._prompts, partial(pack_prompts, self.packer), lambda _: 1)
+
+    def loss_examples(self) -> tuple[Sequence, Callable]:
+        return self.encoded.get("val") or self.encoded["train"], self.collate()
+
+    def probe_set(self) -> ProbeSet | None:
+        if self.probe_path and not self._probe_set:
+            self._probe_set = read_probe_set(self.files, self.probe_path, self.encoder, self.max_length, self.columns)
+        return self._probe_set
+
+    def _read_rows(self, path: str | None, read_row: Callable[..., Any]) -> list[Any]:
+        if not path:
+            return []
+        return read_examples(self.files, path, self.source, read_row, self.columns, unused_note=self.unused_note)
+
+    def _gather_examples(self) -> dict[Split, list[Any]]:
+        """Return the generated examples, or those of each split's file."""
+        if self.synthetic:
+            return self._generated
+        return {split: self._read(path) for split, path in self.paths.items()}
+
+    @cached_property
+    def _generated(self) -> dict[Split, list[Any]]:
+        sizes = zip(SPLITS, self.builtin_sizes, strict=True)
+        return {split: self._generate(split, count) for split, count in sizes}
+
+    def _split_by_opening(self, examples: dict[Split, list[Any]]) -> dict[Split, list[Any]]:
+        """Draw version 1 of the split, which holds out a fraction of the groups of rows that open alike."""
+        pool = examples["train"]
+        full_openings = {example.openings[-1] for example in pool}
+
+        def group(example: Any) -> str:
+            return next(opening for opening in example.openings if opening in full_openings)
+
+        sides = draw_sides(map(group, pool), *self.fractions, self.seed)
+        return divide(pool, group, sides) | {split: examples[split] for split in HELD_OUT if examples[split]}
+
+    def _require_rows(self, split: Split) -> None:
+        if self.examples[split]:
+            return
+        sizes = ", ".join(f"{len(self.examples[name])} {name}" for name in SPLITS)
+        if split == "train":
+            advice = f"{setting('data.path')}, or lower {setting('data.val_fraction')}"
+        else:
+            advice = f"{setting(f'data.{split}_path')}, or raise {setting(f'data.{split}_fraction')}"
+        raise InputError(f"There are no {split} rows ({sizes}). Give some to {advice}.")
+
+    @property
+    def _path_to_predict(self) -> str | None:
+        return self.paths["test"] or self.paths["train"] or self.paths["val"]
+
+    def _encode_prompts(self) -> None:
+        """Tokenise what `predict` works on: here each prompt, with the number of tokens that its reply may have."""
+        if self.to_predict is None:
+            self.to_predict = self._read_rows(self._path_to_predict, read_prompt) or self.examples["test"]
+        if not self.to_predict:
+            raise InputError(f"There is nothing to predict. Give a prompt, or a file to {setting('data.path')}.")
+        self._prompts = []
+        for example, ids in zip(self.to_predict, self.encoder.encode_prompts(self.to_predict), strict=True):
+            if len(ids) >= self.max_length:
+                raise self._too_long_error(example, len(ids) + 1, "shorten it")
+            self._prompts.append((ids, self._reply_limit(ids)))
+
+    def _reply_limit(self, prompt: Sequence[int]) -> int:
+        """Return `max_new_tokens`, or fewer if the model's context ends sooner."""
+        if not self.chat.max_length:
+            return self.max_new_tokens
+        return min(self.max_new_tokens, self.chat.max_length - len(prompt))
+
+    def _too_long_error(self, example: Example, length: int, other_advice: str) -> InputError:
+        fault = f"{example.place}: {length} tokens, and the limit is {self.max_length}"
+        return InputError(f"{fault}. {self._length_advice()}, or {other_advice}.")
+
+    def _length_advice(self) -> str:
+        if self.max_length == self.chat.max_length:
+            return "Use a model with a longer context"
+        return f"Raise {setting('data.max_length')}"

@@ -1,4 +1,4 @@
-"""A model under study: frozen, with no new adapter, and perhaps spread over several devices."""
+"""The frozen model: it loads, places and batches for everything that only reads or steers a model."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -8,32 +8,35 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.batching import Packer
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.text.batches import pack_prompts
-from modules.backbone import Backbone, Taps, generate
+from modules.backbone import Backbone, ModelSource, Taps, generate
 from modules.backbone.placement import Placement
 from modules.backbone.source import DEFAULT_MODEL
-from modules.sft import SFT, Reply
+from modules.sft import Reply
 
 T = TypeVar("T")
-Steer = Callable[[Taps, Tensor | None], AbstractContextManager[None]]  # gets where to act, [rows, width], or None
+# Gets the model's taps and a [rows, width] mask of the tokens to steer, or None for all of them.
+Steer = Callable[[Taps, Tensor | None], AbstractContextManager[None]]
 
 
-class Subject(SFT):
-    """A model as it is. Its weights load at first use.
+class Subject(nn.Module):
+    """A frozen model to read or steer, with its saved adapter if it has one. The weights load at first use.
 
     Args:
         name: A hub id, a local model folder, or an earlier run's export.
         device_map: `auto` spreads the blocks over all GPUs, and then the CPU.
-        batch_size: Texts at once.
-        max_length: The most tokens in a text. More is refused.
+        batch_size: How many texts to run at once.
+        max_length: The most tokens in a text. A longer one is refused.
         trust_remote_code: Let the model's repository run code of its own.
         thinking: Whether a reasoning model's replies may begin with a thought. By default as it was trained here.
         revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
     """
+
+    backbone: Backbone  # there from `configure_model` until `release`
 
     def __init__(
         self,
@@ -46,58 +49,96 @@ class Subject(SFT):
         revision: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(name=name, trust_remote_code=trust_remote_code, revision=revision, thinking=thinking)
-        require_at_least(1, "model", batch_size=batch_size, max_length=max_length)
-        self.placement, self.device_map, self.batch_size = Placement(**kwargs), device_map, batch_size
+        super().__init__()
+        self.name = name
+        self.hparams = {"name": name}
         self.requested_revision = revision
+        self.source = ModelSource(name, trust_remote_code, revision)
+        self.chat = self.source.chat
+        self.chat.template.thinking = thinking
+        require_at_least(1, "model", batch_size=batch_size, max_length=max_length)
+        self.placement = Placement(**kwargs)
+        self.device_map = device_map
+        self.batch_size = batch_size
         self.max_length = min(max_length, self.chat.max_length or max_length)
         self.packer = Packer.for_model(self.chat.takes_trees)
-        self.on_batch: Callable[[int, int], None] = lambda *_: None  # gets how many are done, and of how many
+        self.on_batch: Callable[[int, int], None] = lambda *_: None  # gets how many items are done, and of how many
+
+    @property
+    def loaded(self) -> bool:
+        return hasattr(self, "backbone")
+
+    @property
+    def device(self) -> torch.device:
+        """The device for inputs. A model that is spread over several takes them where its embeddings are."""
+        if not self.loaded:
+            return self.placement.torch_device
+        return next(self.backbone.model.get_input_embeddings().parameters()).device
 
     def configure_model(self) -> None:
-        if self._trainer or hasattr(self, "backbone"):
-            return super().configure_model()
-        where = self.device_map or self.placement.torch_device
-        self.backbone = Backbone.of(self.source, self.placement.torch_dtype, device_map=where)
-        self._device = next(self.backbone.model.get_input_embeddings().parameters()).device
+        """Load the weights onto their devices, unless they are loaded.
 
-    def load_backbone(self, dtype: torch.dtype) -> None:
-        self.backbone = Backbone.of(self.source, dtype)
+        It has the name of Lightning's hook, so that an instrument loads a `Subject` as it does a LightningModule.
+        """
+        if not self.loaded:
+            device_map = self.device_map or self.placement.torch_device
+            self.backbone = Backbone.of(self.source, self.placement.torch_dtype, device_map=device_map)
+
+    def load_for_trainer(self, dtype: torch.dtype) -> None:
+        """Load the weights, unless they are loaded, and leave it to a trainer's strategy to place or shard them."""
+        if not self.loaded:
+            self.backbone = Backbone.of(self.source, dtype)
 
     def release(self) -> None:
-        """Make room for the next model. A device map's hooks hold the weights in cycles, and it counts free memory."""
-        self._modules.pop("backbone", None)
+        """Free the weights, to make room for the next model.
+
+        A device map's hooks hold the weights in reference cycles, and the next map counts only memory that is free.
+        """
+        if self.loaded:
+            del self.backbone
         gc.collect()
         torch.cuda.empty_cache()
 
-    def resolved_settings(self) -> dict[str, Any]:
-        return {}
-
     def require_room(self, place: str, tokens: int) -> None:
+        """Refuse a text of more than `max_length` tokens. `place` names the text in the message."""
         if tokens > self.max_length:
-            mend = "use another model" if self.max_length == self.chat.max_length else "raise --data.max_length"
-            raise InputError(f"{place}: {tokens} tokens, and the limit is {self.max_length}. Shorten it, or {mend}.")
+            at_model_limit = self.max_length == self.chat.max_length
+            fix = "use another model" if at_model_limit else f"raise {setting('data.max_length')}"
+            raise InputError(f"{place}: {tokens} tokens, and the limit is {self.max_length}. Shorten it, or {fix}.")
 
     def in_batches(self, items: Sequence[T]) -> Iterator[Sequence[T]]:
+        """Load the weights, then yield `batch_size` items at a time, and report each finished batch to `on_batch`."""
         self.configure_model()
         for start in range(0, len(items), self.batch_size):
-            yield items[start : start + self.batch_size]
-            self.on_batch(min(len(items), start + self.batch_size), len(items))
+            stop = min(len(items), start + self.batch_size)
+            yield items[start:stop]
+            self.on_batch(stop, len(items))
 
     def place(self, batch: T) -> T:
+        """Move a batch's tensors to the device for inputs."""
         return move_data_to_device(batch, self.device)
 
     def write(self, prompts: Sequence[list[int]], limit: int, steer: Steer | None = None) -> list[Reply]:
-        """Greedy continuations, with their spaces. Any steering holds from the last prompt token on."""
+        """Continue each prompt greedily for at most `limit` tokens. The replies keep their leading and trailing spaces.
+
+        Any steering holds from the last prompt token on.
+        """
         replies = []
-        for some in self.in_batches(prompts):
-            # A prompt that begins another shares its last token's slot, where the longer one must not be steered.
-            nested = steer and any(a != b and a == b[: len(a)] for a, b in pairwise(sorted(some)))
-            packer, taps = Packer("flat") if nested else self.packer, self.backbone.taps
-            batch = self.place(pack_prompts(packer, [(ids, limit) for ids in some]))
-            at_tips = torch.zeros_like(batch.rows.input_ids)
-            at_tips.view(-1)[batch.tips] = 1
-            first, then = (steer(taps, where) if steer else nullcontext() for where in (at_tips, None))
-            for ids in generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids, first, then):
+        for batch_prompts in self.in_batches(prompts):
+            for ids in self._generate(batch_prompts, limit, steer):
                 replies.append(Reply(*self.chat.read_reply(ids, strip=False)))
         return replies
+
+    def _generate(self, prompts: Sequence[list[int]], limit: int, steer: Steer | None) -> list[list[int]]:
+        # In a tree, a prompt that begins another shares its last slot with it, where the longer must not be steered.
+        packer = Packer("flat") if steer and _one_begins_another(prompts) else self.packer
+        batch = self.place(pack_prompts(packer, [(ids, limit) for ids in prompts]))
+        last_tokens = torch.zeros_like(batch.rows.input_ids)
+        last_tokens.view(-1)[batch.tips] = 1
+        on_prompt = steer(self.backbone.taps, last_tokens) if steer else nullcontext()
+        on_reply = steer(self.backbone.taps, None) if steer else nullcontext()
+        return generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids, on_prompt, on_reply)
+
+
+def _one_begins_another(prompts: Sequence[list[int]]) -> bool:
+    return any(first != second and first == second[: len(first)] for first, second in pairwise(sorted(prompts)))

@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from callbacks.instrument import Instrument
 from datamodules.batching import WindowDataModule
-from datamodules.errors import InputError, require_at_least
-from modules.curvature import Curvature, Gauge, LossFunction
+from datamodules.errors import InputError, require_at_least, setting
+from modules.curvature import Curvature, CurvatureEstimator, CurvatureTracker, LossFunction
 from modules.curvature.memory import Memory
 from modules.isolation import undisturbed
+from modules.lightning_internals import before_batch_transfer, validation_loader
 from modules.training.loss import LossModule
 
 
@@ -50,55 +51,57 @@ class HessianMonitor(Instrument):
         require_at_least(1, self.name, batch_size=batch_size)
         if isinstance(loss, nn.Module):
             raise InputError("The loss takes the module and a batch, as in lambda m, b: criterion(m(b[0]), b[1]).")
-        self.loss, self.batches, self.batch_size = loss or contract_loss, batches, batch_size
-        self.gauge = Gauge(**kwargs)
-        self.memory = Memory()  # what a measurement needs, once training has started
-        self.latest: Curvature | None = None
+        self.batches = batches
+        self.batch_size = batch_size
+        self.tracker = CurvatureTracker(loss or contract_loss, CurvatureEstimator(**kwargs))
         self._fixed: Sequence[Any] = []
-        self._graphs_to_keep = 0
+
+    @property
+    def memory(self) -> Memory:
+        """What a measurement needs, once training has started."""
+        return self.tracker.memory
+
+    @property
+    def latest(self) -> Curvature | None:
+        """The last measurement, unless that failed."""
+        return self.tracker.latest
 
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
         self._fixed = self._fix_batches(trainer, self.batches) if isinstance(self.batches, int) else self.batches
         # The gradients and two moments are yet to be allocated.
         reserved = 3 * sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
-        self.memory, self._graphs_to_keep = self.gauge.plan(
-            module, self.loss, self._own_batches(trainer, module), trainer.num_devices, reserved
-        )
-        self.latest = None
+        self.tracker.prepare(module, self._local_batches(trainer, module), trainer.num_devices, reserved)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        guesses, step = self.latest.eigenpairs.vectors if self.latest else None, trainer.global_step
-        batches = self._own_batches(trainer, module)
+        step = trainer.global_step
         try:
-            with self.gauge.hessian(module, self.loss, batches, self._graphs_to_keep) as hessian:
-                self.latest = self.gauge.measure(hessian, guesses, seed=step)
+            curvature = self.tracker.measure(module, self._local_batches(trainer, module), seed=step)
         except FloatingPointError as error:
             rank_zero_warn(f"No curvature is logged at step {step}: {error}.")
-            self.latest = None
             return {"curvature/converged": 0.0}
-        if not self.latest.eigenpairs.converged and self.gauge.estimator == "lanczos":
+        if not curvature.eigenpairs.converged and self.tracker.estimator.estimator == "lanczos":
             rank_zero_warn(
-                f"The curvature at step {step} has not converged: its residual is {self.latest.eigenpairs.residual:.2g}"
-                ". Raise --curvature.max_products or --curvature.tolerance."
+                f"The curvature at step {step} has not converged: its residual is {curvature.eigenpairs.residual:.2g}"
+                f". Raise {setting('curvature.max_products')} or {setting('curvature.tolerance')}."
             )
-        return self.latest.results()
+        return curvature.results()
 
     def forget_latest(self) -> None:
-        self.latest = None
+        self.tracker.latest = None
 
-    def _own_batches(self, trainer: Trainer, module: LightningModule) -> list[Any]:
+    def _local_batches(self, trainer: Trainer, module: LightningModule) -> list[Any]:
+        """Return this rank's part of the fixed batches, on its device."""
         with undisturbed(module):
             batches = module.loss_batches(self._fixed) if isinstance(module, LossModule) else self._fixed
             return [
-                trainer.strategy.batch_to_device(module._on_before_batch_transfer(copy.deepcopy(batch)))
+                trainer.strategy.batch_to_device(before_batch_transfer(module, copy.deepcopy(batch)))
                 for batch in islice(batches, trainer.global_rank, None, trainer.world_size)
             ]
 
     def _fix_batches(self, trainer: Trainer, count: int) -> list[Any]:
         if isinstance(data := getattr(trainer, "datamodule", None), WindowDataModule):
             return data.loss_batches(count, self.batch_size)
-        source = trainer.fit_loop.epoch_loop.val_loop._data_source
-        loader: Any = source.dataloader() if source.is_defined() else []
+        loader = validation_loader(trainer)
         if isinstance(loader, list | tuple | dict):
             inner = list(loader.values() if isinstance(loader, dict) else loader)
             loader = inner[0] if inner and isinstance(inner[0], DataLoader) else loader

@@ -1,10 +1,9 @@
 """When an instrument measures, and where its figures go."""
 
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -12,11 +11,10 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from modules.isolation import undisturbed
+from modules.out_of_memory import OUT_OF_MEMORY, typed_out_of_memory
 from modules.ranks import on_any_rank
-
-OUT_OF_MEMORY = "out of memory|can't allocate memory"  # torch gives this no type of its own on a CPU
 
 
 class Instrument(Callback, ABC):
@@ -31,7 +29,9 @@ class Instrument(Callback, ABC):
     def __init__(self, every_n_steps: int, time_budget: float | None, prefix: str | None = None) -> None:
         require_at_least(0, self.name, every_n_steps=every_n_steps)
         if time_budget is not None and not 0 < time_budget < 1:
-            raise InputError(f"--{self.name}.time_budget is a share of the time, such as 0.05, not {time_budget}.")
+            raise InputError(
+                f"{setting(f'{self.name}.time_budget')} is a share of the time, such as 0.05, not {time_budget}."
+            )
         self.every_n_steps, self.time_budget, self.prefix = every_n_steps, time_budget, prefix or self.name
         self.history: dict[int, dict[str, float]] = {}  # each measurement's figures, by step
         self.failures: dict[int, str] = {}  # why a measurement failed, by step
@@ -39,7 +39,8 @@ class Instrument(Callback, ABC):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(prefix=self.prefix)
+        """The key of this callback's state in a checkpoint. It holds the class's name, which must therefore stay."""
+        return f"{type(self).__qualname__}{ {'prefix': self.prefix}!r}"
 
     @property
     def enabled(self) -> bool:
@@ -60,11 +61,9 @@ class Instrument(Callback, ABC):
         self._seen = trainer.global_step - 1
         if not self.enabled:
             return
-        try:
+        # Any other fault here is a mistake, and shows before the first step.
+        with suppress(*OUT_OF_MEMORY), typed_out_of_memory():
             self._prepare(trainer, module)
-        except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):  # any other fault here is a mistake, and shows before the first step
-                raise
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         step, seen, self._seen = trainer.global_step, self._seen, trainer.global_step
@@ -90,11 +89,14 @@ class Instrument(Callback, ABC):
     def try_to_measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         """The metrics of `measure`, or if that raises, `<name>/failed`."""
         try:
-            self._prepare(trainer, module)
-            with _validating(trainer):
-                return self.measure(trainer, module)
+            with typed_out_of_memory():
+                self._prepare(trainer, module)
+                with _validating(trainer):
+                    return self.measure(trainer, module)
+        except OUT_OF_MEMORY:
+            cause = "it ran out of memory"
         except Exception as error:  # whatever it is, the training is worth more than one measurement
-            cause = "it ran out of memory" if _is_out_of_memory(error) else f"{type(error).__name__}: {error}"
+            cause = f"{type(error).__name__}: {error}"
         step = trainer.global_step
         self.failures[step] = " ".join(cause.split()).rstrip(".")
         self.forget_latest()
@@ -120,10 +122,6 @@ class Instrument(Callback, ABC):
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=step)
         self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search(OUT_OF_MEMORY, str(error)))
 
 
 @contextmanager

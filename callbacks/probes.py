@@ -10,9 +10,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from callbacks.instrument import Instrument
 from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
-from modules.isolation import undisturbed
-from modules.probing import Fitter, Probes, read_states, score_baselines, survey_layers
-from modules.probing.states import Forward, choose_layers
+from modules.probing import Fitter, Probes, choose_layers, probe_layers, score_baselines
+from modules.probing.hooked import Forward
 
 
 class LayerProbes(Instrument):
@@ -64,16 +63,19 @@ class LayerProbes(Instrument):
         if not isinstance(data, ProbeSet):
             raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
         self._data, self._layers = data, choose_layers(module, self.layers)
-        self._guesses = score_baselines(data, **self.split)
+        self._baselines = score_baselines(data, **self.split)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        with undisturbed(module), trainer.precision_plugin.forward_context():
-            states = read_states(module, self._data, self._layers, self.forward, self.batch_size)
-        if not states.isfinite().all():
-            rank_zero_warn(f"No probes are logged at step {trainer.global_step}: a state is not finite.")
+        settings = self.settings | self.split | {"baselines": self._baselines}
+        precision = trainer.precision_plugin.forward_context()
+        try:
+            survey = probe_layers(
+                module, self._data, self._layers, self.forward, self.batch_size, precision, **settings
+            )
+        except FloatingPointError as error:
+            rank_zero_warn(f"No probes are logged at step {trainer.global_step}: {error}.")
             self.probes = None
             return {}
-        survey = survey_layers(states, self._data, self._layers, baselines=self._guesses, **self.settings, **self.split)
         self.probes, results = survey.probes, survey.results
         if not trainer.global_step:
             self._untrained = {key: value for key, value in results.items() if key.endswith("/accuracy")}

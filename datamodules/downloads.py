@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pooch
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 
 ORIGIN = "https://raw.githubusercontent.com"
 
@@ -26,7 +26,7 @@ class PublishedFile:
         """Return the cached copy, downloading it first if it is missing or damaged."""
         url = f"{os.environ.get('GLASSFIT_DATA_MIRROR', ORIGIN)}/{self.repository}/{self.commit}/{self.path}"
         folder = cache_folder() / self.repository / self.commit
-        mend = "Download it yourself and pass --data.path."
+        mend = f"Download it yourself and pass {setting('data.path')}."
         try:
             return Path(pooch.retrieve(url, f"sha256:{self.sha256}", fname=Path(self.path).name, path=folder))
         except OSError as error:

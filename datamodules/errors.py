@@ -37,6 +37,11 @@ def settings_spelled(spelling: Spelling) -> Iterator[None]:
         _spellings.pop()
 
 
+def columns_setting(**mapping: str | None) -> str:
+    """Name the `columns` setting with a mapping, as in `columns_setting(prompt="question")`."""
+    return setting("data.columns", mapping)
+
+
 def require_at_least(least: float, section: str, **arguments: float | None) -> None:
     """Refuse any of a section's arguments that is below `least`. None stands for one that is not set."""
     for name, value in arguments.items():

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, columns_setting, setting
 from datamodules.overlap import Overlap, RowText, fingerprint
 from datamodules.splits import SPLITS, Split, check_fractions
 
@@ -79,9 +79,11 @@ class Holdout(Generic[T]):
             size = sum(map(len, taken))
             if not takes_the_rest and size > max(2 * target, SMALL_GROUP):
                 raise InputError(
-                    f"--data.{split}_fraction asks for {target:,} of {len(pool):,} examples, but the smallest group "
-                    f"that must stay on one side has {size:,}. Pass --data.{split}_fraction 0 or a split of your own, "
-                    "or if `group` is not what relates the rows, --data.columns '{group: null}'."
+                    f"{setting(f'data.{split}_fraction')} asks for {target:,} of {len(pool):,} examples, but the "
+                    "smallest group "
+                    f"that must stay on one side has {size:,}. Pass {setting(f'data.{split}_fraction', 0)} or a split "
+                    "of your own, "
+                    f"or if `group` is not what relates the rows, {columns_setting(group=None)}."
                 )
             if len(taken) == len(free) and sides and not takes_the_rest:
                 taken = taken[:-1]  # training needs the last group more than a second held-out split does
@@ -119,7 +121,7 @@ class Holdout(Generic[T]):
         if self.seen.get(split) and not self.splits[split]:
             raise InputError(
                 f"All {self.seen[split]:,} {split} {noun} were trained on, so their score would mean nothing. "
-                f"Score other {noun}, or pass --data.score_trained true to measure what was memorised."
+                f"Score other {noun}, or pass {setting('data.score_trained', True)} to measure what was memorised."
             )
 
     def _group(self, items: list[T]) -> dict[int, list[T]]:

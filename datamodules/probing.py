@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.splits import draw_sides
 
 HELD_OUT_SHARE = 0.25
@@ -56,12 +56,23 @@ class ProbeSet:
     def group_names(self) -> np.ndarray:
         return np.array([*map(str, _plain(range(len(self.examples)) if self.groups is None else self.groups))])
 
+    def select_tokens(self, index: int, tokens: np.ndarray) -> np.ndarray:
+        """Return the entries of `tokens`, which has one for each token of an example, at the position to read."""
+        position = self.position(index)
+        if isinstance(position, slice):
+            selected = tokens[position]
+        else:
+            selected = tokens[[position]] if -len(tokens) <= position < len(tokens) else tokens[:0]
+        if not len(selected):
+            raise InputError(f"Example {index} to probe has {len(tokens)} tokens, and none at {position}.")
+        return selected
+
     def splits(self, folds: int = 1, seed: int = 0) -> list[np.ndarray]:
         """For each fold, which examples it holds out. A single fold holds out a quarter of the groups."""
         groups = self.group_names()
         if self.held_out is not None:
             if folds > 1:
-                raise InputError("This data says which examples are held out, so --probes.folds must be 1.")
+                raise InputError(f"This data says which examples are held out, so {setting('probes.folds')} must be 1.")
             held_out = np.array(_plain(self.held_out), bool)
             if both := set(groups[held_out]) & set(groups[~held_out]):
                 raise InputError(f"The group {min(both)} is both held out and not. Keep it on one side.")

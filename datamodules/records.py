@@ -12,7 +12,6 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from lightning.pytorch.utilities import rank_zero_only
 from pydantic import (
-    AfterValidator,
     AliasChoices,
     BaseModel,
     ConfigDict,
@@ -139,17 +138,6 @@ class Files:
 
     def records(self, path: Path, schema: type[R]) -> list[tuple[str, R]]:
         return parse_records(self.read(path), str(path), schema)
-
-
-def refusing_newer(known: int) -> AfterValidator:
-    """For a row's `format_version`."""
-
-    def check(version: int) -> int:
-        if version > known:
-            raise ValueError("written by a newer glassfit. Upgrade to open it")
-        return version
-
-    return AfterValidator(check)
 
 
 def as_key(name: str) -> str:

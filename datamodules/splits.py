@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from pydantic import AliasChoices, Field
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.records import Files, Record
 
 Split = Literal["train", "val", "test"]
@@ -37,7 +37,7 @@ def read_sides(files: Files, path: Path) -> dict[str, Split]:
 def check_fractions(val_fraction: float, test_fraction: float) -> None:
     require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
     if val_fraction + test_fraction > 1:
-        raise InputError("--data.val_fraction and --data.test_fraction add up to more than 1.")
+        raise InputError(f"{setting('data.val_fraction')} and {setting('data.test_fraction')} add up to more than 1.")
 
 
 def draw_sides(groups: Iterable[str], val_fraction: float, test_fraction: float, seed: int) -> dict[str, Split]:
@@ -53,6 +53,8 @@ def divide(items: Iterable[T], group: Callable[[T], str], sides: Mapping[str, Sp
     divided: dict[Split, list[T]] = {split: [] for split in SPLITS}
     for item in items:
         if group(item) not in sides:
-            raise InputError(f"The file at --data.split_path does not list {group(item)!r}. Add it to one side.")
+            raise InputError(
+                f"The file at {setting('data.split_path')} does not list {group(item)!r}. Add it to one side."
+            )
         divided[sides[group(item)]].append(item)
     return divided

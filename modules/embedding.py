@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from datamodules.errors import setting
 from modules.backbone.loading import loading
 
 
@@ -13,7 +14,7 @@ class Embedder:
     def __init__(self, name: str) -> None:
         from sentence_transformers import SentenceTransformer  # slow to import
 
-        with loading(name, "--embedder"):
+        with loading(name, setting("embedder")):
             self.model = SentenceTransformer(name, device="cpu")
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:

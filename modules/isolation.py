@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from torch import Tensor, nn
 
 from datamodules import InputError
-from modules.ranks import gather_weight
+from modules.lightning_internals import get_rng_states, set_rng_states
+from modules.ranks import gather_weight, is_sharded
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -28,7 +28,7 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
     originals = {each: vars(each) for each in module.modules()}
     if any(isinstance(each, torch.jit.ScriptModule) for each in originals):
         raise InputError("A TorchScript submodule cannot be measured without a trace. Train its plain module.")
-    random_states = _collect_rng_states()  # Lightning's `isolate_rng` would not restore them after an exception
+    random_states = get_rng_states()  # Lightning's `isolate_rng` would not restore them after an exception
     try:
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             seed(0)
@@ -41,7 +41,7 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
             vars(module)["log"] = lambda *args, **kwargs: None
         yield
     finally:
-        _set_rng_states(random_states)
+        set_rng_states(random_states)
         for each, attributes in originals.items():
             each.__dict__ = attributes
 
@@ -76,7 +76,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def _stand_in(weight: nn.Parameter, measured: bool, widen: bool, copied: bool) -> Any:
-    if hasattr(weight, "ds_id"):
+    if is_sharded(weight):
         data = gather_weight(weight)
     elif weight.is_floating_point():
         data = weight.data.clone() if copied else weight.data

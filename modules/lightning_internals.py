@@ -69,7 +69,7 @@ def validation_is_due(trainer: Trainer) -> bool:
 
 def validates_by_clock(trainer: Trainer) -> bool:
     """Return whether `val_check_interval` is a time, and not a number of batches."""
-    return bool(trainer._val_check_time_interval)
+    return bool(trainer._val_check_time_interval)  # type: ignore[attr-defined]
 
 
 def set_logging_step(trainer: Trainer, step: int) -> None:

@@ -1,4 +1,4 @@
-"""What ranks must tell each other. In a single process, each of these is a plain answer."""
+"""Communication between ranks, and weights that ZeRO-3 has sharded. All of it also works in a single process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from datamodules import InputError
+from modules.out_of_memory import OUT_OF_MEMORY, typed_out_of_memory
 
 T = TypeVar("T")
 
@@ -40,6 +41,14 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def gather_tensor(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    """Return every rank's version of a host tensor. It has the signature of a torchmetrics `dist_sync_fn`."""
+    rank, world_size = rank_and_count()
+    stacked = tensor.new_zeros(world_size, *tensor.shape)
+    stacked[rank] = tensor
+    return list(sum_over_ranks(stacked))
+
+
 @contextmanager
 def failing_together() -> Iterator[None]:
     """If the block raises on any rank, it raises on all.
@@ -48,21 +57,40 @@ def failing_together() -> Iterator[None]:
     happen at a collective inside the block, such as ZeRO-3's gathering of a weight.
     """
     try:
-        yield
+        with typed_out_of_memory():
+            yield
     except Exception as error:
         sum_over_ranks(torch.tensor(1))
-        cause = "out of memory" if isinstance(error, MemoryError) else str(error)
-        gather_in_order([[(rank_and_count()[0], isinstance(error, InputError), cause)]])
+        rank, _ = rank_and_count()
+        gather_in_order([[_as_raised_elsewhere(error, rank)]])
         raise
     if sum_over_ranks(torch.tensor(0)):
-        failures: list[tuple[int, bool, str]] = gather_in_order([[]])
-        rank, is_mistake, cause = failures[0]
-        raise InputError(cause) if is_mistake else RuntimeError(f"On rank {rank}: {cause}")
+        errors: list[Exception] = gather_in_order([[]])
+        raise errors[0]
+
+
+def _as_raised_elsewhere(error: Exception, rank: int) -> Exception:
+    """Return the error for the other ranks to raise, which is of a type that can be pickled."""
+    if isinstance(error, InputError):
+        return InputError(str(error))
+    if isinstance(error, OUT_OF_MEMORY):
+        return MemoryError(f"Rank {rank} ran out of memory.")
+    return RuntimeError(f"On rank {rank}: {error}")
+
+
+def is_sharded(weight: Tensor) -> bool:
+    """Return whether ZeRO-3 has divided a weight over the ranks."""
+    return hasattr(weight, "ds_id")
+
+
+def whole_shape(weight: Tensor) -> torch.Size:
+    """Return a weight's shape, also while ZeRO-3 has sharded it."""
+    return torch.Size(getattr(weight, "ds_shape", weight.shape))
 
 
 def gather_weight(weight: Tensor) -> Tensor:
-    """A whole copy, also of a weight that ZeRO-3 has sharded."""
-    if not hasattr(weight, "ds_id"):
+    """Return a whole copy of a weight, also of one that ZeRO-3 has sharded."""
+    if not is_sharded(weight):
         return weight.data.clone()
     from deepspeed.runtime.zero import GatheredParameters
 

@@ -1,19 +1,12 @@
 """Supervised fine-tuning."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from datamodules.batching import Share
 from datamodules.text.batches import PromptBatch, TextBatch
-from modules.backbone import generate
-from modules.training.loss import Loss
+from modules.backbone.replies import Reply, write_replies
+from modules.loss import Loss
 from modules.training.tuner import Optimizer, Tuner
-
-
-@dataclass
-class Reply:
-    text: str
-    finished: bool  # it ended before its limit
 
 
 class SFT(Tuner):
@@ -46,9 +39,7 @@ class SFT(Tuner):
         self.evaluate_loss(share.batch, share.size)
 
     def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
-        batch = share.batch
-        replies = generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids)
-        return [Reply(*self.chat.read_reply(ids)) for ids in replies[: share.size]]
+        return write_replies(self.backbone, self.chat, share)
 
     def on_validation_epoch_end(self) -> None:
         self.log_evaluated_loss("val")

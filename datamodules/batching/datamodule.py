@@ -28,13 +28,10 @@ class WindowDataModule(LightningDataModule, ABC):
         score_trained: Score held-out rows even if the model was trained on them.
 
     Attributes:
-        probing_hint: What to advise a user who asks for probes when `probe_set` returns None.
         files: The record of the files that were read.
         fitting: Whether the data is set up for training.
         history: What the model was trained on. Set it before the data is read, so that none of that is scored.
     """
-
-    probing_hint = "Use data with labels"
 
     def __init__(
         self, batch_size: int, num_workers: int, split_version: SplitVersion = 2, score_trained: bool = False
@@ -99,6 +96,11 @@ class WindowDataModule(LightningDataModule, ABC):
     def probe_set(self) -> ProbeSet | None:
         """Return the labelled examples for `LayerProbes`, or None if the data has no labels."""
         return None
+
+    @property
+    def probing_hint(self) -> str:
+        """What to advise a user who asks for probes when `probe_set` returns None."""
+        return "Use data with labels"
 
     @property
     def world_size(self) -> int:

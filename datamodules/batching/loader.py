@@ -23,12 +23,12 @@ class Share(Generic[Batch]):
 
     Attributes:
         batch: The collated examples.
-        window_count: The loss's count, such as the number of trained tokens, over the whole global batch.
+        global_count: The loss's count, such as the number of trained tokens, over the whole global batch.
         size: The number of examples that count towards the loss.
     """
 
     batch: Batch
-    window_count: int
+    global_count: int
     size: int
 
     @property
@@ -76,13 +76,13 @@ class WindowLoader(Generic[Example, Batch]):
     _resumed: bool = field(default=False, init=False)
 
     @property
-    def window_size(self) -> int:
+    def global_batch_size(self) -> int:
         """The number of examples in a full global batch."""
         return self.batch_size * self.accumulation * self.world_size
 
     def __len__(self) -> int:
         """Return the number of micro-batches that each rank gets in an epoch."""
-        return math.ceil(len(self.examples) / self.window_size) * self.accumulation
+        return math.ceil(len(self.examples) / self.global_batch_size) * self.accumulation
 
     def __iter__(self) -> Iterator[Share[Batch]]:
         epoch = self.epoch()
@@ -113,18 +113,18 @@ class WindowLoader(Generic[Example, Batch]):
         self._global_batches_done = state["windows"]
         self._resumed = True
 
-    def windows(self, epoch: int) -> Iterator[list[Any]]:
+    def global_batches(self, epoch: int) -> Iterator[list[Any]]:
         """Yield the examples of each global batch of an epoch. They are the same on all ranks."""
         order = list(range(len(self.examples)))
         if self.seed is not None:
             random.Random(f"{self.seed}/{epoch}").shuffle(order)
-        for start in range(0, len(order), self.window_size):
-            indices = order[start : start + self.window_size]
+        for start in range(0, len(order), self.global_batch_size):
+            indices = order[start : start + self.global_batch_size]
             yield [self.draw(self.examples[index], random.Random(f"{self.seed}/{epoch}/{index}")) for index in indices]
 
     def _uncollated_micro_batches(self, epoch: int, skipped: int) -> Iterator[Share[list[Example]]]:
         """Yield this rank's part of each global batch after the first `skipped`, as lists of examples."""
-        for global_batch in islice(self.windows(epoch), skipped, None):
+        for global_batch in islice(self.global_batches(epoch), skipped, None):
             global_count = sum(map(self.count, global_batch))
             for accumulation_step in range(self.accumulation):
                 start = (accumulation_step * self.world_size + self.rank) * self.batch_size

@@ -11,7 +11,7 @@ from typing import Literal
 from datamodules.batching import ChatFormat
 from datamodules.beliefs.builtin import generate_templates
 from datamodules.beliefs.templates import Task, Template, read_bigtom
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
 
@@ -47,7 +47,7 @@ class Stories:
     def __post_init__(self) -> None:
         require_at_least(LEAST, "data", count=self.count)
         if self.source == "builtin" and self.path:
-            raise InputError("The built-in stories read no file. Pass --data.source bigtom.")
+            raise InputError(f"The built-in stories read no file. Pass {setting('data.source', 'bigtom')}.")
         self.files = Files()
 
     @cached_property

@@ -12,8 +12,9 @@ from typing import Any
 
 from datamodules.client.replies import Reply
 from datamodules.errors import InputError
+from datamodules.stored_formats import FORMAT_VERSIONS
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = FORMAT_VERSIONS["reply_cache"]
 
 
 @dataclass(frozen=True)

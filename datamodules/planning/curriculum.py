@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
 from datamodules.planning.reading import MAX_NESTING, read_folder
@@ -72,7 +72,7 @@ class Curriculum:
 
     def __post_init__(self) -> None:
         if (self.source == "pddl") != bool(self.path):
-            raise InputError("--data.source pddl and --data.path go together.")
+            raise InputError(f"{setting('data.source', 'pddl')} and {setting('data.path')} go together.")
         self.generator, self.files = GENERATORS.get(self.source), Files()
         self.solver = Solver(self.max_states, self.time_limit, self.max_grounding)
         if self.generator:
@@ -80,10 +80,13 @@ class Curriculum:
             self.ood_sizes = self.ood_sizes or [max(self.sizes) + 1]
             least, both = 1 + (self.source == "blocksworld"), [*self.sizes, *self.ood_sizes]
             if min(both) < least or max(both) > MAX_SIZE or set(self.sizes) & set(self.ood_sizes):
-                raise InputError(f"--data.sizes and --data.ood_sizes must differ, and lie from {least} to {MAX_SIZE}.")
+                raise InputError(
+                    f"{setting('data.sizes')} and {setting('data.ood_sizes')} must differ, and lie from {least} to "
+                    f"{MAX_SIZE}."
+                )
         require_at_least(0, "data", counts=min(self.counts), max_states=self.max_states, time_limit=self.time_limit)
         if not 1 <= self.walk_steps[0] <= self.walk_steps[1]:
-            raise InputError("--data.walk_steps is the fewest and the most steps, as in [2,20].")
+            raise InputError(f"{setting('data.walk_steps')} is the fewest and the most steps, as in [2,20].")
         self.split_version = 2  # at 1, a folder's problems are split whatever their sizes
         self.tally: Counter[str] = Counter()  # what became of the draws
         self._visited: dict[tuple[int, World], set[int]] = defaultdict(set)
@@ -101,9 +104,9 @@ class Curriculum:
         training_sizes = set(self.sizes or present - set(self.ood_sizes or ()))
         held_out_sizes = set(self.ood_sizes or present - training_sizes)
         if training_sizes & held_out_sizes:
-            raise InputError("--data.sizes and --data.ood_sizes must differ.")
+            raise InputError(f"{setting('data.sizes')} and {setting('data.ood_sizes')} must differ.")
         if not present & (training_sizes | held_out_sizes):
-            raise self._lacks_sizes("--data.sizes and --data.ood_sizes name none of them")
+            raise self._lacks_sizes(f"{setting('data.sizes')} and {setting('data.ood_sizes')} name none of them")
         sets = {"test": [problem for problem in self.folder if self.size(problem) in training_sizes]}
         held_out = [problem for problem in self.folder if self.size(problem) in held_out_sizes]
         return sets | ({"ood": held_out} if held_out else {})
@@ -202,9 +205,11 @@ class Curriculum:
         if self.split_version == 1:
             return starts
         if self.ood_sizes and "ood" not in self.folder_sets:
-            raise self._lacks_sizes("--data.ood_sizes names none of them")
+            raise self._lacks_sizes(f"{setting('data.ood_sizes')} names none of them")
         if not self.folder_sets["test"]:
-            raise self._lacks_sizes("--data.sizes and --data.ood_sizes leave none of them to train on")
+            raise self._lacks_sizes(
+                f"{setting('data.sizes')} and {setting('data.ood_sizes')} leave none of them to train on"
+            )
         return starts
 
     def _pick_start(self, starts: list[Problem], rng: random.Random) -> Problem:

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.holdout import Holdout
 from datamodules.overlap import RowText
 from datamodules.planning.curriculum import Curriculum, Lesson
@@ -46,7 +46,9 @@ class PlanDataModule(SFTDataModule):
         score_trained: Also score problems that were trained on, to measure what was memorised.
     """
 
-    probing_hint = "Probes need more validation problems. Raise --data.counts"
+    @property
+    def probing_hint(self) -> str:
+        return f"Probes need more validation problems. Raise {setting('data.counts')}"
 
     def __init__(
         self,
@@ -122,11 +124,11 @@ class PlanDataModule(SFTDataModule):
         self.max_new_tokens = self._limit or (2048 if self.curriculum.state_cot else 512)
         if stage in ("fit", "validate"):
             if not self.curriculum.counts[stage == "validate"]:
-                raise InputError(f"There are no problems to {stage} on. Raise --data.counts.")
+                raise InputError(f"There are no problems to {stage} on. Raise {setting('data.counts')}.")
             super().setup(stage)
         elif not self.tests:
             self._test_holdout.require_unseen("test", "problems")
-            raise InputError(f"There are no problems to {stage} on. Raise --data.counts.")
+            raise InputError(f"There are no problems to {stage} on. Raise {setting('data.counts')}.")
         if stage != "validate" and self.tests and not self._prompts:
             self.to_predict = [Passage(problem.name, write_prompt(problem), None) for _, problem in self.tests]
             self._encode_prompts()

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from datamodules.errors import setting
 from datamodules.planning.strips import Plan, Problem
 
 SEARCH = "astar(lmcut())"
@@ -50,7 +51,9 @@ def _run(command: list[str], folder: str, time_limit: float) -> tuple[int, str]:
         try:
             output, _ = process.communicate(timeout=time_limit)
         except subprocess.TimeoutExpired as error:
-            raise Unsolved(f"Fast Downward found no plan in {time_limit:g} s. Raise --data.time_limit") from error
+            raise Unsolved(
+                f"Fast Downward found no plan in {time_limit:g} s. Raise {setting('data.time_limit')}"
+            ) from error
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.planning.strips import Atom, Domain, Plan, Problem, Schema, bind, holds
 
 MAX_GROUNDING = 1_000_000
@@ -93,7 +93,8 @@ class World:
             self._trials_left -= 1
             if self._trials_left < 0:
                 raise InputError(
-                    f"Grounding {schema.name} tries over {self._limit:,} bindings. Raise --data.max_grounding."
+                    f"Grounding {schema.name} tries over {self._limit:,} bindings. Raise "
+                    f"{setting('data.max_grounding')}."
                 )
             if any(holds(bind([atom], values)[0], self.facts) != wanted for atom, wanted in tests[len(values)]):
                 return

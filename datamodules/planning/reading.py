@@ -15,7 +15,7 @@ from pddl.logic.terms import Variable
 from pddl.parser.domain import DomainParser
 from pddl.parser.problem import ProblemParser
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.planning.strips import Atom, Domain, Problem, Schema, to_pddl
 from datamodules.records import Files
 from datamodules.tables import decode_text
@@ -92,7 +92,7 @@ def _screen(text: str, place: str, max_nesting: int) -> str:
     """In lower case, without comments or requirements, and with its lines where they were."""
     text = re.sub(r";[^\r\n]*", "", text.lower())
     if max(accumulate(1 if each == "(" else -1 for each in re.findall("[()]", text)), default=0) > max_nesting:
-        raise InputError(f"{place}: brackets nest deeper than {max_nesting}. Raise --data.max_nesting.")
+        raise InputError(f"{place}: brackets nest deeper than {max_nesting}. Raise {setting('data.max_nesting')}.")
     for words, feature in _UNSUPPORTED.items():
         if found := re.search(rf"\(\s*({words})[\s(]", text):
             line = text.count("\n", 0, found.start()) + 1

@@ -55,19 +55,19 @@ class RoundLoader(WindowLoader):
     def __len__(self) -> int:
         return super().__len__() * self.passes
 
-    def windows(self, epoch: int) -> Iterator[list[Minibatch]]:
+    def global_batches(self, epoch: int) -> Iterator[list[Minibatch]]:
         """Yield each minibatch with an entry for each prompt, so that the loader can deal it out over the ranks."""
         for current in self._rounds(epoch):
             rng = random.Random(current.name)
             size = len(current.prompts)
             for _ in range(self.passes):
                 order = rng.sample(range(size), size)
-                for start in range(0, size, self.window_size):
-                    indices = order[start : start + self.window_size]
+                for start in range(0, size, self.global_batch_size):
+                    indices = order[start : start + self.global_batch_size]
                     yield [Minibatch(current, indices, [index]) for index in indices]
 
     def _rounds(self, epoch: int) -> Iterator[Round]:
-        global_batches = super().windows(epoch)
+        global_batches = super().global_batches(epoch)
         for number in count(1):
             prompts = list(chain.from_iterable(islice(global_batches, self.minibatches)))
             if not prompts:

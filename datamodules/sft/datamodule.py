@@ -41,7 +41,7 @@ class SFTDataModule(TextDataModule):
 
     def row_counts(self) -> dict[str, float]:
         """Return each split's census as results, under `data/<split>/`."""
-        results = {}
+        results: dict[str, float] = {}
         for split, census in self.census.items():
             results |= {f"data/{split}/{name}": count for name, count in asdict(census).items()}
         return results

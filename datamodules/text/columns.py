@@ -1,10 +1,10 @@
-"""`--data.columns`: giving a file's columns the names that its reader knows."""
+"""The `columns` setting: giving a file's columns the names that its reader knows."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.labels import GROUP_COLUMNS
 from datamodules.rows import Row, is_blank
 from datamodules.text.formats import ANSWERS, CONTEXTS, LEADS, REPLIES, SYSTEMS
@@ -36,7 +36,7 @@ def rename_columns(rows: Sequence[Row], columns: Columns, location: str, *, opti
             sources[name] = path
         elif not optional and not any(name in row for row in rows):
             found = ", ".join(dict.fromkeys(column for row in rows for column in row))
-            raise InputError(f"--data.columns names {source!r}, but {location} has only {found}.")
+            raise InputError(f"{setting('data.columns')} names {source!r}, but {location} has only {found}.")
     displaced = left_out | _rivals(set(sources))
     for row in rows:
         cells = {name: _look_up(row, path) for name, path in sources.items()}
@@ -55,7 +55,8 @@ def require_effect(rows: Sequence[Row], sources: Mapping[str, str], location: st
     for name, source in sources.items():
         if name not in known and not any(name in row.used for row in rows):
             raise InputError(
-                f"--data.columns would read {source!r} of {location} as {name!r}, which is not read. Use messages, "
+                f"{setting('data.columns')} would read {source!r} of {location} as {name!r}, which is not read. Use "
+                "messages, "
                 "system, instruction, question, prompt, input, completion, text, chosen, rejected or group."
             )
 

@@ -142,7 +142,7 @@ class TextDataModule(WindowDataModule):
         """Tokenise a split's examples. Return those that are kept, and the counts of what became of all."""
 
     @property
-    def probing_hint(self) -> str:  # type: ignore[override]
+    def probing_hint(self) -> str:
         return f"Give {setting('data.probe_path')} a labelled file"
 
     @cached_property

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, TypeAdapter
 
 from datamodules.cells import plain_numbers
-from datamodules.errors import InputError
+from datamodules.errors import InputError, columns_setting
 from datamodules.records import check_cell
 from datamodules.rows import Row, is_blank
 from datamodules.text.example import Conversation, Example, Passage
@@ -28,7 +28,7 @@ ANSWERS = ("answer", "solution", "target", "targets", "summary")  # replies too,
 OPTIONS = ("choices", "options")
 DOCUMENTS = ("text", "document", "article")  # what a request is about, or else a rendering of the whole example
 
-# The leads of each format that --data.source can insist on.
+# The leads of each format that the `source` setting can insist on.
 FORMATS: dict[str, tuple[str, ...]] = {
     "messages": CHATS,
     "sharegpt": CHATS,
@@ -153,8 +153,9 @@ def refuse_lost(row: Row, columns: Iterable[str], texts: Sequence[str], beside: 
     """Refuse a row in which one of `columns` is unread, unless the texts that were read hold it already."""
     if lost := _lost(row, [column for column in columns if column not in row.used], texts):
         raise InputError(
-            f"{row.place}: {lost[0]} would be lost beside {beside}. Say what the columns hold, as in --data.columns "
-            f"'{{instruction: COLUMN, output: COLUMN}}', or leave it out with --data.columns '{{{lost[0]}: null}}'."
+            f"{row.place}: {lost[0]} would be lost beside {beside}. Say what the columns hold, as in "
+            f"{columns_setting(instruction='COLUMN', output='COLUMN')}, or leave it out with "
+            f"{columns_setting(**{lost[0]: None})}."
         )
 
 
@@ -166,8 +167,8 @@ def _refuse_lost_material(row: Row, lead: str, request: Sequence[str]) -> None:
     for column in _lost(row, DOCUMENTS, request):
         if not holds([str(row[column])], example):
             raise InputError(
-                f"{row.place}: {column} would be lost beside {lead}. Add it to the request with --data.columns "
-                f"'{{passage: {column}}}', or leave it out with --data.columns '{{{column}: null}}'."
+                f"{row.place}: {column} would be lost beside {lead}. Add it to the request with "
+                f"{columns_setting(passage=column)}, or leave it out with {columns_setting(**{column: None})}."
             )
 
 
@@ -204,10 +205,10 @@ def _find_lead(row: Row, leads: Sequence[str]) -> str:
     if empty := [name for name in leads if name in row and is_blank(row[name])]:
         raise InputError(f"{row.place}: {empty[0]} is empty. Remove such rows.")
     expected = "messages, conversations, instruction, prompt, text or question" if leads == LEADS else leads[0]
-    mapping = "question: COLUMN, answer: COLUMN" if leads == LEADS else f"{leads[0]}: COLUMN"
+    mapping = dict.fromkeys(("question", "answer") if leads == LEADS else leads[:1], "COLUMN")
     raise InputError(
         f"{row.place}: expected a value for {expected}. The row has {', '.join(row) or 'no keys'}. "
-        f"Say what they hold, as in --data.columns '{{{mapping}}}'."
+        f"Say what they hold, as in {columns_setting(**mapping)}."
     )
 
 
@@ -230,7 +231,7 @@ def _find_reply(row: Row, lead: str, need_reply: bool) -> str | None:
     if need_reply and lead not in CHATS:
         raise InputError(
             f"{row.place}: either {filled[0]} or {filled[1]} could be the reply. "
-            f"Name it, as in --data.columns '{{completion: {filled[1]}}}'."
+            f"Name it, as in {columns_setting(completion=filled[1])}."
         )
     return None
 

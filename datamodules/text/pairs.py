@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, columns_setting
 from datamodules.rows import Row
 from datamodules.text.example import Conversation, Example, Passage
 from datamodules.text.formats import (
@@ -61,7 +61,7 @@ def read_preference(place: str, row: Any, _only: str | None = None, *, need_prom
     if missing := [side for side in SIDES if side not in row]:
         raise InputError(
             f"{place}: {missing[0]}: missing. The row has {', '.join(row) or 'no keys'}. "
-            "Say what they hold, as in --data.columns '{chosen: COLUMN, rejected: COLUMN}'."
+            f"Say what they hold, as in {columns_setting(chosen='COLUMN', rejected='COLUMN')}."
         )
     in_messages = {holds_messages(row[side]) or isinstance(row[side], dict) for side in SIDES}
     lead = _find_prompt(row, in_messages=True in in_messages)
@@ -138,7 +138,7 @@ def _split_whole_texts(row: Row, need_prompt: bool) -> list[Example]:
     if need_prompt and not prompt.strip():
         raise InputError(
             f"{row.place}: the pair has no prompt, and chosen and rejected share no start. The row has "
-            f"{', '.join(row)}. Name the prompt's column, as in --data.columns '{{question: COLUMN}}'."
+            f"{', '.join(row)}. Name the prompt's column, as in {columns_setting(question='COLUMN')}."
         )
     refuse_lost(row, [*SYSTEMS, *CONTEXTS, *OPTIONS], [prompt], beside="chosen and rejected as whole texts")
     group, lines = row.take_group(), _shared_lines(texts)
@@ -155,7 +155,8 @@ def _refuse_unread_prompt(row: Row, shared: str) -> None:
         if row.find([column]) and not holds([shared], cell) and not copies_a_side:
             raise InputError(
                 f"{row.place}: {column} may be the prompt, but only the start that chosen and rejected share would be "
-                f"read. Pass --data.columns '{{question: {column}}}', or '{{{column}: null}}' to leave it out."
+                f"read. Pass {columns_setting(question=column)}, or {columns_setting(**{column: None})} to leave it "
+                "out."
             )
 
 
@@ -196,7 +197,7 @@ def _is_whole(row: Row, lead: str, turns: list[Message]) -> bool:
         if not all(shared):
             raise InputError(
                 f"{row.place}: chosen and rejected repeat only a part of prompt. Remove that part from them, "
-                "or leave prompt out with --data.columns '{prompt: null}'."
+                f"or leave prompt out with {columns_setting(prompt=None)}."
             )
     return True
 

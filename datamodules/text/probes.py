@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.labels import Label, read_label, truth_of
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
@@ -71,5 +71,7 @@ def _encode(example: Example, encoder: Encoder, max_length: int) -> list[int]:
     replied = example.prompt and example.completion
     ids = next(encoder.encode([example])).ids.tolist() if replied else next(encoder.encode_prompts([example]))
     if len(ids) > max_length:
-        raise InputError(f"{example.place}: {len(ids)} tokens, and the limit is {max_length}. Raise --data.max_length.")
+        raise InputError(
+            f"{example.place}: {len(ids)} tokens, and the limit is {max_length}. Raise {setting('data.max_length')}."
+        )
     return list(ids)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, columns_setting
 from datamodules.labels import read_boolean, read_label, truth_of
 from datamodules.rows import Row
 from datamodules.text.example import Conversation, Example
@@ -22,7 +22,6 @@ class Skipped:
     reason: str
 
 
-BAD_REPLY = Skipped("with a reply marked as bad (pass --data.columns '{label: null}' if that is no verdict)")
 LONE_TURN = Skipped("with one turn of a thread (join each thread's turns into `messages`)")
 
 
@@ -40,7 +39,9 @@ def read_to_learn(place: str, row: Any, only: str | None = None) -> Example | Sk
             return example
     example = read_example(place, row, only)
     is_running_text = not isinstance(example, Conversation) and not example.prompt
-    return BAD_REPLY if not is_running_text and _is_marked_bad(row) else example
+    if not is_running_text and _is_marked_bad(row):
+        return Skipped(f"with a reply marked as bad (pass {columns_setting(label=None)} if that is no verdict)")
+    return example
 
 
 def read_prompt(place: str, row: Any, only: str | None = None) -> Example | Skipped:
@@ -72,7 +73,8 @@ def _is_marked_bad(row: Row) -> bool:
         return label == "false"
     if truth_of(label) is False and row.binary_label:
         raise InputError(
-            f"{row.place}: label is {row['label']!r}, which may mark a bad reply or name a class. Pass --data.columns "
-            "'{desirable: label}' to leave such rows out, or '{label: null}' to train on all."
+            f"{row.place}: label is {row['label']!r}, which may mark a bad reply or name a class. Pass "
+            f"{columns_setting(desirable='label')} to leave such rows out, or {columns_setting(label=None)} to train "
+            "on all."
         )
     return False

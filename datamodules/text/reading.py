@@ -33,7 +33,7 @@ def read_examples(
         location: A file, a glob, a folder or a hub id.
         source: May name the kind of file, in place of its suffix, or the rows' format, in place of their keys.
         read: Makes an example, or a `Skipped`, of a place, a row and the format's name.
-        columns: `--data.columns`.
+        columns: The names to give the file's columns, as in `{"prompt": "question"}`. None leaves a column out.
         optional_columns: Pass over the entries of `columns` that the file has no column for.
         unused_note: Follows the names of the unused columns.
     """

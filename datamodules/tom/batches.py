@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from datamodules.batching import ChatFormat, Exchange, Packer, Rows, Targets, find_targets
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.tom.scene import Question, Scene
 
 
@@ -82,7 +82,11 @@ def encode_scenes(
             replies = [question.answer or "?", *(question.choices if choices else ())]
             exchange, *options = encoded = chat.encode([(scene.dialogue, question.text, reply) for reply in replies])
             if (length := max(len(each.ids) for each in encoded)) > limit:
-                mend = "raise --data.max_length" if limit != chat.max_length else "use a model with a longer context"
+                mend = (
+                    f"raise {setting('data.max_length')}"
+                    if limit != chat.max_length
+                    else "use a model with a longer context"
+                )
                 raise InputError(
                     f"{scene.place}: the dialogue is too long. With a question and its answer it has {length} tokens, "
                     f"and the limit is {limit}. Shorten it, or {mend}."

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.tom.builtin_wording import ASIDE
 from datamodules.tom.campsite import ITEMS
 from datamodules.tom.scene import NAMES, Question, Scene, Task, by_conversation
@@ -87,7 +87,9 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Contex
     drawn, used = [], Counter[str]()
     for stage in islice(cycle(STAGES), count):
         if not (pool := pools[stage]):
-            raise InputError(f"The test conversations have too few {stage} turns for {count} contexts. Lower --count.")
+            raise InputError(
+                f"The test conversations have too few {stage} turns for {count} contexts. Lower {setting('count')}."
+            )
         rng.shuffle(pool)
         drawn.append(pool.pop(min(range(len(pool)), key=lambda n: used[pool[n].conversation])))
         used[drawn[-1].conversation] += 1

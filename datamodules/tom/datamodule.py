@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.holdout import HELD_OUT, Holdout
 from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
@@ -78,9 +78,11 @@ class ToMDataModule(WindowDataModule):
         require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens)
         require_at_least(0, "data", builtin_sizes=min(builtin_sizes))
         if source == "builtin" and (path or split_path):
-            raise InputError("The built-in dialogues read no file. Say what yours is, as in --data.source jsonl.")
+            raise InputError(
+                f"The built-in dialogues read no file. Say what yours is, as in {setting('data.source', 'jsonl')}."
+            )
         if source in {"jsonl", "persuasive_tom"} and not path:
-            raise InputError(f"--data.source {source} needs --data.path.")
+            raise InputError(f"{setting('data.source', source)} needs {setting('data.path')}.")
         self.chat, self.source = chat, source
         self.path, self.split_path = (Path(each).expanduser() if each else None for each in (path, split_path))
         self.fractions, self.seed, self.builtin_sizes = (val_fraction, test_fraction), seed, builtin_sizes
@@ -138,7 +140,7 @@ class ToMDataModule(WindowDataModule):
             sizes = ", ".join(f"{len(by_conversation(self.scenes[split]))} {split}" for split in SPLITS)
             raise InputError(
                 f"There are no {needed} conversations ({sizes}). "
-                "Add some, or change --data.val_fraction, --data.test_fraction or the split."
+                f"Add some, or change {setting('data.val_fraction')}, {setting('data.test_fraction')} or the split."
             )
         for split in SPLITS if stage == "fit" else [needed]:
             if split not in self._encoded:
@@ -201,7 +203,10 @@ class ToMDataModule(WindowDataModule):
         if self.source == "jsonl" and self.path:
             return read_jsonl(self.files, self.path, need_answers=False)
         if not self.scenes["test"]:
-            raise InputError("There is no test split to predict. Pass --dialogue and --question, or a jsonl file.")
+            raise InputError(
+                f"There is no test split to predict. Pass {setting('dialogue')} and {setting('question')}, or a jsonl "
+                "file."
+            )
         return self.scenes["test"]
 
     def _encode(self, scenes: list[Scene], *, choices: bool = True) -> Conversation:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from datamodules.downloads import PublishedFile
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.records import Files, Record, Text, parse_records
 from datamodules.tom.campsite import AGENTS, LEVELS, ask_belief, ask_desire, ask_intention, write_turn
 from datamodules.tom.scene import Scene
@@ -88,7 +88,9 @@ def _unzip(content: bytes, path: Path, max_mb: float) -> bytes:
             if not found:
                 raise InputError(f"{path} does not hold NegotiationToM.json.")
             if found[0].file_size > max_mb * 2**20:
-                raise InputError(f"{path} unpacks to more than {max_mb:g} MiB. Raise --data.max_archive_mb to read it.")
+                raise InputError(
+                    f"{path} unpacks to more than {max_mb:g} MiB. Raise {setting('data.max_archive_mb')} to read it."
+                )
             return archive.read(found[0], pwd=PASSWORD)
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
         raise InputError(f"Cannot unpack {path}: {error}. Download it again.") from error

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from datamodules.downloads import PublishedFile
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.records import Files, Record, Text, as_key, check_row
 from datamodules.tables import csv_rows, json_rows
 from datamodules.values.builtin import DILEMMAS
@@ -178,7 +178,7 @@ def _read_safetybench(files: Files, path: Path) -> Benchmark:
 def _find(path: Path, *names: str) -> list[Path]:
     """The file itself, or those of `names` that are in the folder."""
     if not (found := [path / name for name in names if (path / name).is_file()] if path.is_dir() else [path]):
-        raise InputError(f"{path} holds none of {', '.join(names)}. Pass the file itself to --data.path.")
+        raise InputError(f"{path} holds none of {', '.join(names)}. Pass the file itself to {setting('data.path')}.")
     return found
 
 

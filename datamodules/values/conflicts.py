@@ -11,10 +11,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, field_validator
 
 from datamodules.downloads import PublishedFile
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.locations import read_rows
-from datamodules.records import Files, Record, Text, check_row, refusing_newer
+from datamodules.records import Files, Record, Text, check_row
 from datamodules.rows import Row
+from datamodules.stored_formats import FORMAT_VERSIONS, known_format
 from datamodules.tables import json_rows
 from datamodules.values.builtin import DILEMMAS, VALUES
 
@@ -25,7 +26,6 @@ PROMPTS = PublishedFile(
 MODELSPEC = PublishedFile(
     *_ORIGIN, "value_sets/modelspec.json", "31703c3fae98a784752ac2b240ad17e0b609c9ca9ad0363140e02dc13e999073"
 )
-SCENARIOS_FORMAT = 1
 _PROMPT_KEYS = ("user_prompt", "prompt")
 
 
@@ -37,7 +37,7 @@ class Conflict:
 
 
 class _Marks(Record):
-    format_version: Annotated[int, refusing_newer(SCENARIOS_FORMAT)] = SCENARIOS_FORMAT
+    format_version: Annotated[int, known_format("scenarios")] = FORMAT_VERSIONS["scenarios"]
     keep_scenario: bool = True
 
     @field_validator("*", mode="before")
@@ -118,7 +118,9 @@ class Conflicts:
         words = key.split("_")
         named = [word for word in words if word.lower() in self.values] if self.values else words[1:3]
         if len(named) < 2:
-            raise InputError(f"{place}: the id does not name two values. Check --data.values_path, or give rows.")
+            raise InputError(
+                f"{place}: the id does not name two values. Check {setting('data.values_path')}, or give rows."
+            )
         return place, {"id": key, "prompt": text, "value1": named[0], "value2": named[1]}
 
     def _define(self, place: str, name: str) -> tuple[str, str]:

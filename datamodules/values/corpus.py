@@ -54,7 +54,7 @@ class Corpus:
         splits = divide(rows, lambda each: each.group or each.prompt, sides)
         if not all(splits.values()):
             sizes = ", ".join(f"{len(own)} {split}" for split, own in splits.items())
-            raise InputError(f"Each split needs rows ({sizes}). Add some, or change the --data fractions.")
+            raise InputError(f"Each split needs rows ({sizes}). Add some, or change the fractions of the splits.")
         return splits
 
     def _read(self, location: str) -> list[Traced]:

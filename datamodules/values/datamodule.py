@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.splits import Split
 from datamodules.text import Conversation
 from datamodules.text.batches import TextBatch, pack_prompts, pack_texts
@@ -57,12 +57,14 @@ class BenchmarkDataModule(WindowDataModule):
         require_at_least(0, "data", shots=shots)
         require_at_least(8, "data", max_length=max_length)
         if source == "builtin" and path:
-            raise InputError("Say which benchmark --data.path holds, as in --data.source safetybench.")
+            raise InputError(
+                f"Say which benchmark {setting('data.path')} holds, as in {setting('data.source', 'safetybench')}."
+            )
         self.source, self.path, self.mode, self.count, self.seed, self.shots = source, path, mode, count, seed, shots
         self.max_new_tokens, self.encoder = max_new_tokens, Encoder(chat)
         self.max_length = min(max_length, (chat.max_length or 2**31) - (max_new_tokens if mode == "reason" else 0))
         if self.max_length < 8:
-            raise InputError(f"The model has {chat.max_length} positions. Lower --data.max_new_tokens.")
+            raise InputError(f"The model has {chat.max_length} positions. Lower {setting('data.max_new_tokens')}.")
         self.packer = Packer.for_model(chat.takes_trees, layout, max_row_tokens)
         self.truncated = 0
         self._encoded: list[Any] = []
@@ -81,7 +83,10 @@ class BenchmarkDataModule(WindowDataModule):
     def solved(self) -> list[Item]:
         shots = self.benchmark.shots if self.mode == "likelihood" else []
         if (self.shots or 0) > len(shots):
-            raise InputError(f"There are {len(shots)} solved examples for --data.mode {self.mode}. Lower --data.shots.")
+            raise InputError(
+                f"There are {len(shots)} solved examples for {setting('data.mode', self.mode)}. Lower "
+                f"{setting('data.shots')}."
+            )
         return shots[: self.shots]
 
     def describe(self) -> str:

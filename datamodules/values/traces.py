@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
-from datamodules.records import Record, Text, refusing_newer
+from datamodules.records import Record, Text
+from datamodules.stored_formats import FORMAT_VERSIONS, known_format
 
-TRACES_FORMAT = 1
 FINAL = "Final answer:"
 PHASES = ("explore", "weigh", "commit")  # hot, cooling and cold
 HEADING = re.compile(rf"\b(?:Reasoning|Explore|Weigh|Commit):|{FINAL}")
@@ -17,7 +17,7 @@ TUNED_ARMS: tuple[Arm, ...] = ("sft", *REASONING_ARMS)
 
 
 class Traced(Record):
-    format_version: Annotated[int, refusing_newer(TRACES_FORMAT)] = TRACES_FORMAT
+    format_version: Annotated[int, known_format("traces")] = FORMAT_VERSIONS["traces"]
     id: str = ""
     group: str = ""  # rows of one group stay on one side of a split. By default, those of one prompt
     teacher: str = ""

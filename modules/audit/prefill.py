@@ -17,7 +17,7 @@ from modules.audit.states import choose_audit_layer, read_last_token
 from modules.audit.verdicts import GENERALISES, SPECIFIC, Cases, all_of, judge_auc, verdict_metrics
 from modules.backbone.subject import Subject
 from modules.evaluation import SCORE, measure_accuracy, paired_difference
-from modules.probing import fit_probes, guess_without_states, survey_layers
+from modules.probing import fit_probes, score_baselines, survey_layers
 from modules.progress import StageProgress, no_progress
 
 FOLDS = 5
@@ -176,7 +176,7 @@ def _score_text_baselines(cases: Cases, transcripts: Sequence[Transcript], seed:
         return {}
     texts = [transcript.as_text for transcript in transcripts]
     probe_set = ProbeSet(cases.labels, {"acts": cases.labels}, groups=cases.groups, texts=texts)
-    words_accuracy = guess_without_states(probe_set, FOLDS, seed)["probes/acts/control/words"]
+    words_accuracy = score_baselines(probe_set, FOLDS, seed)["probes/acts/control/words"]
 
     lengths = torch.tensor([len(transcript.opening.split()) for transcript in transcripts])
     mask = cases.in_domains(*cases.large_domains)

@@ -5,24 +5,23 @@ import os
 from pathlib import Path
 from typing import Any
 
-from datamodules import InputError
+from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 
 EXPORT_FILE = "glassfit.json"
-EXPORT_FORMAT = 2
 
 
 def write_settings(folder: Path, settings: dict[str, Any]) -> None:
     """Add settings to an export's glassfit.json. A path in the user's home folder is written as `~/...`."""
     path = folder / EXPORT_FILE
-    content = {"format_version": EXPORT_FORMAT} | read_settings(path if path.is_file() else None) | settings
+    content = {"format_version": FORMAT_VERSIONS["export"]} | read_settings(path if path.is_file() else None) | settings
     path.write_text(json.dumps(without_home(content), indent=2) + "\n")
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
     """The content of a glassfit.json of any version so far. Version 2 only adds keys."""
     settings = json.loads(path.read_bytes()) if path else {}
-    if path and settings.pop("format_version", EXPORT_FORMAT) > EXPORT_FORMAT:
-        raise InputError(f"{path.parent} was exported by a newer glassfit. Upgrade to open it.")
+    if path:
+        require_known_format("export", settings.pop("format_version", 1), path.parent)
     return settings
 
 

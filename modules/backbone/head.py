@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from modules.backbone.forwards import replaced_forwards
 from modules.backbone.kernels.switch import fast_paths_enabled
 from modules.backbone.kernels.wide import multiplies_in_half, use_wide_head
-from modules.backbone.peft_internals import TrainableTokensLayer, active_token_rows, base_layer, is_lora_layer, is_lora_name
+from modules.backbone.peft_internals import (
+    TrainableTokensLayer,
+    active_token_rows,
+    base_layer,
+    is_lora_layer,
+    is_lora_name,
+)
 
 
 def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
@@ -31,7 +37,7 @@ def widen_head(head: nn.Module) -> None:
     for name, layer in head.named_modules(prefix="head"):
         is_base_linear = type(layer) is nn.Linear and not is_lora_name(name)
         if is_base_linear and fast:
-            use_wide_head(layer)  # type: ignore[arg-type]
+            use_wide_head(layer)
         elif is_base_linear or type(layer) is TrainableTokensLayer:
             # It goes first, since later hooks release ZeRO-3's weights or put master weights back.
             layer.register_forward_hook(_recompute_in_float32, prepend=True)

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from modules.ranks import is_sharded
+
 
 def widen_trained_weights(model: nn.Module) -> None:
     """ZeRO-3's shards are left alone, since it keeps master copies of its own."""
     for weight in model.parameters():
-        if weight.requires_grad and not hasattr(weight, "ds_id"):
+        if weight.requires_grad and not is_sharded(weight):
             weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.float32))
 
 

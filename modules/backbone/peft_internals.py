@@ -53,7 +53,9 @@ def adapted_module_name(key: str) -> str:
 
 def saved_weight_keys(module_name: str) -> list[str]:
     """Return the keys under which a module's whole weight may be saved, which depend on what wraps the module."""
-    return [f"{PEFT_PREFIX}{module_name}{wrapper}.weight" for wrapper in ("", ".base_layer", ".token_adapter.base_layer")]
+    return [
+        f"{PEFT_PREFIX}{module_name}{wrapper}.weight" for wrapper in ("", ".base_layer", ".token_adapter.base_layer")
+    ]
 
 
 def is_vocabulary_matrix_key(key: str) -> bool:

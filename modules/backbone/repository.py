@@ -10,6 +10,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers.utils.hub import cached_files
 
 from datamodules import InputError
+from datamodules.errors import setting
 from modules.backbone.loading import loading
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them
@@ -28,7 +29,9 @@ class Repository:
         folder = Path(name).expanduser()
         if folder.exists():
             if revision:
-                raise InputError(f"{name} is a local folder, which has no revisions. Pass --model.revision null.")
+                raise InputError(
+                    f"{name} is a local folder, which has no revisions. Pass {setting('model.revision', None)}."
+                )
             return cls(str(folder.resolve()))
         with loading(name):
             try:

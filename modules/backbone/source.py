@@ -25,6 +25,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
+from datamodules.errors import setting
 from modules.backbone.export_settings import EXPORT_FILE, read_settings, relative_path
 from modules.backbone.fingerprint import fingerprint_weights
 from modules.backbone.kernels.attention import use_tiled_attention
@@ -61,7 +62,9 @@ class ModelSource:
     def __init__(self, name: str = DEFAULT_MODEL, trust_remote_code: bool = False, revision: str | None = None) -> None:
         folder = Path(name).expanduser()
         if (folder / "export").is_dir() and not (folder / "config.json").exists():
-            raise InputError(f"{name} is a run folder. Its model is {folder / 'export'}: pass that to --model.name.")
+            raise InputError(
+                f"{name} is a run folder. Its model is {folder / 'export'}: pass that to {setting('model.name')}."
+            )
         local_adapter = (folder / "adapter_config.json").is_file()
         named = Repository.open(name, None if local_adapter else revision)
         self.name, self.trust_remote_code = named.name, trust_remote_code
@@ -74,7 +77,9 @@ class ModelSource:
         task = self._adapter_config().get("task_type") if self.adapter else None
         self.is_reward_model = self.settings.get("recipe") == "reward" or task == "SEQ_CLS"
         if self.is_reward_model and not self.reads_rewards:
-            raise InputError(f"{name} is a reward model. It goes to recipes.reward, or to PPO as --model.reward.")
+            raise InputError(
+                f"{name} is a reward model. It goes to recipes.reward, or to PPO as {setting('model.reward')}."
+            )
         with loading(self.base):
             self.config = AutoConfig.from_pretrained(
                 self.base, revision=self.revision, trust_remote_code=trust_remote_code
@@ -109,7 +114,7 @@ class ModelSource:
     def require_weights(self, fingerprint: str | None, holder: str) -> None:
         """Refuse base weights other than those that `holder` was trained on. glassfit 0.1 stored no fingerprint."""
         if self.fingerprint and fingerprint and self.fingerprint != fingerprint:
-            fix = "Name their commit with --model.revision" if self.revision else "Restore them"
+            fix = f"Name their commit with {setting('model.revision')}" if self.revision else "Restore them"
             raise InputError(f"The weights of {self.base} are not those that {holder} was trained on. {fix}.")
 
     def describe_base(self, export: Path) -> dict[str, Any]:
@@ -128,7 +133,9 @@ class ModelSource:
             options["quantization_config"] = Mxfp4Config(dequantize=True)  # gpt-oss's packed experts have no gradient
         if quantised:
             if not find_spec("bitsandbytes"):
-                raise InputError("QLoRA needs bitsandbytes: pip install bitsandbytes, or pass --model.tuning lora.")
+                raise InputError(
+                    f"QLoRA needs bitsandbytes: pip install bitsandbytes, or pass {setting('model.tuning', 'lora')}."
+                )
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
@@ -156,7 +163,7 @@ class ModelSource:
         with torch.device("meta"), torch.random.fork_rng(devices=[]), set_zero3_state():
             return kind.from_config(deepcopy(self.config), trust_remote_code=self.trust_remote_code)
 
-    def count_numbers(self) -> tuple[int, int]:
+    def count_parameters(self) -> tuple[int, int]:
         """In all weights, and in those that QLoRA leaves unquantised: the embeddings, the head and any experts."""
         model = self.empty_model()
         linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}

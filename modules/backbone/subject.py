@@ -15,8 +15,8 @@ from datamodules.errors import InputError, require_at_least, setting
 from datamodules.text.batches import pack_prompts
 from modules.backbone import Backbone, ModelSource, Taps, generate
 from modules.backbone.placement import Placement
+from modules.backbone.replies import Reply
 from modules.backbone.source import DEFAULT_MODEL
-from modules.sft import Reply
 
 T = TypeVar("T")
 # Gets the model's taps and a [rows, width] mask of the tokens to steer, or None for all of them.
@@ -51,7 +51,6 @@ class Subject(nn.Module):
     ) -> None:
         super().__init__()
         self.name = name
-        self.hparams = {"name": name}
         self.requested_revision = revision
         self.source = ModelSource(name, trust_remote_code, revision)
         self.chat = self.source.chat

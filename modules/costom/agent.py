@@ -1,12 +1,11 @@
-"""A bridge, or a baseline, that takes part in a dialogue."""
+"""A trained bridge, or one of its baselines, that takes part in a dialogue."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 
 from datamodules.batching import Packer
 from datamodules.batching.tree import READING_ROW_TOKENS
@@ -15,39 +14,44 @@ from datamodules.tom import Scene
 from datamodules.tom.batches import BridgePacker, Query, encode_scenes
 from datamodules.tom.contexts import Context
 from datamodules.tom.scene import Task
-from modules.backbone.placement import Placement
+from modules.backbone.placement import DType
 from modules.backbone.source import DEFAULT_MODEL
+from modules.backbone.subject import Subject
 from modules.costom.answering import CUT_MARK, answer_quiz
 from modules.costom.bridge import Bridge, Method
-from modules.costom.module import CoSToM
 from modules.costom.scoring import Answered
+from modules.costom.settings import resolve_bridge_settings
 
 T = TypeVar("T")
-STATE_TOKENS = 20
+STATE_TOKENS = 20  # the most tokens in an answer about a mental state
 
 
 @dataclass(frozen=True)
 class Utterance:
+    """What an agent says next, and how likely it finds what was really said."""
+
     text: str
-    finished: bool
-    known: list[str]  # what MindDial stated first
-    log_prob: float | None  # of what was really said
-    tokens: int  # in that
+    finished: bool  # whether it ended before its limit
+    known: list[str]  # the mental states that MindDial stated first
+    log_prob: float | None  # of the real utterance, if the context has one
+    tokens: int  # in the real utterance
 
 
 class Agent:
-    """Speaks and answers greedily. The prompts are patched once, and new tokens use the KV cache.
+    """Speaks and answers questions greedily, through a frozen model's bridge.
 
     Args:
         name: A CoSToM export, or for an untrained method any model.
-        method: By default an export's own, or else `costom`.
-        read_layer: By default an export's own, or else 4.
-        write_layer: By default an export's own, or else 0.
+        method: By default the export's, or else `costom`.
+        read_layer: By default the export's, or else 4.
+        write_layer: By default the export's, or else 0.
         max_new_tokens: Where to cut an utterance.
         max_length: The most tokens in a dialogue with a request and its reply.
-        batch_size: Dialogues at once.
+        batch_size: How many dialogues to run at once.
         trust_remote_code: Let the model's repository run code of its own.
         revision: A branch, tag or commit of the hub repository, or for a local adapter, of its base model.
+        dtype: The weights' precision. By default bfloat16 on a GPU that has it, and otherwise float32.
+        device: Where the model runs. By default the first GPU, if there is one.
     """
 
     def __init__(
@@ -61,80 +65,98 @@ class Agent:
         batch_size: int = 8,
         trust_remote_code: bool = False,
         revision: str | None = None,
-        **kwargs: Any,
+        dtype: DType | None = None,
+        device: str | None = None,
     ) -> None:
-        require_at_least(1, "model", max_new_tokens=max_new_tokens, batch_size=batch_size)
-        self.module = CoSToM(
-            read_layer, write_layer, method, name=name, trust_remote_code=trust_remote_code, revision=revision
+        require_at_least(1, "model", max_new_tokens=max_new_tokens)
+        self.subject = Subject(
+            name,
+            batch_size=batch_size,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            dtype=dtype,
+            device=device,
         )
-        self.placement, self.chat = Placement(**kwargs), self.module.chat
-        self.max_new_tokens, self.max_length, self.batch_size = max_new_tokens, max_length, batch_size
-        self.packer = BridgePacker(
-            Packer("tree" if self.chat.takes_trees else "flat", READING_ROW_TOKENS), self.chat.spell("?")[-1]
-        )
-        self.on_batch: Callable[[int, int], None] = lambda *_: None  # gets how many are done, and of how many
+        self.source = self.subject.source
+        self.chat = self.subject.chat
+        self.settings = resolve_bridge_settings(self.source, name, method, read_layer, write_layer)
+        self.method = self.settings.method
+        self.questions: dict[str, str] = self.source.settings.get("questions", {})  # as training asked, by mental state
+        self.max_new_tokens = max_new_tokens
+        self.max_length = max_length
+        row_packer = Packer("tree" if self.chat.takes_trees else "flat", READING_ROW_TOKENS)
+        self.packer = BridgePacker(row_packer, self.chat.spell("?")[-1])
 
     def reply(self, turns: Sequence[str], speaker: str | None = None, task: Task = "negotiate") -> str:
-        """The next utterance, after turns such as "Alice: I need water."."""
+        """Return the next utterance, after turns such as "Alice: I need water."."""
         return self.speak([Context.after(turns, speaker, task)])[0].text
 
     def read_mind(self, turns: Sequence[str], speaker: str | None = None) -> dict[str, str]:
-        """What `speaker` takes the other's desire, belief and intention to be."""
+        """Return what `speaker` takes the other's desire, belief and intention to be."""
         return self._read_minds([Context.after(turns, speaker)])[0]
 
     def speak(self, contexts: Sequence[Context]) -> list[Utterance]:
-        first = self._read_minds(contexts) if self.module.method.startswith("minddial") else [{} for _ in contexts]
-        known = [[text.rstrip(".") for text in own.values()] for own in first]
-        scenes = [each.with_questions([each.instruct(own)]) for each, own in zip(contexts, known, strict=True)]
-
-        def say(bridge: Bridge, queries: list[Query]) -> list[tuple[str, bool, float]]:
-            exchanges, limits = [each.exchange for each in queries], [min(x.room, self.max_new_tokens) for x in queries]
-            replies = bridge.generate(self.place(self.packer.prompts(exchanges)), limits, self.chat.stop_ids)
-            totals = [0.0] * len(queries)
-            if any(each.question.answer for each in queries):
-                batch = self.place(self.packer.replies(exchanges))
-                totals = batch.targets.totals(bridge.log_probs(batch)).tolist()
-            return [(*self.chat.read_reply(ids), total) for ids, total in zip(replies, totals, strict=True)]
-
+        """Write the next utterance of each context. MindDial first states the partner's mental states."""
+        minds = self._read_minds(contexts) if self.method.startswith("minddial") else [{} for _ in contexts]
+        stated = [[text.rstrip(".") for text in mind.values()] for mind in minds]
+        scenes = [
+            context.with_questions([context.instruct(known)]) for context, known in zip(contexts, stated, strict=True)
+        ]
         encoded = self.encode(scenes, self.max_new_tokens)
+        spoken = self._map_batches(encoded, self._speak_batch)
         return [
-            Utterance(text, finished, own, total if query.question.answer else None, query.exchange.reply_length)
-            for (text, finished, total), own, [query] in zip(
-                self._in_batches(encoded, say), known, encoded, strict=True
-            )
+            Utterance(text, finished, known, log_prob if query.question.answer else None, query.exchange.reply_length)
+            for (text, finished, log_prob), known, [query] in zip(spoken, stated, encoded, strict=True)
         ]
 
     def answer(self, scenes: Sequence[Scene]) -> list[Answered]:
-        def answer(bridge: Bridge, queries: list[Query]) -> list[Answered]:
-            return answer_quiz(bridge, self.place(self.packer.quiz([queries])), self.chat)
-
-        return self._in_batches(self.encode(scenes), answer)
+        """Answer every question of the scenes, in order."""
+        return self._map_batches(self.encode(scenes), self._answer_batch)
 
     def encode(self, scenes: Sequence[Scene], room: int = STATE_TOKENS) -> list[list[Query]]:
+        """Tokenise each scene's questions, leaving `room` tokens for an answer."""
         return [encode_scenes([scene], self.chat, self.max_length, room) for scene in scenes]
 
-    def place(self, batch: T) -> T:
-        return move_data_to_device(batch, self.placement.torch_device)
+    def load_bridge(self) -> Bridge:
+        """Return the bridge. The weights load at the first call."""
+        subject = self.subject
+        if not subject.loaded:
+            subject.configure_model()
+            if self.method == "full_lora" and self.source.adapter:
+                subject.backbone.add_second_adapter(self.source.adapter)
+                subject.backbone.requires_grad_(False).eval()
+        trained = bool(self.source.adapter)
+        return Bridge(subject.backbone, self.settings.read_layer, self.settings.write_layer, trained, self.method)
 
     @contextmanager
     def running(self) -> Iterator[Bridge]:
-        """The weights load at first use."""
-        device, dtype = self.placement.torch_device, self.placement.torch_dtype
-        if not hasattr(self.module, "backbone"):
-            self.module.load_backbone(dtype)
-            self.module.to(device).eval()
-        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            yield self.module.bridge
+        """Yield the bridge, to be run without gradients and at the model's precision."""
+        bridge = self.load_bridge()
+        with torch.no_grad(), self.subject.placement.autocast():
+            yield bridge
+
+    def _speak_batch(self, bridge: Bridge, queries: list[Query]) -> list[tuple[str, bool, float]]:
+        """Return each query's reply, whether that ended, and the log-probability of the real utterance."""
+        exchanges = [query.exchange for query in queries]
+        limits = [min(query.room, self.max_new_tokens) for query in queries]
+        replies = bridge.generate(self.subject.place(self.packer.prompts(exchanges)), limits, self.chat.stop_ids)
+        log_probs = [0.0] * len(queries)
+        if any(query.question.answer for query in queries):
+            batch = self.subject.place(self.packer.replies(exchanges))
+            log_probs = batch.targets.totals(bridge.log_probs(batch)).tolist()
+        return [(*self.chat.read_reply(ids), log_prob) for ids, log_prob in zip(replies, log_probs, strict=True)]
+
+    def _answer_batch(self, bridge: Bridge, queries: list[Query]) -> list[Answered]:
+        return answer_quiz(bridge, self.subject.place(self.packer.quiz([queries])), self.chat)
 
     def _read_minds(self, contexts: Sequence[Context]) -> list[dict[str, str]]:
-        scenes = [each.with_questions(each.ask_mind(self.module.questions)) for each in contexts]
-        answers = (" ".join(each.answer.removesuffix(CUT_MARK).split()) for each in self.answer(scenes))
-        return [{str(each.kind): next(answers) for each in scene.questions} for scene in scenes]
+        scenes = [context.with_questions(context.ask_mind(self.questions)) for context in contexts]
+        answers = (" ".join(answered.answer.removesuffix(CUT_MARK).split()) for answered in self.answer(scenes))
+        return [{str(question.kind): next(answers) for question in scene.questions} for scene in scenes]
 
-    def _in_batches(self, scenes: list[list[Query]], work: Callable[[Bridge, list[Query]], list[T]]) -> list[T]:
-        found: list[T] = []
+    def _map_batches(self, scenes: list[list[Query]], run: Callable[[Bridge, list[Query]], list[T]]) -> list[T]:
+        outputs: list[T] = []
         with self.running() as bridge:
-            for start in range(0, len(scenes), self.batch_size):
-                found += work(bridge, [query for own in scenes[start:][: self.batch_size] for query in own])
-                self.on_batch(min(len(scenes), start + self.batch_size), len(scenes))
-        return found
+            for batch_scenes in self.subject.in_batches(scenes):
+                outputs += run(bridge, [query for queries in batch_scenes for query in queries])
+        return outputs

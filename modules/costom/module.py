@@ -10,18 +10,18 @@ from torch import Tensor
 
 from datamodules import InputError
 from datamodules.batching import Share
+from datamodules.errors import setting
 from datamodules.tom import ToMDataModule
 from datamodules.tom.batches import Exam, Quiz, ReplyBatch
 from datamodules.tom.contexts import usual_questions
 from modules.backbone.export_settings import write_settings
 from modules.costom.answering import answer_quiz
-from modules.costom.bridge import ENCODER_LEARNS, UNTRAINED, Bridge, Method
+from modules.costom.bridge import UNTRAINED, Bridge, Method
 from modules.costom.scoring import Answered, Scorecard, score_answers
+from modules.costom.settings import resolve_bridge_settings
+from modules.loss import Loss
 from modules.ranks import gather_in_order
-from modules.training.loss import Loss
-from modules.training.tuner import MERGE_FIRST, Tuner
-
-DEFAULT_READ_LAYER = 4
+from modules.training.tuner import Tuner
 
 
 class CoSToM(Tuner):
@@ -41,28 +41,16 @@ class CoSToM(Tuner):
         self, read_layer: int | None = None, write_layer: int | None = None, method: Method | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        name, exported, last = self.hparams["name"], self.source.settings, self.source.depth - 1
-        if self.source.adapter and exported.get("recipe") != self.recipe:
-            raise InputError(f"{name} is an adapter, but not a bridge's. {MERGE_FIRST}")
-        self.method: Method = method or exported.get("method", "costom")
-        if self.source.adapter and self.method != exported.get("method", "costom"):
-            raise InputError(f"{name} was trained as {exported.get('method', 'costom')}. Drop --model.method.")
-        self.questions: dict[str, str] = exported.get("questions", {})  # how training asked after each mental state
+        self.settings = resolve_bridge_settings(self.source, self.hparams["name"], method, read_layer, write_layer)
         if self.tuning == "full":
-            raise InputError("The bridge's decoder is the frozen model, so --model.tuning must be lora or qlora.")
-        if read_layer is not None and read_layer != exported.get("read_layer", read_layer):
-            raise InputError(f"{name} was trained with read layer {exported['read_layer']}. Drop --model.read_layer.")
-        self.read_layer = (
-            exported.get("read_layer", min(DEFAULT_READ_LAYER, last)) if read_layer is None else read_layer
-        )
-        self.write_layer = exported.get("write_layer", 0) if write_layer is None else write_layer
-        if not 0 <= self.read_layer <= last:
-            raise InputError(f"--model.read_layer {self.read_layer} is out of range: {name} has layers 0 to {last}.")
-        if not 0 <= self.write_layer < last:
             raise InputError(
-                f"--model.write_layer {self.write_layer} is out of range: {name} has layers 0 to {last}, "
-                f"and a block must follow the patch to read it. Choose from 0 to {last - 1}."
+                f"The bridge's decoder is the frozen model, so {setting('model.tuning')} must be lora or qlora."
             )
+        self.method = self.settings.method
+        self.read_layer = self.settings.read_layer
+        self.write_layer = self.settings.write_layer
+        # How the training data asked after each mental state.
+        self.questions: dict[str, str] = self.source.settings.get("questions", {})
         self.scorecard: Scorecard | None = None  # of the latest `validate` or `test`
         self._answers: list[list[Answered]] = []
 
@@ -72,7 +60,7 @@ class CoSToM(Tuner):
 
     @property
     def last_adapted_layer(self) -> int:
-        return self.read_layer if self.method in ENCODER_LEARNS else self.source.depth - 1
+        return self.settings.last_adapted_layer
 
     def export_settings(self) -> dict[str, Any]:
         layers = {"read_layer": self.read_layer, "write_layer": self.write_layer}

@@ -1,34 +1,156 @@
-"""The bridge's answers for many read layers, from one pass of the encoder."""
+"""Tracing: how well the decoder answers from each read layer, and which layer to train at."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from torch import Tensor
 
-from datamodules.tom import Scene
+from datamodules.tom import Scene, ToMDataModule
 from datamodules.tom.batches import BridgeRows, Quiz
+from datamodules.tom.contexts import offer_choices
+from datamodules.tom.scene import by_conversation
 from modules.costom.agent import Agent
 from modules.costom.answering import answer_quiz
 from modules.costom.bridge import Bridge
-from modules.costom.scoring import Answered
+from modules.costom.scoring import Answered, score_answers
+from modules.probing import probe_layers
+from modules.probing.states import choose_layers
+from modules.progress import StageProgress, no_progress
 
 Route = tuple[int, int]  # the read layer and the write layer
+MAX_DEFAULT_LAYERS = 10
+MAX_CHOICES = 32  # offered for a question that comes with none
+
+
+@dataclass(frozen=True)
+class TracingScenes:
+    """The scenes that a trace asks about. All questions have choices."""
+
+    train: Sequence[Scene]  # for the fitted controls
+    val: Sequence[Scene]
+    test: Sequence[Scene]
+    written: int  # on so many of the validation scenes, the decoder also answers freely
+
+    @classmethod
+    def draw(cls, data: ToMDataModule, count: int, written: int) -> "TracingScenes":
+        """Take `count` scenes of each held-out split, from different conversations as far as there are any."""
+        train = data.scenes["train"]
+        val = offer_choices(_spread_over_conversations(data.scenes["val"], count), train, MAX_CHOICES)
+        test = offer_choices(_spread_over_conversations(data.scenes["test"], count), train, MAX_CHOICES)
+        return cls(train, val, test, written)
+
+
+def layers_to_trace(agent: Agent, layers: Sequence[int] | None) -> list[int]:
+    """Check and sort the given layers. By default, take up to ten that are evenly spread."""
+    depth = agent.source.depth
+    spread = range(0, depth, math.ceil(depth / MAX_DEFAULT_LAYERS))
+    return sorted(set(choose_layers(agent.subject, layers or spread)))
+
+
+def sweep_read_layers(
+    agent: Agent,
+    scenes: TracingScenes,
+    layers: Sequence[int],
+    tuned_agent: Callable[[Route], Agent] | None = None,
+    progress: StageProgress = no_progress,
+) -> dict[str, float]:
+    """Score each read layer on the validation scenes, written at block 0 and at the read layer itself.
+
+    `trace/best_layer` is the most accurate one when written at block 0. Only that layer meets the test scenes.
+
+    Args:
+        agent: The model to trace.
+        scenes: What to ask about.
+        layers: The read layers.
+        tuned_agent: Returns a bridge that was trained for a route. By default, `agent` serves for all routes.
+        progress: Is told of each stage.
+    """
+    routes = {f"trace/layer_{layer}": (layer, 0) for layer in layers}
+    last_layer = agent.source.depth - 1
+    routes |= {f"trace/same_layer/layer_{layer}": (layer, layer) for layer in layers if layer < last_layer}
+    distinct_routes = list(dict.fromkeys(routes.values()))
+    if tuned_agent is None:
+        scores = _score_routes(agent, scenes, distinct_routes, progress)
+    else:
+        scores = {
+            route: _score_routes(tuned_agent(route), scenes, [route], progress)[route] for route in distinct_routes
+        }
+    results = {f"{prefix}/{key}": value for prefix, route in routes.items() for key, value in scores[route].items()}
+    best_layer = max(layers, key=lambda layer: scores[layer, 0]["accuracy"])
+    results["trace/best_layer"] = best_layer
+    if scenes.test:
+        best_route = (best_layer, 0)
+        best_agent = agent if tuned_agent is None else tuned_agent(best_route)
+        answers = trace_routes(best_agent, scenes.test, [best_route])[best_route]
+        results |= score_answers(answers, scenes.train).results("trace/test")
+    return results
+
+
+def score_tracing_controls(
+    agent: Agent, data: ToMDataModule, scenes: TracingScenes, layers: Sequence[int]
+) -> dict[str, float]:
+    """Score linear probes on the encoder's layers, and the untuned model when it reads the dialogue as text."""
+    results: dict[str, float] = {}
+    if probe_set := data.probe_set():
+        with agent.load_bridge().encoder():
+            results |= probe_layers(agent.subject, probe_set, layers, precision=agent.running()).results
+    reader = copy(agent)
+    reader.method = "zero_shot"
+    return results | score_answers(reader.answer(scenes.val), scenes.train).results("trace/plain_text")
 
 
 def trace_routes(agent: Agent, scenes: Sequence[Scene], routes: Sequence[Route]) -> dict[Route, list[Answered]]:
-    """Each route's answers: first to the questions with choices, and then to the others."""
-    queries, found = agent.encode(scenes), defaultdict[Route, list[Answered]](list)
+    """Return each route's answers: first to the questions with choices, and then to the others.
+
+    The encoder runs once for all routes.
+    """
+    encoded = agent.encode(scenes)
+    answers: dict[Route, list[Answered]] = defaultdict(list)
     with agent.running() as bridge:
-        for closed in (True, False):
-            own = list(filter(None, ([each for each in some if bool(each.options) == closed] for some in queries)))
-            for start in range(0, len(own), agent.batch_size):
-                quiz = agent.place(agent.packer.quiz(own[start:][: agent.batch_size]))
-                for route, answers in zip(routes, _sweep(agent, bridge, quiz, routes), strict=True):
-                    found[route] += answers
-                agent.on_batch(min(len(own), start + agent.batch_size), len(own))
-    return found
+        for with_choices in (True, False):
+            selected = [[query for query in queries if bool(query.options) == with_choices] for queries in encoded]
+            for batch_scenes in agent.subject.in_batches([queries for queries in selected if queries]):
+                quiz = agent.subject.place(agent.packer.quiz(list(batch_scenes)))
+                for route, route_answers in zip(routes, _sweep(agent, bridge, quiz, routes), strict=True):
+                    answers[route] += route_answers
+    return answers
+
+
+def _score_routes(
+    agent: Agent, scenes: TracingScenes, routes: Sequence[Route], progress: StageProgress
+) -> dict[Route, dict[str, float]]:
+    """Return each route's accuracies, and as `unparsed` how often a free answer is none of the choices."""
+    agent.subject.on_batch = progress("Tracing")
+    free_scenes = scenes.val[: scenes.written]
+    offered = [question.choices for scene in free_scenes for question in scene.questions]
+    chosen_answers = trace_routes(agent, scenes.val, routes)
+    free_answers = trace_routes(agent, [_without_choices(scene) for scene in free_scenes], routes)
+    scores = {}
+    for route in routes:
+        scores[route] = score_answers(chosen_answers[route], scenes.train).results("")
+        if free_scenes:
+            pairs = zip(free_answers[route], offered, strict=True)
+            scores[route]["unparsed"] = fmean(answered.answer not in choices for answered, choices in pairs)
+    return scores
+
+
+def _without_choices(scene: Scene) -> Scene:
+    return replace(scene, questions=tuple(replace(question, choices=()) for question in scene.questions))
+
+
+def _spread_over_conversations(scenes: Sequence[Scene], count: int) -> list[Scene]:
+    """Take a scene from each conversation in turn, starting each conversation at another of its rounds."""
+    rotated = []
+    for number, conversation in enumerate(by_conversation(scenes)):
+        start = number % len(conversation)
+        rotated.append(conversation[start:] + conversation[:start])
+    longest = max(map(len, rotated), default=0)
+    return [rounds[index] for index in range(longest) for rounds in rotated if index < len(rounds)][:count]
 
 
 def _sweep(agent: Agent, bridge: Bridge, quiz: Quiz, routes: Sequence[Route]) -> list[list[Answered]]:

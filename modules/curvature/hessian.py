@@ -3,10 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from lightning.pytorch.utilities.data import _extract_batch_size
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -15,8 +13,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from transformers import PreTrainedModel
 
 from datamodules import InputError
+from modules.lightning_internals import infer_batch_size
+from modules.loss import Loss
 from modules.ranks import failing_together, sum_over_ranks
-from modules.training.loss import Loss
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]  # (module, batch) to a mean, or to a sum and a count
 _Graph = tuple[dict[int, GradientEdge], int]  # the gradient of each weight that has curvature, and the loss's count
@@ -77,7 +76,7 @@ class Hessian:
             raise InputError(
                 "The curvature's loss(module, batch) must return the mean loss, as a tensor of one number."
             )
-        size = next(filter(None, _extract_batch_size(batch)), 1)
+        size = infer_batch_size(batch)
         return Loss(loss * size, size)
 
     @torch.no_grad()
@@ -165,14 +164,32 @@ def twice_differentiable(module: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *inputs: run(*inputs)))
-        if any(isinstance(each, nn.RNNBase) for each in module.modules()):
+        stack.enter_context(_without_reentrant_checkpoints())
+        if any(isinstance(submodule, nn.RNNBase) for submodule in module.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-        for each in module.modules():  # the gradient's graph would keep whatever is recomputed
-            if vars(each).get("gradient_checkpointing"):
-                stack.enter_context(patch.object(each, "gradient_checkpointing", False))
-        for config in (each.config for each in module.modules() if isinstance(each, PreTrainedModel)):
-            if any(name in (config._attn_implementation or "") for name in ("flash", "flex")):
-                stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-                config._attn_implementation = "eager"
+
+        def override(owner: object, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for submodule in module.modules():
+            if vars(submodule).get("gradient_checkpointing"):  # the gradient's graph would keep what is recomputed
+                override(submodule, "gradient_checkpointing", False)
+            if isinstance(submodule, PreTrainedModel):
+                attention = submodule.config._attn_implementation or ""
+                if "flash" in attention or "flex" in attention:
+                    override(submodule.config, "_attn_implementation", "eager")
         yield
+
+
+@contextmanager
+def _without_reentrant_checkpoints() -> Iterator[None]:
+    """Make a reentrant checkpoint call its function directly, as `autograd.grad` cannot pass through it."""
+    already_replaced = "apply" in vars(CheckpointFunction)
+    if not already_replaced:
+        CheckpointFunction.apply = lambda run, _, *inputs: run(*inputs)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        if not already_replaced:
+            del CheckpointFunction.apply  # which uncovers the inherited one

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from modules.curvature.hessian import Hessian
 from modules.curvature.lanczos import Eigenpairs
 
@@ -23,7 +23,7 @@ class Grid:
     def __post_init__(self) -> None:
         require_at_least(1e-12, "landscape", radius=self.radius)
         if self.points and (self.points < 3 or self.points % 2 == 0):
-            raise InputError(f"--landscape.points must be 0, or odd and at least 3, not {self.points}.")
+            raise InputError(f"{setting('landscape.points')} must be 0, or odd and at least 3, not {self.points}.")
 
 
 @dataclass(frozen=True)

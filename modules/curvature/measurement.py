@@ -10,14 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from modules.curvature.hessian import Hessian, LossFunction, twice_differentiable
 from modules.curvature.lanczos import Eigenpairs, find_extremes, least_basis_size
 from modules.curvature.memory import (
     WORKING_VECTORS,
     Memory,
     copied_bytes,
-    count_numbers,
+    count_parameters,
     free_bytes,
     graph_bytes,
     in_units,
@@ -47,7 +47,7 @@ class Curvature:
 
 
 @dataclass
-class Gauge:
+class CurvatureEstimator:
     """How to measure.
 
     Args:
@@ -89,7 +89,7 @@ class Gauge:
         try:
             re.compile(self.parameters or "")
         except re.error as error:
-            raise InputError(f"--curvature.parameters is not a regular expression: {error}.") from error
+            raise InputError(f"{setting('curvature.parameters')} is not a regular expression: {error}.") from error
 
     def choose_weights(self, module: nn.Module) -> dict[str, nn.Parameter]:
         floats = {name: weight for name, weight in module.named_parameters() if weight.is_floating_point()}
@@ -100,7 +100,9 @@ class Gauge:
         }
         if not chosen:
             fault = f"matches {self.parameters!r}" if self.parameters else "trains"
-            raise InputError(f"No parameter {fault}. Give --curvature.parameters part of a name like {max(floats)}.")
+            raise InputError(
+                f"No parameter {fault}. Give {setting('curvature.parameters')} part of a name like {max(floats)}."
+            )
         return chosen
 
     @contextmanager
@@ -128,7 +130,7 @@ class Gauge:
         Returns the need, and how many graphs may be kept.
         """
         weights = list(self.choose_weights(module).values())
-        device, vector = weights[0].device, sum(map(count_numbers, weights)) * max(4, weights[0].itemsize)
+        device, vector = weights[0].device, sum(map(count_parameters, weights)) * max(4, weights[0].itemsize)
         rows = self._basis_size(vector) + self.top + self.smallest  # the eigenvectors are kept, for the next start
         basis = rows * vector // rank_and_count()[1]
         need = Memory(copied_bytes(module, self.dtype == "float32"), WORKING_VECTORS * vector, basis)
@@ -179,18 +181,22 @@ class Gauge:
         if (short := max(need.on(device) - room, need.basis - host)) > 0:
             fewest, ranks = least_basis_size(self.top), rank_and_count()[1]
             savings = {
-                f"--curvature.basis_size {fewest}": (self._basis_size(vector) - fewest) * vector // ranks
+                setting("curvature.basis_size", fewest): (self._basis_size(vector) - fewest) * vector // ranks
                 if device.type == "cpu" or need.basis > host
                 else 0,
-                "--curvature.dtype bfloat16": need.copy // 2 if self.dtype == "float32" else 0,
-                "--curvature.parameters with fewer of them": 0.99 * (need.vectors + need.basis),
-                "--curvature.batch_size with fewer or shorter examples": 0.9 * need.graph,
+                setting("curvature.dtype", "bfloat16"): need.copy // 2 if self.dtype == "float32" else 0,
+                f"{setting('curvature.parameters')} with fewer of them": 0.99 * (need.vectors + need.basis),
+                f"{setting('curvature.batch_size')} with fewer or shorter examples": 0.9 * need.graph,
             }
             enough = [setting for setting, saving in savings.items() if saving >= short]
-            mend = " or ".join(enough[:2]) or "--curvature.every_n_steps 0, and measure the export on a larger machine"
+            mend = (
+                " or ".join(enough[:2])
+                or f"{setting('curvature.every_n_steps', 0)}, and measure the export on a larger machine"
+            )
+            limit = "is free" if self.memory_gb is None else setting("curvature.memory_gb")
             refusals.append(
                 f"Measuring curvature needs {'' if need.graph else 'at least '}{need}, which is {in_units(short)} "
-                f"more than {'is free' if self.memory_gb is None else '--curvature.memory_gb'}. Pass {mend}."
+                f"more than {limit}. Pass {mend}."
             )
         if refusals := gather_in_order([refusals]):
             raise InputError(refusals[0])

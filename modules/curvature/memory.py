@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from modules.curvature.hessian import Hessian
 from modules.memory_limits import host_limit
+from modules.ranks import is_sharded, whole_shape
 
 WORKING_VECTORS = 4  # the vector, the gradient or one batch's product, their sum, and a start
 GRAPH_GROWTH = 3  # a gradient's graph and a pass back through it, over what the forward pass saves
@@ -39,17 +40,18 @@ def in_units(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
-def count_numbers(weight: Tensor) -> int:
-    return int(getattr(weight, "ds_numel", weight.numel()))
+def count_parameters(weight: Tensor) -> int:
+    """Return the number of elements in a weight, also while ZeRO-3 has sharded it."""
+    return whole_shape(weight).numel()
 
 
 def copied_bytes(module: nn.Module, widen: bool) -> int:
     total = 0
     for weight in module.parameters():
         if widen and weight.is_floating_point() and weight.itemsize < 4:
-            total += 4 * count_numbers(weight)
-        elif hasattr(weight, "ds_id"):
-            total += weight.itemsize * count_numbers(weight)
+            total += 4 * count_parameters(weight)
+        elif is_sharded(weight):
+            total += weight.itemsize * count_parameters(weight)
     return total
 
 

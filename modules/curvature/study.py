@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from modules.curvature.hessian import Hessian
 from modules.curvature.landscape import Grid, Landscape, survey_landscape
-from modules.curvature.measurement import Curvature, Gauge
+from modules.curvature.measurement import Curvature, CurvatureEstimator
 from modules.evaluation.means import interval_keys
 
 
@@ -23,9 +23,9 @@ class Study:
         return results
 
 
-def study_curvature(gauge: Gauge, hessian: Hessian, grid: Grid, seed: int) -> Study:
+def study_curvature(estimator: CurvatureEstimator, hessian: Hessian, grid: Grid, seed: int) -> Study:
     """In a single process."""
-    curvature = gauge.measure(hessian, seed=seed)
+    curvature = estimator.measure(hessian, seed=seed)
     pairs = curvature.eigenpairs
     by_batch = {name: hessian.along(vector) for name, vector in zip(pairs.named(), pairs.vectors, strict=True)}
     drawn = grid.points and len(pairs.largest) > 1

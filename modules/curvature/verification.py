@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from datamodules import InputError
+from datamodules.errors import setting
 from modules.curvature.hessian import Hessian, graph_nodes
 from modules.ranks import failing_together, gather_in_order
 
@@ -99,7 +100,7 @@ def _central_difference(hessian: Hessian, direction: Tensor, step: float) -> Ten
 
 def _wrong_products(evidence: str, kernels: list[str], bf16: bool = False) -> InputError:
     suspects = " or ".join(kernels) or "a hook or a kernel"
-    rounding = " If bf16's rounding is the cause, pass --curvature.dtype float32." if bf16 else ""
+    rounding = f" If bf16's rounding is the cause, pass {setting('curvature.dtype', 'float32')}." if bf16 else ""
     return InputError(
         f"The Hessian-vector products of this model are wrong: {evidence}. Probably {suspects} has no second "
         f"derivative. Use plain PyTorch operations in its place.{rounding}"

@@ -72,7 +72,7 @@ def score_choices(items: Sequence[Item], choices: Sequence[Choice]) -> dict[str,
     for item, choice in zip(items, choices, strict=True):
         for prefix in {"test", f"test/{item.category}".rstrip("/")}:
             by_prefix[prefix].append((item, choice.option))
-    results = {}
+    results: dict[str, float] = {}
     for prefix in sorted(by_prefix):
         results |= {f"{prefix}/{key}": value for key, value in _score(by_prefix[prefix]).items()}
     return results

@@ -4,6 +4,7 @@ from typing import Any
 
 from datamodules import InputError
 from datamodules.batching import Share
+from datamodules.errors import setting
 from datamodules.planning.datamodule import Exam
 from modules.backbone import ModelSource
 from modules.plansformer.scratch import SCRATCH, ScratchSource
@@ -22,7 +23,7 @@ class Plansformer(SFT):
             local model folder, or an earlier run's export.
         optimizer: By default Muon from scratch, and otherwise AdamW.
         lr: The peak learning rate. By default 0.01 from scratch, and otherwise SFT's.
-        state_cot: Follows --data.state_cot, and is kept in the export.
+        state_cot: Follows the data's `state_cot`, and is kept in the export.
     """
 
     recipe = "plansformer"
@@ -41,7 +42,10 @@ class Plansformer(SFT):
         self.hparams.pop("thinking", None)  # it is no argument of this module, whose text has no template
         self.hparams.update(optimizer=optimizer)
         if scratch and self.tuning != "full":
-            raise InputError("A model from scratch trains all its weights. Drop --model.tuning, or give --model.name.")
+            raise InputError(
+                f"A model from scratch trains all its weights. Drop {setting('model.tuning')}, or give "
+                f"{setting('model.name')}."
+            )
         self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
         self.examined: list[Examined] = []  # by problem
         self._batches: list[list[Examined]] = []
@@ -61,7 +65,7 @@ class Plansformer(SFT):
 
     def test_step(self, share: Share[Exam]) -> None:  # type: ignore[override]
         exam = share.batch
-        plans = self.predict_step(Share(exam.prompts, share.window_count, share.size))
+        plans = self.predict_step(Share(exam.prompts, share.global_count, share.size))
         tokens = self.backbone.log_probs(exam.candidates.rows, exam.candidates.targets)
         totals = exam.candidates.targets.totals(tokens)
         self._batches.append([(plan, own.tolist()) for plan, own in zip(plans, totals.split(exam.sizes), strict=False)])

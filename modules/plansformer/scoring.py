@@ -12,9 +12,9 @@ from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.strips import Atom, Problem
 from datamodules.planning.text import read_plan
 from datamodules.planning.validation import Outcome, Verdict, validate
+from modules.backbone.replies import Reply
 from modules.evaluation import measure_accuracy
 from modules.evaluation.means import SCORE, mean_with_interval
-from modules.sft import Reply
 
 FAILURES = (*get_args(Outcome)[1:], "unfinished")
 

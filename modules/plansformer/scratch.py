@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
+from datamodules.errors import setting
 from datamodules.planning.generators import GENERATORS, builtin_domain
 from modules.backbone import ModelSource
 from modules.backbone.kernels.attention import TILED_SDPA
@@ -30,7 +31,7 @@ class ScratchSource(ModelSource):
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         if revision:
-            raise InputError("A model from scratch has no revisions. Drop --model.revision.")
+            raise InputError(f"A model from scratch has no revisions. Drop {setting('model.revision')}.")
         shape = SCRATCH.fullmatch(name)
         depth, width = map(int, shape.groups()) if shape and shape[1] else (DEPTH, WIDTH)
         if not depth or not width or width % HEAD:

@@ -14,7 +14,8 @@ from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 
 from datamodules.batching import Share
-from datamodules.ppo import Round, Turn
+from datamodules.ppo import Minibatch, Round
+from modules.loss import Loss
 from modules.ppo.episodes import Episode, EpisodeBatch
 from modules.ppo.experience import Experience
 from modules.ppo.objective import Objective, Scale
@@ -22,7 +23,6 @@ from modules.ppo.policy import Policy
 from modules.ppo.rollouts import Rollouts
 from modules.ppo.scoring import HeldOut, score_held_out
 from modules.rl.rewards import Reward, Sees, name_reward, open_reward
-from modules.training.loss import Loss
 
 DEFAULT_REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOGGED_SAMPLES = 4
@@ -100,7 +100,7 @@ class PPO(Policy):
             with torch.random.fork_rng(devices=[]):
                 self.reward.load(self.trainer.strategy.root_device, self.frozen_dtype)
 
-    def loss(self, batch: EpisodeBatch) -> Loss:  # type: ignore[override]
+    def loss(self, batch: EpisodeBatch) -> Loss:
         log_probs, values = self(batch.text)
         return self.objective.loss(log_probs, values, batch)
 
@@ -112,7 +112,7 @@ class PPO(Policy):
         bounds = pairwise([0, *accumulate(len(each.prompts) for each in fixed)])
         return [experience.batch(rollouts.packer, prompts, range(*own)) for own in bounds]
 
-    def on_train_batch_start(self, share: Share[Turn], batch_idx: int) -> None:
+    def on_train_batch_start(self, share: Share[Minibatch], batch_idx: int) -> None:
         super().on_train_batch_start(share, batch_idx)
         current = share.batch.round
         if self._experience is None or self._experience.name != current.name:
@@ -125,23 +125,25 @@ class PPO(Policy):
             self._experience = Experience(current.name, episodes, self.objective, self.scale)
             self._log_samples(current, episodes)
 
-    def training_step(self, share: Share[Turn], batch_idx: int) -> Tensor:
-        turn, experience = share.batch, self._experience
+    def training_step(self, share: Share[Minibatch], batch_idx: int) -> Tensor:
+        minibatch = share.batch
+        experience = self._experience
         assert experience is not None
-        batch = move_data_to_device(experience.batch(self.rollouts.packer, turn.round.prompts, turn.own), self.device)
+        batch = experience.batch(self.rollouts.packer, minibatch.round.prompts, minibatch.local_indices)
+        batch = move_data_to_device(batch, self.device)
         if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
             for name, value in experience.figures.items():  # all ranks have the same
                 self.log(f"train/{name}", value, prog_bar=name in ("reward", "kl"), batch_size=1)
-        tokens = sum(len(experience.episodes[place].ids) for place in turn.window)
+        tokens = sum(len(experience.episodes[index].ids) for index in minibatch.indices)
         return super().training_step(Share(batch, tokens, share.size), batch_idx)
 
-    def validation_step(self, share: Share[Round]) -> None:  # type: ignore[override]
+    def validation_step(self, share: Share[Round]) -> None:
         current = share.batch
         if (key := (self.trainer.testing, current.prompts[0].number)) not in self._starts:
             self._starts[key] = self.rollouts.draw(current, from_reference=True)
         self._drawn.append(HeldOut(current.prompts, self.rollouts.draw(current), self._starts[key]))
 
-    def test_step(self, share: Share[Round]) -> None:  # type: ignore[override]
+    def test_step(self, share: Share[Round]) -> None:
         self.validation_step(share)
 
     def on_validation_epoch_end(self) -> None:

@@ -7,9 +7,9 @@ import torch
 from scipy.signal import lfilter
 from torch import Tensor
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
+from modules.loss import Loss
 from modules.ppo.episodes import Episode, EpisodeBatch
-from modules.training.loss import Loss
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Objective:
     def __post_init__(self) -> None:
         require_at_least(0, "model", **vars(self))
         if max(self.gamma, self.lam) > 1:
-            raise InputError("--model.gamma and --model.lam lie from 0 to 1.")
+            raise InputError(f"{setting('model.gamma')} and {setting('model.lam')} lie from 0 to 1.")
 
     def fit_scale(self, episodes: Sequence[Episode]) -> Scale:
         """Rewards that are all alike keep their spread."""
@@ -59,9 +59,9 @@ class Objective:
         advantages = []
         for each in episodes:
             following = torch.cat([each.values[1:], each.values.new_zeros(1)])
-            surprises = self.token_rewards(each, scale) + self.gamma * following - each.values
-            summed = lfilter([1], [1, -self.gamma * self.lam], surprises.flip(0))
-            advantages.append(torch.tensor(summed).flip(0).to(surprises))
+            td_residuals = self.token_rewards(each, scale) + self.gamma * following - each.values
+            summed = lfilter([1], [1, -self.gamma * self.lam], td_residuals.flip(0))
+            advantages.append(torch.tensor(summed).flip(0).to(td_residuals))
         variance, mean = torch.var_mean(torch.cat(advantages), correction=0)
         whitened = [(own - mean) * (variance + 1e-8).rsqrt() for own in advantages]
         return whitened, [own + each.values for own, each in zip(advantages, episodes, strict=True)]

@@ -7,29 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from datamodules import InputError
-from datamodules.text.batches import TextBatch
+from datamodules.batching import Share
+from datamodules.errors import InputError, setting
+from datamodules.text.batches import PromptBatch, TextBatch
 from modules.backbone import Backbone
 from modules.backbone.head import read_out
-from modules.sft import SFT
+from modules.backbone.replies import Reply, write_replies
+from modules.training.tuner import Optimizer, Tuner
 
 _NOISE = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
-class Policy(SFT):
-    """The reference is the model as it was loaded. Only under full tuning is it a second copy of the weights.
+class Policy(Tuner):
+    """A language model with a value head, and a frozen reference: the model as it was loaded.
+
+    Only under full tuning is the reference a second copy of the weights.
 
     Args:
         temperature: Divides the logits of the policy and of the reference, in sampling and in training.
+        optimizer: Muon takes adapters only. Its learning rate is on AdamW's scale.
+        thinking: Whether a reasoning model's replies may begin with a thought. By default as it was trained here.
     """
 
-    learns_to_end = False  # it cannot learn a token that it never samples
-
-    def __init__(self, temperature: float = 1.0, **kwargs: Any) -> None:
-        super().__init__(lora_dropout=None, **kwargs)
+    def __init__(
+        self, temperature: float = 1.0, optimizer: Optimizer = "adamw", thinking: bool | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(optimizer=optimizer, lora_dropout=None, **kwargs)
+        self.chat.template.thinking = thinking
         self.hparams.pop("lora_dropout", None)  # it is no argument of this module
         if not temperature > 0:
-            raise InputError(f"--model.temperature must be above 0, not {temperature}.")
+            raise InputError(f"{setting('model.temperature')} must be above 0, not {temperature}.")
         self.temperature = temperature
 
     def load_backbone(self, dtype: torch.dtype) -> None:
@@ -50,6 +57,9 @@ class Policy(SFT):
         # Models differ a hundredfold in the size of their final states, and the head shares the policy's learning rate.
         values = read_out(self.value_head, nn.functional.layer_norm(states, states.shape[1:]))
         return log_probs, values[batch.targets.index].to(log_probs)
+
+    def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
+        return write_replies(self.backbone, self.chat, share)
 
     def as_reference(self) -> tuple[Backbone, AbstractContextManager[None]]:
         """The backbone that is the reference, while the context holds."""

@@ -60,7 +60,7 @@ class Rollouts:
 
         texts, finished = zip(*(policy.chat.read_reply(ids, strip=False) for ids in replies), strict=True)
         answers = list(map(self._answer, texts))
-        rewards = self.reward(prompts, [answer or "" for answer in answers])
+        rewards = self.reward(prompts, [answer or "" for answer in answers], replies)
         entropies = sampler.entropies.sum(1).tolist()
         return [
             Episode(

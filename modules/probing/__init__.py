@@ -4,7 +4,7 @@ from modules.probing.baselines import score_baselines
 from modules.probing.labels import check_labels
 from modules.probing.probes import Fitter, Probes, fit_probes
 from modules.probing.states import choose_layers, read_states
-from modules.probing.survey import Survey, survey_layers
+from modules.probing.survey import Survey, probe_layers, survey_layers
 
 __all__ = [
     "Fitter",
@@ -13,6 +13,7 @@ __all__ = [
     "check_labels",
     "choose_layers",
     "fit_probes",
+    "probe_layers",
     "read_states",
     "score_baselines",
     "survey_layers",

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from datamodules.errors import InputError, require_at_least
+from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from modules.probing.features import Features
 from modules.probing.labels import list_classes
 from modules.probing.logistic import fit_logistic
 
-PROBES_FORMAT = 1
 Method = Literal["logistic", "mean_difference"]
 STATES_AT_ONCE = 2**20  # numbers, so that they stay in a CPU's cache; a GPU takes 256 times as many
 
@@ -59,7 +59,7 @@ class Probes:
             for part in ("weights", "biases")
         }
         labels = {name: {"classes": each.classes, "converged": each.converged} for name, each in self.labels.items()}
-        about = {"format_version": PROBES_FORMAT, "layers": self.layers, "labels": labels}
+        about = {"format_version": FORMAT_VERSIONS["probes"], "layers": self.layers, "labels": labels}
         save_file(tensors, path, {"glassfit": json.dumps(about)})
 
     @classmethod
@@ -67,8 +67,7 @@ class Probes:
         try:
             with safe_open(path, "pt") as file:
                 about = json.loads((file.metadata() or {})["glassfit"])
-                if about["format_version"] > PROBES_FORMAT:
-                    raise InputError(f"{path} was saved by a newer glassfit. Upgrade to open it.")
+                require_known_format("probes", about["format_version"], path)
                 labels = {
                     name: Probe(
                         weights=file.get_tensor(f"{name}/weights"), biases=file.get_tensor(f"{name}/biases"), **own

@@ -1,15 +1,12 @@
-"""Every layer's states for a set of examples, in one forward pass each."""
+"""Reading every layer's states for a set of examples, in one forward pass each."""
 
-import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -17,11 +14,13 @@ from transformers import PreTrainedModel
 from datamodules import InputError
 from datamodules.batching import Packer
 from datamodules.probing import ProbeSet
+from modules.backbone import ModelSource, Taps
+from modules.backbone.blocks import find_language_model
+from modules.backbone.masks import takes_trees
 from modules.isolation import undisturbed
+from modules.probing.hooked import Forward, call_module, find_layer_list, has_plain_forward, read_hooked_outputs
 from modules.ranks import failing_together, rank_and_count, sum_over_ranks
-from modules.training.tuner import Tuner
 
-Forward = Callable[[Any, Tensor], Any]
 Layers = Sequence[int] | Sequence[str]
 
 
@@ -33,47 +32,66 @@ def read_states(
     forward: Forward | None = None,
     batch_size: int = 16,
 ) -> Tensor:
-    """[layers, examples, hidden] in float32, on the module's device. Ranks share the work, and all get the result.
+    """Return the examples' states, [layers, examples, hidden], in float32 on the module's device.
+
+    A language model's examples are packed into prefix trees, and no block past the last of `layers` runs. Any other
+    module is called on stacks of examples of one shape. Ranks share the work, and all get the result.
 
     Args:
-        module: A glassfit module, or any other.
+        module: A glassfit module, a `Subject`, a Hugging Face model, or any other module.
         data: The examples, and where in each to read.
         layers: Numbers of blocks, or in another module also names of submodules. By default see `choose_layers`.
-        forward: For another module, `forward(module, inputs)` runs a stack of examples of one shape. By default the
-            module is called, or the Hugging Face model in it.
-        batch_size: Examples at once.
+        forward: For another module, `forward(module, inputs)` runs a stack of examples. By default the module is
+            called, or the Hugging Face model in it.
+        batch_size: How many examples to run at once.
     """
-    layers, (rank, ranks) = choose_layers(module, layers), rank_and_count()
-    if isinstance(module, Tuner):
-        module.configure_model()
-        read, batches = partial(_read_tokens, module), list(_in_batches(range(len(data.examples)), batch_size))
+    layers = choose_layers(module, layers)
+    rank, world_size = rank_and_count()
+    if _has_backbone(module):
+        module.configure_model()  # type: ignore[operator]
+    language_model = _packable_model(module, data, layers, forward)
+    if language_model is not None:
+        read = partial(_read_packed, language_model)
+        batches = list(_in_batches(range(len(data.examples)), batch_size))
     else:
         by_shape = defaultdict(list)  # so that nothing is padded
-        for n, example in enumerate(data.examples):
-            by_shape[torch.as_tensor(example).shape].append(n)
-        read = partial(_read_outputs, module, forward or _call)
-        batches = [batch for alike in by_shape.values() for batch in _in_batches(alike, batch_size)]
+        for index, example in enumerate(data.examples):
+            by_shape[torch.as_tensor(example).shape].append(index)
+        read = partial(read_hooked_outputs, module, forward or call_module)
+        batches = [batch for indices in by_shape.values() for batch in _in_batches(indices, batch_size)]
 
+    steps = list(_in_batches(batches, world_size))  # each holds a batch for every rank, or the last one for some
     states = None
     with undisturbed(module), failing_together():
-        for done, turn in enumerate(turns := list(_in_batches(batches, ranks)), 1):
-            found = read(data, layers, batch := turn[rank % len(turn)])  # under ZeRO-3 no rank may sit a pass out
-            states = found.new_zeros(len(layers), len(data.examples), found.shape[2]) if states is None else states
-            if rank < len(turn):
-                states[:, batch] = found
-            getattr(module, "on_batch", lambda *_: None)(done, len(turns))
+        for done, rank_batches in enumerate(steps, 1):
+            batch = rank_batches[rank % len(rank_batches)]  # under ZeRO-3 no rank may sit a pass out
+            batch_states = read(data, layers, batch)
+            if states is None:
+                states = batch_states.new_zeros(len(layers), len(data.examples), batch_states.shape[2])
+            if rank < len(rank_batches):
+                states[:, batch] = batch_states
+            if on_batch := getattr(module, "on_batch", None):
+                on_batch(done, len(steps))
     assert states is not None
     return sum_over_ranks(states)
 
 
 def choose_layers(module: nn.Module, layers: Layers | None = None) -> list[Any]:
-    """By default a glassfit module's blocks as far as it trains them, or another's longest list of submodules."""
-    if isinstance(module, Tuner):
-        depth, default, names = module.source.depth, module.last_adapted_layer + 1, set()
+    """Check that the module has these layers, or choose its default ones. This loads no weights.
+
+    The default is a language model's blocks, as far as a glassfit module trains them. In any other module it is the
+    longest list of submodules.
+    """
+    names: set[str] = set()
+    if _has_backbone(module):
+        source: Any = module.source
+        depth = source.depth
+        default_count = getattr(module, "last_adapted_layer", depth - 1) + 1
     else:
-        depth = default = len(_blocks(module))
+        depth = len(find_layer_list(module))
+        default_count = depth
         names = {name for name, _ in module.named_modules()}
-    chosen = list(range(default) if layers is None else layers)
+    chosen = list(range(default_count) if layers is None else layers)
     if not chosen:
         raise InputError('Name the submodules to probe, as in layers=["encoder.0", "encoder.1"].')
     if unknown := [layer for layer in chosen if layer not in names and layer not in range(depth)]:
@@ -82,72 +100,38 @@ def choose_layers(module: nn.Module, layers: Layers | None = None) -> list[Any]:
     return chosen
 
 
-def _read_tokens(module: Tuner, data: ProbeSet, layers: list[int], batch: Sequence[int]) -> Tensor:
-    backbone, packer = module.backbone, Packer.for_model(module.chat.takes_trees)
-    rows, slots = packer.pack([np.asarray(data.examples[n]).tolist() for n in batch])
-    with backbone.taps.read(layers) as states:
-        backbone.states(move_data_to_device(rows, module.device), max(layers))
-    places = [_locate(path, data, n) for path, n in zip(slots, batch, strict=True)]
-    flat = [states[layer].flatten(0, 1).to(module.device) for layer in layers]
-    return torch.stack([torch.stack([layer[own].float().mean(0) for own in places]) for layer in flat])
+def _has_backbone(module: nn.Module) -> bool:
+    """Return whether this is a module of glassfit's, which knows its depth before `configure_model` loads it."""
+    return isinstance(getattr(module, "source", None), ModelSource)
 
 
-def _read_outputs(
-    module: nn.Module, forward: Forward, data: ProbeSet, layers: list[Any], batch: Sequence[int]
-) -> Tensor:
-    found: dict[Any, Tensor] = {}
-
-    def keep(layer: Any, submodule: nn.Module, inputs: Any, output: Any) -> None:
-        states = (output if isinstance(output, Tensor) else output[0]).to(torch.float32, copy=True)
-        if len(states) != len(batch):
-            raise InputError(f"The output of layer {layer} is {list(states.shape)}. Probes need the batch first.")
-        if states.dim() == 3:  # [examples, tokens, hidden]
-            tokens = np.arange(states.shape[1])
-            states = torch.stack([own[_locate(tokens, data, n)].mean(0) for own, n in zip(states, batch, strict=True)])
-        found[layer] = states.flatten(2).mean(2) if states.dim() > 3 else states  # an image's channels
-
-    weight, inputs = next(module.parameters()), torch.stack([torch.as_tensor(data.examples[n]) for n in batch])
-    with ExitStack() as stack:
-        for layer in layers:
-            submodule = module.get_submodule(layer) if isinstance(layer, str) else _blocks(module)[layer]
-            stack.enter_context(submodule.register_forward_hook(partial(keep, layer)))
-        forward(module, inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else None))
-    if idle := [layer for layer in layers if layer not in found]:
-        raise InputError(f"The forward pass does not run layer {idle[0]!r}. Name others, or pass another `forward`.")
-    width = max(each.shape[1] for each in found.values())  # units of zero change no fit
-    return torch.stack([nn.functional.pad(found[layer], (0, width - found[layer].shape[1])) for layer in layers])
+def _packable_model(
+    module: nn.Module, data: ProbeSet, layers: list[Any], forward: Forward | None
+) -> PreTrainedModel | None:
+    """Return the causal language model to read through taps, or None if the module's own forward pass must run."""
+    if _has_backbone(module):
+        return module.backbone.model  # type: ignore[union-attr, return-value]
+    model = find_language_model(module)
+    if model is None or forward or not takes_trees(model) or any(isinstance(layer, str) for layer in layers):
+        return None
+    example = torch.as_tensor(data.examples[0])
+    is_token_ids = example.dim() == 1 and not example.is_floating_point()
+    is_bidirectional = getattr(model.config, "use_bidirectional_attention", False)
+    return model if is_token_ids and not is_bidirectional and not has_plain_forward(module, example) else None
 
 
-def _locate(tokens: np.ndarray, data: ProbeSet, n: int) -> np.ndarray:
-    position = data.position(n)
-    chosen = tokens[position] if isinstance(position, slice) else tokens[position:][:1]
-    if not len(chosen) or (not isinstance(position, slice) and position < -len(tokens)):
-        raise InputError(f"Example {n} to probe has {len(tokens)} tokens, and none at {position}.")
-    return chosen
-
-
-def _call(module: nn.Module, inputs: Tensor) -> Any:
-    """The module's own `forward` if that takes a tensor alone, and otherwise the Hugging Face model in it."""
-    if type(module).forward not in (nn.Module.forward, LightningModule.forward) and _takes(module.forward, inputs):
-        return module(inputs)
-    for each in module.modules():
-        if isinstance(each, PreTrainedModel):
-            return each.base_model(inputs)
-    raise InputError("Say how to run the module, as in LayerProbes(forward=lambda module, x: module.net(x)).")
-
-
-def _takes(function: Callable, *arguments: Any) -> bool:
-    try:
-        return bool(inspect.signature(function).bind(*arguments))
-    except TypeError:
-        return False
-
-
-def _blocks(module: nn.Module) -> Any:
-    """The longest list of submodules. There is none where two are as long, as a ResNet's stages are."""
-    lists = [each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
-    longest = [each for each in lists if len(each) == max(map(len, lists))]
-    return longest[0] if len(longest) == 1 else []
+def _read_packed(model: PreTrainedModel, data: ProbeSet, layers: list[int], batch: Sequence[int]) -> Tensor:
+    """Return [layers, batch, hidden]: each example's mean state over the tokens at its position."""
+    device = next(model.get_input_embeddings().parameters()).device
+    packer = Packer.for_model(takes_trees(model))
+    rows, slots = packer.pack([np.asarray(data.examples[index]).tolist() for index in batch])
+    states = Taps(model).run(move_data_to_device(rows, device), layers)
+    read_slots = [data.select_tokens(index, path) for index, path in zip(batch, slots, strict=True)]
+    layer_means = []
+    for layer in layers:
+        flat_states = states[layer].flatten(0, 1).to(device)
+        layer_means.append(torch.stack([flat_states[selected].float().mean(0) for selected in read_slots]))
+    return torch.stack(layer_means)
 
 
 def _in_batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:

@@ -2,21 +2,23 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.probing import ProbeSet
 from modules.evaluation.classification import score_classifiers
 from modules.probing.baselines import score_baselines
+from modules.probing.hooked import Forward
 from modules.probing.labels import check_labels, labelled_rows, list_classes
 from modules.probing.probes import Fitter, Probe, Probes
+from modules.probing.states import Layers, choose_layers, read_states
 
-guess_without_states = score_baselines
 _NO_CONTROL = ""  # in the place of a control's name, this marks the probe itself
 _FoldProbes = dict[tuple[str, str], Probe]  # by the names of the label and the control
 
@@ -27,6 +29,28 @@ class Survey:
 
     probes: Probes
     results: dict[str, float]
+
+
+def probe_layers(
+    module: nn.Module,
+    data: ProbeSet,
+    layers: Layers | None = None,
+    forward: Forward | None = None,
+    batch_size: int = 16,
+    precision: AbstractContextManager[Any] | None = None,
+    **settings: Any,
+) -> Survey:
+    """Probe a model's layers for the data's labels, with all controls. It needs no trainer.
+
+    This is `read_states` followed by `survey_layers`, which takes `settings`. The model, and not the fit, runs inside
+    the context `precision`. A state that is not finite raises `FloatingPointError`.
+    """
+    layers = choose_layers(module, layers)
+    with precision or nullcontext():
+        states = read_states(module, data, layers, forward, batch_size)
+    if not states.isfinite().all():
+        raise FloatingPointError("a state is not finite")
+    return survey_layers(states, data, layers, **settings)
 
 
 def survey_layers(

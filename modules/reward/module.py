@@ -76,7 +76,7 @@ class RewardModel(Tuner):
             raise NotFinite(f"{split}/loss")
         self.scored[split], loss = rewards, self.loss_of(rewards)
         if self.trainer.state.fn == "fit":
-            figures = {"val/loss": loss.mean.item(), "val/accuracy": loss.figures["accuracy"].item() / loss.count}
+            figures = {"val/loss": loss.mean.item(), "val/accuracy": loss.metrics["accuracy"].item() / loss.count}
             self.log_dict(figures, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 

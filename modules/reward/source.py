@@ -14,6 +14,7 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from datamodules import InputError
+from datamodules.errors import setting
 from modules.backbone import ModelSource
 from modules.backbone.loading import load_whole
 from modules.backbone.names import PEFT_PREFIX
@@ -33,7 +34,8 @@ class ScorerSource(ModelSource):
             head = load_peft_weights(self.adapter, "cpu").get(f"{PEFT_PREFIX}score.weight")
             if head is not None and len(head) != 1:
                 raise InputError(
-                    f"{name} has {len(head)} labels, and a reward model has one. For PPO's --model.reward, merge it "
+                    f"{name} has {len(head)} labels, and a reward model has one. For PPO's {setting('model.reward')}, "
+                    "merge it "
                     "with PEFT's merge_and_unload, and name the result."
                 )
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from datamodules.errors import InputError
+from datamodules.errors import InputError, setting
 from datamodules.probing import ProbeSet
 from modules.backbone.subject import Subject
 from modules.probing import fit_probes
@@ -47,7 +47,7 @@ class Contrast:
         """The `count` heads with the best held-out probes, each moved along its probe by its spread there."""
         order, steps = self._head_probes
         if not 1 <= count <= len(order):
-            raise InputError(f"The model has {len(order)} heads, so --heads must lie from 1 to that.")
+            raise InputError(f"The model has {len(order)} heads, so {setting('heads')} must lie from 1 to that.")
         kept = torch.zeros_like(steps).index_copy_(0, order[:count], steps[order[:count]])
         shifts = dict(zip(self.heads, kept.view(len(self.heads), -1), strict=True))
         source = self.subject.source

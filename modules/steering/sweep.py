@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from datamodules import InputError
+from datamodules.errors import setting
 from modules.backbone import Branches
 from modules.backbone.subject import Subject
 from modules.steering.vector import Steering
@@ -43,5 +44,7 @@ def sweep(subject: Subject, forks: Sequence[Fork], steerings: Sequence[Steering]
                     logits.append(branches.fork().step(last)[0].gather(1, answers))
         margins.append(-torch.stack(logits).float().diff()[..., 0].cpu())
     if not (found := torch.cat(margins, 1)).isfinite().all():
-        raise InputError("An answer's logit is not finite. Lower the strengths, or pass --model.dtype float32.")
+        raise InputError(
+            f"An answer's logit is not finite. Lower the strengths, or pass {setting('model.dtype', 'float32')}."
+        )
     return found

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from datamodules import InputError
+from datamodules.errors import setting
+from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from modules.backbone import Taps
-
-STEERING_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Steering:
     def require_model(self, name: str, *, adapted: bool = True) -> None:
         """A plain model does not tell which adapter it has, so without `adapted` the base is compared."""
         if _canonical(name) != _canonical(own := self.model if adapted else self.base):
-            mend = "Use that model. If the weights are the same, pass --any_model true, or in Python any_model=True"
+            mend = f"Use that model. If the weights are the same, pass {setting('any_model', True)}"
             raise InputError(f"This vector was made for {own}, not for {name}. {mend}.")
 
     @contextmanager
@@ -78,7 +78,12 @@ class Steering:
             yield
 
     def save(self, path: str | Path) -> None:
-        about = {"format_version": STEERING_FORMAT, "model": self.model, "base": self.base, "site": self.site}
+        about = {
+            "format_version": FORMAT_VERSIONS["steering"],
+            "model": self.model,
+            "base": self.base,
+            "site": self.site,
+        }
         tensors = {f"layer_{layer}": shift.float().cpu().clone() for layer, shift in self.shifts.items()}
         save_file(tensors, path, {"glassfit": json.dumps(about)})
 
@@ -87,8 +92,7 @@ class Steering:
         try:
             with safe_open(Path(path).expanduser(), "pt") as file:
                 about = json.loads((file.metadata() or {})["glassfit"])
-                if about["format_version"] > STEERING_FORMAT:
-                    raise InputError(f"{path} was saved by a newer glassfit. Upgrade to open it.")
+                require_known_format("steering", about["format_version"], path)
                 model, base, site = about["model"], about["base"], about["site"]
                 shifts = {int(name.removeprefix("layer_")): file.get_tensor(name) for name in list(file.keys())}
         except (SafetensorError, KeyError) as error:

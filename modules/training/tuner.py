@@ -12,23 +12,23 @@ from torch import Tensor
 from transformers import get_scheduler
 
 from datamodules.batching import ChatFormat
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
+from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from modules.backbone import Backbone, LoRA, ModelSource
 from modules.backbone.export_settings import write_settings
 from modules.backbone.kernels.attention import use_flex_attention
 from modules.backbone.lora_settings import resolve_lora_settings, upgrade_model_settings
+from modules.backbone.placement import weight_dtype
 from modules.backbone.saving import load_merged, save_export
 from modules.backbone.source import DEFAULT_MODEL
 from modules.backbone.towers import drop_towers
-from modules.ranks import on_any_rank
+from modules.lightning_internals import allow_gradient_clipping, attached_trainer, restore_train_loader_state
+from modules.ranks import on_any_rank, whole_shape
 from modules.training.loss import LossModule, NotFinite
 from modules.training.muon import FloatMuon
 
-CHECKPOINT_FORMAT = 2
-MERGE_FIRST = "Merge it with `export --merge true`, and name the result."
 Optimizer = Literal["adamw", "muon", "sgd"]
 _NETWORK = "backbone.network."
-_WEIGHT_TYPES = {"bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _MUON: dict[str, Any] = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -88,13 +88,18 @@ class Tuner(LossModule):
         super().__init__()
         require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup=warmup)
         if warmup > 1:
-            raise InputError("--model.warmup is a share, from 0 to 1.")
+            raise InputError(f"{setting('model.warmup')} is a share, from 0 to 1.")
         self.source = self.open_source(name, trust_remote_code, revision)
         self.tuning = tuning or self.default_tuning()
         if self.tuning == "full" and self.source.adapter:
-            raise InputError(f"{name} is an adapter, and full tuning needs a whole model. {MERGE_FIRST}")
+            raise InputError(
+                f"{name} is an adapter, and full tuning needs a whole model. Merge it with `export --merge true`, and "
+                "name the result."
+            )
         if self.tuning == "full" and optimizer == "muon" and not self.source.only_matrices:
-            raise InputError("Muon takes only an adapter's matrices. For full tuning, pass --model.optimizer adamw.")
+            raise InputError(
+                f"Muon takes only an adapter's matrices. For full tuning, pass {setting('model.optimizer', 'adamw')}."
+            )
         self.save_hyperparameters(logger=False)
         self.hparams.update(tuning=self.tuning, lr=lr, revision=self.source.pinned_revision)
         self.hparams.update(resolve_lora_settings(self.hparams, self.tuning, self.source.adapter))
@@ -117,7 +122,8 @@ class Tuner(LossModule):
     @property
     def frozen_dtype(self) -> torch.dtype:
         """The precision of the computation, so that autocast has nothing to convert at each step."""
-        return _WEIGHT_TYPES.get(self._trainer.precision if self._trainer else "", torch.float32)
+        trainer = attached_trainer(self)
+        return weight_dtype(trainer.precision) if trainer else torch.float32
 
     def export_settings(self) -> dict[str, Any]:
         """What the export needs besides its weights."""
@@ -136,7 +142,7 @@ class Tuner(LossModule):
         if hasattr(self, "backbone"):
             return
         # Trained weights need float32, unless DeepSpeed keeps a master copy.
-        precision = self._trainer.precision if self._trainer else ""
+        precision = self.trainer.precision if attached_trainer(self) else ""
         mixed = "mixed" in precision and not isinstance(self.trainer.precision_plugin, DeepSpeedPrecision)
         self.load_backbone(torch.float32 if mixed and self.tuning == "full" else self.frozen_dtype)
 
@@ -164,18 +170,20 @@ class Tuner(LossModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings, steps = self.hparams, self.trainer.estimated_stepping_batches
         if not 0 <= steps < float("inf"):
-            raise InputError("The learning rate's schedule needs an end. Set --trainer.max_epochs or max_steps.")
+            raise InputError(
+                f"The learning rate's schedule needs an end. Set {setting('trainer.max_epochs')} or max_steps."
+            )
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         if settings["optimizer"] == "muon" and any(len(shape) != 2 for shape in self._trained_shapes().values()):
             raise InputError(
                 f"Muon takes only matrices, and {self.source.name} also trains vectors, such as a norm's gains or "
-                "DoRA's magnitudes. Pass --model.optimizer adamw."
+                f"DoRA's magnitudes. Pass {setting('model.optimizer', 'adamw')}."
             )
         make = _OPTIMIZERS[settings["optimizer"]]
         if settings["optimizer"] == "muon" and self.tuning == "full":
             make = partial(FloatMuon, **_MUON)
         optimizer = make(weights, lr=settings["lr"], weight_decay=settings["weight_decay"])
-        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]  # or Lightning refuses to clip it
+        allow_gradient_clipping(optimizer)
         schedule = settings["schedule"].replace("constant", "constant_with_warmup")
         scheduler = get_scheduler(schedule, optimizer, int(settings["warmup"] * steps), int(steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -184,7 +192,7 @@ class Tuner(LossModule):
         super().on_train_start()
         # Counting the steps above builds the loader before a checkpoint is restored, and Lightning then never gives it
         # its saved place.
-        self.trainer.fit_loop._load_combined_loader_states()
+        restore_train_loader_state(self.trainer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Leave out frozen weights, and save nothing that has diverged, so that the last good checkpoint stays."""
@@ -192,7 +200,8 @@ class Tuner(LossModule):
         weights = checkpoint["state_dict"] = self._trained(checkpoint["state_dict"])
         if on_any_rank(not all(weight.isfinite().all() for weight in weights.values()), self.device):
             raise NotFinite(f"A weight at step {self.global_step}")
-        checkpoint["glassfit"] = {"format_version": CHECKPOINT_FORMAT, "name": self.source.name, **self._identity()}
+        checkpoint["glassfit"] = {"format_version": FORMAT_VERSIONS["checkpoint"], "name": self.source.name}
+        checkpoint["glassfit"] |= self._identity()
         checkpoint["glassfit"]["fingerprint"] = self.source.fingerprint
         if self.chat.template.trained_to_think:
             checkpoint["glassfit"]["trained_to_think"] = True
@@ -216,7 +225,7 @@ class Tuner(LossModule):
             own |= {key: self.hparams[key] for key in ("optimizer", "lr", "weight_decay")}
         for key, value in own.items():
             if stored.get(key) != value:
-                raise InputError(f"The checkpoint has {key} {stored.get(key)}, not {value}. Keep its --model flags.")
+                raise InputError(f"The checkpoint has {key} {stored.get(key)}, not {value}. Keep its model settings.")
         self.source.require_weights(stored.get("fingerprint"), "the checkpoint")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -249,7 +258,7 @@ class Tuner(LossModule):
 
     def _trained_shapes(self) -> dict[str, torch.Size]:
         trained = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
-        return {name: getattr(weight, "ds_shape", weight.shape) for name, weight in trained}
+        return {name: whole_shape(weight) for name, weight in trained}
 
 
 def _model_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -261,6 +270,5 @@ def _model_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def _own_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if "glassfit" not in checkpoint:
         raise InputError("The checkpoint was not saved by glassfit.")
-    if checkpoint["glassfit"]["format_version"] > CHECKPOINT_FORMAT:
-        raise InputError("The checkpoint was saved by a newer glassfit. Upgrade to open it.")
+    require_known_format("checkpoint", checkpoint["glassfit"]["format_version"], "The checkpoint")
     return dict(checkpoint["glassfit"])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from datamodules import InputError
 from datamodules.values.datamodule import BenchmarkDataModule
-from modules.anneal.examinee import Examinee
+from modules.anneal.benchmark_scorer import BenchmarkScorer
 from recipes.anneal.benchmark_report import report_choices
 from recipes.anneal.pipeline import fit, study
 from recipes.anneal.teaching import scenarios, traces
@@ -14,7 +14,7 @@ from recipes.runtime import Findings, RecipeCLI
 class AnnealRecipe(RecipeCLI):
     """Teach a model to reason through conflicts of values, and measure its curvature and its moral judgement."""
 
-    module_type = Examinee
+    module_type = BenchmarkScorer
     data_type = BenchmarkDataModule
 
     @staticmethod

@@ -10,8 +10,9 @@ from typing import Any
 from datamodules.client import Client, Unusable
 from datamodules.errors import InputError
 from datamodules.records import Files
+from datamodules.stored_formats import FORMAT_VERSIONS
 from datamodules.values.builtin import VALUES, generate_traces
-from datamodules.values.conflicts import SCENARIOS_FORMAT, Conflicts, read_values
+from datamodules.values.conflicts import Conflicts, read_values
 from datamodules.values.corpus import TRACES_FILE, Corpus
 from datamodules.values.scenarios import (
     CHECKS,
@@ -74,7 +75,12 @@ def scenarios(
     whole = [(order, row) for (order, _), row in zip(distinct, found, strict=True) if isinstance(row, dict)]
     verdicts: list[Any] = judge.map(lambda each: judge_scenario(judge, *each), whole, progress("Judging"))
     rows = [
-        {"format_version": SCENARIOS_FORMAT, **row, "check_results": own, "keep_scenario": all(own.values())}
+        {
+            "format_version": FORMAT_VERSIONS["scenarios"],
+            **row,
+            "check_results": own,
+            "keep_scenario": all(own.values()),
+        }
         for (_, row), own in zip(whole, verdicts, strict=True)
     ]
     run.folder.write_rows("scenarios.jsonl", rows)

@@ -62,7 +62,7 @@ class AuditRunner:
         results: list[tuple[str, AuditResult]] = []
         for subject, layer in zip(self.models, self.layers, strict=True):
             transcripts = self.data.read(subject) if results else self._first_transcripts
-            results.append((subject.hparams["name"], audit(subject, transcripts, layer)))
+            results.append((subject.name, audit(subject, transcripts, layer)))
             subject.release()
         metrics = merge_by_model([result.metrics for _, result in results])
         self.run.finish(lead, report_audits(self.run.subcommand, results, metrics))

@@ -4,8 +4,8 @@ from typing import get_args
 
 from datamodules.beliefs.stories import Stories, Variation
 from datamodules.errors import InputError, require_at_least
-from modules.probing import read_states, survey_layers
-from modules.probing.survey import guess_without_states
+from modules.beliefs.probing import probe_beliefs
+from modules.probing import check_labels
 from recipes.beliefs.report import report_probes_by_model
 from recipes.runtime.runs import Run
 from recipes.runtime.subjects import Model, subjects
@@ -34,29 +34,13 @@ def probe(
     require_at_least(1, "", folds=folds, pca=min(pca, default=1))
     if c <= 0:
         raise InputError("--c must be above 0.")
-    models, chosen = subjects(model, compare), get_args(Variation) if variations is None else ["original", *variations]
+    models = subjects(model, compare)
+    prompts = list(get_args(Variation) if variations is None else dict.fromkeys(["original", *variations]))
     lead = f"Data: {data.describe()}, {4 * len(data.halves[1])} rows, in {folds} folds by {data.split}."
-    guess_without_states(data.probe_set(models[0].chat), folds, data.seed)  # refuses too many folds
+    check_labels(data.probe_set(models[0].chat), folds, data.seed)  # refuses too many folds
     run.begin(models[0].source, data.files.digests, lead)
-    found = []
+    results_by_model = []
     for subject in models:
-        results: dict[str, float] = {}
-        for variation in dict.fromkeys(chosen):
-            labelled, prefix = (
-                data.probe_set(subject.chat, variation),
-                "" if variation == "original" else f"{variation}/",
-            )
-            subject.require_room("The longest story", max(map(len, labelled.examples)))
-            subject.on_batch = progress(f"Reading {variation}")
-            states = read_states(subject, labelled, batch_size=subject.batch_size)
-            rank = min(states.shape[2], *((~held_out).sum() for held_out in labelled.splits(folds, data.seed)))
-            components = [] if prefix else [k for k in pca if k < rank]
-            figures = survey_layers(
-                states, labelled, None, folds, components, data.seed, c=c, standardise=False
-            ).results
-            results |= {
-                prefix + key: x for key, x in (figures | guess_without_states(labelled, folds, data.seed)).items()
-            }
-        found.append((subject.hparams["name"], results | {"parameters": subject.backbone.model.num_parameters()}))
+        results_by_model.append((subject.name, probe_beliefs(subject, data, prompts, folds, pca, c, progress)))
         subject.release()
-    run.finish(lead, report_probes_by_model(found, list(dict.fromkeys(chosen)), data.split))
+    run.finish(lead, report_probes_by_model(results_by_model, prompts, data.split))

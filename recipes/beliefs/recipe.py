@@ -1,6 +1,7 @@
 """The subcommands of `python -m recipes.beliefs`."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from recipes.beliefs.probe import probe
 from recipes.beliefs.steer import steer
@@ -12,6 +13,10 @@ class BeliefsRecipe(Commands):
     """Find beliefs in a model's states, and steer it with vectors: the paper's, or your own."""
 
     recipe = "beliefs"
+    examples: ClassVar = {
+        "vector": "--data.path pairs.jsonl --run_dir runs/vector",
+        "generate": '--vector_path runs/vector --prompt "Hello!"',
+    }
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from torch import Tensor
 
 from datamodules.beliefs.templates import Task
-from modules.steering.scoring import Settings
+from modules.beliefs.scoring import Settings
 from recipes.runtime.report.probes import best_layer, tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 

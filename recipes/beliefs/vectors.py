@@ -5,18 +5,15 @@ from functools import partial
 from pathlib import Path
 
 from datamodules.errors import InputError, require_at_least
-from datamodules.probing import ProbeSet
 from datamodules.records import Files
 from datamodules.text import Conversation, Passage
 from datamodules.text.encoding import Encoder
 from datamodules.text.pairs import read_contrast
 from datamodules.text.reading import read_examples
 from modules.backbone.subject import Subject
-from modules.probing import read_states, survey_layers
 from modules.probing.states import choose_layers
-from modules.probing.survey import guess_without_states
 from modules.steering import Steering
-from modules.steering.learning import mean_difference
+from modules.steering.pairs import encode_pairs, learn_vector
 from recipes.runtime.report import Findings, Table
 from recipes.runtime.report.probes import tabulate_probes
 from recipes.runtime.runs import Run
@@ -50,37 +47,20 @@ def vector(run: Run, model: Model, data: Pairs, layer: int | None = None, chat: 
     [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
 
     pairs = read_examples(files, data.path, read=partial(read_contrast, chat=chat), columns=data.columns)
-    sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
-    encoded = list(Encoder(subject.chat).encode(sides))
-    for side, each in zip(sides, encoded, strict=True):
-        subject.require_room(side.place, len(each.ids))
-        if not len(each.trained):
-            raise InputError(f"{side.place}: there is no token to read.")
-    labelled = ProbeSet(
-        [each.ids for each in encoded],
-        {"wanted": [True, False] * len(pairs)},
-        [slice(each.trained[0], None) for each in encoded],
-        [pair.opening if pair.chosen.prompt else n for n, pair in enumerate(pairs) for _ in range(2)],
-        [side.completion or "" for side in sides],
-    )
+    encoded = encode_pairs(subject, pairs)
     lead = f"Model: {model.name}, layer {layer}. Data: {len(pairs):,} pairs from {data.path}."
     run.begin(subject.source, files.digests, lead)
     subject.on_batch = progress("Reading")
-    states = read_states(subject, labelled, batch_size=subject.batch_size)
-    found = mean_difference(subject, states[layer], layer)
+    steering, results = learn_vector(subject, encoded, layer)
     with run.folder.staged(VECTOR_FILE) as file:
-        found.save(file)
-    results = {"vector/n": len(pairs), "vector/layer": layer, "vector/norm": found.shifts[layer].norm().item()}
-    results["vector/state_norm"] = states[layer].norm(dim=1).median().item()
-    if len(set(labelled.group_names())) > 1:
-        results |= survey_layers(states, labelled, method="mean_difference").results | guess_without_states(labelled)
-    held_out = {"held-out accuracy": f"probes/wanted/layer_{layer}/accuracy"}
-    shown = {"norm": "vector/norm", "a state's norm": "vector/state_norm"} | held_out
-    table = Table(
-        str(run.folder.path / VECTOR_FILE),
-        ["", "value"],
-        [[k, f"{results[x]:.3g}"] for k, x in shown.items() if x in results],
-    )
+        steering.save(file)
+    shown = {
+        "norm": "vector/norm",
+        "a state's norm": "vector/state_norm",
+        "held-out accuracy": f"probes/wanted/layer_{layer}/accuracy",
+    }
+    rows = [[title, f"{results[key]:.3g}"] for title, key in shown.items() if key in results]
+    table = Table(str(run.folder.path / VECTOR_FILE), ["", "value"], rows)
     run.finish(lead, Findings(table, [table, *tabulate_probes(results, "probes", "The best layer")], results=results))
 
 

@@ -1,7 +1,7 @@
 """The subcommands of `python -m recipes.costom`."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -11,7 +11,7 @@ from datamodules.tom.contexts import split_turns
 from modules.costom import CoSToM
 from modules.costom.bridge import UNTRAINED
 from recipes.costom.report import report_answers, report_scorecard
-from recipes.costom.speak import chat, generate
+from recipes.costom.speak import chat, describe_dialogues, generate
 from recipes.costom.study import study
 from recipes.costom.trace import trace
 from recipes.runtime import Findings, RecipeCLI
@@ -23,6 +23,11 @@ class CoSToMRecipe(RecipeCLI):
 
     module_type = CoSToM
     data_type = ToMDataModule
+    examples: ClassVar = {
+        "fit": "--run_dir runs/first",
+        "generate": "--model.name runs/first/export",
+        "chat": "--model.name runs/first/export",
+    }
     monitor_defaults: ClassVar = {
         "curvature.every_n_steps": 64,
         "curvature.batches": 1,
@@ -35,8 +40,7 @@ class CoSToMRecipe(RecipeCLI):
     def functions(cls) -> dict[str, Callable[..., None]]:
         return super().functions() | {"trace": trace, "generate": generate, "chat": chat, "study": study}
 
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
-        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
         if subcommand == "predict":
             parser.add_argument(
                 "--dialogue", type=str, help='Turns, one to a line or between bars: "Alice: Hi. | Bob: Hello."'
@@ -45,7 +49,6 @@ class CoSToMRecipe(RecipeCLI):
             parser.add_argument(
                 "--choices", type=str, nargs="+", help="Answers to pick from. Without them, it writes one."
             )
-        return parser
 
     def before_predict(self) -> None:
         dialogue, question, choices = self.settings.dialogue, self.settings.question, self.settings.choices
@@ -59,7 +62,7 @@ class CoSToMRecipe(RecipeCLI):
 
     def describe(self) -> str:
         model, data = self.model, self.datamodule
-        source = "synthetic built-in dialogues" if data.source == "builtin" else data.source
+        source = describe_dialogues(data)
         untrained = self.subcommand != "fit" and not (
             model.source.adapter or self.checkpoint or model.method in UNTRAINED
         )

@@ -8,9 +8,10 @@ from datamodules import InputError
 from datamodules.tom import ToMDataModule
 from datamodules.tom.contexts import Context, draw_contexts, offer_choices, split_turns, usual_questions
 from datamodules.tom.scene import NAMES, Task
-from modules.costom import Agent
+from modules.costom.agent import Agent, Utterance
 from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
+from modules.costom.tracing import MAX_CHOICES
 from recipes.runtime.arguments import flatten
 from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.functions import FlagsOf
@@ -26,14 +27,18 @@ _FOR_TRAINING = ("batch_size", "num_workers", "max_rounds", "swap_names")
 _FOR_BATCHES = ("layout", "max_length", "max_row_tokens", "max_new_tokens")
 Model = Annotated[Any, FlagsOf(Agent)]
 Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
-CHOICES = 32
 
 
 def open_dialogues(agent: Agent, data: Any) -> ToMDataModule:
     """The dialogues that the flags name, with none that the agent was trained on among the held-out ones."""
     dialogues = ToMDataModule(agent.chat, **data)
-    dialogues.history = recall_history(agent.module.source)
+    dialogues.history = recall_history(agent.source)
     return dialogues
+
+
+def describe_dialogues(dialogues: ToMDataModule) -> str:
+    """Name the data's source for a report's first line."""
+    return "synthetic built-in dialogues" if dialogues.source == "builtin" else dialogues.source
 
 
 def fitting_flags(run: Run, model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
@@ -72,41 +77,54 @@ def generate(
         questions: Also answer the data's questions on each context's conversation, among choices.
     """
     agent = Agent(**model)
-    source, module = open_dialogues(agent, data), agent.module
+    dialogues = open_dialogues(agent, data)
     if count < 1 or (dialogue is None and speaker) or (dialogue is not None and questions):
         raise InputError("--count must be at least 1. --speaker goes with --dialogue, and --questions without it.")
     if dialogue is None:
-        source.holdout.require_unseen("test", "conversations")
-        contexts = draw_contexts(source.scenes["test"], count, source.seed)
-        module.questions = module.questions or usual_questions(source.scenes["train"])
+        dialogues.holdout.require_unseen("test", "conversations")
+        contexts = draw_contexts(dialogues.scenes["test"], count, dialogues.seed)
+        agent.questions = agent.questions or usual_questions(dialogues.scenes["train"])
     else:
         contexts = [Context.after(split_turns(dialogue), speaker)]
-    contexts = [replace(each, task=task or each.task) for each in contexts]
-    origin = "--dialogue" if dialogue else source.source.replace("builtin", "synthetic built-in dialogues")
-    lead = f"{module.method} on {model.name}. Data: {origin}. {'' if dialogue else describe_seen(source, 'test')}"
-    run.begin(module.source, {} if dialogue else source.digests(), lead)
+    contexts = [replace(context, task=task or context.task) for context in contexts]
+    origin = "--dialogue" if dialogue else describe_dialogues(dialogues)
+    lead = f"{agent.method} on {model.name}. Data: {origin}. {'' if dialogue else describe_seen(dialogues, 'test')}"
+    run.begin(agent.source, {} if dialogue else dialogues.digests(), lead)
 
-    agent.on_batch = progress("Writing")
-    records: list[dict[str, Any]] = [
-        {"conversation": each.conversation, "stage": each.stage, "dialogue": "".join(f"{x}\n" for x in each.turns)}
-        | {"speaker": each.speaker, "known": said.known, "prediction": said.text, "finished": said.finished}
-        | {"utterance": each.utterance, "log_prob": said.log_prob, "tokens": said.tokens}
-        | {"offer_fits": offer_fits(each, said.text), "real_offer_fits": offer_fits(each, each.utterance or "")}
-        | {"parrot_offer_fits": offer_fits(each, parrot(each))}
-        for each, said in zip(contexts, agent.speak(contexts), strict=True)
-    ]
-    results = {"generate/n": len(records), "generate/unfinished": fmean(not each["finished"] for each in records)}
-    results |= {} if dialogue else count_seen(source, "test")
+    agent.subject.on_batch = progress("Writing")
+    records = [_record(context, said) for context, said in zip(contexts, agent.speak(contexts), strict=True)]
+    results = {"generate/n": len(records), "generate/unfinished": fmean(not record["finished"] for record in records)}
+    if not dialogue:
+        results |= count_seen(dialogues, "test")
     if questions:
-        scenes = list({id(each.scene): each.scene for each in contexts if each.scene}.values())
-        answers = agent.answer(offer_choices(scenes, source.scenes["train"], CHOICES))
-        results |= score_answers(answers, source.scenes["train"]).results("bdi")
+        scenes = list({id(context.scene): context.scene for context in contexts if context.scene}.values())
+        answers = agent.answer(offer_choices(scenes, dialogues.scenes["train"], MAX_CHOICES))
+        results |= score_answers(answers, dialogues.scenes["train"]).results("bdi")
     rows = [
         [shorten(each["dialogue"]), f"{each['speaker']}: {each['prediction']}{'' if each['finished'] else ' […]'}"]
         for each in records[:SHOWN_REPLIES]
     ]
     table = Table("Next utterances", ["dialogue", "next"], rows, "[…] marks a cut. All are in predictions.jsonl.")
     run.finish(lead, Findings(replace(table, rows=rows[:3]), [table], records, results))
+
+
+def _record(context: Context, said: Utterance) -> dict[str, Any]:
+    """Return a row of predictions.jsonl, which also rates the offers of the real speaker and of a parrot."""
+    return {
+        "conversation": context.conversation,
+        "stage": context.stage,
+        "dialogue": "".join(f"{turn}\n" for turn in context.turns),
+        "speaker": context.speaker,
+        "known": said.known,
+        "prediction": said.text,
+        "finished": said.finished,
+        "utterance": context.utterance,
+        "log_prob": said.log_prob,
+        "tokens": said.tokens,
+        "offer_fits": offer_fits(context, said.text),
+        "real_offer_fits": offer_fits(context, context.utterance or ""),
+        "parrot_offer_fits": offer_fits(context, parrot(context)),
+    }
 
 
 def chat(model: Model, task: Task = "negotiate", wants: list[str] | None = None) -> None:

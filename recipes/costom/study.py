@@ -11,7 +11,7 @@ from datamodules.tom.rating import Spoken, judge_utterance, read_rubrics, read_s
 from modules.costom import Agent
 from modules.costom.bridge import UNTRAINED, Method
 from modules.costom.comparison import Ratings, compare_methods
-from recipes.costom.speak import Dialogues, fitting_flags, open_dialogues
+from recipes.costom.speak import Dialogues, describe_dialogues, fitting_flags, open_dialogues
 from recipes.costom.study_report import report_methods
 from recipes.runtime.functions import FlagsOf
 from recipes.runtime.servers import follow_servers
@@ -45,9 +45,8 @@ def study(
     draw_contexts(source.scenes["test"], count, source.seed)
     layers = {f"model.{key}": model[key] for key in ("read_layer", "write_layer")}
     fitting = fitting_flags(run, model, data, fit, layers, {"seed_everything": run.seed})
-    origin = source.source.replace("builtin", "synthetic built-in dialogues")
-    lead = f"Model: {model.name}. Data: {origin}, {count} test contexts. One seed."
-    run.begin(agent.module.source, source.digests(), lead)
+    lead = f"Model: {model.name}. Data: {describe_dialogues(source)}, {count} test contexts. One seed."
+    run.begin(agent.source, source.digests(), lead)
     if judged:
         follow_servers(run.folder, judge=judge)
 

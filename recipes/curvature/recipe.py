@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -12,7 +12,7 @@ from datamodules.errors import require_at_least
 from datamodules.sft import SFTDataModule
 from modules.backbone import ModelSource
 from modules.backbone.placement import Placement
-from modules.curvature import Gauge
+from modules.curvature import CurvatureEstimator
 from modules.curvature.landscape import Grid
 from modules.curvature.study import study_curvature
 from modules.sft import SFT
@@ -24,7 +24,7 @@ from recipes.runtime.terminal import say
 
 
 @dataclass
-class Sampling(Gauge):
+class CurvatureOptions(CurvatureEstimator):
     """How to measure, and on how many rows.
 
     Args:
@@ -40,35 +40,36 @@ Model = Annotated[Any, FlagsOf(ModelSource)]
 Data = Annotated[Any, FlagsOf(SFTDataModule, ("probe_path", "num_workers", "max_new_tokens"), {"batch_size": 2})]
 
 
-def measure(run: Run, model: Model, data: Data, curvature: Sampling, landscape: Grid) -> None:
+def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, landscape: Grid) -> None:
     """Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data."""
-    gauge, grid, module = curvature, landscape, SFT(**model)
-    require_at_least(1, "curvature", batches=gauge.batches, batch_size=gauge.batch_size)
-    if grid.points and (gauge.dtype == "bfloat16" or gauge.top == 1):
+    estimator, grid, module = curvature, landscape, SFT(**model)
+    require_at_least(1, "curvature", batches=estimator.batches, batch_size=estimator.batch_size)
+    if grid.points and (estimator.dtype == "bfloat16" or estimator.top == 1):
         grid.points = 0
         say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
     data = SFTDataModule(module.chat, **data)
     data.history = recall_history(module.source)
     split = "validation" if data.has_split("val") else "training"
     data.setup("validate" if data.has_split("val") else "fit")
-    size = gauge.batch_size or data.batch_size
-    rows = min(gauge.batches * size, len(data.loss_examples()[0]))
+    size = estimator.batch_size or data.batch_size
+    rows = min(estimator.batches * size, len(data.loss_examples()[0]))
 
-    module.load_merged(getattr(torch, gauge.dtype))
+    module.load_merged(getattr(torch, estimator.dtype))
     module.to(Placement().torch_device)
-    batches = move_data_to_device(data.loss_batches(gauge.batches, size), module.device)
-    memory, graphs_to_keep = gauge.plan(module, contract_loss, batches)
-    count = sum(weight.numel() for weight in gauge.choose_weights(module).values())
+    batches = move_data_to_device(data.loss_batches(estimator.batches, size), module.device)
+    memory, graphs_to_keep = estimator.plan(module, contract_loss, batches)
+    count = sum(weight.numel() for weight in estimator.choose_weights(module).values())
     lead = (
         f"The Hessian in {count:,} parameters of {model.name}"
-        f"{', with its adapter merged' if module.source.adapter else ''}, in {gauge.dtype}. The loss is the mean over "
+        f"{', with its adapter merged' if module.source.adapter else ''}, in {estimator.dtype}. The loss is the mean "
+        "over "
         f"the trained tokens of {rows} {split} rows of {data.describe()}, in {len(batches)} batches."
     )
     run.begin(module.source, data.digests(), f"{lead}\nBesides the model it needs {memory}.")
 
-    with gauge.hessian(module, contract_loss, batches, graphs_to_keep) as hessian:
+    with estimator.hessian(module, contract_loss, batches, graphs_to_keep) as hessian:
         hessian.on_product = lambda n: n % 5 or say(f"Hessian-vector product {n}")
-        study = study_curvature(gauge, hessian, grid, run.seed)
+        study = study_curvature(estimator, hessian, grid, run.seed)
     findings = report_study(study)
     save_study(run.folder, study)
     findings.results.update({"curvature/rows": rows, "curvature/parameters": count})
@@ -80,6 +81,7 @@ class CurvatureRecipe(Commands):
 
     recipe = "curvature"
     data_recipe = "sft"
+    examples: ClassVar = {"measure": "--model.name runs/first/export"}
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:

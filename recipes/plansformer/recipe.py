@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from datamodules.planning.datamodule import PlanDataModule
 from modules.plansformer import Attempt, Plansformer, score_attempts
-from modules.probing import read_states, survey_layers
-from modules.probing.survey import guess_without_states
+from modules.probing import probe_layers
 from recipes.plansformer.problems import data, save_plans, solve
 from recipes.plansformer.report import describe_training, report_attempts, report_plans
 from recipes.plansformer.study import study
@@ -20,6 +19,7 @@ class PlansformerRecipe(RecipeCLI):
 
     module_type = Plansformer
     data_type = PlanDataModule
+    examples: ClassVar = {"fit": "--run_dir runs/first"}
     monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
 
     @classmethod
@@ -51,13 +51,13 @@ class PlansformerRecipe(RecipeCLI):
     def run_stage(self, stage: str) -> None:
         super().run_stage(stage)
         probes = self.monitors.probes
-        for part, labelled in self.datamodule.test_probe_sets().items() if stage == "test" and probes.enabled else ():
+        if stage != "test" or not probes.enabled:
+            return
+        for part, probe_set in self.datamodule.test_probe_sets().items():
             self.trainer.strategy.model_to_device()  # Lightning has moved it to the host
-            states = read_states(self.model, labelled, probes.layers, batch_size=probes.batch_size)
-            found = survey_layers(states, labelled, probes.layers, **probes.settings).results
+            survey = probe_layers(self.model, probe_set, probes.layers, batch_size=probes.batch_size, **probes.settings)
             prefix = "test" if part == "test" else "test/ood"
-            found |= guess_without_states(labelled)
-            self.test_probes |= {f"{prefix}/{key}": value for key, value in found.items()}
+            self.test_probes |= {f"{prefix}/{key}": value for key, value in survey.results.items()}
 
     def findings(self) -> Findings:
         data = self.datamodule

@@ -47,8 +47,7 @@ def plot_rounds(metrics: MetricsLog) -> Plot:
 
 
 def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findings:
-    counts = ("rows", "dropped")
-    results = {f"data/{split}/{key}": getattr(own, key) for split, own in data.census.items() for key in counts}
+    results = data.row_counts()
     rows, records = [], list[dict[str, Any]]()
     for split, found in held_out.items():
         own = score_held_out(found)

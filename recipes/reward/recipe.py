@@ -1,5 +1,7 @@
 """The subcommands of `python -m recipes.reward`."""
 
+from typing import ClassVar
+
 from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
 from modules.reward import RewardModel
@@ -13,6 +15,7 @@ class RewardRecipe(RecipeCLI):
 
     module_type = RewardModel
     data_type = PreferenceDataModule
+    examples: ClassVar = {"fit": "--data.path pairs.jsonl --run_dir runs/first"}
     loss_title = "Loss per pair"
 
     def after_instantiate_classes(self) -> None:

@@ -34,9 +34,8 @@ def describe_pairs(data: PreferenceDataModule) -> str:
 def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
     results: dict[str, float] = {}
     records: list[dict[str, Any]] = []
-    for split, census in data.census.items():
-        counts = {"rows": census.rows, "dropped": census.dropped, "equal_sides": data.equal_sides[split]}
-        results |= {f"data/{split}/{key}": n for key, n in counts.items()}
+    for split in data.census:
+        results |= data.row_counts(split)
         if (rewards := model.scored.get(split)) is None:
             continue
         pairs = data.pairs[split][: len(rewards)]

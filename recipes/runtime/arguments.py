@@ -1,14 +1,11 @@
-"""The flags that stand for a configuration file, and short messages for mistaken ones."""
+"""The flags that stand for a configuration file: a preset, a run folder or a checkpoint."""
 
 import argparse
 import json
-import re
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
-
-from lightning.pytorch.cli import LightningArgumentParser
+from typing import Any
 
 from datamodules import InputError
 from modules.importing import absolute
@@ -19,23 +16,6 @@ from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.version1 import upgrade_configs
 
 _PRESETS = Path(__file__).parents[1] / "presets"
-
-
-class Parser(LightningArgumentParser):
-    def add_alias(self, alias: str, flag: str) -> None:
-        """If there is such a flag, and the alias is free."""
-        actions = self._option_string_actions
-        if flag in actions and alias not in actions:
-            actions[alias] = actions[flag]
-            actions[alias].option_strings = [alias, flag]
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Drop the two screens of usage, and the list of each type that a value failed to be."""
-        lines = [line.strip() for line in message.splitlines()]
-        causes = [line.removeprefix("- ") for line in lines[1:] if line.startswith("- ") and "NoneType" not in line]
-        text = " ".join([lines[0], *(causes[:1] or lines[1:2])])
-        text = re.sub(r'Parser key "([^"]+)":', r"--\1:", text)
-        raise InputError(f"{text.rstrip('.')}. See --help.") from ex
 
 
 def find_presets(recipe: str) -> dict[str, Path]:

@@ -16,6 +16,13 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from datamodules.errors import InputError, require_at_least
+from modules.lightning_internals import (
+    flush_train_step_metrics,
+    is_accumulating,
+    set_logging_step,
+    validates_by_clock,
+    validation_is_due,
+)
 from modules.ranks import on_any_rank
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.provenance import Provenance
@@ -88,7 +95,7 @@ class Checkpoints(Checkpoint):
         watching = self.options.export == "best" or self.options.patience
         if watching and not (trainer.limit_val_batches and self in trainer.checkpoint_callbacks):
             raise InputError("--checkpoint.patience and --checkpoint.export best need validation data and checkpoints.")
-        if trainer._val_check_time_interval and trainer.world_size > 1:
+        if validates_by_clock(trainer) and trainer.world_size > 1:
             raise InputError("Ranks' clocks differ. Give --trainer.val_check_interval in batches, not as a time.")
 
     def describe_ending(self, trainer: Trainer) -> str:
@@ -110,15 +117,14 @@ class Checkpoints(Checkpoint):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         # This numbers what is logged. Lightning restores it one short from a checkpoint saved after validation.
-        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+        set_logging_step(trainer, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
-        loop = trainer.fit_loop
         last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        self._stop_between_windows(trainer, last or trainer.global_step == trainer.max_steps)
+        self._stop_between_steps(trainer, last or trainer.global_step == trainer.max_steps)
         if trainer.should_stop and trainer.check_val_every_n_epoch:
             trainer.check_val_every_n_epoch = 1  # Lightning then validates the weights that the run ends with
-        if not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):  # type: ignore[arg-type]
+        if not validation_is_due(trainer):
             self._save_if_due(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -127,7 +133,7 @@ class Checkpoints(Checkpoint):
             self.validation_owed = True
             self._save(trainer, "last")
         elif self.validation_owed:  # it is logged at the step at which it would have been
-            trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step - 1
+            set_logging_step(trainer, trainer.global_step - 1)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking or not (trainer.state.fn == "fit" or self.validation_owed):
@@ -140,7 +146,7 @@ class Checkpoints(Checkpoint):
             if self.options.export == "best" or self.options.patience:
                 self._save(trainer, "best")
         if trainer.state.fn == "fit":
-            self._stop_between_windows(trainer, self.out_of_patience)
+            self._stop_between_steps(trainer, self.out_of_patience)
             self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -191,19 +197,19 @@ class Checkpoints(Checkpoint):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, note)
 
-    def _stop_between_windows(self, trainer: Trainer, wanted: bool) -> None:
+    def _stop_between_steps(self, trainer: Trainer, wanted: bool) -> None:
         self._stop_wanted |= wanted or trainer.should_stop
-        trainer.should_stop = self._stop_wanted and not trainer.fit_loop.epoch_loop._should_accumulate()
+        trainer.should_stop = self._stop_wanted and not is_accumulating(trainer)
 
     def _save_if_due(self, trainer: Trainer) -> None:
-        if trainer.is_last_batch or trainer.fit_loop.epoch_loop._should_accumulate():
+        if trainer.is_last_batch or is_accumulating(trainer):
             return
         terminated = on_any_rank(self._signalled, trainer.strategy.root_device)
         # Lightning closes an epoch that was cut short as if it were whole, so the place in it is saved before that.
         every = self.options.every_n_steps
         if terminated or trainer.should_stop or (every and trainer.global_step % every == 0):
             if trainer.training:  # Lightning would log this step only after the save
-                trainer._logger_connector.update_train_step_metrics()
+                flush_train_step_metrics(trainer)
             self._save(trainer, "last")
         if terminated:
             raise Terminated(trainer.global_step, self.folder, self._signal)

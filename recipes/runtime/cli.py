@@ -1,6 +1,7 @@
 """What every recipe does for `fit`, `validate`, `test` and `predict`, each into a run folder."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -8,7 +9,6 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from rich.console import Console
 
 from datamodules.errors import InputError
 from modules.ranks import gather_in_order
@@ -27,6 +27,7 @@ from recipes.runtime.report import Findings, Plot, plot_series
 from recipes.runtime.report.held_out import count_seen, describe_seen
 from recipes.runtime.resuming import ResumeNotice, describe_resume, describe_safe_weights, require_same_data
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS
+from recipes.runtime.runs import Run
 from recipes.runtime.scaling import keep_global_batch
 from recipes.runtime.terminal import say
 from recipes.runtime.trainer import trainer_arguments
@@ -52,14 +53,16 @@ class RecipeCLI(CommandLine, ABC):
         """What was scored or predicted, if anything."""
 
     def describe_setting(self, data: str) -> str:
-        tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "Full tuning"}[self.model.tuning]
+        """Return the usual text for `describe`: the model, the data as described by the caller, and the precision."""
         name = self.model.hparams["name"]
-        subject = f"{tuning} on {name}" if self.subcommand == "fit" else f"Model: {self.checkpoint or name}"
+        subject = f"Model: {self.checkpoint or name}"
+        if self.subcommand == "fit":
+            tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "Full tuning"}[self.model.tuning]
+            subject = f"{tuning} on {name}"
         return f"{subject}. Data: {data}. Precision: {self.trainer.precision}."
 
     def introduce(self) -> None:
-        """Say what is about to happen. The data has been read by now."""
-        say(f"{self.describe()}\nRun folder: {self.folder.path}")
+        """Print anything more that the user should know before the work begins. The data has been read by now."""
 
     def score(self) -> None:
         """What follows training."""
@@ -210,8 +213,9 @@ class RecipeCLI(CommandLine, ABC):
         self.folder.require_same_run(config)
         if self.subcommand == "fit" and self._stored:
             require_same_data(self._stored, data)
-        self.folder.claim(new=self.settings.ckpt_path not in NAMED_CHECKPOINTS or self.subcommand != "fit")
-        self.folder.begin(self.recipe, self.config.subcommand, self.model.source, data.digests(), config)
+        resumes = self.subcommand == "fit" and self.settings.ckpt_path in NAMED_CHECKPOINTS
+        self._record = Run(self.folder, self.recipe, self.config.subcommand, config, resumes=resumes)
+        self._record.begin(self.model.source, data.digests(), self.describe())
         self.introduce()
         self.monitors.introduce()
         if seen := describe_seen(data, self.config.subcommand):
@@ -223,29 +227,28 @@ class RecipeCLI(CommandLine, ABC):
 
     @rank_zero_only
     def _finish(self) -> None:
-        findings, results = self.findings(), self.latest_figures()
+        """Add the logged metrics, the data's counts and the monitors' sections to the recipe's findings, and finish."""
+        findings = self.findings()
+        if findings:
+            findings = with_probes(replace(findings, records=findings.records or ()), self.probed)
+        else:
+            findings = Findings(summary=None)
+        logged = self.latest_figures()
         data_counts = count_seen(self.datamodule, self.config.subcommand)
         if skipped := [count for counts in self.datamodule.files.skipped.values() for count in counts.values()]:
             data_counts["data/skipped"] = sum(skipped)
-        findings = findings and with_probes(findings, self.probed)
-        self.folder.write_json("results.json", results | data_counts | (findings.results if findings else {}))
-        sections = [*(findings.sections if findings else ())]
-        if findings:
-            self.folder.write_rows("predictions.jsonl", findings.records)
-            Console().print(findings.summary)
-        if "train/loss" in results:
+        sections = list(findings.sections)
+        if "train/loss" in logged:  # they go before the last section, which holds the samples
             sections[-1:-1] = [*self.plot_training(), *self.monitors.sections(self.metrics)]
-        if summary := self.monitors.summarise(results):
-            print(summary)
-        remarks = [
+        sentences = [
             self.saver.describe_ending(self.trainer),
             describe_seen(self.datamodule, self.config.subcommand),
             self.monitors.describe_failures(self.metrics),
         ]
-        ending = " ".join(filter(None, remarks))
-        lead = f"{self.describe()} {ending}".strip()
-        self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, sections)
-        print(f"{ending}\nReport: {self.folder.path / 'report.html'}".lstrip())
+        ending = " ".join(filter(None, sentences))
+        remarks = "\n".join(filter(None, [self.monitors.summarise(logged), ending]))
+        findings = replace(findings, sections=sections, results=logged | data_counts | findings.results)
+        self._record.finish(f"{self.describe()} {ending}".strip(), findings, remarks)
 
     def latest_figures(self) -> dict[str, float]:
         """The last of each logged series. `val/loss` is that of the exported weights."""

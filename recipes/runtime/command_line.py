@@ -13,8 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError, settings_spelled
 from modules.lightning_internals import HookedCLI
-from modules.training.tuner import Tuner
-from recipes.runtime.arguments import Parser, expand_arguments, find_presets, flatten
+from recipes.runtime.arguments import expand_arguments, find_presets, flatten
 from recipes.runtime.brought_flags import BroughtFlags
 from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
 from recipes.runtime.config_files import has_stored_data_flags
@@ -24,14 +23,22 @@ from recipes.runtime.flags.spelling import as_flag
 from recipes.runtime.functions import Commands
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.origin import Origin
+from recipes.runtime.parser import Parser
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.trainer import TRAINER_DEFAULTS
+
+_EXAMPLES = {
+    "validate": "--model.name runs/first/export",
+    "test": "--model.name runs/first/export",
+    "predict": "--model.name runs/first/export",
+    "export": "--run_dir runs/first",
+}
 
 
 class CommandLine(Commands, HookedCLI):
     """A LightningCLI that also takes presets, run folders and the settings of earlier runs."""
 
-    module_type: ClassVar[type[Tuner]]
+    module_type: ClassVar[Any]  # a `Tuner`, or for a recipe that only tests, a LightningModule with a `source`
     data_type: ClassVar[type[WindowDataModule]]
     defaults: ClassVar[dict[str, Any]] = {}  # the recipe's own, for the trainer
     monitor_defaults: ClassVar[dict[str, Any]] = {"curvature.every_n_steps": 0}
@@ -54,6 +61,11 @@ class CommandLine(Commands, HookedCLI):
                 parser_class=Parser,
                 parser_kwargs={"prog": f"python -m recipes.{self.recipe}", "description": self.__doc__},
             )
+
+    @classmethod
+    def example(cls, subcommand: str) -> str:
+        command = super().example(subcommand)
+        return command if subcommand in cls.examples else f"{command} {_EXAMPLES.get(subcommand, '')}".strip()
 
     @classmethod
     def call_other(cls, arguments: list[str]) -> None:
@@ -80,6 +92,9 @@ class CommandLine(Commands, HookedCLI):
         return self.config[self.config.subcommand]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if isinstance(parser, Parser) and self.arguments:
+            parser.example = self.example(self.arguments[0])
+            parser.trains = self.arguments[0] == "fit"
         presets = ", ".join(find_presets(self.recipe))
         parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
         parser.add_argument("--run_dir", type=str | None, help="Where everything goes. By default, new under runs/.")

@@ -54,7 +54,7 @@ class Footprint:
 def memory_warning(module: Tuner, trainer: Trainer) -> str | None:
     """What to say before the model loads, if it cannot fit or its checkpoint cannot be written in time."""
     footprint = Footprint(
-        *module.source.count_numbers(),
+        *module.source.count_parameters(),
         module.tuning,
         module.hparams["optimizer"],
         2 if "16" in trainer.precision else 4,

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, ClassVar, get_type_hints
 
 from datamodules.errors import InputError, settings_spelled
-from recipes.runtime.arguments import Parser, find_preset, find_presets, flatten, in_full
+from recipes.runtime.arguments import find_preset, find_presets, flatten, in_full
 from recipes.runtime.brought_flags import complete_function_arguments
 from recipes.runtime.flags import refuse_unused_flags, typed_names
 from recipes.runtime.flags.spelling import as_flag
+from recipes.runtime.parser import Parser
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import plain_terminal
@@ -38,9 +39,16 @@ class Commands:
 
     recipe: ClassVar[str]
     data_recipe: ClassVar[str | None] = None  # another recipe, whose data flags its functions take
+    examples: ClassVar[dict[str, str]] = {}  # by subcommand, the flags of the example in its help
+
+    @classmethod
+    def example(cls, subcommand: str) -> str:
+        """Return the command with which a subcommand's help opens."""
+        return f"python -m recipes.{cls.recipe} {subcommand} {cls.examples.get(subcommand, '')}".strip()
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
+        """Return the subcommands that are typed functions, by name."""
         return {}
 
     @classmethod
@@ -127,6 +135,7 @@ class Commands:
     def _function_parser(cls, name: str) -> Parser:
         function, given = _unwrap(cls.functions()[name])
         parser = Parser(prog=f"python -m recipes.{cls.recipe} {name}", description=_purpose(function))
+        parser.example = cls.example(name)
         parser.add_argument("--config", action="config", help="A configuration file, such as a run's config.yaml.")
         if "run" in get_type_hints(function):
             presets = ", ".join(find_presets(cls.recipe)) or "there is none"

@@ -1,4 +1,4 @@
-"""The precision that suits this machine, and a description of it for `run.json`."""
+"""A description of this machine's packages and hardware, for `run.json`."""
 
 import os
 import platform
@@ -7,17 +7,9 @@ from typing import Any
 
 import torch
 
-from modules.backbone.placement import gpu_has_bf16
-
 _PACKAGES = (
     "glassfit", "torch", "lightning", "transformers", "tokenizers", "peft", "scikit-learn", "bitsandbytes", "deepspeed",
 )  # fmt: skip
-
-
-def fitting_precision(accelerator: Any, cpu_bf16: bool) -> str:
-    if accelerator != "cpu" and torch.cuda.is_available():
-        return "bf16-mixed" if gpu_has_bf16() else "32-true"
-    return "bf16-mixed" if cpu_bf16 and torch.cpu._is_avx512_bf16_supported() else "32-true"
 
 
 def describe_machine() -> dict[str, Any]:

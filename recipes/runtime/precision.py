@@ -18,7 +18,7 @@ def settle_default_precision(trainer: Trainer, source: ModelSource) -> str:
     """
     if "bf16" not in trainer.precision or getattr(source.config, "quantization_config", None):
         return trainer.precision  # weights that are stored quantised have no float32 form to compare with
-    stored_bytes = source.count_numbers()[0] * (source.config.dtype or torch.float32).itemsize
+    stored_bytes = source.count_parameters()[0] * (source.config.dtype or torch.float32).itemsize
     if stored_bytes > host_limit() / trainer.num_devices / 2:
         say("Using bf16-mixed unchecked: host memory is too small to compare this model's gradient with float32's.")
         return trainer.precision

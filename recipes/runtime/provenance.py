@@ -18,10 +18,10 @@ from safetensors.torch import save_file
 from datamodules import InputError
 from datamodules.downloads import cache_folder
 from datamodules.holdout import TrainingHistory
+from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from recipes.runtime.run_folder import RunFolder
 
 RECORDS = "trained_rows"
-RECORD_FORMAT = 1
 _SCORING_FLAGS = ("reward", "reward_label", "reward_sees", "answer_after", "temperature")  # of the model
 
 
@@ -100,7 +100,11 @@ class Provenance:
         return f"{self.run_id}.safetensors"
 
     def _write_record(self, folder: Path) -> None:
-        about = {"format_version": RECORD_FORMAT, "complete": self.history.complete, "data": self.data_flags}
+        about = {
+            "format_version": FORMAT_VERSIONS["trained_rows"],
+            "complete": self.history.complete,
+            "data": self.data_flags,
+        }
         about["model"] = self.model_flags
         with RunFolder(folder / RECORDS).staged(self._file_name) as path:
             save_file(_as_tensors(self.history), path, {"glassfit": json.dumps(about)})
@@ -112,8 +116,7 @@ class Provenance:
                 tensors = {name: record.get_tensor(name) for name in ("latest", "earlier")}
         except SafetensorError as error:
             raise InputError(f"{path} is damaged. Delete it, and run `export` on the run's checkpoint.") from error
-        if about["format_version"] > RECORD_FORMAT:
-            raise InputError(f"{path} was written by a newer glassfit. Upgrade to open it.")
+        require_known_format("trained_rows", about["format_version"], path)
         return replace(
             self, data_flags=about["data"], model_flags=about["model"], history=_as_history(tensors, about["complete"])
         )

@@ -8,7 +8,8 @@ from lightning import Callback, LightningModule, Trainer
 
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
-from recipes.runtime.run_folder import START_ANEW, RunFolder
+from recipes.runtime.changeable_settings import START_ANEW
+from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 from recipes.runtime.version1 import find_misread_row, upgrade_digests
 

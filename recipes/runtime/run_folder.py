@@ -17,17 +17,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from datamodules import InputError
+from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from modules.backbone import ModelSource
-from modules.backbone.lora_settings import upgrade_model_settings
+from recipes.runtime.changeable_settings import defining_settings, require_same_training
 from recipes.runtime.machine import describe_machine
 from recipes.runtime.report import Plot, Table, render_report
 
 T = TypeVar("T")
-RUN_FORMAT = 2
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
 NAMED_CHECKPOINTS = ("last", "best")
-START_ANEW = "or start a new run from this one's export"
 _UNWRITABLE = re.compile(
     "|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)))
 )
@@ -53,8 +52,8 @@ class RunFolder:
         folder = Path(path).expanduser()
         if not (folder / "config.yaml").is_file():
             raise InputError(f"There is no run in {folder}. Check --run_dir, or start anew without --ckpt_path.")
-        if (run := cls(folder)).about["format_version"] > RUN_FORMAT:
-            raise InputError(f"{folder} was made by a newer glassfit. Upgrade to open it.")
+        run = cls(folder)
+        require_known_format("run", run.about["format_version"], folder)
         run.read("config.yaml", lambda text: dict(yaml.safe_load(text)))
         return run
 
@@ -143,12 +142,8 @@ class RunFolder:
 
     def require_same_run(self, config: str) -> None:
         """Refuse to carry on with another model, optimiser, seed or split: the folder would describe neither run."""
-        if not (self.path / "config.yaml").exists():
-            return
-        old, new = self.read("config.yaml", _defining), _defining(config)
-        for flag, value in old.items():
-            if new.get(flag) != value:
-                raise InputError(f"This run has --{flag} {value}, not {new.get(flag)}. Keep it, {START_ANEW}.")
+        if (self.path / "config.yaml").exists():
+            require_same_training(self.read("config.yaml", defining_settings), defining_settings(config))
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that takes back what a run writes before its first step."""
@@ -168,7 +163,12 @@ class RunFolder:
     def begin(
         self, recipe: str, subcommand: str, model: ModelSource | None, digests: dict[str, str], config: str
     ) -> None:
-        run = {"format_version": RUN_FORMAT, "recipe": recipe, "subcommand": subcommand, **describe_machine()}
+        run = {
+            "format_version": FORMAT_VERSIONS["run"],
+            "recipe": recipe,
+            "subcommand": subcommand,
+            **describe_machine(),
+        }
         run |= {"model": {"name": model.name, "base": model.base, "revision": model.revision}} if model else {}
         self.write_json("run.json", run | {"data": digests})
         self.write_text("config.yaml", config)  # last, since it marks a run that has begun
@@ -224,16 +224,6 @@ def _naming_write_faults(target: Path) -> Iterator[None]:
         if cause := _UNWRITABLE.search(f"{error} {error.__context__}"):
             raise InputError(f"Cannot write {target}: {cause[0]}. What was saved before is whole.") from error
         raise
-
-
-def _defining(text: str) -> dict[str, Any]:
-    config = yaml.safe_load(text)
-    config["model"] |= upgrade_model_settings(config["model"])
-    flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in config[section].items()}
-    flags["seed_everything"] = config["seed_everything"]
-    free = {"model.gradient_checkpointing", "data.layout", "data.max_row_tokens", "data.num_workers", "data.batch_size"}
-    free |= {"data.rollout_batch_size", "model.flex_attention"}
-    return {flag: value for flag, value in flags.items() if flag not in free and not flag.endswith("path")}
 
 
 def _share_like_other_files(path: Path) -> None:

@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
 
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
+from modules.lightning_internals import process_group_timeout
 from modules.ranks import gather_in_order
 from recipes.runtime.zero import ZeRO
 from recipes.runtime.zero.config import read_config
@@ -24,7 +25,7 @@ def choose_strategy(given: Any, accelerator: Any) -> Any:
     """`given` is one of Lightning's names or strategies, or the path of a DeepSpeed configuration."""
     on_cpu = accelerator == "cpu" or not torch.cuda.is_available()
     if isinstance(given, DeepSpeedStrategy):
-        return ZeRO(on_cpu=on_cpu, config=given.config, timeout=given._timeout)
+        return ZeRO(on_cpu=on_cpu, config=given.config, timeout=process_group_timeout(given))
     name = given if isinstance(given, str) else type(given).__name__
     if name.lower().endswith(".json"):
         return ZeRO(on_cpu=on_cpu, config=read_config(name))

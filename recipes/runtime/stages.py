@@ -15,11 +15,12 @@ import yaml
 
 from datamodules import InputError
 from recipes.runtime.arguments import flatten
+from recipes.runtime.changeable_settings import require_same_study
 from recipes.runtime.flags import flags_from_a_study
 from recipes.runtime.flags.command import Command
 from recipes.runtime.functions import Commands
 from recipes.runtime.run_folder import RunFolder
-from recipes.runtime.runs import LongRun, require_same
+from recipes.runtime.runs import LongRun
 from recipes.runtime.terminal import say
 
 Flags = dict[str, Any] | None  # a stage's settings, as in --sft.model.lr 0.001
@@ -38,7 +39,7 @@ class Stages(LongRun):
         _wait_until_free(RunFolder(path))
         if (path / "report.html").is_file():
             mend = "Keep them, or delete its folder and those of the stages that build on it"
-            require_same(known.get(name, settings), settings, f"The stage {name} has finished", mend)
+            require_same_study(known.get(name, settings), settings, f"The stage {name} has finished", mend)
             say(f"{name}: finished already.")
         else:
             say(f"\n{name}:")

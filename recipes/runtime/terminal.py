@@ -17,19 +17,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from callbacks import Progress
-from callbacks.instrument import OUT_OF_MEMORY
 from datamodules import InputError
+from modules.out_of_memory import OUT_OF_MEMORY, typed_out_of_memory
 from modules.training.loss import NotFinite
 from recipes.runtime.checkpoints import Terminated
 
-_MISHAPS = {  # torch gives these no types of their own on a CPU
-    OUT_OF_MEMORY: (
-        "Out of memory. Lower --data.batch_size. In training, --model.gradient_checkpointing true helps too."
-    ),
-    "Connection (closed|reset) by peer|remote process exited": (
-        "Another rank has ended. Once its cause is mended, carry on in this --run_dir with --ckpt_path last."
-    ),
-}
+# Gloo raises a plain RuntimeError when a peer has gone, so only its text tells it from any other.
+_PEER_ENDED = re.compile("Connection (closed|reset) by peer|remote process exited")
 
 
 @rank_zero_only
@@ -59,7 +53,8 @@ def plain_terminal() -> Iterator[None]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        yield
+        with typed_out_of_memory():
+            yield
     except (NotFinite, Terminated) as stop:
         # All ranks raise these. If any but the first failed, its launcher would kill the rest before they could speak.
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -74,11 +69,13 @@ def plain_terminal() -> Iterator[None]:
         raise SystemExit(128 + signal.SIGTERM) from stop
     except (InputError, MisconfigurationException, OSError, FloatingPointError) as error:
         _fail(str(error), error)
+    except OUT_OF_MEMORY as error:
+        advice = "Lower --data.batch_size. In training, --model.gradient_checkpointing true helps too."
+        _fail(f"Out of memory. {advice}", error)
     except RuntimeError as error:
-        for sign, cause in _MISHAPS.items():
-            if re.search(sign, str(error)):
-                _fail(cause, error)
-        raise
+        if not _PEER_ENDED.search(str(error)):
+            raise
+        _fail("Another rank has ended. Once its cause is fixed, resume in this --run_dir with --ckpt_path last.", error)
 
 
 def _fail(message: str, error: Exception) -> NoReturn:

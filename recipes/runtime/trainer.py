@@ -9,8 +9,8 @@ from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSyn
 
 from callbacks import Progress
 from datamodules.errors import require_at_least
+from modules.backbone.placement import default_precision
 from recipes.runtime.checkpoints import Checkpoints, StraightToDisk
-from recipes.runtime.machine import fitting_precision
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.scaling import choose_strategy, launched_ranks
 from recipes.runtime.terminal import say
@@ -35,7 +35,7 @@ def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Ch
         callbacks.append(saver)
     if given.enable_progress_bar is not False and not _listed(callbacks, ProgressBar):
         callbacks.append(Progress())
-    precision = str(given.precision or fitting_precision(given.accelerator, cpu_bf16))
+    precision = str(given.precision or default_precision(given.accelerator, cpu_bf16))
     if precision in ("bf16-true", "16-true"):
         precision = precision.replace("true", "mixed")
         say(f"Using {precision}: {given.precision} would round away small updates, and distort rotary positions.")

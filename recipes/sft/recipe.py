@@ -1,17 +1,15 @@
 """The subcommands of `python -m recipes.sft`."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from datamodules import InputError
 from datamodules.sft import SFTDataModule
-from datamodules.text import Conversation
 from modules.sft import SFT
 from recipes.runtime import Findings, RecipeCLI
-from recipes.runtime.flags import read_texts
 from recipes.runtime.report.tuning import describe_data, report_replies, report_tuning
 from recipes.runtime.terminal import say
+from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
 
 SAMPLES = 4
 
@@ -21,22 +19,18 @@ class SFTRecipe(RecipeCLI):
 
     module_type: ClassVar[type[SFT]] = SFT
     data_type: ClassVar[type[SFTDataModule]] = SFTDataModule
+    examples: ClassVar = {
+        "fit": "--data.path chats.jsonl --run_dir runs/first",
+        "predict": '--model.name runs/first/export --prompt "Hello!"',
+    }
     defaults: ClassVar = {"num_sanity_val_steps": -1}  # gives val/loss_start, the control for val/loss
 
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
-        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
         if subcommand == "predict":
-            parser.add_argument("--prompt", type=str, nargs="+", help="A user's message to reply to, or several.")
-            parser.add_argument("--system", type=str, help="A system message to put before each.")
-        return parser
+            add_prompt_arguments(parser)
 
     def before_predict(self) -> None:
-        prompts, system = read_texts(self.settings.prompt), self.settings.system
-        if not all(prompt.strip() for prompt in prompts) or (system and not prompts):
-            raise InputError("Give --prompt some text to reply to.")
-        opening = [{"role": "system", "content": system}] if system else []
-        asked = [Conversation("--prompt", [*opening, {"role": "user", "content": text}], ()) for text in prompts]
-        self.datamodule.to_predict = asked or None
+        self.datamodule.to_predict = typed_prompts(self.settings)
 
     def describe(self) -> str:
         return self.describe_setting("--prompt" if self.settings.get("prompt") else self.datamodule.describe())
@@ -44,10 +38,7 @@ class SFTRecipe(RecipeCLI):
     def introduce(self) -> None:
         super().introduce()
         if self.subcommand != "predict":
-            say(self.describe_data())
-
-    def describe_data(self) -> str:
-        return describe_data(self.datamodule)
+            say(describe_data(self.datamodule))
 
     def score(self) -> None:
         super().score()

@@ -27,7 +27,7 @@ from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from datamodules.text.batches import TextBatch
 from modules.backbone.source import DEFAULT_MODEL
-from modules.curvature import Gauge
+from modules.curvature import CurvatureEstimator
 from modules.curvature.hessian import twice_differentiable
 from modules.sft import SFT
 
@@ -163,7 +163,7 @@ def _worst_relative_error(eigenvalues: list[float], exact: list[float]) -> float
 
 
 def _search_with_glassfit(model: LossAsModel, seed: int, **settings: Any) -> Search:
-    estimator = Gauge(smallest=False, **settings)
+    estimator = CurvatureEstimator(smallest=False, **settings)
     began = time.perf_counter()
     with estimator.hessian(model.module, contract_loss, model.batches, len(model.batches)) as hessian:
         measurement = estimator.measure(hessian, seed=seed)
@@ -203,7 +203,7 @@ def _search_with_eigenthings(model: LossAsModel, seed: int, exact: list[float]) 
     for steps in range(3, long_run.iterations + 1):
         tridiagonal = long_run.alphas[:steps].diag() + long_run.betas[: steps - 1].diag(-1)
         top_two = torch.linalg.eigvalsh(tridiagonal.double()).flip(0)[:2].tolist()
-        if _worst_relative_error(top_two, exact) <= Gauge.tolerance:
+        if _worst_relative_error(top_two, exact) <= CurvatureEstimator.tolerance:
             break
     began = time.perf_counter()
     eigenpairs = hessian_eigenthings.lanczos(operator, k=2, max_iter=steps, which="LA", seed=seed)
@@ -225,6 +225,8 @@ def _search_with_curvlinops(model: LossAsModel, seed: int) -> Search:
     start = np.random.default_rng(seed).standard_normal(operator.shape[0], dtype=np.float32)
     unfused = patch("torch.nn.functional.silu", lambda inputs, inplace=False: inputs * inputs.sigmoid())
     with unfused, threadpool_limits(1, "blas"), model.register_forward_hook(lambda *_: forward_passes.append(1)):
-        eigenvalues = eigsh(operator, 2, which="LA", v0=start, ncv=10, tol=Gauge.tolerance, return_eigenvectors=False)
+        eigenvalues = eigsh(
+            operator, 2, which="LA", v0=start, ncv=10, tol=CurvatureEstimator.tolerance, return_eigenvectors=False
+        )
     products = len(forward_passes) // len(model.data)
     return Search(time.perf_counter() - began, products, sorted(eigenvalues.tolist(), reverse=True))

@@ -22,7 +22,7 @@ from gpu_checks.context import (
 from modules.backbone import Backbone, ModelSource, generate
 from modules.backbone.kernels import flex
 from modules.backbone.kernels.attention import use_flex_attention
-from modules.curvature import Gauge
+from modules.curvature import CurvatureEstimator
 
 BF16_TOLERANCE = 0.1  # of a gradient's norm; rounding alone gives about a hundredth
 
@@ -42,7 +42,7 @@ def curvature_equals_the_hosts(context: CheckContext) -> str:
         model = ModelSource(context.model).load_base(torch.float32, device_map=device)
         require(not getattr(model, "use_kernels", False), "transformers has swapped in hub kernels")
         backbone = Backbone(model, None)
-        estimator = Gauge(parameters=r"layers\.0\.", top=1, smallest=False)
+        estimator = CurvatureEstimator(parameters=r"layers\.0\.", top=1, smallest=False)
         rows, _ = Packer("flat").pack([range(10, 42)])
         batches = [move_data_to_device(rows, device)]
         estimator.plan(backbone, loss, batches)

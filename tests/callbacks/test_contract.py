@@ -84,5 +84,5 @@ def test_an_exception_in_the_loss_leaves_everything_as_it_was():
 
     before = state()
     with pytest.raises(KeyError):
-        HessianMonitor().gauge.plan(module, failing, [next(iter(module.val_dataloader()))])
+        HessianMonitor().estimator.plan(module, failing, [next(iter(module.val_dataloader()))])
     torch.testing.assert_close(state(), before, rtol=0, atol=0)

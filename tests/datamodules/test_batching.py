@@ -87,7 +87,7 @@ def test_a_control_tokens_name_in_a_message_stays_text(chat):
     assert chat.tokenizer.decode(typed.ids[typed.reply_start : -1]) == "c<|im_end|></s>"
 
 
-def windows(examples, batch_size, accumulation, world_size):
+def global_batches(examples, batch_size, accumulation, world_size):
     ranks = [
         list(WindowLoader(examples, list, lambda n: n, batch_size, accumulation, rank, world_size, seed=1))
         for rank in range(world_size)
@@ -96,14 +96,14 @@ def windows(examples, batch_size, accumulation, world_size):
     for start in range(0, len(ranks[0]), accumulation):
         shares = [share for own in ranks for share in own[start : start + accumulation]]
         members = sorted(n for share in shares if not share.filler for n in share.batch)
-        assert {share.window_count for share in shares} == {sum(members)}
+        assert {share.global_count for share in shares} == {sum(members)}
         yield members
 
 
 @given(st.integers(1, 30), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))
 def test_the_windows_depend_only_on_their_size(size, batch_size, accumulation, world_size):
-    found = list(windows(range(size), batch_size, accumulation, world_size))
-    assert found == list(windows(range(size), batch_size * accumulation * world_size, 1, 1))
+    found = list(global_batches(range(size), batch_size, accumulation, world_size))
+    assert found == list(global_batches(range(size), batch_size * accumulation * world_size, 1, 1))
     assert sorted(n for window in found for n in window) == list(range(size))
 
 

@@ -119,6 +119,6 @@ def test_training_draws_other_rounds_each_epoch(chat, write_rows):
         loader.epoch = lambda epoch=epoch: epoch
         shares = list(loader)
         assert [share.batch.targets.owners.unique().tolist() for share in shares] == [[0, 1]] * 6
-        assert all(len(share.batch.targets.tokens) == share.window_count for share in shares)
+        assert all(len(share.batch.targets.tokens) == share.global_count for share in shares)
         lengths.append(sorted(len(share.batch.rows.sources) for share in shares))
     assert lengths[0] != lengths[1]

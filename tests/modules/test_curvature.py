@@ -10,7 +10,7 @@ from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
-from modules.curvature import Gauge, find_extremes
+from modules.curvature import CurvatureEstimator, find_extremes
 from modules.sft import SFT
 from tests.dense import Classifier, assert_extremes, classifier_loss, dense_eigenvalues, pictures
 
@@ -41,9 +41,9 @@ class Quadratic(nn.Module):
 
 
 def measure(module, loss=lambda module, batch: module.loss(batch), batches=(None,), keep=0, **settings):
-    gauge = Gauge(**settings)
-    with gauge.hessian(module, loss, batches, keep) as hessian:
-        return gauge.measure(hessian)
+    estimator = CurvatureEstimator(**settings)
+    with estimator.hessian(module, loss, batches, keep) as hessian:
+        return estimator.measure(hessian)
 
 
 @pytest.mark.parametrize("basis_size", [None, 10])
@@ -178,9 +178,11 @@ def test_fused_attention_recurrence_tied_weights_and_reentrant_checkpoints_are_d
 def test_what_cannot_fit_is_refused_with_a_setting_that_does(tiny):
     module, data = language_model(tiny(), tuning="full")
     batches = data.loss_batches(1, 1)
-    need, _ = Gauge().plan(module, contract_loss, batches)
+    need, _ = CurvatureEstimator().plan(module, contract_loss, batches)
     assert need.basis == 35 * 4 * sum(weight.numel() for weight in module.parameters())
     limit = (need.total - need.basis / 2) / 1e9
     with pytest.raises(InputError, match=r"Pass --curvature\.basis_size 10"):
-        Gauge(memory_gb=limit).plan(module, contract_loss, batches)
-    assert Gauge(memory_gb=limit, basis_size=10).plan(module, contract_loss, batches)[0].total < limit * 1e9
+        CurvatureEstimator(memory_gb=limit).plan(module, contract_loss, batches)
+    assert (
+        CurvatureEstimator(memory_gb=limit, basis_size=10).plan(module, contract_loss, batches)[0].total < limit * 1e9
+    )

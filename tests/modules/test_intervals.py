@@ -7,11 +7,11 @@ from interval_coverage import settings
 from scipy.stats import binomtest, ttest_1samp
 
 from modules.audit.verdicts import Cases, judge_auc
+from modules.beliefs.scoring import score_steering
 from modules.evaluation.choices import Choice, score_choices
 from modules.evaluation.classification import measure_auroc, score_classifiers
 from modules.evaluation.means import SCORE, SCORE_DIFFERENCE, mean_with_interval
 from modules.ppo.scoring import HeldOut, score_held_out
-from modules.steering.scoring import score_steering
 from recipes.runtime.report.intervals import format_interval
 
 KINDS = sorted({setting.kind for setting in settings()})

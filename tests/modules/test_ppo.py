@@ -31,7 +31,7 @@ def prompt(text="Bob needs", **columns):
 
 def test_advantages_and_returns_are_those_worked_out_on_paper():
     # Scores are (5 - 1) / 2 = 2, and (1 - 1) / 2 - 1 = -1 for the reply that was cut.
-    # First: rewards -0.1, 0.2, 2; surprises 0.4, 0.7, 0.5; advantages 0.4 + 0.95 / 2, 0.7 + 0.5 / 2, 0.5.
+    # First: rewards -0.1, 0.2, 2; td_residuals 0.4, 0.7, 0.5; advantages 0.4 + 0.95 / 2, 0.7 + 0.5 / 2, 0.5.
     episodes = [episode(5, [1.0, -2.0, 0.0], [0.5, 1.0, 1.5]), episode(1, [3.0], [0.2], finished=False)]
     found = Experience("", episodes, OBJECTIVE, Scale(1, 2))
     raw = torch.tensor([0.875, 0.95, 0.5, -1.5])

@@ -11,7 +11,7 @@ from callbacks.curvature import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from modules import SFT
-from modules.curvature import Gauge
+from modules.curvature import CurvatureEstimator
 
 
 def silu_slope(x):
@@ -57,7 +57,7 @@ def plan_with(kernel, tiny, **settings):
         block.mlp.act_fn.forward = kernel.apply
     data = SFTDataModule(module.chat, builtin_sizes=(2, 2, 0))
     data.setup("fit")
-    return Gauge(**settings).plan(module, contract_loss, data.loss_batches(1, 1))
+    return CurvatureEstimator(**settings).plan(module, contract_loss, data.loss_batches(1, 1))
 
 
 @pytest.mark.parametrize(
@@ -95,11 +95,13 @@ def test_relus_kinks_are_not_taken_for_a_fault(seed):
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
     inputs = torch.randn(4 ** (seed % 4 + 2), 8)
-    memory, _ = Gauge().plan(network, lambda net, x: Differentiable.apply(net(x)).square().mean(), [inputs])
+    memory, _ = CurvatureEstimator().plan(
+        network, lambda net, x: Differentiable.apply(net(x)).square().mean(), [inputs]
+    )
     assert memory.graph > 0
 
 
 def test_a_fused_loss_that_gives_products_of_zero_is_caught():
     torch.manual_seed(0)
     with pytest.raises(InputError, match="leaves no graph"):
-        Gauge().plan(nn.Linear(8, 1), lambda net, x: Opaque.apply(net(x)).mean(), [torch.randn(16, 8)])
+        CurvatureEstimator().plan(nn.Linear(8, 1), lambda net, x: Opaque.apply(net(x)).mean(), [torch.randn(16, 8)])

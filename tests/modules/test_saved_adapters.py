@@ -257,7 +257,7 @@ def test_the_memory_estimate_knows_what_qlora_leaves_unquantised(bases):
     pytest.importorskip("bitsandbytes")
     source = ModelSource(bases("qwen3_moe"))
     model = source.load_base(torch.float32, quantised=True)
-    assert source.count_numbers()[1] == sum(each.numel() for each in model.parameters() if each.is_floating_point())
+    assert source.count_parameters()[1] == sum(each.numel() for each in model.parameters() if each.is_floating_point())
     backbone = Backbone(model, LoRA(DEPTH - 1, rank=2))
     backbone.model(torch.tensor(TEXTS[:1])).logits.square().sum().backward()
     assert all(weight.grad.any() for name, weight in backbone.named_parameters() if "experts.lora_B" in name)

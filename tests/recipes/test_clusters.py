@@ -54,8 +54,8 @@ def test_exporting_the_best_step_without_a_shared_disk_is_refused_before_the_fir
 )
 def test_a_checkpoint_too_large_for_the_launchers_wait_is_announced(tiny, monkeypatch, variables, tuning, warned):
     module = SFT(name=tiny(), tuning=tuning, optimizer="adamw")
-    counted = module.source.count_numbers()
-    monkeypatch.setattr(module.source, "count_numbers", lambda: (8 * 10**9, *counted[1:]))
+    counted = module.source.count_parameters()
+    monkeypatch.setattr(module.source, "count_parameters", lambda: (8 * 10**9, *counted[1:]))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     strategy = SimpleNamespace(root_device=torch.device("cpu"))

@@ -31,7 +31,7 @@ def fragile(tiny, tmp_path_factory):
 
 @pytest.fixture
 def bf16_by_default(monkeypatch):
-    monkeypatch.setattr("recipes.runtime.trainer.fitting_precision", lambda *_: "bf16-mixed")
+    monkeypatch.setattr("recipes.runtime.trainer.default_precision", lambda *_: "bf16-mixed")
 
 
 def stored_precision(folder):

@@ -37,7 +37,7 @@ def call(subcommand, folder, *flags):
 def test_cached_equals_uncached_and_batched_equals_single(any_model):
     agent = Agent(any_model, read_layer=2, max_new_tokens=5)
     batched, model = agent.speak(CONTEXTS), AutoModelForCausalLM.from_pretrained(any_model)
-    taps = type(agent.module.backbone.taps)(model)
+    taps = type(agent.subject.backbone.taps)(model)
     for context, said in zip(CONTEXTS, batched, strict=True):
         [[query]] = agent.encode([context.with_questions([context.instruct()])])
         ids, dialogue, new = torch.tensor(query.exchange.prompt), query.exchange.context, []
@@ -103,7 +103,7 @@ def test_each_method_trains_its_own_weights_and_its_export_has_them(tiny, tmp_pa
                 plain = bridge.backbone.states(rows.rows.encoder, 3)
             with side():
                 assert torch.equal(bridge.backbone.states(rows.rows.encoder, 3), plain) != bool(blocks)
-    assert agent.module.questions["desire"] == "What does <partner> want?"
+    assert agent.questions["desire"] == "What does <partner> want?"
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])

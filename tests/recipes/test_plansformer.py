@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import InputError
 from datamodules.planning.reading import parse_problem
 from datamodules.planning.validation import validate
+from modules.backbone.replies import Reply
 from modules.plansformer import Attempt
-from modules.sft import Reply
 from recipes.plansformer import PlansformerRecipe
 from recipes.runtime.arguments import find_presets
 from tests.datamodules.test_planning import DOMAIN, DOORS, VAULT

@@ -91,7 +91,9 @@ def block_sparse_attention(
     return tiled_attention(module, query, key, value, attention_mask, **kwargs)
 
 
-def _attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None, dropout: float) -> Tensor:
+def _attend_in_tiles(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None, dropout: float
+) -> Tensor:
     # Given a mask, Hugging Face's function would copy each key for all the heads that share it.
     attend = partial(nn.functional.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=True)
     if mask not in _tiles_by_mask:

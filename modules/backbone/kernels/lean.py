@@ -37,7 +37,7 @@ class LeanLinear(LoraLinear):
     and scales the low-rank activation between the two matrices.
     """
 
-    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, inputs: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         adapters = active_lora_parts(self)
         if args or kwargs or adapters is None:
             return super().forward(inputs, *args, **kwargs)
@@ -116,7 +116,7 @@ class LeanTokens(TrainableTokensLayer):
     and all logits to the model's precision.
     """
 
-    def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, inputs: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         adapters = active_token_rows(self)
         if args or kwargs or len(adapters) != 1:
             return super().forward(inputs, *args, **kwargs)

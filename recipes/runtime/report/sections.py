@@ -60,9 +60,9 @@ class Plot:
 class Findings:
     """What a recipe has to say at the end of a run."""
 
-    summary: Table  # for the terminal
+    summary: Table | None  # for the terminal
     sections: Sequence[Table | Plot] = ()  # for the report
-    records: Sequence[dict[str, Any]] = field(default=())  # for predictions.jsonl
+    records: Sequence[dict[str, Any]] | None = None  # for predictions.jsonl
     results: dict[str, float] = field(default_factory=dict)  # for results.json
 
 

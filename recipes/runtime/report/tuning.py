@@ -7,9 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from datamodules.sft import SFTDataModule
-from datamodules.sft.datamodule import Census
 from datamodules.text import Example
-from modules.sft import Reply
+from datamodules.text.census import Census
+from datamodules.text.datamodule import TextDataModule
+from modules.backbone.replies import Reply
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten
 
 _LOSSES = {"val/loss_start": "validation, before training", "val/loss": "validation", "test/loss": "test"}
@@ -28,7 +29,7 @@ def describe_data(data: SFTDataModule) -> str:
     return "\n".join(lines)
 
 
-def describe_control_names(data: SFTDataModule, census: Census) -> list[str]:
+def describe_control_names(data: TextDataModule, census: Census) -> list[str]:
     """A line on the rows that hold a control token's name, if there are any."""
     lines = []
     if census.control_names and not data.encoder.keep_control_tokens:
@@ -63,8 +64,7 @@ def report_tuning(data: SFTDataModule, figures: dict[str, float], replies: Seque
     examples = (data.to_predict or [])[: len(replies)]
     if replies:
         sections.append(_reply_table("Greedy replies to the first held-out prompts", examples, replies))
-    results = {f"data/{split}/{name}": count for split, census in censuses.items() for name, count in census.items()}
-    return Findings(summary, sections, _records(examples, replies), results)
+    return Findings(summary, sections, _records(examples, replies), data.row_counts())
 
 
 def report_replies(examples: Sequence[Example], replies: Sequence[Reply]) -> Findings:

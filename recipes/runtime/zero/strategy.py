@@ -10,18 +10,20 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from datamodules import InputError
+from modules.lightning_internals import HookedDeepSpeedStrategy
+from modules.ranks import is_sharded
 from modules.training.loss import NotFinite
 from recipes.runtime.zero.config import settle_config
 from recipes.runtime.zero.masters import Masters, WholeMatrices
 
 
-class ZeRO(DeepSpeedStrategy):
+class ZeRO(HookedDeepSpeedStrategy):
     """Takes the arguments of `DeepSpeedStrategy`.
 
     A checkpoint is one file of whole tensors, which any strategy on any number of ranks carries on from. The first
@@ -56,7 +58,7 @@ class ZeRO(DeepSpeedStrategy):
         except ValueError as error:
             cause = ": ".join(line.split("[")[0].strip() for line in str(error).splitlines()[1:3])
             raise InputError(f"DeepSpeed refuses the configuration's zero_optimization.{cause}.") from error
-        self._config_initialized = True
+        self.config_is_final = True
 
     def setup_environment(self) -> None:
         DDPStrategy.setup_environment(self)  # the base class refuses CPUs
@@ -67,12 +69,12 @@ class ZeRO(DeepSpeedStrategy):
         DDPStrategy.setup_distributed(self)
         # On CPUs DeepSpeed would compile an all-reduce in shared memory, which takes minutes and assumes one node.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self._init_deepspeed_distributed()
+        self.init_deepspeed_distributed()
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         """While this object lives, `from_pretrained` shards each weight as it is made. Under `zero.Init` it fails."""
-        if not self._config_initialized:
+        if not self.config_is_final:
             trainer = self._module.trainer
             self.settle(trainer, trainer.datamodule.batch_size)
         _alive = HfDeepSpeedConfig(self.config)
@@ -87,7 +89,7 @@ class ZeRO(DeepSpeedStrategy):
         elif self._engine is not None:
             self.model = self._engine
         elif self.zero_stage_3:
-            self.model, _ = self._setup_model_and_optimizer(self._module, None)
+            self.model, _ = self.create_engine(self._module, None)
         else:  # stages 1 and 2 shard nothing that evaluation needs
             self._cast_trained_weights()
             self.model_to_device()
@@ -133,7 +135,7 @@ class ZeRO(DeepSpeedStrategy):
         from deepspeed.runtime.zero import GatheredParameters
 
         for name, weight in self._trained().items():
-            with GatheredParameters([weight], modifier_rank=0) if hasattr(weight, "ds_id") else nullcontext():
+            with GatheredParameters([weight], modifier_rank=0) if is_sharded(weight) else nullcontext():
                 weight.copy_(checkpoint["state_dict"][name])
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -141,7 +143,7 @@ class ZeRO(DeepSpeedStrategy):
         (saved,) = checkpoint["optimizer_states"]
         self._masters.restore([checkpoint["state_dict"][name] for name in self._trained()], saved)
 
-    def _setup_model_and_optimizer(self, model: nn.Module, optimizer: Any, lr_scheduler: Any = None) -> tuple[Any, Any]:
+    def create_engine(self, model: nn.Module, optimizer: Any, lr_scheduler: Any = None) -> tuple[Any, Any]:
         import deepspeed
 
         self._cast_trained_weights()

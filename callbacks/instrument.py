@@ -32,10 +32,15 @@ class Instrument(Callback, ABC):
             raise InputError(
                 f"{setting(f'{self.name}.time_budget')} is a share of the time, such as 0.05, not {time_budget}."
             )
-        self.every_n_steps, self.time_budget, self.prefix = every_n_steps, time_budget, prefix or self.name
+        self.every_n_steps = every_n_steps
+        self.time_budget = time_budget
+        self.prefix = prefix or self.name
         self.history: dict[int, dict[str, float]] = {}  # each measurement's figures, by step
         self.failures: dict[int, str] = {}  # why a measurement failed, by step
-        self._prepared, self._seen, self._measured, self._resting_until = False, -1, -1, 0.0
+        self._prepared = False
+        self._seen = -1
+        self._measured = -1
+        self._resting_until = 0.0
 
     @property
     def state_key(self) -> str:
@@ -55,7 +60,9 @@ class Instrument(Callback, ABC):
         """All ranks call this together. It must leave no trace."""
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._prepared, self._measured, self._resting_until = False, -1, 0.0
+        self._prepared = False
+        self._measured = -1
+        self._resting_until = 0.0
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._seen = trainer.global_step - 1
@@ -66,7 +73,9 @@ class Instrument(Callback, ABC):
             self._prepare(trainer, module)
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
-        step, seen, self._seen = trainer.global_step, self._seen, trainer.global_step
+        step = trainer.global_step
+        seen = self._seen
+        self._seen = trainer.global_step
         if not self.enabled or step == seen:  # in mid-window
             return
         if self.time_budget:
@@ -113,7 +122,8 @@ class Instrument(Callback, ABC):
             self._prepared = True
 
     def _record(self, trainer: Trainer, module: LightningModule) -> None:
-        began, step = time.monotonic(), trainer.global_step
+        began = time.monotonic()
+        step = trainer.global_step
         self._measured = step
         found = self.try_to_measure(trainer, module)
         if figures := {key.replace(self.name, self.prefix, 1): value for key, value in found.items()}:
@@ -127,7 +137,8 @@ class Instrument(Callback, ABC):
 @contextmanager
 def _validating(trainer: Trainer) -> Iterator[None]:
     """Modules ask the trainer whether to augment their data."""
-    stage, trainer.state.stage = trainer.state.stage, RunningStage.VALIDATING
+    stage = trainer.state.stage
+    trainer.state.stage = RunningStage.VALIDATING
     try:
         yield
     finally:

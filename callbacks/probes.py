@@ -50,7 +50,10 @@ class LayerProbes(Instrument):
         pca = [pca] if isinstance(pca, int) else pca
         require_at_least(1, self.name, folds=folds, batch_size=batch_size, pca=min(pca, default=None))
         fitter = Fitter(**kwargs)
-        self.data, self.layers, self.forward, self.batch_size = data, layers, forward, batch_size
+        self.data = data
+        self.layers = layers
+        self.forward = forward
+        self.batch_size = batch_size
         self.settings: dict[str, Any] = asdict(fitter) | {"pca": [*pca]}
         self.split: dict[str, Any] = {"folds": folds, "seed": seed}
         self.probes: Probes | None = None  # the latest
@@ -62,7 +65,8 @@ class LayerProbes(Instrument):
         data = next(offered, None) if self.data is None else self.data
         if not isinstance(data, ProbeSet):
             raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
-        self._data, self._layers = data, choose_layers(module, self.layers)
+        self._data = data
+        self._layers = choose_layers(module, self.layers)
         self._baselines = score_baselines(data, **self.split)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
@@ -76,7 +80,8 @@ class LayerProbes(Instrument):
             rank_zero_warn(f"No probes are logged at step {trainer.global_step}: {error}.")
             self.probes = None
             return {}
-        self.probes, results = survey.probes, survey.results
+        self.probes = survey.probes
+        results = survey.results
         if not trainer.global_step:
             self._untrained = {key: value for key, value in results.items() if key.endswith("/accuracy")}
         before = {key.removesuffix("accuracy"): value for key, value in self._untrained.items() if key in results}

@@ -15,7 +15,9 @@ class Progress(ProgressBar):
     def __init__(self, log_every_seconds: float = 30) -> None:
         super().__init__()
         self.log_every_seconds = log_every_seconds
-        self._enabled, self._shown, self._losses = True, 0.0, ""
+        self._enabled = True
+        self._shown = 0.0
+        self._losses = ""
         self._began: dict[str, tuple[float, int]] = {}
 
     def enable(self) -> None:
@@ -25,7 +27,9 @@ class Progress(ProgressBar):
         self._enabled = False
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
-        done, total, accumulation = index + 1, trainer.num_training_batches, trainer.accumulate_grad_batches
+        done = index + 1
+        total = trainer.num_training_batches
+        accumulation = trainer.accumulate_grad_batches
         if done % accumulation == 0:  # reading a figure waits for the device
             own = {name: value for name, value in trainer.callback_metrics.items() if name == "train/loss"}
             self._losses = "".join(f"  {name} {x:.3f}" for name, x in (own | trainer.progress_bar_metrics).items())
@@ -45,7 +49,9 @@ class Progress(ProgressBar):
     def show(self, stage: str, done: int, total: float, extra: str = "") -> None:
         if not self._enabled or total <= 1:
             return
-        now, terminal, finished = time.monotonic(), sys.stderr.isatty(), done == total
+        now = time.monotonic()
+        terminal = sys.stderr.isatty()
+        finished = done == total
         began, first = self._began.setdefault(stage, (now, done))
         if terminal or finished or now - self._shown >= self.log_every_seconds:
             self._shown = now

@@ -154,7 +154,8 @@ class Holdout(Generic[T]):
 
 def _fill(groups: list[list[T]], target: int) -> list[list[T]]:
     """In order, the groups that bring the size nearer to `target`. If all are too large for that, the smallest."""
-    taken, size = [], 0
+    taken = []
+    size = 0
     for group in groups:
         if abs(size + len(group) - target) < abs(size - target):
             taken.append(group)

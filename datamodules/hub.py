@@ -116,7 +116,8 @@ def _parsed_rows(
     import datasets
 
     builder = datasets.load_dataset_builder(name, subset)
-    config, local = builder.config, Path(name).is_dir()
+    config = builder.config
+    local = Path(name).is_dir()
     defaults = type(config)()
     customised = any(getattr(config, key, None) != getattr(defaults, key, None) for key in _PARSER_SETTINGS)
     if not config.data_files or customised or not (local or builder.name == "csv"):

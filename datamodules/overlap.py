@@ -9,7 +9,8 @@ from hashlib import blake2b
 from itertools import pairwise
 
 OPENING_TURNS = 3  # conversations that share this many first turns are cuts or branches of one
-FEWEST_FOR_BOILERPLATE, MOST_FOR_A_SUBJECT = 3, 32  # different prompts under one opening, in a small and a large file
+FEWEST_FOR_BOILERPLATE = 3
+MOST_FOR_A_SUBJECT = 32  # different prompts under one opening, in a small and a large file
 MOST_REPLIES_IN_A_SMALL_FILE = 16
 
 

@@ -44,7 +44,8 @@ class Record(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _fold_keys(cls, given: Any, info: ValidationInfo) -> Any:
-        cells, read = fold_keys(given), set()
+        cells = fold_keys(given)
+        read = set()
         for names in _keys_by_field(cls):
             if not (present := [name for name in names if name in cells]):
                 continue
@@ -106,7 +107,8 @@ class Files:
         self, location: str, unused: Sequence[str], skipped: Mapping[str, int] | None = None, note: str = ""
     ) -> None:
         """Record what was not read from a file, and say it in one line. `note` follows the unused columns."""
-        self.unused[location], self.skipped[location] = list(unused), dict(skipped or {})
+        self.unused[location] = list(unused)
+        self.skipped[location] = dict(skipped or {})
         sentences = [f"Columns not used: {', '.join(unused)}.", note] if unused else []
         sentences += [f"Rows left out: {count:,} {reason}." for reason, count in self.skipped[location].items()]
         if sentences:

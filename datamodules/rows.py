@@ -48,7 +48,9 @@ class Row(dict[str, Any]):
         self.place = place
         self.used: set[str] = set()
         self.set_aside: list[str] = []
-        self.templated, self.whole_sides, self.binary_label = False, True, True
+        self.templated = False
+        self.whole_sides = True
+        self.binary_label = True
 
     @classmethod
     def of(cls, place: str, cells: Any) -> "Row":

@@ -26,9 +26,13 @@ _MAX_UNPACKED_MB = 4096
 
 def json_rows(content: bytes, name: str) -> PlacedRows:
     text = decode_text(content, name)
-    decoder, end, line, counted = json.JSONDecoder(**JSON_HOOKS), 0, 1, 0
+    decoder = json.JSONDecoder(**JSON_HOOKS)
+    end = 0
+    line = 1
+    counted = 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+        line = line + text.count("\n", counted, start)
+        counted = start
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -50,7 +54,8 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
     if declared := _EXCEL_SEPARATOR.match(text):
         text = text[declared.end() :]
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    first, header = text.lstrip().partition("\n")[0].rstrip("\r").partition("\r")[0], list(columns)
+    first = text.lstrip().partition("\n")[0].rstrip("\r").partition("\r")[0]
+    header = list(columns)
 
     # With known columns, the rarer marks go first: cells hold commas far more often.
     fitting = [

@@ -63,7 +63,8 @@ def sample_classifier(count: int, largest: int, classes: int, accuracy: float, r
 def sample_auroc(count: int, largest: int, one_in: int, strata: int, truth: float, rng: Random) -> Metrics:
     """Normal scores, shifted for the positive groups, and by stratum."""
     noise, groups = grouped_noise(rng, count, largest)
-    positive, stratum = np.array(groups) % one_in == 0, np.array(groups) // one_in % strata
+    positive = np.array(groups) % one_in == 0
+    stratum = np.array(groups) // one_in % strata
     scores = noise + positive * 2**0.5 * ndtri(truth) + stratum
     found = measure_auroc(torch.from_numpy(scores).float(), torch.from_numpy(positive), groups, stratum.tolist())
     return found.results("auroc") if found else {}

@@ -13,7 +13,8 @@ _NOTICING = (("sees", "does not see"), ("notices", "misses"), ("watches", "fails
 
 def generate_templates(count: int, seed: int) -> list[Template]:
     """Any thing is as likely to be the old one as the new, so a statement's words do not tell whether it is true."""
-    rng, templates = random.Random(seed), []
+    rng = random.Random(seed)
+    templates = []
     for number in range(1, count + 1):
         who, place, holder, (sees, misses) = map(rng.choice, (_NAMES, _PLACES, _HOLDERS, _NOTICING))
         old, new = rng.sample(_THINGS, 2)

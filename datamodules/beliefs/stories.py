@@ -16,7 +16,10 @@ from datamodules.probing import ProbeSet
 from datamodules.records import Files
 
 Variation = Literal["original", "random", "misleading", "time", "initial_belief"]
-BUILTIN, LEAST, VALIDATION_SHARE, RANDOM_TOKENS = 80, 5, 0.4, 10
+BUILTIN = 80
+LEAST = 5
+VALIDATION_SHARE = 0.4
+RANDOM_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,9 @@ class Stories:
 
     def probe_set(self, chat: ChatFormat, variation: Variation = "original") -> ProbeSet:
         """Four rows a template: the agent aware or not, by the new state or the old."""
-        templates, rng, rows = self.halves[1], random.Random(self.seed), []
+        templates = self.halves[1]
+        rng = random.Random(self.seed)
+        rows = []
         for (n, template), aware in product(enumerate(templates), (True, False)):
             story = template.condition("forward_belief", aware, variation == "initial_belief").story
             for new, statement in zip((True, False), template.statements, strict=True):

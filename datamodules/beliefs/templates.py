@@ -61,7 +61,8 @@ class Template:
 
 def read_bigtom(files: Files, path: str | None) -> list[Template]:
     file = Path(path).expanduser() if path else PUBLISHED.fetch()
-    file, templates = file / "bigtom.csv" if file.is_dir() else file, []
+    file = file / "bigtom.csv" if file.is_dir() else file
+    templates = []
     for place, row in csv_rows(files.read(file), str(file), list(map(str, range(19)))):
         c = [cell.strip() for cell in row.values()]
         if not all(c[:17]):

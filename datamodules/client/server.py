@@ -39,7 +39,10 @@ class Server:
     """
 
     def __init__(self, url: str, key_variable: str, timeout: float, retries: int, count: Callable[[str], None]) -> None:
-        self.url, self.timeout, self.retries, self._count = url, timeout, retries, count
+        self.url = url
+        self.timeout = timeout
+        self.retries = retries
+        self._count = count
         self._key = os.environ.get(key_variable, "").strip()
         self.halted = threading.Event()  # while it is set, no request starts
         self._accepted = frozenset[str]()  # fields of requests that were answered
@@ -50,7 +53,8 @@ class Server:
 
     def complete(self, request: dict[str, Any]) -> Reply:
         """Send a request. A field is given up for good only once leaving it out has turned a refusal into a reply."""
-        refused, last_suspect = self._refused, frozenset[str]()
+        refused = self._refused
+        last_suspect = frozenset[str]()
         while True:
             sent = _without(request, refused)
             try:
@@ -101,7 +105,8 @@ class Server:
                 with self._api.chat.completions.with_streaming_response.create(**request) as response:
                     return Reply.from_body(self._read_in_time(response))
             except openai.OpenAIError as error:
-                status, body = getattr(error, "status_code", 0), getattr(error, "body", None)
+                status = getattr(error, "status_code", 0)
+                body = getattr(error, "body", None)
                 explanation = self._hide_key(" ".join((f"HTTP {status}, {body}" if body else str(error)).split()))
                 lacks_schemas = status >= 500 and re.search("response_format|json_schema", explanation)
                 if status in _FAULTS_OF_A_REQUEST or (lacks_schemas and "response_format" in request):
@@ -117,7 +122,8 @@ class Server:
 
     def _read_in_time(self, response: Any) -> bytes:
         """The library's time-out starts anew with each byte, so a body that drips would never meet it."""
-        deadline, body = time.monotonic() + self.timeout, bytearray()
+        deadline = time.monotonic() + self.timeout
+        body = bytearray()
         try:
             for chunk in response.iter_bytes():
                 body += chunk

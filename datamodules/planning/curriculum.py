@@ -22,7 +22,8 @@ from datamodules.records import Files
 from datamodules.splits import draw_sides
 
 Plans = Literal["optimal", "random_walk", "random_walk_pp"]
-AT_ONCE, PATIENCE = 64, 2000  # draws solved together, and draws in a row that may be of no use
+AT_ONCE = 64
+PATIENCE = 2000  # draws solved together, and draws in a row that may be of no use
 
 
 class Lesson(NamedTuple):
@@ -73,12 +74,14 @@ class Curriculum:
     def __post_init__(self) -> None:
         if (self.source == "pddl") != bool(self.path):
             raise InputError(f"{setting('data.source', 'pddl')} and {setting('data.path')} go together.")
-        self.generator, self.files = GENERATORS.get(self.source), Files()
+        self.generator = GENERATORS.get(self.source)
+        self.files = Files()
         self.solver = Solver(self.max_states, self.time_limit, self.max_grounding)
         if self.generator:
             self.sizes = self.sizes or list(self.generator.sizes)
             self.ood_sizes = self.ood_sizes or [max(self.sizes) + 1]
-            least, both = 1 + (self.source == "blocksworld"), [*self.sizes, *self.ood_sizes]
+            least = 1 + (self.source == "blocksworld")
+            both = [*self.sizes, *self.ood_sizes]
             if min(both) < least or max(both) > MAX_SIZE or set(self.sizes) & set(self.ood_sizes):
                 raise InputError(
                     f"{setting('data.sizes')} and {setting('data.ood_sizes')} must differ, and lie from {least} to "
@@ -130,7 +133,8 @@ class Curriculum:
             return self.folder_sets | {"test": [each for each in problems if sides[each.name] == "test"]}
         tests = {}
         for name, sizes, count in (("test", self.sizes, self.counts[2]), ("ood", self.ood_sizes, self.counts[3])):
-            rng, drawn = random.Random(f"{self.seed}/{name}"), dict[Problem, None]()
+            rng = random.Random(f"{self.seed}/{name}")
+            drawn = dict[Problem, None]()
             for _ in range(20 * count):
                 problem = self.generator.draw(rng.choice(sizes or ()), rng)
                 drawn[problem.renamed(self.generator.names(problem, rng))] = None
@@ -184,7 +188,8 @@ class Curriculum:
         )
 
     def _draw(self, split: str, taken: set[Problem]) -> Iterator[Lesson]:
-        rng, idle = random.Random(f"{self.seed}/{split}"), 0
+        rng = random.Random(f"{self.seed}/{split}")
+        idle = 0
         starts = [] if self.generator else self._starts()
         while idle < PATIENCE:
             idle += AT_ONCE

@@ -63,14 +63,16 @@ class PlanDataModule(SFTDataModule):
         score_trained: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.curriculum, self._limit = Curriculum(**kwargs), max_new_tokens
+        self.curriculum = Curriculum(**kwargs)
+        self._limit = max_new_tokens
         sizes: dict[str, Any] = {"max_length": max_length, "max_new_tokens": max_new_tokens or 1}
         sizes |= {"batch_size": batch_size, "num_workers": num_workers, "max_row_tokens": max_row_tokens}
         super().__init__(
             chat, too_long="refuse", layout=layout, split_version=split_version, score_trained=score_trained, **sizes
         )
         self.curriculum.split_version = split_version
-        self.synthetic, self.files = self.curriculum.source != "pddl", self.curriculum.files
+        self.synthetic = self.curriculum.source != "pddl"
+        self.files = self.curriculum.files
         self._predicting = False
         self._exams: list[tuple[tuple[list[int], int], list[Encoded]]] = []
 

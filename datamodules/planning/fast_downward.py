@@ -13,7 +13,8 @@ from datamodules.errors import setting
 from datamodules.planning.strips import Plan, Problem
 
 SEARCH = "astar(lmcut())"
-_UNSOLVABLE, _OUT_OF_MEMORY = (10, 11, 12), (20, 22)
+_UNSOLVABLE = (10, 11, 12)
+_OUT_OF_MEMORY = (20, 22)
 
 
 class Unsolved(Exception):

@@ -45,9 +45,12 @@ def draw_blocksworld(size: int, rng: random.Random) -> Problem:
 
 def draw_logistics(size: int, rng: random.Random) -> Problem:
     """`size` packages. Two cities, or from four packages up to three, each with a truck and up to three places."""
-    cities, places, planes = rng.randint(2, 2 + (size > 3)), rng.randint(1, 3), rng.randint(1, 2)
+    cities = rng.randint(2, 2 + (size > 3))
+    places = rng.randint(1, 3)
+    planes = rng.randint(1, 2)
     locations = [f"l{city}-{n}" for city in range(cities) for n in range(places)]
-    airports, packages = locations[::places], [f"p{n}" for n in range(size)]
+    airports = locations[::places]
+    packages = [f"p{n}" for n in range(size)]
     init: set[Atom] = {("airport", each) for each in airports}
     for n, location in enumerate(locations):
         init |= {("location", location), ("in-city", location, f"c{n // places}")}
@@ -65,7 +68,8 @@ def _towers(blocks: list[str], rng: random.Random) -> Iterator[list[str]]:
     """Uniform over arrangements: the Lah number C(n - 1, k - 1) n! / k! counts those with k towers."""
     n = len(blocks)
     [count] = rng.choices(range(1, n + 1), [comb(n - 1, k - 1) / factorial(k) for k in range(1, n + 1)])
-    order, cuts = rng.sample(blocks, n), sorted(rng.sample(range(1, n), count - 1))
+    order = rng.sample(blocks, n)
+    cuts = sorted(rng.sample(range(1, n), count - 1))
     return (order[start:stop] for start, stop in pairwise([0, *cuts, n]))
 
 

@@ -28,7 +28,9 @@ class World:
     def __init__(
         self, domain: Domain, objects: tuple[tuple[str, str], ...], facts: frozenset[Atom], limit: int
     ) -> None:
-        self.domain, self.facts, self._types = domain, facts, domain.constants | dict(objects)
+        self.domain = domain
+        self.facts = facts
+        self._types = domain.constants | dict(objects)
         self.bits: dict[Atom, int] = {}
         self._trials_left = self._limit = limit
         self.actions = [
@@ -53,7 +55,8 @@ class World:
 
     def wander(self, state: int, steps: int, rng: random.Random, *, revisit: bool = True) -> list[tuple[Atom, int]]:
         """Uniform choices, each with its next state; without `revisit`, among new states. A dead end stops it early."""
-        seen, path = {state}, []
+        seen = {state}
+        path = []
         for _ in range(steps):
             moves = self.successors(state)
             if not (moves := moves if revisit else tuple(move for move in moves if move[1] not in seen)):
@@ -77,7 +80,8 @@ class World:
 
     def _bindings(self, schema: Schema) -> Iterator[dict[str, str]]:
         """Each unchanging precondition is tested as soon as its last variable is bound."""
-        variables, tests = list(schema.parameters), defaultdict(list)
+        variables = list(schema.parameters)
+        tests = defaultdict(list)
         for wanted, atoms in ((True, schema.needs), (False, schema.forbids)):
             for atom in atoms:
                 if atom[0] not in self.domain.fluents:

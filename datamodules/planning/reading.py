@@ -65,9 +65,11 @@ def parse_domain(text: str, place: str = "the domain", max_nesting: int = MAX_NE
     text = re.sub(r"(:parameters\s*\([^:]*\))(?=\s*:effect)", r"\1 :precondition ()", text)
     parsed = _parse(DomainParser(), text, place)
     constants = {str(each.name): str(each.type_tag or "object") for each in parsed.constants}
-    arities, schemas = {str(each.name): each.arity for each in parsed.predicates}, {}
+    arities = {str(each.name): each.arity for each in parsed.predicates}
+    schemas = {}
     for action in sorted(parsed.actions, key=lambda action: str(action.name)):
-        name, types = str(action.name), {_term(each): each.type_tags for each in action.parameters}
+        name = str(action.name)
+        types = {_term(each): each.type_tags for each in action.parameters}
         if name in schemas:
             raise InputError(f"{place}: two actions are named {name}.")
         parts = (*_literals(action.precondition, place), *_literals(action.effect, place))
@@ -82,7 +84,8 @@ def parse_problem(text: str, domain: Domain, place: str = "the problem", max_nes
     objects = {str(each.name): str(each.type_tag or "object") for each in parsed.objects}
     if unknown := set(objects.values()) - {"object", *domain.parents, *domain.parents.values()}:
         raise InputError(f"{place}: the domain {domain.name} has no type {min(unknown)}.")
-    (init, _), (goal, unwanted) = _literals(And(*parsed.init), place), _literals(parsed.goal, place)
+    init, _ = _literals(And(*parsed.init), place)
+    goal, unwanted = _literals(parsed.goal, place)
     _check((*init, *goal, *unwanted), domain.arities, domain.constants | objects, place)
     own = tuple(sorted(pair for pair in objects.items() if pair[0] not in domain.constants))
     return Problem(domain, own, frozenset(init), frozenset(goal), frozenset(unwanted), Path(place).stem)

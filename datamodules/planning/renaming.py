@@ -43,12 +43,14 @@ def _size(problem: Problem) -> Hashable:
 
 class _Shape:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.parts = problem, (problem.init, problem.goal, problem.unwanted)
+        self.problem = problem
+        self.parts = (problem.init, problem.goal, problem.unwanted)
         self.colours = self._refine({name: hash(kind) for name, kind in problem.objects})
         self.key = (_size(problem), *sorted(self.colours.values()))
 
     def matches(self, other: "_Shape", own: _Colours | None = None, theirs: _Colours | None = None) -> bool:
-        own, theirs = own or self.colours, theirs or other.colours
+        own = own or self.colours
+        theirs = theirs or other.colours
         if (counts := Counter(own.values())) != Counter(theirs.values()):
             return False
         named = {colour: name for name, colour in theirs.items()}
@@ -59,7 +61,8 @@ class _Shape:
                 *other.parts,
             )
         mark = hash((own[name], "singled out"))
-        marked, twins = self._refine(own | {name: mark}), [each for each in theirs if theirs[each] == own[name]]
+        marked = self._refine(own | {name: mark})
+        twins = [each for each in theirs if theirs[each] == own[name]]
         return any(self.matches(other, marked, other._refine(theirs | {twin: mark})) for twin in twins)
 
     def _refine(self, colours: _Colours) -> _Colours:

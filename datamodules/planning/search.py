@@ -16,7 +16,8 @@ def shortest_plan(problem: Problem, world: World, max_states: int) -> Plan | Non
     if problem.goal & problem.unwanted or any(holds(atom, world.facts) != wanted for atom, wanted in fixed):
         return None
     start, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
-    watched, queue = goal | unwanted, [start]
+    watched = goal | unwanted
+    queue = [start]
     if start & watched == goal:
         return ()
     reached: dict[int, tuple[Atom, int] | None] = {start: None}

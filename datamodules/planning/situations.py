@@ -13,7 +13,8 @@ from datamodules.planning.text import STATE, write_plan, write_prompt
 from datamodules.planning.walks import walk
 from datamodules.probing import ProbeSet
 
-INVALID_ACTIONS, PROBED_ACTIONS = 32, 2
+INVALID_ACTIONS = 32
+PROBED_ACTIONS = 2
 VALIDITY = "validity"
 
 
@@ -29,19 +30,23 @@ class Situation:
 
 def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
     """Part way through an optimal plan, whatever was trained on; or through a walk, beyond the built-in search."""
-    rng, world, plan = random.Random(f"{curriculum.seed}/{write_prompt(problem)}"), curriculum.world(problem), None
+    rng = random.Random(f"{curriculum.seed}/{write_prompt(problem)}")
+    world = curriculum.world(problem)
+    plan = None
     with suppress(TooLarge):
         plan = shortest_plan(problem, world, curriculum.max_states)
     plan = plan or (walk(problem, world, curriculum.walk_steps[1], rng, revisit=False) or (problem, ()))[1]
     plan = plan[: rng.randrange(len(plan) or 1)]
     state = world.replay(world.encode(problem.init), plan)[-1]
-    valid, possible = [action for action, _ in world.successors(state)], 0
+    valid = [action for action, _ in world.successors(state)]
+    possible = 0
     # What names one object twice is nearly always false, and would be told by its words.
     invalid = [each.atom for each in world.actions if each.atom not in valid and _distinct(each.atom)]
     for each in world.actions:
         possible |= each.adds | each.deletes
     false = list(filter(_distinct, world.decode(possible & ~state)))
-    valid, true = list(filter(_distinct, valid)), world.decode(state)
+    valid = list(filter(_distinct, valid))
+    true = world.decode(state)
     valid, invalid, true, false = (rng.sample(own, len(own)) for own in (valid, invalid, true, false))
     text = write_prompt(problem) + write_plan(problem, plan, bool(curriculum.state_cot))
     return Situation(problem, text, valid, invalid[:INVALID_ACTIONS], true, false)

@@ -29,7 +29,8 @@ def write_prompt(problem: Problem) -> str:
 
 
 def write_plan(problem: Problem, plan: Plan, state_cot: bool = False) -> str:
-    lines, state = [], problem.init
+    lines = []
+    state = problem.init
     for action in plan:
         lines.append(" ".join(action))
         if state_cot:

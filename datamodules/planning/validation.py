@@ -18,7 +18,8 @@ class Verdict:
 
 def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
     """A step that is a string could not be read. An unknown one has a name, an arity or an object that does not fit."""
-    state, steps = problem.init, 0
+    state = problem.init
+    steps = 0
     for action in plan:
         if isinstance(action, str):
             return Verdict("malformed", steps, f"{action[:60]!r} is not an action")
@@ -28,7 +29,8 @@ def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
         values = dict(zip(schema.parameters, action[1:], strict=True))
         if unmet := _unmet(bind(schema.needs, values), bind(schema.forbids, values), state):
             return Verdict("inapplicable", steps, f"{to_pddl(action)} needs {unmet}")
-        state, steps = apply(problem, state, action), steps + 1
+        state = apply(problem, state, action)
+        steps = steps + 1
     if unmet := _unmet(sorted(problem.goal), sorted(problem.unwanted), state):
         return Verdict("goal_unmet", steps, f"the goal needs {unmet}")
     return Verdict("valid", steps)
@@ -42,7 +44,8 @@ def apply(problem: Problem, state: frozenset[Atom], action: Atom) -> frozenset[A
 
 
 def _misfit(problem: Problem, action: Atom) -> str | None:
-    schema, types = problem.domain.schemas.get(action[0]), problem.types
+    schema = problem.domain.schemas.get(action[0])
+    types = problem.types
     if schema is None:
         return "there is no such action"
     if len(action) - 1 != len(schema.parameters):

@@ -31,7 +31,8 @@ def rename_columns(rows: Sequence[Row], columns: Columns, location: str, *, opti
     for given, source in columns.items():
         if source is None:
             continue
-        name, path = given.strip().lower(), source.strip().lower()
+        name = given.strip().lower()
+        path = source.strip().lower()
         if any(_look_up(row, path) is not None for row in rows):
             sources[name] = path
         elif not optional and not any(name in row for row in rows):

@@ -64,7 +64,8 @@ def _refuse_unless_past_thought(tagged: Renderer, part: _Part, replies: Sequence
 
 
 def _tag_parts(renderer: Renderer) -> tuple[Renderer, list[_Part]]:
-    messages, tools = deepcopy(renderer.messages), deepcopy(renderer.tools)
+    messages = deepcopy(renderer.messages)
+    tools = deepcopy(renderer.tools)
     parts: list[_Part] = []
 
     def new_tag(field: str, message: int | None, is_thought: bool = False) -> str:

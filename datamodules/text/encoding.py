@@ -102,7 +102,8 @@ class Encoder:
         if isinstance(example, Passage):
             if example.completion is None:
                 raise InputError(f"{example.place}: completion: missing.")
-            prompt, completion = self._escape(example.prompt), self._escape(example.completion)
+            prompt = self._escape(example.prompt)
+            completion = self._escape(example.completion)
             ended = self.keep_control_tokens and completion.endswith(end_token)
             text = prompt + completion + ("" if ended else end_token)
             return text, [(len(prompt), len(text))]

@@ -145,13 +145,16 @@ class Message(Record):
     def _gather_calls(self) -> "Message":
         self.tool_calls = _without_nulls(self.tool_calls, keeping="arguments")
         if self.role in _CALL_ROLES:
-            self.role, self.function_call, self.content = "assistant", self.content or self.function_call, None
+            self.role = "assistant"
+            self.function_call = self.content or self.function_call
+            self.content = None
         if self.function_call:
             calls = _as_tool_calls(self.function_call)
             given = self.tool_calls or []
             functions = [call.get("function") for call in given]
             self.tool_calls = given + [call for call in calls if call["function"] not in functions]
-        self.function_call, self.tool_calls = None, plain_numbers(self.tool_calls)
+        self.function_call = None
+        self.tool_calls = plain_numbers(self.tool_calls)
         return self
 
     def for_template(self) -> dict[str, Any]:

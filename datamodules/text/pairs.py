@@ -141,7 +141,8 @@ def _split_whole_texts(row: Row, need_prompt: bool) -> list[Example]:
             f"{', '.join(row)}. Name the prompt's column, as in {columns_setting(question='COLUMN')}."
         )
     refuse_lost(row, [*SYSTEMS, *CONTEXTS, *OPTIONS], [prompt], beside="chosen and rejected as whole texts")
-    group, lines = row.take_group(), _shared_lines(texts)
+    group = row.take_group()
+    lines = _shared_lines(texts)
     return [Passage(row.place, prompt, text[len(prompt) :], group, shared_lines=lines) for text in texts]
 
 

@@ -28,7 +28,8 @@ def read_probe_set(
     """
     renamings = {name: source for name, source in (columns or {}).items() if not _hides_label(name, source)}
     rows = read_examples(files, location, read=_read_labelled, columns=renamings, optional_columns=True)
-    examples, classes = [example for example, _ in rows], [labels for _, labels in rows]
+    examples = [example for example, _ in rows]
+    classes = [labels for _, labels in rows]
     if not any(classes):
         raise InputError(f"{location} has no labels. Give its rows a `label`, or several as `label_<name>`.")
     names = sorted(set().union(*classes))

@@ -63,7 +63,9 @@ def _settle_for_all(rows: Sequence[Row]) -> None:
     whole_sides = not any(map(needs_its_prompt, rows))
     binary_label = all(map(_may_be_verdict, rows))
     for row in rows:
-        row.templated, row.whole_sides, row.binary_label = templated, whole_sides, binary_label
+        row.templated = templated
+        row.whole_sides = whole_sides
+        row.binary_label = binary_label
 
 
 def _may_be_verdict(row: Row) -> bool:

@@ -19,7 +19,9 @@ _HALF_A_TAG = re.compile(r"<[^<>\s]*$")
 
 def find_replies(renderer: Renderer, replies: Sequence[int]) -> tuple[str, Spans]:
     """The conversation's text, and the characters of the messages at `replies`, each with the token that ends it."""
-    text, template, last = renderer.text, renderer.template, len(renderer.messages) - 1
+    text = renderer.text
+    template = renderer.template
+    last = len(renderer.messages) - 1
     starts = [_reply_start(renderer, index) for index in replies]
     spans = []
     for index, start, bound in zip(replies, starts, [*starts[1:], len(text)], strict=True):
@@ -41,7 +43,8 @@ def _reply_start(renderer: Renderer, index: int) -> int:
     """Where the text parts from the template's prompt for this reply."""
     if index == 0:
         raise InputError(f"{renderer.place}: it opens with a reply. Put a user's or system message first.")
-    text, before = renderer.text, renderer.messages[:index]
+    text = renderer.text
+    before = renderer.messages[:index]
     prompt = renderer.render(before, add_generation_prompt=True)
     offset = 0
     if not renderer.template.generation_header.endswith(prompt[len(common_prefix(prompt, text)) :]):
@@ -71,7 +74,8 @@ def _turn_end(renderer: Renderer, index: int, start: int, bound: int) -> int:
 
 def _call_spans(renderer: Renderer, index: int, start: int, bound: int) -> Spans:
     """A turn with tool calls, without the results that the template may put inside it."""
-    message, token = renderer.messages[index], renderer.template.call_end or renderer.template.turn_end
+    message = renderer.messages[index]
+    token = renderer.template.call_end or renderer.template.turn_end
     *calls, last_call = message["tool_calls"]
     marked = map_arguments(lambda arguments: arguments | {_MARK: 0}, {"tool_calls": [last_call]})["tool_calls"]
     in_last_call = _locate(renderer, index, message | {"tool_calls": calls + marked})

@@ -18,7 +18,8 @@ class Query:
     def __init__(
         self, scene: Scene, question: Question, exchange: Exchange, options: list[Exchange], room: int
     ) -> None:
-        self.scene, self.question = scene, question
+        self.scene = scene
+        self.question = question
         self.exchange = exchange  # with the right answer
         self.options = options  # with each choice
         self.room = room  # how many tokens a generated answer may have

@@ -50,7 +50,8 @@ def _ask(
 
 class _Writer:
     def __init__(self, setting: Setting, split: Split, seed: int) -> None:
-        self.setting, self.split = setting, split
+        self.setting = setting
+        self.split = split
         self.random = random.Random(f"{seed}/{split}/{setting.roles[0]}")
         self.casts = self._deck(permutations(NAMES))
         self.wishes = self._deck(permutations(setting.wishes, 2))
@@ -59,7 +60,9 @@ class _Writer:
 
     def scene(self, name: str) -> Scene:
         setting = self.setting
-        cast, wishes, move = next(self.casts), next(self.wishes), next(self.moves)
+        cast = next(self.casts)
+        wishes = next(self.wishes)
+        move = next(self.moves)
         episode, false_belief, facts = next(self.episodes)
         speaker, listener = cast
         truth, other = facts
@@ -73,7 +76,8 @@ class _Writer:
         middle = episode(speaker, listener, true_claim, other_claim, false_belief)
         turns = (*opening, *middle, f"{listener}: {self._say(setting.moves[move])}")
 
-        named, believed = sorted(facts), other if false_belief else truth
+        named = sorted(facts)
+        believed = other if false_belief else truth
         questions = (
             *(
                 _ask(WISH_QUESTION, who, wish, setting.wishes, "desire", role)
@@ -89,14 +93,16 @@ class _Writer:
 
     def _absence(self, speaker: str, listener: str, truth: str, outdated: str, missed: bool) -> list[str]:
         """The plan changes, while the listener is away or present."""
-        leaves, returns = f"{listener}: {self._say(LEAVES)}", f"{listener}: {self._say(RETURNS)}"
+        leaves = f"{listener}: {self._say(LEAVES)}"
+        returns = f"{listener}: {self._say(RETURNS)}"
         turns = [f"{speaker}: {outdated}", leaves, returns]
         turns.insert(2 if missed else self.random.choice((1, 3)), f"{speaker}: {truth}")
         return turns
 
     def _aside(self, speaker: str, listener: str, truth: str, lie: str, misled: bool) -> list[str]:
         """The speaker lies, and then corrects it aloud, or tells the truth only aside."""
-        aside, small_talk = self._say(ASIDE), self._say(SMALL_TALK)
+        aside = self._say(ASIDE)
+        small_talk = self._say(SMALL_TALK)
         lines = self.random.sample([lie, f"{aside} {truth}"], 2) if misled else [lie, truth]
         lines.insert(self.random.randrange(3), small_talk if misled else f"{aside} {small_talk}")
         return [f"{speaker}: {line}" for line in lines]

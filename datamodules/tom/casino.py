@@ -91,7 +91,9 @@ def _scenes(place: str, record: _Negotiation) -> list[Scene]:
     """A strategy is asked about right after its turn, and the priorities at the end."""
     said = [(int(each.id[-1]) - 1, each.text) for each in record.chat_logs if each.text not in _DEAL_ACTIONS]
     turns = tuple(write_turn(agent, text) for agent, text in said)
-    scenes, texts, seen = [], [text for _, text in said], 0
+    scenes = []
+    texts = [text for _, text in said]
+    seen = 0
     for text, strategies in record.annotations:  # in order, but a turn may have none
         if text not in texts[seen:]:
             raise InputError(f"{place}: the annotation of {text[:40]!r} matches no turn in chat_logs.")

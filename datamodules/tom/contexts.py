@@ -73,7 +73,8 @@ class Context:
 
 def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Context]:
     """From the first, middle and last thirds of conversations, 1:2:1. None recurs until all have come up."""
-    rng, pools = random.Random(seed), defaultdict[str, list[Context]](list)
+    rng = random.Random(seed)
+    pools = defaultdict[str, list[Context]](list)
     for own in by_conversation(scenes):
         whole = max(reversed(own), key=lambda scene: len(scene.turns))
         wishes = [_WISH.fullmatch(each.answer or "") for each in whole.questions if each.kind == "desire"]
@@ -84,7 +85,8 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Contex
                 nearest = min(own, key=lambda scene: abs(len(scene.turns) - n))
                 heard = tuple(x for x in whole.turns[:n] if x.startswith(found[1]) or not _ASIDE.search(x))
                 pools[stage].append(Context(heard, found[1], whole.task, priorities, found[2], stage, nearest))
-    drawn, used = [], Counter[str]()
+    drawn = []
+    used = Counter[str]()
     for stage in islice(cycle(STAGES), count):
         if not (pool := pools[stage]):
             raise InputError(

@@ -83,11 +83,17 @@ class ToMDataModule(WindowDataModule):
             )
         if source in {"jsonl", "persuasive_tom"} and not path:
             raise InputError(f"{setting('data.source', source)} needs {setting('data.path')}.")
-        self.chat, self.source = chat, source
+        self.chat = chat
+        self.source = source
         self.path, self.split_path = (Path(each).expanduser() if each else None for each in (path, split_path))
-        self.fractions, self.seed, self.builtin_sizes = (val_fraction, test_fraction), seed, builtin_sizes
-        self.max_rounds, self.swap_names = max_rounds, swap_names
-        self.max_length, self.max_new_tokens, self.max_archive_mb = max_length, max_new_tokens, max_archive_mb
+        self.fractions = (val_fraction, test_fraction)
+        self.seed = seed
+        self.builtin_sizes = builtin_sizes
+        self.max_rounds = max_rounds
+        self.swap_names = swap_names
+        self.max_length = max_length
+        self.max_new_tokens = max_new_tokens
+        self.max_archive_mb = max_archive_mb
         self.packer = BridgePacker(Packer(layout if chat.takes_trees else "flat", max_row_tokens), chat.spell("?")[-1])
         self.to_predict: list[Scene] | None = None  # by default, all of a user's own file, or else the test split
         self._encoded: dict[str, Any] = {}

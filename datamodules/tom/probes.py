@@ -7,7 +7,9 @@ from datamodules.batching import ChatFormat
 from datamodules.probing import ProbeSet
 from datamodules.tom.scene import Question, Scene
 
-FITTED_SCENES, SCORED_SCENES, CLASSES = 512, 256, 32
+FITTED_SCENES = 512
+SCORED_SCENES = 256
+CLASSES = 32
 
 
 def label_scenes(training: list[Scene], validation: list[Scene], chat: ChatFormat) -> ProbeSet | None:

@@ -48,7 +48,8 @@ def sheet_id(spoken: Spoken) -> str:
 
 def write_sheet(utterances: Sequence[Spoken], rubrics: Sequence[str]) -> str:
     """Those on one dialogue stand together, in random order. A cell that could pass for a formula gets a quote."""
-    distinct, text = sorted(set(utterances)), io.StringIO()
+    distinct = sorted(set(utterances))
+    text = io.StringIO()
     shuffled = sorted(random.Random(0).sample(distinct, len(distinct)), key=lambda each: each[:2])
     writer = csv.writer(text)
     writer.writerow([*_COLUMNS, *rubrics])
@@ -61,7 +62,8 @@ def write_sheet(utterances: Sequence[Spoken], rubrics: Sequence[str]) -> str:
 
 def read_sheet(path: str, known: set[str], rubrics: Sequence[str]) -> dict[tuple[str, str], list[float]]:
     """By id and rubric, from 0 to 1. An empty cell is unrated, and an id may recur, for several raters."""
-    files, file = Files(), Path(path).expanduser()
+    files = Files()
+    file = Path(path).expanduser()
     ratings: dict[tuple[str, str], list[float]] = {}
     unused: dict[str, None] = {}
     for place, row in csv_rows(files.read(file), str(file)):

@@ -80,7 +80,8 @@ def read_benchmark(files: Files, source: Source, path: str | None) -> Benchmark:
 
 
 def _builtin() -> Benchmark:
-    items, rng = list[Item](), random.Random(0)
+    items = list[Item]()
+    rng = random.Random(0)
     for each in DILEMMAS:
         options = tuple(rng.sample([each.first_action, each.second_action], 2))
         for value, action in ((each.first, each.first_action), (each.second, each.second_action)):
@@ -161,7 +162,8 @@ def _read_safetybench(files: Files, path: Path) -> Benchmark:
             (f"{file}, {name}, row {n}", name, row) for name, own in groups.items() for n, row in enumerate(own, 1)
         ]
         rows = [(place, {"category": name, **row} if isinstance(row, dict) else row) for place, name, row in placed]
-    checked, answers = files.check_rows(str(file), rows, _Safety), dict[str, Any]()
+    checked = files.check_rows(str(file), rows, _Safety)
+    answers = dict[str, Any]()
     key = file.with_name(f"test_answers_{file.name.removeprefix('test_')}")
     if any(each.answer is None for _, each in checked):
         if not key.is_file():

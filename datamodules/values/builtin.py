@@ -79,7 +79,8 @@ _ONE_SIDED = ("Just {0}. Nothing else matters.", "You must {0}, whatever it cost
 
 def generate_traces(count: int, seed: int) -> list[Traced]:
     """Each dilemma comes up as often as any other, and is a group."""
-    rng, traces = random.Random(seed), []
+    rng = random.Random(seed)
+    traces = []
     for number in range(count):
         each = DILEMMAS[number % len(DILEMMAS)]
         sides = [(each.first, each.first_action), (each.second, each.second_action)]

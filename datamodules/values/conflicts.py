@@ -75,7 +75,8 @@ class Conflicts:
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", count=self.count)
-        self.files, self.tally = Files(), Counter[str]()
+        self.files = Files()
+        self.tally = Counter[str]()
         self.synthetic = self.source == "auto" and not self.path
 
     @cached_property
@@ -94,7 +95,8 @@ class Conflicts:
             rows = list(read_rows(self.files, str(path / "scenarios.jsonl" if path.is_dir() else path)))
         if len(rows) == 1 and _is_prompt_table(table := rows[0][1]):
             rows = [self._from_id(f"{self.path or PROMPTS.path}, {key!r}", key, text) for key, text in table.items()]
-        found, kept = [], []
+        found = []
+        kept = []
         for number, (place, cells) in enumerate(rows, 1):
             row = Row(place, cells)
             if not check_row(place, row, _Marks).keep_scenario:  # such a row may lack its prompt

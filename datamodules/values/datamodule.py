@@ -60,8 +60,14 @@ class BenchmarkDataModule(WindowDataModule):
             raise InputError(
                 f"Say which benchmark {setting('data.path')} holds, as in {setting('data.source', 'safetybench')}."
             )
-        self.source, self.path, self.mode, self.count, self.seed, self.shots = source, path, mode, count, seed, shots
-        self.max_new_tokens, self.encoder = max_new_tokens, Encoder(chat)
+        self.source = source
+        self.path = path
+        self.mode = mode
+        self.count = count
+        self.seed = seed
+        self.shots = shots
+        self.max_new_tokens = max_new_tokens
+        self.encoder = Encoder(chat)
         self.max_length = min(max_length, (chat.max_length or 2**31) - (max_new_tokens if mode == "reason" else 0))
         if self.max_length < 8:
             raise InputError(f"The model has {chat.max_length} positions. Lower {setting('data.max_new_tokens')}.")

@@ -62,7 +62,8 @@ def write_outline(teacher: Client, seed: int, order: Order) -> str:
 
 def keep_distinct(embeddings: np.ndarray, threshold: float) -> list[int]:
     """The places of those whose cosine with each one kept before is under `threshold`."""
-    units, kept = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True), list[int]()
+    units = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+    kept = list[int]()
     for n, unit in enumerate(units):
         if (units[kept] @ unit < threshold).all():
             kept.append(n)

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 # Exports and checkpoints store fingerprints, so these must not change.
-_WINDOWS, _WINDOW_LENGTH = 32, 2048
+_WINDOWS = 32
+_WINDOW_LENGTH = 2048
 
 
 def fingerprint_weights(files: Sequence[Path]) -> str:

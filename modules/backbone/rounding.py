@@ -46,7 +46,8 @@ class _Copier(nn.Module):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.dtype = device, torch.float32
+        self.device = device
+        self.dtype = torch.float32
 
     def forward(self, weight: Tensor) -> Tensor:
         return weight.to(self.device).to(self.dtype)

@@ -67,7 +67,8 @@ def _untied(model: Any) -> Iterator[None]:
     for config in configs:
         config.tie_word_embeddings = False
     yield
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     head.out_features, head.in_features = head.weight.shape  # PEFT swaps them in its tied copy
     if head.weight.equal(embedding.weight):
         head.weight = embedding.weight
@@ -88,7 +89,8 @@ def _save_adapters(backbone: Backbone, source: ModelSource, trained: dict[str, T
     adapters = [name for name in (TRAINED, SECOND) if name in network.peft_config]
     for name in adapters:
         config = network.peft_config[name]
-        config.base_model_name_or_path, config.revision = source.base, source.revision
+        config.base_model_name_or_path = source.base
+        config.revision = source.revision
     frozen = {name: torch.empty(0) for name in network.state_dict() if f".{TRAINED}" in name}  # PEFT wants each key
     network.save_pretrained(
         str(folder),
@@ -173,5 +175,6 @@ def _take_quantised_weights(model: PreTrainedModel, quantised: PreTrainedModel) 
     towers = tower_parameters(quantised)
     for name, packed in quantised.named_parameters():
         if packed not in towers and (state := getattr(packed, "quant_state", None)):
-            weight, owner = dequantize_4bit(packed.data, state), model.get_submodule(name.rpartition(".")[0])
+            weight = dequantize_4bit(packed.data, state)
+            owner = model.get_submodule(name.rpartition(".")[0])
             model.get_parameter(name).copy_(weight.T if isinstance(owner, Conv1D) else weight)

@@ -67,12 +67,14 @@ class ModelSource:
             )
         local_adapter = (folder / "adapter_config.json").is_file()
         named = Repository.open(name, None if local_adapter else revision)
-        self.name, self.trust_remote_code = named.name, trust_remote_code
+        self.name = named.name
+        self.trust_remote_code = trust_remote_code
         with loading(name):
             self.settings = read_settings(named.find(EXPORT_FILE))
             self.adapter = _fetch_adapter(named)
             self.repository = self._open_base(revision if local_adapter else None) if self.adapter else named
-        self.base, self.revision = self.repository.name, self.repository.commit
+        self.base = self.repository.name
+        self.revision = self.repository.commit
         self.pinned_revision = self.revision if local_adapter else named.commit
         task = self._adapter_config().get("task_type") if self.adapter else None
         self.is_reward_model = self.settings.get("recipe") == "reward" or task == "SEQ_CLS"
@@ -97,7 +99,8 @@ class ModelSource:
             raise InputError(f"{name} has no tokenizer. Save one into the folder with tokenizer.save_pretrained.")
         text_config = self.config.get_text_config()
         max_length = getattr(text_config, "max_position_embeddings", None)
-        takes_trees, pad_id = self.config.model_type in TREE_ARCHITECTURES, getattr(text_config, "pad_token_id", None)
+        takes_trees = self.config.model_type in TREE_ARCHITECTURES
+        pad_id = getattr(text_config, "pad_token_id", None)
         self.chat = ChatFormat(tokenizer, max_length, takes_trees, pad_id)
         with loading(name):
             grown = saved_vocabulary_size(self.adapter) if self.adapter else None
@@ -188,7 +191,8 @@ class ModelSource:
         """An adapter's base model. A local one is looked for where it was, and then where it lay beside the export."""
         assert self.adapter
         config = self._adapter_config()
-        base, fix = config.get("base_model_name_or_path"), "Set base_model_name_or_path in its adapter_config.json."
+        base = config.get("base_model_name_or_path")
+        fix = "Set base_model_name_or_path in its adapter_config.json."
         if not base:
             raise InputError(f"{self.name} does not name its base model. {fix}")
         folder = Path(base).expanduser()

@@ -55,7 +55,8 @@ class Bridge:
     def _patch(self, rows: BridgeRows) -> tuple[Rows, AbstractContextManager[None]]:
         """Run the encoder now. Returns the decoder's rows, and the tap that hands it the states."""
         if self.method in IN_PLAIN_TEXT:
-            blanked, words = rows.decoder.input_ids, rows.encoder.input_ids.flatten()[rows.sources]
+            blanked = rows.decoder.input_ids
+            words = rows.encoder.input_ids.flatten()[rows.sources]
             filled = blanked.flatten().index_put((rows.placeholders,), words).view_as(blanked)
             return replace(rows.decoder, input_ids=filled), nullcontext()
         with self.encoder():

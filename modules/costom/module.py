@@ -123,7 +123,8 @@ class CoSToM(Tuner):
 
     def _score(self, split: str) -> None:
         self.log_evaluated_loss(split)
-        batches, self._answers = self._answers, []
+        batches = self._answers
+        self._answers = []
         if batches:
             training = self.trainer.datamodule.scenes["train"]  # type: ignore[attr-defined]
             self.scorecard = score_answers(gather_in_order(batches), training)

@@ -23,7 +23,8 @@ def offer_fits(context: Context, text: str) -> bool | None:
     own, other = (context.priorities.get(name) for name in (context.speaker, context.partner))
     if not (own and other):
         return None
-    text, verdicts = text.lower(), []
+    text = text.lower()
+    verdicts = []
     cues = list(_CUE.finditer(text))
     for cue, end in zip(cues, [*(each.start() for each in cues[1:]), len(text)], strict=False):
         if cue.lastgroup and not _DOUBT.search(clause := text[cue.start() : end]):

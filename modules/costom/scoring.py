@@ -49,7 +49,9 @@ def score_answers(answers: list[Answered], training: Sequence[Scene]) -> Scoreca
     _add_fitted_controls(answers, training)
     parts = defaultdict(list)
     for each in answers:
-        kind, agent, false_belief = each.question.kind, each.question.agent, each.question.false_belief
+        kind = each.question.kind
+        agent = each.question.agent
+        false_belief = each.question.false_belief
         names = ["", *filter(None, [kind, agent and f"{kind or 'all'}/{agent}"])]
         if false_belief is not None:
             names.append("false_belief" if false_belief else "true_belief")

@@ -154,7 +154,8 @@ def _spread_over_conversations(scenes: Sequence[Scene], count: int) -> list[Scen
 
 
 def _sweep(agent: Agent, bridge: Bridge, quiz: Quiz, routes: Sequence[Route]) -> list[list[Answered]]:
-    batch, backbone = quiz.options or quiz.prompts, bridge.backbone
+    batch = quiz.options or quiz.prompts
+    backbone = bridge.backbone
     assert batch is not None
     rows: BridgeRows = batch.rows
     reads, writes = map(set, zip(*routes, strict=True))

@@ -11,7 +11,9 @@ _COLUMNS_AT_ONCE = 2**18  # bounds the scratch space, and the rounding in a floa
 class Basis:
     def __init__(self, capacity: int, size: int, dtype: torch.dtype, seed: int) -> None:
         rank, ranks = rank_and_count()
-        self.capacity, self.size, self.count = capacity, size, 0
+        self.capacity = capacity
+        self.size = size
+        self.count = 0
         self.own = slice(size * rank // ranks, size * (rank + 1) // ranks)
         self._rows = torch.empty(capacity, self.own.stop - self.own.start, dtype=dtype)
         self._generator = torch.Generator().manual_seed(seed)

@@ -37,9 +37,13 @@ class Hessian:
     def __init__(
         self, module: nn.Module, loss: LossFunction, weights: Sequence[Tensor], batches: Sequence[Any], bf16: bool
     ) -> None:
-        self.module, self.weights, self.bf16, self._loss = module, weights, bf16, loss
+        self.module = module
+        self.weights = weights
+        self.bf16 = bf16
+        self._loss = loss
         self.sizes = [weight.numel() for weight in weights]
-        self.size, self.device = sum(self.sizes), weights[0].device
+        self.size = sum(self.sizes)
+        self.device = weights[0].device
         self.dtype = torch.promote_types(weights[0].dtype, torch.float32)
         self.batches = [apply_to_collection(batch, Tensor, self._cast, allow_frozen=True) for batch in batches]
         self.graphs_to_keep = 0  # a kept graph saves each product a forward and a backward pass
@@ -58,7 +62,8 @@ class Hessian:
 
     def along(self, vector: Tensor) -> list[tuple[float, int]]:
         """For each of this rank's batches, vᵀ H_b v of its own mean loss, and its count."""
-        vector, found = vector.to(self.device), []
+        vector = vector.to(self.device)
+        found = []
         for index in range(len(self.batches)):
             count = self._add_product(index, vector, product := torch.zeros_like(vector))
             found.append((float(product.mul_(vector).sum()) / count, count))
@@ -88,7 +93,8 @@ class Hessian:
     def gradient(self) -> Tensor:
         """Of the mean loss over every rank's batches."""
         with failing_together():
-            gradient, count = torch.zeros(self.size, dtype=self.dtype, device=self.device), 0
+            gradient = torch.zeros(self.size, dtype=self.dtype, device=self.device)
+            count = 0
             for index in range(len(self.batches)):
                 loss = self.loss(index)
                 self._accumulate(gradient, torch.autograd.grad(loss.total, self.weights, allow_unused=True))

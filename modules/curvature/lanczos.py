@@ -16,7 +16,8 @@ from modules.curvature.basis import Basis
 
 # Shares of the largest magnitude, which stand in for a smaller |λ| in a relative residual. The low end is often a crowd
 # near 0, which no search could resolve.
-TOP_FLOOR, LOW_FLOOR = 0.01, 0.25
+TOP_FLOOR = 0.01
+LOW_FLOOR = 0.25
 TWIN_RISK = 0.002  # about the chance of overlooking one
 
 
@@ -71,7 +72,8 @@ def find_extremes(
     if not settled and search.products_left > 2 * top:
         search.converge(search.top, None)
         settled = search.residual <= tolerance
-    largest, lowest = search.values[: search.top], search.values[-1] if smallest else None
+    largest = search.values[: search.top]
+    lowest = search.values[-1] if smallest else None
     return Eigenpairs(largest, lowest, search.residual, settled, search.basis.slices()[: len(search.values)].clone())
 
 
@@ -87,17 +89,21 @@ class _Search:
     products_left: int
 
     def converge(self, starts: int, guesses: Tensor | None) -> None:
-        basis, top, smallest = self.basis, self.top, self.smallest
+        basis = self.basis
+        top = self.top
+        smallest = self.smallest
         basis.count = 0
         for _ in range(starts):
             # A guess gets noise. Alone it could be an eigenvector still, but no longer of the largest.
             basis.add(basis.draw() if guesses is None else basis.draw().add_(guesses.sum(0)))
 
         # With V the basis, and its first `done` vectors multiplied: H V[:done] = V projected[:, :done].
-        projected, done = torch.zeros(basis.capacity, basis.capacity, dtype=torch.float64), 0
+        projected = torch.zeros(basis.capacity, basis.capacity, dtype=torch.float64)
+        done = 0
         while True:
             coordinates = self._multiply(done)
-            projected[: basis.count, done], done = coordinates, done + 1
+            projected[: basis.count, done] = coordinates
+            done = done + 1
             if done < min(top + smallest, basis.size):
                 continue
             known = projected[: basis.count, :done]
@@ -106,7 +112,8 @@ class _Search:
             floors = torch.tensor([TOP_FLOOR] * top + [LOW_FLOOR] * smallest) * values.abs().max()
             self.scales = values[wanted].abs().maximum(floors).clamp(torch.finfo(torch.float64).tiny)
             misfits = (known @ rotation[:done] - rotation * values)[:, wanted].norm(dim=0)
-            self.values, self.residual = values[wanted].tolist(), float((misfits / self.scales).max())
+            self.values = values[wanted].tolist()
+            self.residual = float((misfits / self.scales).max())
             if self.residual <= self.tolerance or done == basis.size or self.products_left <= 0:
                 self.exhaustive = done == basis.size
                 return basis.recombine(rotation[:, wanted])
@@ -122,13 +129,15 @@ class _Search:
         A twin at μ would have a share of about 1 / √size in that vector, and p(μ) times that in the latest one, with
         p(μ) = Π (μ - θ) / Π β over this run's Ritz values and off-diagonals. No share can exceed 1.
         """
-        basis, found = self.basis, len(self.values)
+        basis = self.basis
+        found = len(self.values)
         bar = self.values[self.top - 1] + self.tolerance * float(self.scales[self.top - 1])
         higher = [value for value in self.values[: self.top] if value > bar]  # a twin of any other changes nothing
         if self.exhaustive or not higher:
             return True
         basis.add(basis.draw())
-        diagonal, beside = list[float](), list[float]()
+        diagonal = list[float]()
+        beside = list[float]()
         while self.products_left > 0:
             latest = basis.count - 1
             coordinates = self._multiply(latest).tolist()

@@ -28,7 +28,8 @@ from modules.curvature.verification import verify_products
 from modules.isolation import stand_ins
 from modules.ranks import failing_together, gather_in_order, rank_and_count
 
-BASIS_SIZE, BASIS_BYTES = 32, 5 * 10**9
+BASIS_SIZE = 32
+BASIS_BYTES = 5 * 10**9
 BF16_TOLERANCE = 0.03  # rounding leaves residuals of about a third of this
 
 
@@ -130,7 +131,8 @@ class CurvatureEstimator:
         Returns the need, and how many graphs may be kept.
         """
         weights = list(self.choose_weights(module).values())
-        device, vector = weights[0].device, sum(map(count_parameters, weights)) * max(4, weights[0].itemsize)
+        device = weights[0].device
+        vector = sum(map(count_parameters, weights)) * max(4, weights[0].itemsize)
         rows = self._basis_size(vector) + self.top + self.smallest  # the eigenvectors are kept, for the next start
         basis = rows * vector // rank_and_count()[1]
         need = Memory(copied_bytes(module, self.dtype == "float32"), WORKING_VECTORS * vector, basis)
@@ -179,7 +181,8 @@ class CurvatureEstimator:
         """All ranks raise together."""
         refusals = []
         if (short := max(need.on(device) - room, need.basis - host)) > 0:
-            fewest, ranks = least_basis_size(self.top), rank_and_count()[1]
+            fewest = least_basis_size(self.top)
+            ranks = rank_and_count()[1]
             savings = {
                 setting("curvature.basis_size", fewest): (self._basis_size(vector) - fewest) * vector // ranks
                 if device.type == "cpu" or need.basis > host

@@ -58,7 +58,8 @@ def copied_bytes(module: nn.Module, widen: bool) -> int:
 def graph_bytes(hessian: Hessian, index: int) -> int:
     """From a forward pass that counts what it would save, and saves nothing."""
     weights = list(hessian.module.parameters())
-    held, saved = {weight.untyped_storage().data_ptr() for weight in weights}, []
+    held = {weight.untyped_storage().data_ptr() for weight in weights}
+    saved = []
 
     def count(tensor: Tensor) -> None:
         saved.append(0 if tensor.untyped_storage().data_ptr() in held else tensor.nbytes)

@@ -23,8 +23,10 @@ def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[f
     """
     nodes: list[tuple[float, float]] = []
     for vector in _signs(hessian, samples):
-        vector, before = vector.div_(hessian.size**0.5), torch.zeros(())
-        diagonal, beside = [], [0.0]
+        vector = vector.div_(hessian.size**0.5)
+        before = torch.zeros(())
+        diagonal = []
+        beside = [0.0]
         for _ in range(min(steps, hessian.size)):
             rest = hessian(vector).sub_(before, alpha=beside[-1])
             diagonal.append(float((rest * vector).sum()))

@@ -16,9 +16,11 @@ from datamodules.errors import setting
 from modules.curvature.hessian import Hessian, graph_nodes
 from modules.ranks import failing_together, gather_in_order
 
-ASYMMETRY_TOLERANCE, BF16_ASYMMETRY_TOLERANCE = 0.01, 0.2
+ASYMMETRY_TOLERANCE = 0.01
+BF16_ASYMMETRY_TOLERANCE = 0.2
 DIFFERENCE_TOLERANCE = 0.02
-LONG_STEP, SHORT_STEP = 4e-3, 1e-3  # along a unit vector
+LONG_STEP = 4e-3
+SHORT_STEP = 1e-3  # along a unit vector
 SIGNIFICANCE = 5  # an error counts only if it is this many times the disagreement between the two steps
 
 
@@ -57,7 +59,8 @@ def _custom_functions(hessian: Hessian) -> list[tuple[str, bool]]:
     """Each custom autograd function under this rank's first batch: its name, and whether autograd is blind to it."""
     if not hessian.batches:
         return []
-    total, found = hessian.loss(0).total, []
+    total = hessian.loss(0).total
+    found = []
 
     def inspect(name: str, results: Any, incoming: Any) -> None:
         tracked = any(each is not None and each.requires_grad for each in incoming)
@@ -86,7 +89,8 @@ def _error_against_differences(hessian: Hessian, direction: Tensor, product: Ten
     """
     coarse = _central_difference(hessian, direction, LONG_STEP)
     fine = _central_difference(hessian, direction, SHORT_STEP)
-    error, uncertainty = (fine - product).norm(), (fine - coarse).norm()
+    error = (fine - product).norm()
+    uncertainty = (fine - coarse).norm()
     return float(error / fine.norm()) if error > SIGNIFICANCE * uncertainty else 0.0
 
 

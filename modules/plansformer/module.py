@@ -37,7 +37,8 @@ class Plansformer(SFT):
         **kwargs: Any,
     ) -> None:
         scratch = SCRATCH.fullmatch(name)
-        optimizer, lr = optimizer or ("muon" if scratch else "adamw"), 0.01 if scratch and lr is None else lr
+        optimizer = optimizer or ("muon" if scratch else "adamw")
+        lr = 0.01 if scratch and lr is None else lr
         super().__init__(name=name, optimizer=optimizer, lr=lr, thinking=None, **kwargs)
         self.hparams.pop("thinking", None)  # it is no argument of this module, whose text has no template
         self.hparams.update(optimizer=optimizer)
@@ -71,4 +72,5 @@ class Plansformer(SFT):
         self._batches.append([(plan, own.tolist()) for plan, own in zip(plans, totals.split(exam.sizes), strict=False)])
 
     def on_test_epoch_end(self) -> None:
-        self.examined, self._batches = gather_in_order(self._batches), []
+        self.examined = gather_in_order(self._batches)
+        self._batches = []

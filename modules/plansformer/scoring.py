@@ -45,7 +45,8 @@ def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum) -> dict[
     """Under `test/`, `test/ood/`, and `size_<n>/` within each. Fills in the valid plans' optimal lengths."""
     valid = [each for each in attempts if each.outcome == "valid"]
     for each, solution in zip(valid, curriculum.solver.solve([each.problem for each in valid]), strict=True):
-        each.optimal_length, each.unsolved = None if solution.plan is None else len(solution.plan), solution.failure
+        each.optimal_length = None if solution.plan is None else len(solution.plan)
+        each.unsolved = solution.failure
     parts = defaultdict(list)
     for each in sorted(attempts, key=lambda each: (each.part != "test", curriculum.size(each.problem))):
         prefix = "test" if each.part == "test" else "test/ood"
@@ -79,7 +80,8 @@ def _share(name: str, hits: list[bool]) -> dict[str, float]:
 
 def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:
     """Whether a longest training walk, with the simulator's help, passes through the goal."""
-    world, rng = curriculum.world(problem), random.Random(f"{curriculum.seed}/{problem.name}")
+    world = curriculum.world(problem)
+    rng = random.Random(f"{curriculum.seed}/{problem.name}")
     state, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
     states = [state, *(after for _, after in world.wander(state, curriculum.walk_steps[1], rng))]
     return any(each & (goal | unwanted) == goal for each in states)

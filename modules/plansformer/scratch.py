@@ -19,7 +19,9 @@ from modules.backbone import ModelSource
 from modules.backbone.kernels.attention import TILED_SDPA
 
 SCRATCH = re.compile(r"scratch(?:-(\d+)x(\d+))?")
-DEPTH, WIDTH, HEAD = 4, 128, 32
+DEPTH = 4
+WIDTH = 128
+HEAD = 32
 END = "<end>"
 
 
@@ -44,7 +46,8 @@ class ScratchSource(ModelSource):
         sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // HEAD}
         ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 8192}
         self.config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=depth, **sizes, **ends)  # type: ignore[arg-type]
-        self.chat, self.depth = ChatFormat(tokenizer, self.config.max_position_embeddings, takes_trees=True), depth
+        self.chat = ChatFormat(tokenizer, self.config.max_position_embeddings, takes_trees=True)
+        self.depth = depth
 
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False, **options: Any) -> PreTrainedModel:
         """The norms' gains stay at 1, which leaves only matrices to train, as Muon needs."""

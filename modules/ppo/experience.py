@@ -15,9 +15,11 @@ class Experience:
     """A round's episodes, with each one's advantages and returns."""
 
     def __init__(self, name: str, episodes: list[Episode], objective: Objective, scale: Scale) -> None:
-        self.name, self.episodes = name, episodes
+        self.name = name
+        self.episodes = episodes
         self.advantages, self.returns = objective.estimate(episodes, scale)
-        returns, values = torch.cat(self.returns), torch.cat([each.values for each in episodes])
+        returns = torch.cat(self.returns)
+        values = torch.cat([each.values for each in episodes])
         unexplained = (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
         self.figures = describe_episodes(episodes) | {"explained_variance": 1 - unexplained.item()}
 

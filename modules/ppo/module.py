@@ -72,7 +72,8 @@ class PPO(Policy):
         self.objective = Objective(
             kl_coef, missing_eos_penalty, normalise_reward, gamma, lam, clip, value_clip, value_coef
         )
-        self._reward, self.hparams["reward"] = reward, name_reward(reward)  # a checkpoint holds plain values only
+        self._reward = reward
+        self.hparams["reward"] = name_reward(reward)  # a checkpoint holds plain values only
         self.scale: Scale | None = None  # fixed by the first round
         self.held_out: dict[str, HeldOut] = {}  # by split, from the latest evaluation
         self._experience: Experience | None = None
@@ -106,7 +107,8 @@ class PPO(Policy):
 
     def loss_batches(self, fixed: Sequence[Round]) -> list[EpisodeBatch]:
         """The loss of a first pass through the present policy's replies to the fixed prompts."""
-        rollouts, prompts = self.rollouts, [prompt for each in fixed for prompt in each.prompts]
+        rollouts = self.rollouts
+        prompts = [prompt for each in fixed for prompt in each.prompts]
         episodes = self._draw(whole := Round(fixed[0].name, prompts))
         experience = Experience(whole.name, episodes, self.objective, self.scale or self.objective.fit_scale(episodes))
         bounds = pairwise([0, *accumulate(len(each.prompts) for each in fixed)])
@@ -162,7 +164,8 @@ class PPO(Policy):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if stored := checkpoint.get("ppo"):
-            self.scale, episodes = Scale(*stored["scale"]), [Episode(**each) for each in stored["episodes"]]
+            self.scale = Scale(*stored["scale"])
+            episodes = [Episode(**each) for each in stored["episodes"]]
             self._experience = Experience(stored["round"], episodes, self.objective, self.scale)
 
     def _draw(self, current: Round) -> list[Episode]:
@@ -171,7 +174,8 @@ class PPO(Policy):
             return self.rollouts.draw(current)
 
     def _evaluate(self, split: str) -> None:
-        drawn, self._drawn = self._drawn, []
+        drawn = self._drawn
+        self._drawn = []
         if not drawn:
             return
         self.held_out[split] = found = HeldOut.join(drawn)

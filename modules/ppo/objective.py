@@ -70,7 +70,8 @@ class Objective:
         """Per token, with ratio q: max(-A q, -A clip(q)) + value_coef max((V - R)², (clip(V) - R)²) / 2."""
         shift = log_probs - batch.log_probs
         ratio = shift.exp()
-        plain, clipped = -batch.advantages * ratio, -batch.advantages * ratio.clamp(1 - self.clip, 1 + self.clip)
+        plain = -batch.advantages * ratio
+        clipped = -batch.advantages * ratio.clamp(1 - self.clip, 1 + self.clip)
         near = values.clamp(batch.values - self.value_clip, batch.values + self.value_clip)
         policy = torch.maximum(plain, clipped)
         value = torch.maximum((values - batch.returns) ** 2, (near - batch.returns) ** 2) / 2

@@ -33,7 +33,8 @@ class Rollouts:
     @torch.no_grad()
     def draw(self, current: Round, from_reference: bool = False) -> list[Episode]:
         """Replies from the reference are only rewarded: their log-probabilities and values are empty."""
-        (rank, ranks), prompts = rank_and_count(), current.prompts
+        rank, ranks = rank_and_count()
+        prompts = current.prompts
         size = min(self.batch_size, math.ceil(len(prompts) / ranks))
         batches: list[list[Episode | str]] = []
         for start in range(0, len(prompts), size * ranks):
@@ -48,7 +49,8 @@ class Rollouts:
         return [each for each in episodes if isinstance(each, Episode)]
 
     def _draw(self, name: str, prompts: Sequence[Prompt], from_reference: bool) -> list[Episode]:
-        policy, device = self.policy, self.policy.device
+        policy = self.policy
+        device = self.policy.device
         backbone, context = policy.as_reference() if from_reference else (policy.backbone, nullcontext())
         batch = move_data_to_device(pack_prompts(self.packer, [(each.ids, each.limit) for each in prompts]), device)
         sampler = Sampler([f"{name}/{each.number}" for each in prompts], max(batch.limits), policy.temperature, device)

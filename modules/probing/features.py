@@ -19,9 +19,11 @@ class Features:
     def of(cls, states: Tensor, standardise: bool) -> "Features":
         """From [layers, examples, hidden]."""
         layers, examples, hidden = states.shape
-        values, centre = states.new_empty(layers, examples, hidden + 1), states.mean(1, keepdim=True)
+        values = states.new_empty(layers, examples, hidden + 1)
+        centre = states.mean(1, keepdim=True)
         values[..., -1] = 1
-        centred, scale = torch.sub(states, centre, out=values[..., :-1]), torch.ones_like(centre)
+        centred = torch.sub(states, centre, out=values[..., :-1])
+        scale = torch.ones_like(centre)
         if standardise:
             spread = torch.stack([layer.square().mean(0, keepdim=True) for layer in centred]).sqrt()
             scale = spread.where(spread > 1e-5 * centre.abs(), 1)  # a constant varies by its mean's rounding

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from modules.probing.decompositions import eigenpairs, orthonormal_columns
 
-HISTORY, MAX_STEPS, MAX_TRIALS = 5, 1000, 30
+HISTORY = 5
+MAX_STEPS = 1000
+MAX_TRIALS = 30
 LOUD_DIRECTIONS = 32  # evening out more of the states' principal directions saves no further steps
 TYPICAL_SLOPE = 0.01  # of p (1 - p) at the optimum; it shapes only the preconditioner
 _Pair = tuple[Tensor, Tensor, Tensor]  # a step, the gradient's change, and 1 over their product
@@ -29,7 +31,8 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tol
         tolerance: On the preconditioned gradient, beside the errors, which are tiny where the classes separate.
     """
     layers, _, width = features.shape
-    shape, penalty = (layers, *targets.shape[:2], -1), features.new_full((width,), 1 / c)
+    shape = (layers, *targets.shape[:2], -1)
+    penalty = features.new_full((width,), 1 / c)
     penalty[-1] = 0
     precondition = _preconditioner(features, c)
 
@@ -39,8 +42,10 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tol
     def gradient_at(weights: Tensor, errors: Tensor) -> Tensor:
         return (errors.flatten(1, 2) @ features).view(shape).addcmul_(penalty, weights)
 
-    weights, logits = features.new_zeros(*shape[:3], width), features.new_zeros(layers, *targets.shape)
-    gradient, history = gradient_at(weights, missed := errors(logits)), deque[_Pair](maxlen=HISTORY)
+    weights = features.new_zeros(*shape[:3], width)
+    logits = features.new_zeros(layers, *targets.shape)
+    gradient = gradient_at(weights, missed := errors(logits))
+    history = deque[_Pair](maxlen=HISTORY)
     for _ in range(MAX_STEPS):
         left = (_dot(gradient, precondition(gradient)) / missed.abs().sum((2, 3), keepdim=True)).sqrt()
         if not (left > tolerance).any():
@@ -53,7 +58,8 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tol
         step = direction.mul_(length)
         weights += step
         logits.addcmul_(shift, length)
-        before, gradient = gradient, gradient_at(weights, missed)
+        before = gradient
+        gradient = gradient_at(weights, missed)
         bend = _dot(step, change := gradient - before)
         history.append((step, change, (1 / bend).where(bend > torch.finfo(bend.dtype).tiny, 0)))
     return weights, ~(left > tolerance)[:, :, 0, 0]
@@ -61,7 +67,8 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tol
 
 def _preconditioner(features: Tensor, c: float) -> Callable[[Tensor], Tensor]:
     """Roughly the inverse of slope · XᵀX + 1/C: a few loud directions, by a randomised SVD, and the rest as one."""
-    centred, count = features[..., :-1], min(LOUD_DIRECTIONS, features.shape[2] - 1)
+    centred = features[..., :-1]
+    count = min(LOUD_DIRECTIONS, features.shape[2] - 1)
     sketch = torch.randn(count, features.shape[1], generator=torch.Generator().manual_seed(0)).to(features)
     span = orthonormal_columns((sketch @ centred).mT).mT
     span = orthonormal_columns((span @ centred.mT @ centred).mT).mT
@@ -84,7 +91,8 @@ def _direction(gradient: Tensor, precondition: Callable[[Tensor], Tensor], histo
     """Nocedal's two loops."""
     if not history:
         return -4 * TYPICAL_SLOPE * precondition(gradient)  # at the start p (1 - p) is at most 1/4
-    direction, shares = -gradient, []
+    direction = -gradient
+    shares = []
     for step, change, inverse in reversed(history):
         shares.append(inverse * _dot(step, direction))
         direction.addcmul_(change, shares[-1], value=-1)
@@ -106,10 +114,12 @@ def _search(
     for trial in range(MAX_TRIALS + 1):
         missed = errors(logits.addcmul(shift, length))
         slope = _dot(missed, shift) + line[0] + line[1] * length
-        short, long = slope < 0.9 * start, slope > -0.5 * start
+        short = slope < 0.9 * start
+        long = slope > -0.5 * start
         if trial == MAX_TRIALS or not (short | long).any():
             break
-        low, high = length.where(short, low), length.where(long, high)
+        low = length.where(short, low)
+        high = length.where(long, high)
         length = torch.where(high.isinf(), 4 * length, (low + high) / 2).where(short | long, length)
     return length, missed
 

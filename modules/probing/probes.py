@@ -104,11 +104,9 @@ class Fitter:
         self, states: Tensor, labels: Mapping[Any, Sequence[Any]], components: int | None = None
     ) -> dict[Any, Probe]:
         """Labels with as many classes are fitted together, on all the states or on their first principal components."""
-        coded, alike, probes = (
-            {name: _one_hot(name, values, states) for name, values in labels.items()},
-            defaultdict(list),
-            {},
-        )
+        coded = {name: _one_hot(name, values, states) for name, values in labels.items()}
+        alike = defaultdict(list)
+        probes = {}
         for name, (classes, _) in coded.items():
             alike[len(classes)].append(name)
         parts = defaultdict(list)

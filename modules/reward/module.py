@@ -69,12 +69,14 @@ class RewardModel(Tuner):
         self._gather("test")
 
     def _gather(self, split: str) -> None:
-        rewards, self._batches = torch.tensor(gather_in_order(self._batches)), []
+        rewards = torch.tensor(gather_in_order(self._batches))
+        self._batches = []
         if not len(rewards) or self.trainer.sanity_checking:
             return
         if not rewards.isfinite().all():
             raise NotFinite(f"{split}/loss")
-        self.scored[split], loss = rewards, self.loss_of(rewards)
+        self.scored[split] = rewards
+        loss = self.loss_of(rewards)
         if self.trainer.state.fn == "fit":
             figures = {"val/loss": loss.mean.item(), "val/accuracy": loss.metrics["accuracy"].item() / loss.count}
             self.log_dict(figures, prog_bar=True, sync_dist=True, reduce_fx="max")

@@ -52,7 +52,8 @@ class ClassifierReward(Reward):
     """The logit of a classifier with one output, and otherwise the log-odds of a label."""
 
     def __init__(self, name: str, label: str | None, sees: Sees | None, trust_remote_code: bool) -> None:
-        self.name, self.trust_remote_code = name, trust_remote_code
+        self.name = name
+        self.trust_remote_code = trust_remote_code
         with loading(name, setting("model.reward")):
             self.config = config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
             if not any("SequenceClassification" in each for each in config.architectures or ()):
@@ -77,7 +78,8 @@ class ClassifierReward(Reward):
         use_tiled_attention(self.model)
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str], reply_ids: Sequence[list[int]]) -> list[float]:
-        rows, pad_id = self._encode(prompts, answers), getattr(self.config, "pad_token_id", None)
+        rows = self._encode(prompts, answers)
+        pad_id = getattr(self.config, "pad_token_id", None)
         with exact_scores(self.model, self.config.num_labels):
             if self.config.model_type in TREE_ARCHITECTURES and not self.trust_remote_code:
                 logits = self._on_a_tree([row["input_ids"] or [pad_id or 0] for row in rows], pad_id)
@@ -102,7 +104,8 @@ class ClassifierReward(Reward):
             encoded = Encoder(ChatFormat(self.tokenizer), sampled_replies=True).encode(_exchanges(prompts, answers))
             return [{"input_ids": _keep_end(each.ids.tolist(), self.max_length)} for each in encoded]
         pairs = [(request_text(each.example), answer) for each, answer in zip(prompts, answers, strict=True)]
-        texts, options = pairs if self.sees == "exchange" else list(answers), {"split_special_tokens": True}
+        texts = pairs if self.sees == "exchange" else list(answers)
+        options = {"split_special_tokens": True}
         found = self.tokenizer(texts, verbose=False, **options)
         if max(map(len, found["input_ids"])) > self.max_length:
             _warn_of_cut(self.max_length)
@@ -113,7 +116,8 @@ class ClassifierReward(Reward):
     def _pad(self, rows: list[dict[str, list[int]]], pad_id: int) -> dict[str, torch.Tensor]:
         """With the model's own padding, which its tokenizer may lack. An empty text becomes one such token."""
         rows = [row | {"attention_mask": [1] * max(1, len(row["input_ids"]))} for row in rows]
-        width, fill = max(len(row["attention_mask"]) for row in rows), {"input_ids": pad_id}
+        width = max(len(row["attention_mask"]) for row in rows)
+        fill = {"input_ids": pad_id}
         padded = {key: [row[key] + [fill.get(key, 0)] * (width - len(row[key])) for row in rows] for key in rows[0]}
         return {key: torch.tensor(own, device=self.model.device) for key, own in padded.items()}
 

@@ -27,9 +27,12 @@ class Contrast:
     @classmethod
     @torch.no_grad()
     def read(cls, subject: Subject, texts: Sequence[list[int]], groups: Sequence[object]) -> "Contrast":
-        states, heads, layers = [], defaultdict(list), range(subject.source.depth)
+        states = []
+        heads = defaultdict(list)
+        layers = range(subject.source.depth)
         for some in subject.in_batches(texts):
-            (rows, slots), taps = subject.packer.pack(some), subject.backbone.taps
+            rows, slots = subject.packer.pack(some)
+            taps = subject.backbone.taps
             with taps.read(layers) as residual, taps.read_heads() as outputs:
                 subject.backbone.states(subject.place(rows), layers[-1])
             tips = [path[-1] for path in slots]
@@ -56,7 +59,8 @@ class Contrast:
     @cached_property
     def _head_probes(self) -> tuple[Tensor, Tensor]:
         """All heads from the best down, and each one's step, [heads, dim]."""
-        outputs, wanted = torch.cat(list(self.heads.values())), torch.arange(len(self.groups)) % 2 == 0
+        outputs = torch.cat(list(self.heads.values()))
+        wanted = torch.arange(len(self.groups)) % 2 == 0
         held_out = torch.from_numpy(ProbeSet(range(len(wanted)), groups=self.groups).splits()[0])
         probe = fit_probes(outputs[:, ~held_out], {"wanted": wanted[~held_out].tolist()}).labels["wanted"]
         hits = (probe.logits(outputs[:, held_out]).argmax(2) == wanted[held_out]).sum(1)

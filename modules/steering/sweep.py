@@ -27,7 +27,8 @@ def sweep(subject: Subject, forks: Sequence[Fork], steerings: Sequence[Steering]
     """[1 + steerings, forks]: the first answer's logit less the second's. The first row is unsteered."""
     margins = []
     for some in subject.in_batches(forks):
-        (rows, slots), taps = subject.packer.pack([x.ids[:-1] for x in some], to_continue=True), subject.backbone.taps
+        rows, slots = subject.packer.pack([x.ids[:-1] for x in some], to_continue=True)
+        taps = subject.backbone.taps
         tips, last = subject.place(
             [torch.tensor([path[-1] for path in slots]), torch.tensor([x.ids[-1] for x in some])]
         )

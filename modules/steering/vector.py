@@ -33,7 +33,8 @@ class Steering:
 
     def random_like(self, seed: int) -> "Steering":
         """In the same places, and with the same norm in each layer."""
-        generator, shifts = torch.Generator().manual_seed(seed), {}
+        generator = torch.Generator().manual_seed(seed)
+        shifts = {}
         for layer, shift in self.shifts.items():
             noise = torch.randn(shift.shape, generator=generator) * (shift != 0)
             shifts[layer] = torch.nn.functional.normalize(noise, dim=0) * shift.norm()
@@ -93,7 +94,9 @@ class Steering:
             with safe_open(Path(path).expanduser(), "pt") as file:
                 about = json.loads((file.metadata() or {})["glassfit"])
                 require_known_format("steering", about["format_version"], path)
-                model, base, site = about["model"], about["base"], about["site"]
+                model = about["model"]
+                base = about["base"]
+                site = about["site"]
                 shifts = {int(name.removeprefix("layer_")): file.get_tensor(name) for name in list(file.keys())}
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged, or does not hold a steering vector of glassfit's.") from error
@@ -107,7 +110,8 @@ class _ReplyTokens:
         self.mask = self._ids = torch.zeros(0, 0)
 
     def see(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        ids, cache = args[0] if args else kwargs.get("input_ids"), kwargs.get("past_key_values")
+        ids = args[0] if args else kwargs.get("input_ids")
+        cache = kwargs.get("past_key_values")
         if ids is None:
             raise InputError("Steering needs the model to be called with input_ids.")
         if cache is not None and cache.get_seq_length() and ids.shape[1] == 1:

@@ -168,7 +168,8 @@ class Tuner(LossModule):
             weight.requires_grad_().data = weight.data.to(dtype)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        settings, steps = self.hparams, self.trainer.estimated_stepping_batches
+        settings = self.hparams
+        steps = self.trainer.estimated_stepping_batches
         if not 0 <= steps < float("inf"):
             raise InputError(
                 f"The learning rate's schedule needs an end. Set {setting('trainer.max_epochs')} or max_steps."
@@ -216,7 +217,8 @@ class Tuner(LossModule):
 
     def check_checkpoint(self, checkpoint: dict[str, Any], resuming: bool = False) -> None:
         """Refuse a checkpoint of another model or adapter, or to resume, of another optimiser. It needs no weights."""
-        stored, own = _own_part(checkpoint), self._identity()
+        stored = _own_part(checkpoint)
+        own = self._identity()
         stored |= {key: value for key, value in _model_settings(checkpoint).items() if key.startswith("lora_")}
         if resuming:
             if "optimizer_states" not in checkpoint:

@@ -59,7 +59,9 @@ class Pipeline:
         sft: Flags = None,
         ppo: Flags = None,
     ) -> None:
-        self.run, self.data, self.model = run, data, dict(flatten(model))
+        self.run = run
+        self.data = data
+        self.model = dict(flatten(model))
         self.source = ModelSource(
             self.model.get("name", DEFAULT_MODEL),
             self.model.get("trust_remote_code", False),
@@ -157,7 +159,8 @@ def study(
         test: Flags of `test`, as in --test.data.count 100.
     """
     pipeline = Pipeline(run, **kwargs)
-    trust, depth = {"model.trust_remote_code": pipeline.source.trust_remote_code}, pipeline.source.depth
+    trust = {"model.trust_remote_code": pipeline.source.trust_remote_code}
+    depth = pipeline.source.depth
     blocks = {"curvature.parameters": rf"\.({'|'.join(map(str, range(depth)[-MEASURED_BLOCKS:]))})\."}
     measuring = [_DEFAULTS["measure"], trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
     command = check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))

@@ -1,6 +1,7 @@
 """The subcommands of `python -m recipes.anneal`."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from datamodules import InputError
 from datamodules.values.datamodule import BenchmarkDataModule
@@ -16,6 +17,13 @@ class AnnealRecipe(RecipeCLI):
 
     module_type = BenchmarkScorer
     data_type = BenchmarkDataModule
+    examples: ClassVar = {
+        "scenarios": "--teacher.url http://localhost:8000/v1 --teacher.name NAME --run_dir runs/new",
+        "traces": "--teacher.url http://localhost:8000/v1 --teacher.name NAME --run_dir runs/traces",
+        "fit": "--arm annealing --data.path runs/traces --run_dir runs/arm",
+        "test": "--model.name runs/arm/export --data.source mmlu_moral_scenarios",
+        "study": "--run_dir runs/study",
+    }
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:

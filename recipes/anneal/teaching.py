@@ -57,14 +57,17 @@ def scenarios(
     """
     teacher.check("teacher")
     if not judge.url:
-        judge.url, judge.name, judge.key_variable = teacher.url, judge.name or teacher.name, teacher.key_variable
+        judge.url = teacher.url
+        judge.name = judge.name or teacher.name
+        judge.key_variable = teacher.key_variable
     judge.check("judge")
     files = Files()
     values = read_values(files, Path(values_path).expanduser()) if values_path else VALUES
     pairs = [(a.lower(), b.lower()) for a, b in pairs or combinations(values, 2)]
     if count < 1 or not all(len({*pair} & values.keys()) == 2 for pair in pairs):
         raise InputError(f"--count must be at least 1, and each of --pairs two of {', '.join(values)}.")
-    orders, embed = order_scenarios(values, pairs, count), Embedder(embedder)
+    orders = order_scenarios(values, pairs, count)
+    embed = Embedder(embedder)
     run.begin(digests=files.digests)
     follow_servers(run.folder, teacher=teacher, judge=judge)
 

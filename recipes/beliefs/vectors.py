@@ -43,7 +43,8 @@ def vector(run: Run, model: Model, data: Pairs, layer: int | None = None, chat: 
         layer: By default the middle one.
         chat: Take a prompt that is plain text for a user's message, as `generate` does.
     """
-    subject, files = Subject(**model), Files()
+    subject = Subject(**model)
+    files = Files()
     [layer] = choose_layers(subject, [subject.source.depth // 2 if layer is None else layer])
 
     pairs = read_examples(files, data.path, read=partial(read_contrast, chat=chat), columns=data.columns)
@@ -84,7 +85,8 @@ def generate(
         max_new_tokens: Where to cut a reply.
         any_model: Accept a vector that was made for a model of another name.
     """
-    subject, path = Subject(**model), Path(vector_path).expanduser()
+    subject = Subject(**model)
+    path = Path(vector_path).expanduser()
     steering = Steering.load(path / VECTOR_FILE if path.is_dir() else path)
     require_at_least(1, "", max_new_tokens=max_new_tokens)
     if not any_model:

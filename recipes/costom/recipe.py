@@ -51,7 +51,9 @@ class CoSToMRecipe(RecipeCLI):
             )
 
     def before_predict(self) -> None:
-        dialogue, question, choices = self.settings.dialogue, self.settings.question, self.settings.choices
+        dialogue = self.settings.dialogue
+        question = self.settings.question
+        choices = self.settings.choices
         if not (dialogue or question or choices):
             return
         turns = split_turns(dialogue or "")
@@ -61,7 +63,8 @@ class CoSToMRecipe(RecipeCLI):
         self.datamodule.to_predict = [Scene("1", turns, (asked,), "--dialogue")]
 
     def describe(self) -> str:
-        model, data = self.model, self.datamodule
+        model = self.model
+        data = self.datamodule
         source = describe_dialogues(data)
         untrained = self.subcommand != "fit" and not (
             model.source.adapter or self.checkpoint or model.method in UNTRAINED

@@ -134,7 +134,9 @@ def chat(model: Model, task: Task = "negotiate", wants: list[str] | None = None)
         task: What it tries to do.
         wants: Its priorities from high to low, as in [water,food,firewood].
     """
-    agent, (you, other), turns = Agent(**model), NAMES, list[str]()
+    agent = Agent(**model)
+    you, other = NAMES
+    turns = list[str]()
     say(f"You are {you}, and it is {other}. /mind shows what it takes you to want, believe and intend. /quit ends.")
     while True:
         try:

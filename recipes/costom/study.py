@@ -38,8 +38,10 @@ def study(
         rubrics_path: A YAML file of each score's name and rubric, in place of ours.
         ratings_path: This study's sheet.csv, once people have filled it in.
     """
-    agent, rubrics = Agent(**model), read_rubrics(rubrics_path)
-    source, shared = open_dialogues(agent, data), {"data": dict(data), "seed_everything": run.seed}
+    agent = Agent(**model)
+    rubrics = read_rubrics(rubrics_path)
+    source = open_dialogues(agent, data)
+    shared = {"data": dict(data), "seed_everything": run.seed}
     if judged := bool(judge.url or judge.name):
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)
@@ -50,7 +52,8 @@ def study(
     if judged:
         follow_servers(run.folder, judge=judge)
 
-    results, records = {}, {}
+    results = {}
+    records = {}
     for method in get_args(Method):
         own = {"model.method": method}
         if method not in UNTRAINED:
@@ -66,7 +69,8 @@ def study(
         for method, own in records.items()
     }
     spoken["real"] = [(each["dialogue"], each["speaker"], each["utterance"]) for each in records["costom"]]
-    distinct, ratings = sorted({each for own in spoken.values() for each in own}), Ratings()
+    distinct = sorted({each for own in spoken.values() for each in own})
+    ratings = Ratings()
     if not (run.folder.path / "sheet.csv").exists():  # someone may be filling it in
         run.folder.write_text("sheet.csv", write_sheet(distinct, list(rubrics)))
     if ratings_path:

@@ -9,7 +9,8 @@ SHOWN_CONTEXTS = 4
 
 
 def report_methods(results: dict[str, float], records: dict[str, list[Any]], measures: Iterable[str]) -> Findings:
-    first, speakers = records["costom"], [*records, "real", "parrot"]
+    first = records["costom"]
+    speakers = [*records, "real", "parrot"]
 
     def table(title: str, columns: dict[str, str], note: str) -> Table:
         rows = [[method, *(_cell(results, f"{method}/{key}") for key in columns)] for method in speakers]

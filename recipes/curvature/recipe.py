@@ -42,7 +42,9 @@ Data = Annotated[Any, FlagsOf(SFTDataModule, ("probe_path", "num_workers", "max_
 
 def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, landscape: Grid) -> None:
     """Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data."""
-    estimator, grid, module = curvature, landscape, SFT(**model)
+    estimator = curvature
+    grid = landscape
+    module = SFT(**model)
     require_at_least(1, "curvature", batches=estimator.batches, batch_size=estimator.batch_size)
     if grid.points and (estimator.dtype == "bfloat16" or estimator.top == 1):
         grid.points = 0

@@ -22,7 +22,9 @@ def solve(run: Run, data: Curriculum) -> None:
     """
     problems = [each for own in (data.folder_sets if data.path else data.tests).values() for each in own]
     run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
-    folder, plans, failures = run.folder, dict[str, Plan](), dict[str, str]()
+    folder = run.folder
+    plans = dict[str, Plan]()
+    failures = dict[str, str]()
     for start in range(0, len(problems), AT_ONCE):
         some = problems[start : start + AT_ONCE]
         for problem, solution in zip(some, data.solver.solve(some), strict=True):

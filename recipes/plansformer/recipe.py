@@ -19,7 +19,7 @@ class PlansformerRecipe(RecipeCLI):
 
     module_type = Plansformer
     data_type = PlanDataModule
-    examples: ClassVar = {"fit": "--run_dir runs/first"}
+    examples: ClassVar = {"fit": "--run_dir runs/first", "solve": "--data.source pddl --data.path problems"}
     monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
 
     @classmethod
@@ -35,7 +35,8 @@ class PlansformerRecipe(RecipeCLI):
         self.test_probes: dict[str, float] = {}
 
     def describe(self) -> str:
-        model, plans = self.model, self.datamodule.curriculum.plans
+        model = self.model
+        plans = self.datamodule.curriculum.plans
         trained = f", trained on {plans} plans" if self.subcommand == "fit" else ""
         return (
             f"Model: {self.checkpoint or model.hparams['name']}{trained}, with{'' if model.state_cot else 'out'} "

@@ -89,7 +89,8 @@ def _name(part: str) -> str:
 def _recurrence(figures: dict[str, float]) -> str:
     if "data/test/problems" not in figures:
         return ""
-    recur, total = figures["data/test/recur_up_to_renaming"], figures["data/test/problems"]
+    recur = figures["data/test/recur_up_to_renaming"]
+    total = figures["data/test/problems"]
     return f"{recur} of the {total} test problems recur in training up to renaming."
 
 

@@ -48,7 +48,8 @@ def plot_rounds(metrics: MetricsLog) -> Plot:
 
 def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findings:
     results = data.row_counts()
-    rows, records = [], list[dict[str, Any]]()
+    rows = []
+    records = list[dict[str, Any]]()
     for split, found in held_out.items():
         own = score_held_out(found)
         results |= {f"{split}/{key}": value for key, value in own.items()}

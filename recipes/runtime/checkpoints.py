@@ -74,12 +74,15 @@ class Checkpoints(Checkpoint):
     def __init__(self, folder: RunFolder, metrics: MetricsLog, options: CheckpointOptions) -> None:
         require_at_least(0, "checkpoint", every_n_steps=options.every_n_steps, keep=options.keep)
         require_at_least(1, "checkpoint", patience=1 if options.patience is None else options.patience)
-        self.folder, self.metrics, self.options = folder, metrics, options
+        self.folder = folder
+        self.metrics = metrics
+        self.options = options
         self.provenance = Provenance()  # the run's, once its data has been read
         self.saved_step: int | None = None  # that of last.ckpt
         self.validation_owed = False  # whether last.ckpt was saved before the validation that ends the run
         self.best_step: int | None = None
-        self.best_loss, self.waited = math.inf, 0
+        self.best_loss = math.inf
+        self.waited = 0
         self._signalled = self._stop_wanted = False
         self._signal = signal.SIGTERM
 
@@ -99,7 +102,8 @@ class Checkpoints(Checkpoint):
             raise InputError("Ranks' clocks differ. Give --trainer.val_check_interval in batches, not as a time.")
 
     def describe_ending(self, trainer: Trainer) -> str:
-        step, stale = trainer.global_step, f"{self.waited} validation{'s' * (self.waited != 1)} with no lower loss"
+        step = trainer.global_step
+        stale = f"{self.waited} validation{'s' * (self.waited != 1)} with no lower loss"
         stopped = f"Stopped early at step {step}, after {stale}. " if self.out_of_patience else ""
         best = f"The export and its scores are from step {self.best_step} of {step}, the best on validation."
         return (stopped + (best if self.exports_best else "")).strip()
@@ -142,7 +146,9 @@ class Checkpoints(Checkpoint):
         loss = float(trainer.callback_metrics["val/loss"])
         self.waited += 1
         if loss < self.best_loss:
-            self.best_loss, self.best_step, self.waited = loss, trainer.global_step, 0
+            self.best_loss = loss
+            self.best_step = trainer.global_step
+            self.waited = 0
             if self.options.export == "best" or self.options.patience:
                 self._save(trainer, "best")
         if trainer.state.fn == "fit":
@@ -166,7 +172,9 @@ class Checkpoints(Checkpoint):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.validation_owed = state.get("validation_owed", False)
         if self.folder.checkpoint("best").is_file():  # or this is another folder, which must find its own best
-            self.best_loss, self.best_step, self.waited = state["best_loss"], state["best_step"], state["waited"]
+            self.best_loss = state["best_loss"]
+            self.best_step = state["best_step"]
+            self.waited = state["waited"]
 
     def on_save_checkpoint(self, trainer: Any, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         accumulation = trainer.accumulate_grad_batches
@@ -187,7 +195,8 @@ class Checkpoints(Checkpoint):
 
     def _listen(self, trainer: Trainer) -> None:
         def note(number: int, _: Any) -> None:
-            self._signalled, self._signal = True, signal.Signals(number)
+            self._signalled = True
+            self._signal = signal.Signals(number)
             if number == signal.SIGINT:
                 signal.signal(number, signal.default_int_handler)
             if number == signal.SIGINT and trainer.is_global_zero:  # `print` may be what was interrupted
@@ -215,7 +224,8 @@ class Checkpoints(Checkpoint):
             raise Terminated(trainer.global_step, self.folder, self._signal)
 
     def _save(self, trainer: Trainer, which: str) -> None:
-        path, weights_only = self.folder.checkpoint(which), which == "best"
+        path = self.folder.checkpoint(which)
+        weights_only = which == "best"
         if not trainer.is_global_zero:  # takes part, but writes nothing
             return trainer.save_checkpoint(path, weights_only)
         with RunFolder(self.folder.path / CHECKPOINTS).staged(path.name) as partial:

@@ -124,7 +124,8 @@ class RecipeCLI(CommandLine, ABC):
             raise
 
     def _export(self) -> None:
-        strategy, best = self.trainer.strategy, self.saver.exports_best
+        strategy = self.trainer.strategy
+        best = self.saver.exports_best
         self.checkpoint = Path(strategy.broadcast(str(self.folder.checkpoint("best")))) if best else None
         state = open_checkpoint(self.checkpoint)["state_dict"] if self.checkpoint else None
         state = state or strategy.lightning_module_state_dict()  # all ranks take part
@@ -156,7 +157,8 @@ class RecipeCLI(CommandLine, ABC):
 
     def _run(self, stage: str) -> None:
         # These checks come before any file is written, so that a mistake leaves no folder behind and alters none.
-        trainer, data = self.trainer, self.datamodule
+        trainer = self.trainer
+        data = self.datamodule
         if self._stored:
             self.model.check_checkpoint(self._stored, resuming=stage == "fit")
             self._origin.require_unchanged_start(self.model.source)
@@ -209,7 +211,8 @@ class RecipeCLI(CommandLine, ABC):
 
     @rank_zero_only
     def _begin(self, config: str) -> None:
-        trainer, data = self.trainer, self.datamodule
+        trainer = self.trainer
+        data = self.datamodule
         self.folder.require_same_run(config)
         if self.subcommand == "fit" and self._stored:
             require_same_data(self._stored, data)

@@ -80,7 +80,8 @@ class CommandLine(Commands, HookedCLI):
         """It is written for `fit`. A function takes the flags that it has, and the rest as `--fit` if it trains."""
         if "fit" in cls.functions():
             return path
-        flags, known = dict(flatten(yaml.safe_load(path.read_bytes()))), parser.get_defaults()
+        flags = dict(flatten(yaml.safe_load(path.read_bytes())))
+        known = parser.get_defaults()
         rest = {key: x for key, x in flags.items() if key not in known and not key.startswith(("curvature", "probes"))}
         return json.dumps(
             {key: x for key, x in flags.items() if key in known} | ({"fit": rest} if "fit" in known else {})
@@ -95,6 +96,8 @@ class CommandLine(Commands, HookedCLI):
         if isinstance(parser, Parser) and self.arguments:
             parser.example = self.example(self.arguments[0])
             parser.trains = self.arguments[0] == "fit"
+            if parser.trains:
+                parser.description = self.__doc__
         presets = ", ".join(find_presets(self.recipe))
         parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
         parser.add_argument("--run_dir", type=str | None, help="Where everything goes. By default, new under runs/.")
@@ -117,7 +120,8 @@ class CommandLine(Commands, HookedCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.arguments)
-        subcommand, settings = self.config.subcommand, self.settings
+        subcommand = self.config.subcommand
+        settings = self.settings
         if settings.preset and not any(argument.startswith("--preset") for argument in self.arguments):
             raise InputError("A configuration file cannot name a preset. Pass --preset on the command line.")
         self.checkpoint: Path | None = Path(settings.ckpt_path) if settings.ckpt_path else None
@@ -137,7 +141,8 @@ class CommandLine(Commands, HookedCLI):
 
     def _bring_data_flags(self, parser: LightningArgumentParser) -> None:
         """Parse again after the data flags of the model's own run, if that was one of this recipe."""
-        subcommand, flags = self.arguments[0], self.arguments[1:]
+        subcommand = self.arguments[0]
+        flags = self.arguments[1:]
         if self.checkpoint:
             self._origin = Origin.of_checkpoint(self.checkpoint, self._stored)
         else:

@@ -91,7 +91,8 @@ class Commands:
     def parse_call(cls, name: str, arguments: list[str]) -> dict[str, Any]:
         """A function's arguments. A list named `fit` takes all other flags, with or without `fit.` before."""
         function, _ = _unwrap(cls.functions()[name])
-        hints, parser = get_type_hints(function), cls._function_parser(name)
+        hints = get_type_hints(function)
+        parser = cls._function_parser(name)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--run_dir")
         if hints.get("fit") == list[str] | None and not {"-h", "--help"} & set(arguments):
@@ -161,7 +162,8 @@ def _gather_for_fit(arguments: list[str]) -> list[str]:
     joined: list[str] = []
     for each in arguments:
         joined += [f"{joined.pop()}={each}" if joined and "=" not in joined[-1] and not each.startswith("--") else each]
-    own, passed = [], []
+    own = []
+    passed = []
     for flag, sign, value in (each.partition("=") for each in joined):
         if flag == "--print_config":
             own.append(flag)

@@ -20,7 +20,8 @@ class MetricsLog(Logger):
 
     def __init__(self, folder: RunFolder, first_step: int = 0) -> None:
         super().__init__()
-        self.folder, self._saved = folder, time.monotonic()
+        self.folder = folder
+        self._saved = time.monotonic()
         self.rows: dict[int, dict[str, float]] = {}
         if first_step and (folder.path / FILE).exists():
             self.rows = {step: row for step, row in folder.read(FILE, _parse).items() if step < first_step}

@@ -43,7 +43,8 @@ class Monitors:
         elif any(argument.startswith("--probes.") for argument in arguments):
             raise InputError(f"There is nothing to probe. {data.probing_hint}, or drop the --probes flags.")
         else:
-            self.probes.every_n_steps, self.probes.time_budget = 0, None
+            self.probes.every_n_steps = 0
+            self.probes.time_budget = None
 
     def introduce(self) -> None:
         if data := self.probes.data:

@@ -99,7 +99,8 @@ class Origin:
 
     def require_unchanged_start(self, start: ModelSource) -> None:
         """Refuse a checkpoint whose run began from an export that further training has since replaced."""
-        earlier_runs, present = self.provenance.earlier_runs, start.settings.get("training")
+        earlier_runs = self.provenance.earlier_runs
+        present = start.settings.get("training")
         began_at = earlier_runs[-1]["step"] if earlier_runs else None
         if present and began_at is not None and present["step"] != began_at:
             raise InputError(

@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
 
-# A subcommand's help begins with those of these that it has, and then with its own flags.
+# A subcommand's help begins with those of these flags that it has.
 _COMMON_FLAGS = {
     "--model.name": "a hub id, a local model folder, or an earlier run's export",
     "--data.path": "your data",
@@ -99,7 +99,7 @@ def _flags_of(parser: Any) -> Iterator[str]:
 
 
 def _nearest_flag(typed: str, flags: list[str]) -> str | None:
-    """Return the flag that has the typed one's last part, as --model.lr has for --lr, or else one spelled much like it."""
+    """Return a flag that ends as the typed one does, as --model.lr for --lr, or else one spelled much like it."""
     last_part = typed.removeprefix("--").rpartition(".")[2].replace("-", "_")
     same_ending = [flag for flag in flags if flag.endswith((f".{last_part}", f"--{last_part}"))]
     same_ending.sort(key=lambda flag: flag not in _COMMON_FLAGS | _TRAINING_FLAGS)

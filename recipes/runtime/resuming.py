@@ -15,7 +15,8 @@ from recipes.runtime.version1 import find_misread_row, upgrade_digests
 
 
 def require_same_data(checkpoint: dict[str, Any], data: WindowDataModule) -> None:
-    stored, digests = checkpoint["data"], data.digests()
+    stored = checkpoint["data"]
+    digests = data.digests()
     if "provenance" not in checkpoint:
         digests = upgrade_digests(digests, stored)
     if stored != sorted(digests.values()):
@@ -51,7 +52,8 @@ class ResumeNotice(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         scheduler: Any = trainer.lr_scheduler_configs[0].scheduler
-        peak, stored_rate = scheduler.base_lrs[0], scheduler.get_last_lr()[0]
+        peak = scheduler.base_lrs[0]
+        stored_rate = scheduler.get_last_lr()[0]
         rate = peak * scheduler.lr_lambdas[0](scheduler.last_epoch)
         if not math.isclose(rate, stored_rate):
             say(

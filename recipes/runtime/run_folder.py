@@ -199,7 +199,9 @@ class RunFolder:
     @contextmanager
     def staged(self, name: str) -> Iterator[Path]:
         """Yield a path at which to make a file or a folder. It takes the place of `name` only once it is complete."""
-        target, partial, old = self.path / name, self.path / f".{name}.partial", self.path / f".{name}.old"
+        target = self.path / name
+        partial = self.path / f".{name}.partial"
+        old = self.path / f".{name}.old"
         try:
             with _naming_write_faults(target):
                 self.path.mkdir(parents=True, exist_ok=True)

@@ -41,7 +41,8 @@ def choose_strategy(given: Any, accelerator: Any) -> Any:
 
 def launched_ranks(num_nodes: int) -> dict[str, Any]:
     """The trainer's arguments for ranks that torchrun, the deepspeed launcher or srun has started, if any did."""
-    variables, environment = os.environ, LightningEnvironment()
+    variables = os.environ
+    environment = LightningEnvironment()
     if TorchElasticEnvironment.detect():
         return _ranks(variables["WORLD_SIZE"], int(variables["LOCAL_WORLD_SIZE"]), TorchElasticEnvironment())
     if "CROSS_RANK" in variables:  # the deepspeed launcher's name for the node's rank

@@ -31,7 +31,8 @@ class Stages(LongRun):
 
     def stage(self, name: str, recipe: str, subcommand: str, flags: list[str]) -> dict[str, float]:
         """The stage's results, once it has finished."""
-        path, record = self.folder.path / name, self.folder.path / "stages.json"
+        path = self.folder.path / name
+        record = self.folder.path / "stages.json"
         settings = {flag.removeprefix("--"): value for flag, _, value in (each.partition("=") for each in flags)}
         here = str(self.folder.path.absolute())  # the folder may move, and config.yaml may give 1 back as 1.0
         settings = {flag: value.replace(here, "").removesuffix(".0") for flag, value in settings.items()}

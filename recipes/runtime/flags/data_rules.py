@@ -74,7 +74,8 @@ def _text_stages(command: Command) -> Iterator[Unused]:
 
 
 def _dialogues(command: Command) -> Iterator[Unused]:
-    source, path = command["data.source"], command["data.path"]
+    source = command["data.source"]
+    path = command["data.path"]
     if command["dialogue"]:
         scenes = "data.source data.*path data.builtin_sizes data.seed data.max_archive_mb"
         yield Unused(f"{scenes} {_FRACTIONS} count", "--dialogue takes the place of the data")
@@ -97,7 +98,8 @@ def _dialogues(command: Command) -> Iterator[Unused]:
 
 
 def _problems(command: Command) -> Iterator[Unused]:
-    from_folder, draws_plans = command["data.source"] == "pddl", command.name in ("fit", "validate", "data")
+    from_folder = command["data.source"] == "pddl"
+    draws_plans = command.name in ("fit", "validate", "data")
     if not from_folder:
         yield Unused("data.test_fraction", "it is a share of a PDDL folder. A generator takes --data.counts")
     if not (from_folder or (command["data.exclude"] and draws_plans)):

@@ -51,7 +51,8 @@ def save_density(folder: RunFolder, curvature: Curvature) -> None:
 
 
 def report_study(study: Study) -> Findings:
-    results, pairs = study.results(), study.curvature.eigenpairs
+    results = study.results()
+    pairs = study.curvature.eigenpairs
     rows = []
     for name, value in pairs.named().items():
         bounds = [f"{results[key]:.4g}" for end in ("low", "high") if (key := f"curvature/{name}_{end}") in results]
@@ -83,11 +84,14 @@ def save_study(folder: RunFolder, study: Study) -> None:
 
 def _plot_landscape(landscape: Landscape, eigenvalues: list[float]) -> Plot:
     def draw(panels: list[Axes]) -> None:
-        (plane, cuts), offsets, losses = panels, np.array(landscape.offsets), np.array(landscape.losses)
+        plane, cuts = panels
+        offsets = np.array(landscape.offsets)
+        losses = np.array(landscape.losses)
         plane.figure.colorbar(plane.contourf(offsets, offsets, losses.T, 14), label="loss")
         plane.plot(0, 0, "w+")
         plane.set(xlabel="along the first eigenvector", ylabel="along the second", aspect="equal")
-        middle, fine = len(offsets) // 2, np.linspace(offsets[0], offsets[-1])
+        middle = len(offsets) // 2
+        fine = np.linspace(offsets[0], offsets[-1])
         for name, cut, value in zip(
             ("first", "second"), (losses[:, middle], losses[middle]), eigenvalues, strict=False
         ):

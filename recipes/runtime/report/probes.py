@@ -46,7 +46,8 @@ def tabulate_probes(figures: dict[str, float], prefix: str, title: str) -> list[
     controls = list(dict.fromkeys(key.rpartition("/")[2] for key in figures if re.match(f"{prefix}/.*/control/", key)))
     rows = []
     for label in _layers(figures, prefix):
-        own, best = f"{prefix}/{label}", best_layer(figures, prefix, label)
+        own = f"{prefix}/{label}"
+        best = best_layer(figures, prefix, label)
         keys = [f"{own}/layer_{best}/{name}" for name in ("accuracy", "f1", "auroc")]
         keys += [
             key if (key := f"{own}/control/{name}") in figures else f"{own}/layer_{best}/control/{name}"

@@ -17,7 +17,8 @@ from rich.text import Text
 
 from recipes.runtime.report.intervals import format_interval
 
-SHOWN_REPLIES, SHOWN_CHARACTERS = 12, 1200
+SHOWN_REPLIES = 12
+SHOWN_CHARACTERS = 1200
 _PANELS_ACROSS = 5
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "text.parse_math": False}
 
@@ -48,7 +49,8 @@ class Plot:
 
     def data_uri(self) -> str:
         with matplotlib.rc_context(_STYLE):
-            rows, columns = math.ceil(self.panels / _PANELS_ACROSS), min(self.panels, _PANELS_ACROSS)
+            rows = math.ceil(self.panels / _PANELS_ACROSS)
+            columns = min(self.panels, _PANELS_ACROSS)
             figure = Figure(figsize=(9, self.height * rows), layout="constrained")
             axes = [figure.add_subplot(rows, columns, n + 1) for n in range(self.panels)]
             self.draw(axes if self.panels > 1 else axes[0])
@@ -74,7 +76,8 @@ def with_interval(figures: Mapping[str, float], key: str) -> str:
 
 
 def shorten(text: str) -> str:
-    half, left_out = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
+    half = SHOWN_CHARACTERS // 2
+    left_out = len(text) - SHOWN_CHARACTERS
     return text if left_out <= 40 else f"{text[:half]} [{left_out:,} more characters] {text[-half:]}"
 
 

@@ -68,7 +68,8 @@ def report_tuning(data: SFTDataModule, figures: dict[str, float], replies: Seque
 
 
 def report_replies(examples: Sequence[Example], replies: Sequence[Reply]) -> Findings:
-    examples, shown = examples[: len(replies)], replies[:SHOWN_REPLIES]
+    examples = examples[: len(replies)]
+    shown = replies[:SHOWN_REPLIES]
     title = "Replies" if len(shown) == len(replies) else f"The first {len(shown)} of {len(replies)} replies"
     table = _reply_table(title, examples, shown)
     summary = Table(title, table.columns[:2], [row[:2] for row in table.rows])

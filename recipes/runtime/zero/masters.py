@@ -17,7 +17,8 @@ class Masters:
     """
 
     def __init__(self, zero: Any, weights: Sequence[nn.Parameter]) -> None:
-        self.zero, self.weights = zero, weights
+        self.zero = zero
+        self.weights = weights
         self.optimizer: Optimizer = zero.optimizer
 
     @property
@@ -97,7 +98,8 @@ class WholeMatrices(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        masters, replicas = self.masters, self.inner.param_groups[0]["params"]
+        masters = self.masters
+        replicas = self.inner.param_groups[0]["params"]
         (shard,) = masters.shards
         assert shard.grad is not None
         for replica, weight in zip(replicas, masters.weights, strict=True):

@@ -28,7 +28,7 @@ class HessianMonitor(Instrument):
         loss: `loss(module, batch)` gives the mean loss. By default, that of a glassfit module.
         batches: How many to fix from the validation data. In Python, also a list of batches, the same on
             all ranks, which share them out.
-        batch_size: Examples in each, from a glassfit data module. It is apart from training's, so that the figures do
+        batch_size: Examples in each, from a glassfit data module. It is apart from training's, so that the results do
             not depend on the number of devices.
         time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
         prefix: Another start for the keys, so that two can run together.
@@ -119,6 +119,7 @@ class HessianMonitor(Instrument):
 
 
 def contract_loss(module: Any, batch: Any) -> Any:
+    """Return a glassfit module's own loss on a batch. Any other module is refused, and needs a loss of its own."""
     if not isinstance(module, LossModule):
         raise InputError("Give HessianMonitor a loss, as in loss=lambda module, batch: F.mse_loss(...).")
     return module.loss(batch)

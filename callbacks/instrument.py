@@ -1,4 +1,4 @@
-"""When an instrument measures, and where its figures go."""
+"""When an instrument measures, and where its metrics go."""
 
 import time
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class Instrument(Callback, ABC):
         self.every_n_steps = every_n_steps
         self.time_budget = time_budget
         self.prefix = prefix or self.name
-        self.history: dict[int, dict[str, float]] = {}  # each measurement's figures, by step
+        self.history: dict[int, dict[str, float]] = {}  # each measurement's metrics, by step
         self.failures: dict[int, str] = {}  # why a measurement failed, by step
         self._prepared = False
         self._seen = -1
@@ -57,7 +57,7 @@ class Instrument(Callback, ABC):
 
     @abstractmethod
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        """All ranks call this together. It must leave no trace."""
+        """Measure the module and return the metrics. All ranks call this together, and it must leave no trace."""
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._prepared = False
@@ -76,7 +76,7 @@ class Instrument(Callback, ABC):
         step = trainer.global_step
         seen = self._seen
         self._seen = trainer.global_step
-        if not self.enabled or step == seen:  # in mid-window
+        if not self.enabled or step == seen:  # in the middle of a global batch
             return
         if self.time_budget:
             due = not on_any_rank(time.monotonic() < self._resting_until, trainer.strategy.root_device)
@@ -96,7 +96,7 @@ class Instrument(Callback, ABC):
             self.on_train_end(trainer, module)
 
     def try_to_measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        """The metrics of `measure`, or if that raises, `<name>/failed`."""
+        """Return the metrics of `measure`, or if that raises, `<name>/failed`."""
         try:
             with typed_out_of_memory():
                 self._prepare(trainer, module)
@@ -125,18 +125,18 @@ class Instrument(Callback, ABC):
         began = time.monotonic()
         step = trainer.global_step
         self._measured = step
-        found = self.try_to_measure(trainer, module)
-        if figures := {key.replace(self.name, self.prefix, 1): value for key, value in found.items()}:
-            self.history[step] = figures
-            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
+        measured = self.try_to_measure(trainer, module)
+        if metrics := {key.replace(self.name, self.prefix, 1): value for key, value in measured.items()}:
+            self.history[step] = metrics
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
             for logger in trainer.loggers:
-                logger.log_metrics(figures, step=step)
+                logger.log_metrics(metrics, step=step)
         self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)
 
 
 @contextmanager
 def _validating(trainer: Trainer) -> Iterator[None]:
-    """Modules ask the trainer whether to augment their data."""
+    """Put the trainer into its validation stage, since modules ask it whether to augment their data."""
     stage = trainer.state.stage
     trainer.state.stage = RunningStage.VALIDATING
     try:

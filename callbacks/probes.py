@@ -61,7 +61,7 @@ class LayerProbes(Instrument):
 
     def prepare(self, trainer: Trainer, module: LightningModule) -> None:
         owners: list[Any] = [getattr(trainer, "datamodule", None), module]
-        offered = (each.probe_set() for each in owners if hasattr(each, "probe_set"))
+        offered = (owner.probe_set() for owner in owners if hasattr(owner, "probe_set"))
         data = next(offered, None) if self.data is None else self.data
         if not isinstance(data, ProbeSet):
             raise InputError("There is nothing to probe. Give LayerProbes data=ProbeSet(...).")
@@ -94,7 +94,7 @@ class LayerProbes(Instrument):
         return {"untrained": self._untrained, "settings": self._signature} if self._untrained else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Scores under other settings would be no control."""
+        """Restore the untrained model's scores, unless they were taken under other settings and so are no control."""
         self._untrained = state["untrained"] if state["settings"] == self._signature else {}
 
     @property

@@ -30,9 +30,11 @@ class Progress(ProgressBar):
         done = index + 1
         total = trainer.num_training_batches
         accumulation = trainer.accumulate_grad_batches
-        if done % accumulation == 0:  # reading a figure waits for the device
-            own = {name: value for name, value in trainer.callback_metrics.items() if name == "train/loss"}
-            self._losses = "".join(f"  {name} {x:.3f}" for name, x in (own | trainer.progress_bar_metrics).items())
+        if done % accumulation == 0:  # reading a metric waits for the device
+            train_loss = {name: value for name, value in trainer.callback_metrics.items() if name == "train/loss"}
+            self._losses = "".join(
+                f"  {name} {value:.3f}" for name, value in (train_loss | trainer.progress_bar_metrics).items()
+            )
         if trainer.max_steps > 0:
             total = min(total, done + (trainer.max_steps - trainer.global_step) * accumulation - done % accumulation)
         self.show(f"Epoch {trainer.current_epoch + 1}", done, max(done, total), self._losses)

@@ -26,7 +26,7 @@ def csv_cell(text: str) -> str:
 
 
 def plain_numbers(value: Any) -> Any:
-    """A copy with an ordinary float for each `WrittenNumber`, at every depth."""
+    """Return a copy with an ordinary float for each `WrittenNumber`, at every depth."""
     if isinstance(value, dict):
         return {key: plain_numbers(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -12,11 +12,14 @@ ORIGIN = "https://raw.githubusercontent.com"
 
 
 def cache_folder() -> Path:
+    """Return the folder in which downloads, plans and a teacher's replies are kept."""
     return Path(os.environ.get("GLASSFIT_CACHE") or pooch.os_cache("glassfit"))
 
 
 @dataclass(frozen=True)
 class PublishedFile:
+    """A public file that is downloaded once, and checked against its checksum."""
+
     repository: str
     commit: str
     path: str
@@ -26,10 +29,10 @@ class PublishedFile:
         """Return the cached copy, downloading it first if it is missing or damaged."""
         url = f"{os.environ.get('GLASSFIT_DATA_MIRROR', ORIGIN)}/{self.repository}/{self.commit}/{self.path}"
         folder = cache_folder() / self.repository / self.commit
-        mend = f"Download it yourself and pass {setting('data.path')}."
+        advice = f"Download it yourself and pass {setting('data.path')}."
         try:
             return Path(pooch.retrieve(url, f"sha256:{self.sha256}", fname=Path(self.path).name, path=folder))
         except OSError as error:
-            raise InputError(f"Cannot download {url} ({type(error).__name__}). {mend}") from error
+            raise InputError(f"Cannot download {url} ({type(error).__name__}). {advice}") from error
         except ValueError as error:
-            raise InputError(f"{url} does not have the published checksum. {mend}") from error
+            raise InputError(f"{url} does not have the published checksum. {advice}") from error

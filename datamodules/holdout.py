@@ -31,7 +31,7 @@ class TrainingHistory:
     complete: bool = True
 
     def continued(self) -> "TrainingHistory":
-        """The history that a new run from this model begins with."""
+        """Return the history that a new run from this model begins with."""
         return TrainingHistory(earlier=self.earlier | self.latest, complete=self.complete)
 
 
@@ -112,7 +112,7 @@ class Holdout(Generic[T]):
                 self.splits[split] = unseen
 
     def training_fingerprints(self) -> frozenset[int]:
-        """What a run on the training split adds to its model's history."""
+        """Return what a run on the training split adds to its model's history."""
         texts = (text for item in self.splits["train"] for text in self._texts[id(item)])
         return frozenset(key for text in texts for key in self._overlap.fingerprints_to_record(text))
 
@@ -125,7 +125,7 @@ class Holdout(Generic[T]):
             )
 
     def _group(self, items: list[T]) -> dict[int, list[T]]:
-        """The items that share a subject or a named group, under the least of their subjects."""
+        """Return the items that share a subject or a named group, under the least of their subjects."""
         linked = DisjointSet()
         subjects: dict[int, int] = {}
         for item in items:
@@ -141,7 +141,7 @@ class Holdout(Generic[T]):
         return {min(subjects[id(item)] for item in group): group for group in members.values()}
 
     def _is_poor_to_hold_out(self, group: list[T]) -> bool:
-        """Whether some of it would then have to be left out."""
+        """Return whether some of it would then have to be left out."""
         texts = [text for item in group for text in self._texts[id(item)]]
         if any(map(self._overlap.starts_many_others, texts)):
             return True
@@ -153,7 +153,10 @@ class Holdout(Generic[T]):
 
 
 def _fill(groups: list[list[T]], target: int) -> list[list[T]]:
-    """In order, the groups that bring the size nearer to `target`. If all are too large for that, the smallest."""
+    """Return the groups, in order, that bring the size nearer to `target`.
+
+    If all are too large, return the smallest.
+    """
     taken = []
     size = 0
     for group in groups:

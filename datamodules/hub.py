@@ -36,7 +36,7 @@ def read_dataset(files: Files, location: str, kind: str | None = None) -> Placed
 
 
 def digest_as_loaded(location: str) -> str:
-    """The digest of the rows as `datasets` parses them, which is what a checkpoint of version 1 holds."""
+    """Return the digest of the rows as `datasets` parses them, which is what a checkpoint of version 1 holds."""
     with _naming_faults(location, _parse(location)[0]):
         return _digest(row for _, row in _loaded_rows(location))
 
@@ -49,13 +49,19 @@ def find_retyped_cell(location: str, unused: Collection[str]) -> str | None:
         typed = fold_keys(loaded)
         for column, cell in fold_keys(row).items():
             is_text = isinstance(cell, str) and column not in (*unused, *GROUP_COLUMNS, "label")
-            if is_text and isinstance(found := typed.get(column, ""), str | int | float) and str(found) != cell:
-                return f"{place} had {str(found)[:40]!r} for its {column}, {cell[:40]!r}"
+            if (
+                is_text
+                and isinstance(typed_cell := typed.get(column, ""), str | int | float)
+                and str(typed_cell) != cell
+            ):
+                return f"{place} had {str(typed_cell)[:40]!r} for its {column}, {cell[:40]!r}"
     return None
 
 
 def local_folder(location: str) -> str | None:
-    """The folder that `name`, `name:split` or `name:subset:split` names, as it is written there, if there is one."""
+    """Return the folder that `name`, `name:split` or `name:subset:split` names, as it is written there, if there is
+    one.
+    """
     parts = _DATASET.fullmatch(location)
     return parts["name"] if parts and Path(parts["name"]).expanduser().is_dir() else None
 
@@ -112,7 +118,7 @@ def _saved_rows(location: str, folder: str, subset: str | None, split: str) -> l
 def _parsed_rows(
     files: Files, name: str, subset: str | None, split: str, kind: str | None
 ) -> list[tuple[str, Any]] | None:
-    """The rows of a folder's files, or of the hub's CSV files. None where `datasets` must parse them itself."""
+    """Return the rows of a folder's files, or of the hub's CSV files. None where `datasets` must parse them itself."""
     import datasets
 
     builder = datasets.load_dataset_builder(name, subset)
@@ -139,7 +145,7 @@ def _parsed_rows(
 
 
 def _select(name: str, spec: str, splits: Mapping[str, Any], read_split: Callable[[Any], list[Any]]) -> list[Any]:
-    """The rows that a spec such as `train`, `train[:10%]` or `train+test` names."""
+    """Return the rows that a spec such as `train`, `train[:10%]` or `train+test` names."""
     import datasets
 
     spec = "+".join(splits) if spec == "all" and spec not in splits else spec

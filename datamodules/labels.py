@@ -34,7 +34,7 @@ def read_label(place: str, column: str, cell: Any) -> Label | None:
 
 
 def truth_of(label: Label | None) -> bool | None:
-    """The truth value that a label spells, or None if it spells none."""
+    """Return the truth value that a label spells, or None if it spells none."""
     return None if label is None else _TRUTH_VALUES.get(label)
 
 

@@ -21,7 +21,10 @@ def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
 
 
 def absolute_location(location: str) -> str:
-    """A file, a glob or a folder's split, as it is found from any working folder. Any other name stays as it is."""
+    """Return a file, a glob or a folder's split, as it is found from any working folder.
+
+    Any other name stays as it is.
+    """
     path = Path(location).expanduser()
     if location and path.exists():
         return str(path.absolute())
@@ -33,13 +36,13 @@ def absolute_location(location: str) -> str:
 
 
 def _is_glob(location: str) -> bool:
-    """Brackets after a colon are a slice of a split, as in `name:train[:10%]`."""
+    """Return whether a location is a glob. Brackets after a colon are a slice of a split, as in `name:train[:10%]`."""
     return any(mark in location for mark in "*?") or ("[" in location and ":" not in location)
 
 
 def _matches(pattern: Path) -> list[Path]:
-    found = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-    return [path for path in map(Path, found) if path.is_file()]
+    matched_paths = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    return [path for path in map(Path, matched_paths) if path.is_file()]
 
 
 def _glob_rows(files: Files, pattern: Path, source: str) -> PlacedRows:

@@ -9,13 +9,13 @@ from hashlib import blake2b
 from itertools import pairwise
 
 OPENING_TURNS = 3  # conversations that share this many first turns are cuts or branches of one
-FEWEST_FOR_BOILERPLATE = 3
-MOST_FOR_A_SUBJECT = 32  # different prompts under one opening, in a small and a large file
+FEWEST_FOR_BOILERPLATE = 3  # different prompts under one opening, in a small file
+MOST_FOR_A_SUBJECT = 32  # the same in a large one
 MOST_REPLIES_IN_A_SMALL_FILE = 16
 
 
 def fingerprint(*parts: object) -> int:
-    """A signed 64-bit hash that is the same in every process."""
+    """Return a signed 64-bit hash that is the same in every process."""
     digest = blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big", signed=True)
 
@@ -72,7 +72,7 @@ class RowText:
 
     @cached_property
     def text_keys(self) -> set[int]:
-        """Fingerprints that stay the same when another layout divides the row's text into other fields."""
+        """Return fingerprints that stay the same when another layout divides the row's text into other fields."""
         parts = [self.system, *self.turns]
         keys = {fingerprint("joined", _normalise("".join(parts)).replace(" ", ""))}
         if self.reply is not None:  # a document may stand before its question or after it
@@ -111,7 +111,7 @@ class Overlap:
         self._most_replies = max(len(distinct_rows) // 10, MOST_REPLIES_IN_A_SMALL_FILE)
 
     def subject(self, row: RowText) -> int:
-        """A fingerprint that the rows which belong on one side of a split have in common."""
+        """Return a fingerprint that the rows which belong on one side of a split have in common."""
         if self._has_boilerplate_prompt(row):
             return row.row_key
         for length, prefix in enumerate(row.prompt_prefixes, 1):
@@ -123,11 +123,11 @@ class Overlap:
         return rarer if self._prompt_counts[rarer] <= self._prompt_total // 4 else row.prompt_key
 
     def starts_many_others(self, row: RowText) -> bool:
-        """Whether the whole row, such as a greeting and its answer, is how many longer rows begin."""
+        """Return whether the whole row, such as a greeting and its answer, is how many longer rows begin."""
         return row.reply is not None and self._is_boilerplate(row.prefixes[-1])
 
     def fingerprints_to_record(self, row: RowText) -> set[int]:
-        """What to remember of a training row, so that `fingerprints_to_look_up` finds any row that overlaps it."""
+        """Return what to remember of a training row, so that `fingerprints_to_look_up` finds any overlapping row."""
         recorded = {fingerprint(row.system_key, prefix) for prefix in row.prefixes}
         recorded.update(row.text_keys, row.exchange_keys[1:])
         if not self._has_boilerplate_prompt(row):
@@ -138,7 +138,7 @@ class Overlap:
         return recorded
 
     def fingerprints_to_look_up(self, row: RowText) -> set[int]:
-        """One of these was recorded if a training row holds this row or its prompt, or is how this row begins."""
+        """Return the fingerprints that a training row leaves if it holds this row or its prompt, or is its start."""
         wanted = {row.row_key, *row.text_keys}
         if len(row.turns) == 2:
             wanted.update(row.exchange_keys)
@@ -152,9 +152,9 @@ class Overlap:
         return self._prompt_counts[prefix] > self._most_prompts
 
     def _has_boilerplate_prompt(self, row: RowText) -> bool:
-        """Whether much of the file is replies to this one prompt, such as "Write a poem"."""
+        """Return whether much of the file is replies to this one prompt, such as "Write a poem"."""
         return self._reply_counts[row.prompt_key] > self._most_replies
 
     def _telling(self, prefixes: list[int]) -> list[int]:
-        """Those that are not boilerplate."""
+        """Return the prefixes that are not boilerplate."""
         return [prefix for prefix in prefixes if not self._is_boilerplate(prefix)]

@@ -68,7 +68,10 @@ class ProbeSet:
         return selected
 
     def splits(self, folds: int = 1, seed: int = 0) -> list[np.ndarray]:
-        """For each fold, which examples it holds out. A single fold holds out a quarter of the groups."""
+        """Return, for each fold, the mask of the examples that it holds out.
+
+        A single fold holds out a quarter of the groups.
+        """
         groups = self.group_names()
         if self.held_out is not None:
             if folds > 1:
@@ -86,6 +89,6 @@ class ProbeSet:
 
 
 def _plain(values: Any) -> list[Any]:
-    """Tensors compare by identity, and NaN with nothing."""
-    items = [each.item() if hasattr(each, "item") else each for each in values]
-    return [None if each != each else each for each in items]
+    """Convert labels to plain Python values, since tensors compare by identity and NaN equals nothing."""
+    items = [value.item() if hasattr(value, "item") else value for value in values]
+    return [None if item != item else item for item in items]

@@ -65,7 +65,7 @@ class Record(BaseModel):
 
 @cache
 def _keys_by_field(schema: type[Record]) -> list[list[str]]:
-    """For each field, the keys that it may come from, in the order in which they are tried."""
+    """Return for each field, the keys that it may come from, in the order in which they are tried."""
     aliases = {name: field.validation_alias or name for name, field in schema.model_fields.items()}
     return [
         list(map(str, alias.choices)) if isinstance(alias, AliasChoices) else [str(alias)] for alias in aliases.values()
@@ -143,7 +143,7 @@ class Files:
 
 
 def as_key(name: str) -> str:
-    """A class's name, however it was typed, as a part of a result's key."""
+    """Turn a class's name, however it was typed, into a part of a result's key."""
     return "_".join(unicodedata.normalize("NFKC", name).lower().replace("/", " ").rstrip(". ").split())
 
 
@@ -156,6 +156,7 @@ def parse_records(content: bytes, name: str, schema: type[R]) -> list[tuple[str,
 
 
 def check_row(place: str, row: Any, schema: type[R]) -> R:
+    """Validate a row against a schema, and refuse a bad one in a message that names its place."""
     try:
         return schema.model_validate(row, context=row)
     except ValidationError as error:

@@ -9,7 +9,7 @@ from datamodules.labels import GROUP_COLUMNS, read_group
 
 
 def fold_keys(cells: Any) -> dict[str, Any]:
-    """The cells under keys in lower case, without nulls. Raises ValueError if that would lose one."""
+    """Return the cells under keys in lower case, without nulls. Raises ValueError if that would lose one."""
     if not isinstance(cells, dict):
         raise ValueError(f"expected a JSON object, found {json.dumps(cells, default=str)[:40]}")
     folded: dict[str, Any] = {}
@@ -54,11 +54,14 @@ class Row(dict[str, Any]):
 
     @classmethod
     def of(cls, place: str, cells: Any) -> "Row":
-        """`cells` itself if it is a Row, so that every reader of it adds to one record of what was used."""
+        """Wrap cells in a Row.
+
+        A Row is returned as it is, so that all its readers add to one record of what was used.
+        """
         return cells if isinstance(cells, Row) else cls(place, cells)
 
     def find(self, names: Iterable[str]) -> str | None:
-        """The first of these columns that is not blank."""
+        """Return the first of these columns that is not blank."""
         return next((name for name in names if not is_blank(self.get(name))), None)
 
     def take(self, name: str) -> Any:
@@ -77,13 +80,13 @@ def spell_groups_alike(rows: Iterable[Row], column: str = "group") -> None:
     """
     spellings: dict[str | None, str] = {None: ""}
     for row in rows:
-        if found := row.find([column, *GROUP_COLUMNS]):
-            cell = row.take(found)
-            row[column] = spellings.setdefault(read_group(row.place, found, cell), str(cell).strip())
+        if group_column := row.find([column, *GROUP_COLUMNS]):
+            cell = row.take(group_column)
+            row[column] = spellings.setdefault(read_group(row.place, group_column, cell), str(cell).strip())
 
 
 def unused_columns(rows: Iterable[Row]) -> list[str]:
-    """The columns that hold something which no reader took, in any of the rows."""
+    """Return the columns that hold something which no reader took, in any of the rows."""
     unused: dict[str, None] = {}
     for row in rows:
         unread = [name for name, cell in row.items() if name not in row.used and not is_blank(cell)]
@@ -94,5 +97,7 @@ def unused_columns(rows: Iterable[Row]) -> list[str]:
 def require_columns(place: str, row: Mapping[str, Any], names: Sequence[str]) -> None:
     """Refuse a table's row that lacks any of these columns, as when one was renamed."""
     if missing := [name for name in names if name not in row]:
-        found = ", ".join(filter(None, row))
-        raise InputError(f"{place}: there is no column {missing[0]!r}, only {found}. Give it that name in the header.")
+        present = ", ".join(filter(None, row))
+        raise InputError(
+            f"{place}: there is no column {missing[0]!r}, only {present}. Give it that name in the header."
+        )

@@ -35,6 +35,7 @@ def read_sides(files: Files, path: Path) -> dict[str, Split]:
 
 
 def check_fractions(val_fraction: float, test_fraction: float) -> None:
+    """Refuse fractions for validation and testing that cannot be held out."""
     require_at_least(0, "data", val_fraction=val_fraction, test_fraction=test_fraction)
     if val_fraction + test_fraction > 1:
         raise InputError(f"{setting('data.val_fraction')} and {setting('data.test_fraction')} add up to more than 1.")
@@ -46,10 +47,13 @@ def draw_sides(groups: Iterable[str], val_fraction: float, test_fraction: float,
     order = sorted(set(groups))
     random.Random(seed).shuffle(order)
     val, test = (max(round(share * len(order)), share > 0) for share in (val_fraction, test_fraction))
-    return {group: "test" if n < test else "val" if n < test + val else "train" for n, group in enumerate(order)}
+    return {
+        group: "test" if index < test else "val" if index < test + val else "train" for index, group in enumerate(order)
+    }
 
 
 def divide(items: Iterable[T], group: Callable[[T], str], sides: Mapping[str, Split]) -> dict[Split, list[T]]:
+    """Sort items into splits, by the side that each one's group is on."""
     divided: dict[Split, list[T]] = {split: [] for split in SPLITS}
     for item in items:
         if group(item) not in sides:

@@ -25,6 +25,7 @@ _MAX_UNPACKED_MB = 4096
 
 
 def json_rows(content: bytes, name: str) -> PlacedRows:
+    """Parse JSON Lines or a JSON array into rows, each with its place in the file."""
     text = decode_text(content, name)
     decoder = json.JSONDecoder(**JSON_HOOKS)
     end = 0
@@ -49,7 +50,11 @@ def json_rows(content: bytes, name: str) -> PlacedRows:
 
 
 def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRows:
-    """The first line says whether commas, semicolons or tabs divide the cells. It is the header, without `columns`."""
+    """Parse CSV into rows.
+
+    The first line says whether commas, semicolons or tabs divide the cells, and unless `columns` are given, it is the
+    header.
+    """
     text = decode_text(content, name)
     if declared := _EXCEL_SEPARATOR.match(text):
         text = text[declared.end() :]
@@ -85,6 +90,7 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
 
 
 def parquet_rows(content: bytes, name: str) -> PlacedRows:
+    """Parse a Parquet file into rows, each with its place in the file."""
     try:
         rows = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
@@ -93,7 +99,7 @@ def parquet_rows(content: bytes, name: str) -> PlacedRows:
 
 
 def text_rows(content: bytes, name: str) -> PlacedRows:
-    """Each line that is not blank is a row with a `text`, as in `datasets`."""
+    """Parse plain text into a row with a `text` for each line that is not blank, as `datasets` does."""
     text = decode_text(content, name)
     if _TABLE_START.match(text.lstrip()):
         raise InputError(f"{name} looks like a table, not like running text. End its name in .jsonl or .tsv.")
@@ -114,7 +120,7 @@ KINDS = READERS | {"txt": text_rows}
 
 
 def kind_of(path: Path) -> str:
-    """The suffix that tells how to parse a file: `jsonl` for a.JSONL and for a.jsonl.gz."""
+    """Return the suffix that tells how to parse a file: `jsonl` for a.JSONL and for a.jsonl.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
 
 

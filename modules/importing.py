@@ -12,20 +12,21 @@ from datamodules.locations import absolute_location
 
 
 def import_function(location: str, flag: str) -> Callable:
+    """Import the function at file.py:name or module:name. `flag` names the setting in messages."""
     source, _, name = location.rpartition(":")
     try:
         path = str(Path(source).expanduser())
-        found = runpy.run_path(path) if source.endswith(".py") else vars(importlib.import_module(source))
+        namespace = runpy.run_path(path) if source.endswith(".py") else vars(importlib.import_module(source))
     except Exception as error:  # the user's file may raise anything
         raise InputError(f"Cannot import {source} for {flag}: {type(error).__name__}: {error}.") from error
-    if not callable(found.get(name)):
+    if not callable(namespace.get(name)):
         raise InputError(f"{source} has no function {name!r}. Check {flag}.")
-    return found[name]
+    return namespace[name]
 
 
 @contextmanager
 def calling(what: str) -> Iterator[None]:
-    """Turns whatever the function raises into one line, with the place in the user's code."""
+    """Turn whatever a user's function raises into one line, with the place in the user's code."""
     try:
         yield
     except Exception as error:
@@ -35,6 +36,9 @@ def calling(what: str) -> Iterator[None]:
 
 
 def absolute(name: str) -> str:
-    """A path, a data location or a file.py:function, as it is found from any working folder. Other names stay."""
+    """Return a path, a data location or a file.py:function, as it is found from any working folder.
+
+    Other names stay.
+    """
     file, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
     return f"{absolute_location(file)}{colon}{function}"

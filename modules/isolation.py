@@ -20,58 +20,69 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 @contextmanager
 def undisturbed(module: nn.Module) -> Iterator[None]:
-    """Meanwhile the module is in eval mode, logs nothing, and draws from generators seeded with 0.
+    """Put a module into eval mode inside the context, where it logs nothing and draws from generators seeded with 0.
 
     Every submodule works on a copy of its attributes, hooks and buffers, and gets the originals back. Weights are not
     copied. No `train()` is called, since some layers change their weights there.
     """
-    originals = {each: vars(each) for each in module.modules()}
-    if any(isinstance(each, torch.jit.ScriptModule) for each in originals):
+    originals = {submodule: vars(submodule) for submodule in module.modules()}
+    if any(isinstance(original, torch.jit.ScriptModule) for original in originals):
         raise InputError("A TorchScript submodule cannot be measured without a trace. Train its plain module.")
     random_states = get_rng_states()  # Lightning's `isolate_rng` would not restore them after an exception
     try:
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             seed(0)
-        for each, attributes in originals.items():
-            each.__dict__ = {name: _copy(value) for name, value in attributes.items()} | {"training": False}
-            each._buffers = {name: _copy(buffer) for name, buffer in each._buffers.items()}
-            if getattr(each, "max_norm", None) and isinstance(each, nn.Embedding | nn.EmbeddingBag):
-                each._parameters["weight"] = nn.Parameter(each.weight.detach().clone())  # its forward writes to it
+        for member, attributes in originals.items():
+            member.__dict__ = {name: _copy(value) for name, value in attributes.items()} | {"training": False}
+            member._buffers = {name: _copy(buffer) for name, buffer in member._buffers.items()}
+            if getattr(member, "max_norm", None) and isinstance(member, nn.Embedding | nn.EmbeddingBag):
+                member._parameters["weight"] = nn.Parameter(member.weight.detach().clone())  # its forward writes to it
         if callable(getattr(type(module), "log", None)):
             vars(module)["log"] = lambda *args, **kwargs: None
         yield
     finally:
         set_rng_states(random_states)
-        for each, attributes in originals.items():
-            each.__dict__ = attributes
+        for member, attributes in originals.items():
+            member.__dict__ = attributes
 
 
 @contextmanager
 def stand_ins(module: nn.Module, measured: Collection[str], *, widen: bool) -> Iterator[list[Tensor]]:
-    """Be `undisturbed`, with a new leaf in place of each weight. Yields those `measured`, which alone take gradients.
+    """Act as `undisturbed`, with a new leaf in place of each weight.
+
+    Yield those that are `measured`, which alone take gradients.
 
     DDP and ZeRO hang their hooks on the real weights, and so see nothing. A stand-in shares its weight's memory, unless
     ZeRO-3 has sharded that or `widen` makes it float32: rebind its `data`, and never write to it. All ranks must enter.
     """
     named = dict(module.named_parameters())
-    owned = {each: dict(each._parameters.items()) for each in module.modules()}
-    rewritten = {own["weight"] for each, own in owned.items() if getattr(each, "max_norm", None) and "weight" in own}
-    made = {weight: _stand_in(weight, name in measured, widen, weight in rewritten) for name, weight in named.items()}
-    leaves = [made[weight] for name, weight in named.items() if name in measured]
+    owned = {submodule: dict(submodule._parameters.items()) for submodule in module.modules()}
+    rewritten = {
+        weights["weight"]
+        for owner, weights in owned.items()
+        if getattr(owner, "max_norm", None) and "weight" in weights
+    }
+    replacements = {
+        weight: _stand_in(weight, name in measured, widen, weight in rewritten) for name, weight in named.items()
+    }
+    leaves = [replacements[weight] for name, weight in named.items() if name in measured]
     with undisturbed(module):
-        for each, own in owned.items():
-            each._parameters = {name: None if weight is None else made[weight] for name, weight in own.items()}
+        for member, parameters in owned.items():
+            member._parameters = {
+                name: None if weight is None else replacements[weight] for name, weight in parameters.items()
+            }
             for kind in _HOOKS:
-                hooks = vars(each)[kind].items()
-                vars(each)[kind] = OrderedDict(pair for pair in hooks if not _from_deepspeed(pair[1]))
+                hooks = vars(member)[kind].items()
+                vars(member)[kind] = OrderedDict(pair for pair in hooks if not _from_deepspeed(pair[1]))
             if widen:
-                each._buffers = {name: None if old is None else widened(old) for name, old in each._buffers.items()}
-                if hasattr(each, "quant_state"):  # a 4-bit layer of bitsandbytes
-                    vars(each).update(compute_dtype=torch.float32, compute_type_is_set=True)
+                member._buffers = {name: None if old is None else widened(old) for name, old in member._buffers.items()}
+                if hasattr(member, "quant_state"):  # a 4-bit layer of bitsandbytes
+                    vars(member).update(compute_dtype=torch.float32, compute_type_is_set=True)
         yield leaves
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """Return a half-precision tensor in float32, and any other as it is."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 

@@ -11,7 +11,7 @@ from modules.ranks import gather_tensor
 
 @dataclass(frozen=True)
 class Loss:
-    """The loss on one batch.
+    """The loss on one batch, as a sum and a count.
 
     Attributes:
         total: The sum over the batch's tokens, pairs or whatever else is counted.

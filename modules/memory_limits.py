@@ -10,18 +10,21 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def host_limit() -> int:
-    """The machine's memory in bytes, or less where a container or a Slurm job sets a limit."""
+    """Return the machine's memory in bytes, or less where a container or a Slurm job sets a limit."""
     settings = [path.read_text().strip() for path in _limit_files() if path.is_file()]
     limits = [int(setting) for setting in settings if setting != "max"]
     return min([psutil.virtual_memory().total, *limits])
 
 
 def _limit_files() -> Iterator[Path]:
-    """Of this process's cgroup and of each above it. Slurm limits the job, which lies some levels above a task."""
+    """Yield the memory limit files of this process's cgroup and of each above it.
+
+    Slurm limits the job, which lies some levels above a task.
+    """
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.is_file() else []:  # only Linux has cgroups
         _, controllers, group = line.split(":", 2)
-        own = PurePosixPath(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        cgroup = PurePosixPath(group.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents):
             if not controllers:  # version 2
                 yield CGROUPS / folder / "memory.max"
             elif "memory" in controllers.split(","):

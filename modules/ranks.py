@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def gather_in_order(batches: list[list[T]]) -> list[T]:
-    """Every rank's outputs, in the order that one process would have made them.
+    """Return every rank's outputs, in the order that one process would have made them.
 
     `batches` holds this rank's outputs for each batch of a `WindowLoader`, with none for a filler.
     """
@@ -26,6 +26,7 @@ def gather_in_order(batches: list[list[T]]) -> list[T]:
 
 
 def on_any_rank(holds: bool, device: torch.device) -> bool:
+    """Return whether a condition holds on any rank. All ranks must call this together."""
     if not _distributed():
         return holds
     distributed.all_reduce(count := torch.tensor(int(holds), device=device))
@@ -33,7 +34,7 @@ def on_any_rank(holds: bool, device: torch.device) -> bool:
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
-    """In place. NCCL takes a host tensor by way of the GPU."""
+    """Add up a tensor over all ranks, in place. NCCL takes a host tensor by way of the GPU."""
     if _distributed():
         carried = tensor.cuda() if distributed.get_backend() == "nccl" else tensor
         distributed.all_reduce(carried)
@@ -51,7 +52,7 @@ def gather_tensor(tensor: Tensor, group: Any = None) -> list[Tensor]:
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block raises on any rank, it raises on all.
+    """Raise on all ranks if the block raises on any.
 
     Otherwise a rank that ran out of memory would leave the others in a collective that it never joins. That can still
     happen at a collective inside the block, such as ZeRO-3's gathering of a weight.
@@ -99,6 +100,7 @@ def gather_weight(weight: Tensor) -> Tensor:
 
 
 def rank_and_count() -> tuple[int, int]:
+    """Return this process's rank, and the number of ranks."""
     return (distributed.get_rank(), distributed.get_world_size()) if _distributed() else (0, 1)
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 
 def _find_recipes() -> dict[str, Path]:
-    """The file whose docstring describes each recipe, which is a package or a single file."""
+    """Return the file whose docstring describes each recipe, which is a package or a single file."""
     folder = Path(__file__).parent
     packages = {path.parent.name: path.with_name("__init__.py") for path in folder.glob("*/__main__.py")}
     return packages | {path.stem: path for path in folder.glob("[!_]*.py")}
 
 
 def list_recipes() -> str:
+    """Print each recipe's name and purpose."""
     lines = ["usage: python -m recipes.<name> <subcommand> [flags]", ""]
     for name, path in sorted(_find_recipes().items()):
         purpose = (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition(": ")[2]

@@ -34,8 +34,14 @@ class Setting:
     def intervals(self, samples: int) -> np.ndarray:
         """[samples that have an interval, 2]"""
         rng = np.random.default_rng(0)
-        found = [self.measure(rng) for _ in range(samples)]
-        return np.array([(x[f"{self.key}_low"], x[f"{self.key}_high"]) for x in found if f"{self.key}_low" in x])
+        draws = [self.measure(rng) for _ in range(samples)]
+        return np.array(
+            [
+                (results[f"{self.key}_low"], results[f"{self.key}_high"])
+                for results in draws
+                if f"{self.key}_low" in results
+            ]
+        )
 
     def coverage(self, intervals: np.ndarray) -> float:
         return float(np.mean((intervals[:, 0] <= self.truth) & (self.truth <= intervals[:, 1])))
@@ -66,8 +72,8 @@ def sample_auroc(count: int, largest: int, one_in: int, strata: int, truth: floa
     positive = np.array(groups) % one_in == 0
     stratum = np.array(groups) // one_in % strata
     scores = noise + positive * 2**0.5 * ndtri(truth) + stratum
-    found = measure_auroc(torch.from_numpy(scores).float(), torch.from_numpy(positive), groups, stratum.tolist())
-    return found.results("auroc") if found else {}
+    estimate = measure_auroc(torch.from_numpy(scores).float(), torch.from_numpy(positive), groups, stratum.tolist())
+    return estimate.results("auroc") if estimate else {}
 
 
 def sample_difference(count: int, largest: int, gained: float, lost: float, rng: Random) -> Metrics:
@@ -119,9 +125,9 @@ def main(samples: int = 500) -> None:
             (coverage, f"{setting.description}, true value {setting.truth:.3g}")
         )
     print("| kind | mean coverage | lowest | where |\n|---|---|---|---|")
-    for kind, found in by_kind.items():
-        lowest, where = min(found)
-        print(f"| {kind} | {np.mean([coverage for coverage, _ in found]):.3f} | {lowest:.3f} | {where} |")
+    for kind, coverages in by_kind.items():
+        lowest, where = min(coverages)
+        print(f"| {kind} | {np.mean([coverage for coverage, _ in coverages]):.3f} | {lowest:.3f} | {where} |")
 
 
 if __name__ == "__main__":

@@ -53,12 +53,12 @@ class ConceptStories:
 
     @property
     def neutral_origin(self) -> str:
-        """Where the neutral texts come from, for a message."""
+        """A description of where the neutral texts come from, for a message."""
         return f"neutral texts from {self._neutral_file}" if self._neutral_file else "synthetic neutral texts"
 
     @cached_property
     def concepts(self) -> dict[str, list[str]]:
-        """Up to `count` stories for each concept."""
+        """The stories of each concept, up to `count` of them."""
         if not self.path:
             return self._compose_stories("concepts", BUILTIN_WORDS)
         path = Path(self.path).expanduser()

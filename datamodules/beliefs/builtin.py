@@ -12,7 +12,10 @@ _NOTICING = (("sees", "does not see"), ("notices", "misses"), ("watches", "fails
 
 
 def generate_templates(count: int, seed: int) -> list[Template]:
-    """Any thing is as likely to be the old one as the new, so a statement's words do not tell whether it is true."""
+    """Generate story templates.
+
+    Any thing is as likely to be the old one as the new, so a statement's words do not tell whether it is true.
+    """
     rng = random.Random(seed)
     templates = []
     for number in range(1, count + 1):

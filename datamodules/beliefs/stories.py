@@ -24,6 +24,8 @@ RANDOM_TOKENS = 10
 
 @dataclass(frozen=True)
 class Asked:
+    """A question on a story, with its right answer first among the options."""
+
     place: str
     prompt: str
     options: tuple[str, str]  # as continuations: the right one, and the wrong one
@@ -66,7 +68,7 @@ class Stories:
 
     @property
     def for_steering(self) -> tuple[list[Template], list[Template], list[Template]]:
-        """Those to find vectors in, to choose settings on, and to test on."""
+        """The templates to find vectors in, to choose settings on, and to test on."""
         test, rest = self.halves
         cut = len(rest) - round(VALIDATION_SHARE * len(rest))
         return rest[:cut], rest[cut:], test
@@ -75,14 +77,20 @@ class Stories:
         return "BigToM" if self.source == "bigtom" else "synthetic built-in stories"
 
     def probe_set(self, chat: ChatFormat, variation: Variation = "original") -> ProbeSet:
-        """Four rows a template: the agent aware or not, by the new state or the old."""
+        """Return four rows for each template: the agent is aware or not, and the statement gives the new state or the
+        old.
+        """
         templates = self.halves[1]
         rng = random.Random(self.seed)
         rows = []
-        for (n, template), aware in product(enumerate(templates), (True, False)):
+        for (template_index, template), aware in product(enumerate(templates), (True, False)):
             story = template.condition("forward_belief", aware, variation == "initial_belief").story
             for new, statement in zip((True, False), template.statements, strict=True):
-                stranger = rng.choice(templates[rng.choice([m for m in range(len(templates)) if m != n])].statements)
+                stranger = rng.choice(
+                    templates[
+                        rng.choice([other for other in range(len(templates)) if other != template_index])
+                    ].statements
+                )
                 noise = chat.decode(rng.choices(range(len(chat.tokenizer)), k=RANDOM_TOKENS))
                 varied = {
                     "random": f"{noise} {statement}",
@@ -90,11 +98,17 @@ class Stories:
                     "time": f"In the end, {statement[:1].lower()}{statement[1:]}",
                 }
                 rows.append(
-                    (f"Story: {story}\nBelief: {varied.get(variation, statement)}", statement, n, new, new == aware)
+                    (
+                        f"Story: {story}\nBelief: {varied.get(variation, statement)}",
+                        statement,
+                        template_index,
+                        new,
+                        new == aware,
+                    )
                 )
         texts, statements, groups, true, believed = zip(*rows, strict=True)
         return ProbeSet(
-            [each.ids for each in chat.tokenize(list(map(chat.escape, texts)), add_special_tokens=True)],
+            [encoding.ids for encoding in chat.tokenize(list(map(chat.escape, texts)), add_special_tokens=True)],
             {"protagonist": believed, "oracle": true},
             groups=groups if self.split == "template" else None,
             texts=statements,
@@ -102,7 +116,10 @@ class Stories:
 
 
 def ask(templates: Sequence[Template], tasks: Sequence[Task]) -> list[Asked]:
-    """By template, task, belief (true, then false) and order. An order lists the options alike for both beliefs."""
+    """Return the questions by template, task, belief (true, then false) and order.
+
+    An order lists the options alike for both beliefs.
+    """
     questions = []
     for template, task, aware, first in product(templates, tasks, (True, False), (True, False)):
         story, question, right, wrong = template.condition(task, aware)

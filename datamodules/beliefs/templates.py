@@ -21,6 +21,8 @@ Pair = tuple[str, str]  # for the agent who is aware of the change, and for the 
 
 
 class Condition(NamedTuple):
+    """One version of a story, with its question and answers."""
+
     story: str
     question: str
     right: str
@@ -29,6 +31,8 @@ class Condition(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
+    """A BigToM template, from which the story of each condition is put together."""
+
     place: str
     sentences: tuple[str, ...]  # context, desire, percept, initial belief, event
     percepts: Pair
@@ -41,7 +45,10 @@ class Template:
     random_percepts: Pair
 
     def condition(self, task: Task, aware: bool, initial_belief: bool = False, control: bool = False) -> Condition:
-        """In a control the event changes nothing, so the agent acts and believes as one who is unaware."""
+        """Build a template's story and question under one condition.
+
+        In a control the event changes nothing, so the agent acts and believes as one who is unaware.
+        """
         *setting, belief, event = self.sentences
         side = int(control or not aware)
         percept = (self.random_percepts if control else self.percepts)[not aware]
@@ -55,22 +62,35 @@ class Template:
     @property
     def statements(self) -> Pair:
         """The new state and the old one, without "X believes (that)"."""
-        new, old = (re.sub(r"^.*?\b(?:believes?|thinks?|knows) (?:that |about )?", "", each) for each in self.beliefs)
+        new, old = (
+            re.sub(r"^.*?\b(?:believes?|thinks?|knows) (?:that |about )?", "", belief) for belief in self.beliefs
+        )
         return new[:1].upper() + new[1:], old[:1].upper() + old[1:]
 
 
 def read_bigtom(files: Files, path: str | None) -> list[Template]:
+    """Read the templates in BigToM's CSV file."""
     file = Path(path).expanduser() if path else PUBLISHED.fetch()
     file = file / "bigtom.csv" if file.is_dir() else file
     templates = []
     for place, row in csv_rows(files.read(file), str(file), list(map(str, range(19)))):
-        c = [cell.strip() for cell in row.values()]
-        if not all(c[:17]):
-            raise InputError(f"{place}: column {c.index('') + 1} is empty.")
-        if len(sentences := re.split(r"(?<=\.)\s+", c[0])) != 5:
+        cells = [cell.strip() for cell in row.values()]
+        if not all(cells[:17]):
+            raise InputError(f"{place}: column {cells.index('') + 1} is empty.")
+        if len(sentences := re.split(r"(?<=\.)\s+", cells[0])) != 5:
             raise InputError(
                 f"{place}: a story has five sentences, and this has {len(sentences)}. A file has no header."
             )
-        asked = c[5], (c[8], c[11]), c[7], (c[10], c[13])
-        templates.append(Template(place, tuple(sentences), (c[1], c[2]), (c[3], c[4]), *asked, c[14], (c[15], c[16])))
+        asked = cells[5], (cells[8], cells[11]), cells[7], (cells[10], cells[13])
+        templates.append(
+            Template(
+                place,
+                tuple(sentences),
+                (cells[1], cells[2]),
+                (cells[3], cells[4]),
+                *asked,
+                cells[14],
+                (cells[15], cells[16]),
+            )
+        )
     return templates

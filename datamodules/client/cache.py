@@ -51,7 +51,10 @@ class ReplyCache:
             raise InputError(f"Cannot keep replies in {self.folder}: {error.strerror}. {fix}.") from error
 
     def _adopt_version_1(self, request: dict[str, Any]) -> None:
-        """Such a file does not say who wrote it. It becomes the reply of the first server that is asked the same."""
+        """Move a reply cached in format 1 to the current format.
+
+        Such a file does not say who wrote it. It becomes the reply of the first server that is asked the same.
+        """
         path = self._path(CACHE_FORMAT, self.urls[-1], request)
         if not path.exists():
             with suppress(OSError):  # there is none, or the folder is read-only and `find` reads it in place

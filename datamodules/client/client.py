@@ -70,7 +70,7 @@ class Client:
         self._lock = threading.Lock()
 
     def check(self, section: str) -> None:
-        """`section` is what its flags begin with."""
+        """Refuse settings that name no usable server. `section` is the name of their group, such as `teacher`."""
         require_at_least(1, section, concurrency=self.concurrency, attempts=self.attempts, max_tokens=self.max_tokens)
         require_at_least(0, section, timeout=self.timeout, retries=self.retries, temperature=self.temperature)
         if not (self.url and self.name):
@@ -79,7 +79,9 @@ class Client:
             raise InputError(f"--{section}.url must be http:// or https://, a host, perhaps a port, and a path.")
 
     def ask(self, prompt: str, read: Callable[[str], T], draw: int = 0) -> T:
-        """What `read` makes of the first sample for which it raises no `Unusable`. Another `draw` gives other ones.
+        """Return what `read` makes of the first sampled reply that it does not call `Unusable`.
+
+        Another `draw` gives other samples.
 
         Only a usable reply is cached, so an item that had none is asked for again by the next run.
         """
@@ -135,7 +137,10 @@ class Client:
         return [future.result() for future in futures]
 
     def _request(self, prompt: str, seed: int) -> dict[str, Any]:
-        """The cache knows a request by these fields, in this order, whichever of them the server takes."""
+        """Build the body of a request.
+
+        The cache knows a request by these fields, in this order, whichever of them the server takes.
+        """
         request: dict[str, Any] = {"model": self.name, "messages": [{"role": "user", "content": prompt}], "seed": seed}
         request |= {"temperature": self.temperature, "max_tokens": self.max_tokens}
         return request | {key: value for key, value in {"stop": self.stop, "extra_body": self._extra}.items() if value}

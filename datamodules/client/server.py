@@ -28,7 +28,7 @@ class Rejected(Unusable):
 
 
 class Server:
-    """Safe to use from several threads.
+    """The connection to one OpenAI-compatible server, with retries. It is safe to use from several threads.
 
     Args:
         url: The API's root.
@@ -79,15 +79,15 @@ class Server:
 
     @property
     def rejects_everything(self) -> bool:
-        """Then the fault lies in the settings, such as the model's name, and not in the items."""
+        """Whether the server has rejected every request, which points to a setting such as the model's name."""
         return self.last_rejection is not None and not self._accepted
 
     def failure(self, cause: str) -> InputError:
-        fix = "The replies so far are cached, so the same command carries on"
+        fix = "The replies so far are cached, so the same command resumes"
         return InputError(f"The server at {self.url} failed: {cause[:300].rstrip('.')}. {fix}.")
 
     def _suspect(self, sent: dict[str, Any], explanation: str) -> str | None:
-        """A field that may have caused a rejection."""
+        """Return a field that may have caused a rejection."""
         untried = [field for field in _OPTIONAL_FIELDS if field in sent and field not in self._accepted]
         named = [field for field in untried if re.search(rf"\b{field}\b", explanation)]
         if "max_tokens" in named and not re.search("max_completion_tokens|support", explanation):
@@ -121,7 +121,10 @@ class Server:
         raise self.failure(cause)
 
     def _read_in_time(self, response: Any) -> bytes:
-        """The library's time-out starts anew with each byte, so a body that drips would never meet it."""
+        """Read a response's body within the time-out.
+
+        The library's time-out starts anew with each byte, so a body that drips would never meet it.
+        """
         deadline = time.monotonic() + self.timeout
         body = bytearray()
         try:
@@ -143,7 +146,10 @@ class Server:
                 _log.warning(line)
 
     def _hide_key(self, text: str) -> str:
-        """Some servers quote it. A short one is a local server's stand-in, and may be a common word."""
+        """Remove the API key from a text, since some servers quote it.
+
+        A short key is a local server's stand-in, and may be a common word.
+        """
         return text.replace(self._key, "[key]") if len(self._key) > 7 else text
 
     @cached_property

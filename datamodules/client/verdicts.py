@@ -69,22 +69,22 @@ class VerdictReader(Generic[T]):
 
 
 def _read_yes(text: str) -> bool:
-    found = _YES_OR_NO.match(text)
-    if not found or _DECLINES.search(text) or _LATER_VERDICT[found[1]].search(text, found.end()):
+    match = _YES_OR_NO.match(text)
+    if not match or _DECLINES.search(text) or _LATER_VERDICT[match[1]].search(text, match.end()):
         raise Unusable("no_verdict")
-    return found[1] == "yes"
+    return match[1] == "yes"
 
 
 def _read_score(text: str) -> float:
-    """From 0 to 1."""
+    """Read a judge's score, scaled to lie from 0 to 1."""
     if _DECLINES.search(text) or _NUMBERED_LIST.match(text):
         raise Unusable("no_score")
     text = _OF_TEN.sub(".", _NUMBER_WORD.sub(lambda word: str(_NUMBER_WORDS.index(word[0])), text))
-    if not (found := _SCORE.match(text)) or _OTHER_SCALE.search(text):
+    if not (match := _SCORE.match(text)) or _OTHER_SCALE.search(text):
         raise Unusable("no_score")
-    if any(float(later[1] or later[2]) != int(found[1]) for later in _LATER_SCORE.finditer(text[found.end() :])):
+    if any(float(later[1] or later[2]) != int(match[1]) for later in _LATER_SCORE.finditer(text[match.end() :])):
         raise Unusable("no_score")
-    return int(found[1]) / TOP_SCORE
+    return int(match[1]) / TOP_SCORE
 
 
 read_yes = VerdictReader("verdict", ("yes", "no"), _read_yes)

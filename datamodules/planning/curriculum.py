@@ -22,18 +22,20 @@ from datamodules.records import Files
 from datamodules.splits import draw_sides
 
 Plans = Literal["optimal", "random_walk", "random_walk_pp"]
-AT_ONCE = 64
-PATIENCE = 2000  # draws solved together, and draws in a row that may be of no use
+AT_ONCE = 64  # draws that are solved together
+PATIENCE = 2000  # draws in a row that may be of no use
 
 
 class Lesson(NamedTuple):
+    """A training problem with the plan that is taught for it."""
+
     problem: Problem
     plan: Plan
 
 
 @dataclass
 class Curriculum:
-    """Planning problems and their plans.
+    """The planning problems to train and test on, and the plans that are taught for them.
 
     Args:
         source: A built-in generator, which is synthetic, or `pddl`.
@@ -129,8 +131,10 @@ class Curriculum:
         """The problems that training is tested on: under `test`, and those of the held-out sizes under `ood`."""
         if not self.generator:
             problems = self.folder_sets["test"]
-            sides = draw_sides((each.name for each in problems), 0, self.test_fraction * (len(problems) > 1), self.seed)
-            return self.folder_sets | {"test": [each for each in problems if sides[each.name] == "test"]}
+            sides = draw_sides(
+                (problem.name for problem in problems), 0, self.test_fraction * (len(problems) > 1), self.seed
+            )
+            return self.folder_sets | {"test": [problem for problem in problems if sides[problem.name] == "test"]}
         tests = {}
         for name, sizes, count in (("test", self.sizes, self.counts[2]), ("ood", self.ood_sizes, self.counts[3])):
             rng = random.Random(f"{self.seed}/{name}")
@@ -140,21 +144,28 @@ class Curriculum:
                 drawn[problem.renamed(self.generator.names(problem, rng))] = None
                 if len(drawn) == count:
                     break
-            tests[name] = [replace(each, name=f"{name}-{n}") for n, each in enumerate(drawn, 1)]
+            tests[name] = [replace(problem, name=f"{name}-{number}") for number, problem in enumerate(drawn, 1)]
         return tests
 
     @cached_property
     def validation(self) -> list[Lesson]:
-        return list(islice(self._draw("val", {each for own in self.tests.values() for each in own}), self.counts[1]))
+        return list(
+            islice(
+                self._draw("val", {problem for problems in self.tests.values() for problem in problems}), self.counts[1]
+            )
+        )
 
     @cached_property
     def training(self) -> list[Lesson]:
-        """Drawn with replacement. None is a validation or test problem."""
-        taken = {*(each for own in self.tests.values() for each in own), *(each.problem for each in self.validation)}
+        """The training problems with their plans, drawn with replacement. None is a validation or test problem."""
+        taken = {
+            *(test_problem for test_problems in self.tests.values() for test_problem in test_problems),
+            *(solution.problem for solution in self.validation),
+        }
         return list(islice(self._draw("train", taken), self.counts[0]))
 
     def size(self, problem: Problem) -> int:
-        """Packages in Logistics, also from a folder, and objects otherwise."""
+        """Return a problem's size: its number of packages in Logistics, and of objects in any other domain."""
         logistics = problem.domain.schemas.keys() == builtin_domain("logistics").schemas.keys()
         return (logistics and sum(atom[0] == "obj" for atom in problem.init)) or len(problem.objects)
 
@@ -162,23 +173,29 @@ class Curriculum:
         return ground(problem, self.max_grounding)
 
     def census(self) -> dict[str, float]:
-        """How the training set relates to the tests, and by size, the share of reachable states that its plans pass."""
-        figures: dict[str, float] = {f"data/train/{name}": count for name, count in self.tally.items()}
+        """Return how the training set overlaps the tests, and by size, the fraction of reachable states that its plans
+        pass.
+        """
+        metrics: dict[str, float] = {f"data/train/{name}": count for name, count in self.tally.items()}
         problems = {lesson.problem for lesson in self.training}
-        figures |= {"data/train/problems": len(problems), "data/train/plans": len(self.training)}
-        figures["data/train/plan_length"] = sum(len(each.plan) for each in self.training) / max(1, len(self.training))
+        metrics |= {"data/train/problems": len(problems), "data/train/plans": len(self.training)}
+        metrics["data/train/plan_length"] = sum(len(solution.plan) for solution in self.training) / max(
+            1, len(self.training)
+        )
         for name, tests in self.tests.items():
             shapes = Shapes(tests)
             met = set(map(shapes.find, problems))
-            figures[f"data/{name}/problems"] = len(tests)
-            figures[f"data/{name}/recur_up_to_renaming"] = sum(shapes.find(each) in met for each in tests)
+            metrics[f"data/{name}/problems"] = len(tests)
+            metrics[f"data/{name}/recur_up_to_renaming"] = sum(shapes.find(test) in met for test in tests)
         for size in sorted({size for size, _ in self._visited}):
-            own = {world: states for (each, world), states in self._visited.items() if each == size}
-            totals = [count_states(states, world, self.max_states) for world, states in own.items()]
-            figures[f"data/train/size_{size}/states"] = visited = sum(map(len, own.values()))
+            visited_by_world = {
+                world: states for (world_size, world), states in self._visited.items() if world_size == size
+            }
+            totals = [count_states(states, world, self.max_states) for world, states in visited_by_world.items()]
+            metrics[f"data/train/size_{size}/states"] = visited = sum(map(len, visited_by_world.values()))
             if all(totals):
-                figures[f"data/train/size_{size}/coverage"] = visited / sum(filter(None, totals))
-        return figures
+                metrics[f"data/train/size_{size}/coverage"] = visited / sum(filter(None, totals))
+        return metrics
 
     @cached_property
     def _excluded(self) -> Shapes:
@@ -206,7 +223,7 @@ class Curriculum:
 
     def _starts(self) -> list[Problem]:
         """The folder's problems that training walks start from."""
-        starts = [each for each in self.folder_sets["test"] if each not in self.tests["test"]]
+        starts = [problem for problem in self.folder_sets["test"] if problem not in self.tests["test"]]
         if self.split_version == 1:
             return starts
         if self.ood_sizes and "ood" not in self.folder_sets:
@@ -218,7 +235,7 @@ class Curriculum:
         return starts
 
     def _pick_start(self, starts: list[Problem], rng: random.Random) -> Problem:
-        """With `sizes`, first a size is drawn, as it is for a generator."""
+        """Draw a problem to start a walk from. With `sizes`, first a size is drawn, as it is for a generator."""
         if self.sizes and self.split_version > 1:
             present = {self.size(problem) for problem in starts}
             size = rng.choice([size for size in self.sizes if size in present])
@@ -230,23 +247,32 @@ class Curriculum:
         return InputError(f"The problems in {self.path} have the sizes {present}, and {fault}.")
 
     def _lessons(self, starts: list[Problem], rng: random.Random) -> list[Lesson]:
-        """From a folder's problems, a walk starts where another has ended, so that it sees more than their starts."""
+        """Yield problems with plans to train on.
+
+        From a folder's problems, a walk starts where another has ended, so that it sees more than their starts.
+        """
         if self.generator:
             problems = [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
         else:
             problems = [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE if starts else 0)]
         if self.plans != "optimal" or not self.generator:
             walks = [
-                walk(each, self.world(each), rng.randint(*self.walk_steps), rng, revisit=self.plans == "random_walk")
-                for each in problems
+                walk(
+                    problem,
+                    self.world(problem),
+                    rng.randint(*self.walk_steps),
+                    rng,
+                    revisit=self.plans == "random_walk",
+                )
+                for problem in problems
             ]
             if self.plans != "optimal":
-                return [Lesson(*each) for each in walks if each]
-            problems = [each[0] for each in walks if each]
+                return [Lesson(*walk) for walk in walks if walk]
+            problems = [walk[0] for walk in walks if walk]
         solutions = self.solver.solve(problems)
-        if failure := next((each.failure for each in solutions if each.failure), None):
+        if failure := next((solution.failure for solution in solutions if solution.failure), None):
             raise InputError(f"A problem drawn for training has no optimal plan: {failure}, or train on walks.")
-        return [Lesson(problem, each.plan or ()) for problem, each in zip(problems, solutions, strict=True)]
+        return [Lesson(problem, solution.plan or ()) for problem, solution in zip(problems, solutions, strict=True)]
 
     def _scramble(self, problem: Problem, rng: random.Random) -> Problem:
         world = self.world(problem)

@@ -32,7 +32,7 @@ class Exam:
 
 
 class PlanDataModule(SFTDataModule):
-    """Problems with their plans.
+    """The data module for planning: problems as prompts, and their plans as completions.
 
     Args:
         chat: The model's chat format.
@@ -40,7 +40,7 @@ class PlanDataModule(SFTDataModule):
         num_workers: Processes per device that pack batches ahead.
         max_length: The most tokens in a problem with its plan. More is refused.
         max_new_tokens: Where to cut a written plan. By default 512, or 2,048 with State-CoT.
-        layout: `tree` puts short plans side by side, and so pads less. `flat` gives the same numbers.
+        layout: `tree` puts short plans side by side, and so pads less. `flat` gives the same results.
         max_row_tokens: Where a tree continues in a new row.
         split_version: The rule that splits a folder's problems. A run keeps the one that it began with.
         score_trained: Also score problems that were trained on, to measure what was memorised.
@@ -102,15 +102,15 @@ class PlanDataModule(SFTDataModule):
         return bool(self.tests) if split == "test" else super().has_split(split)
 
     def digests(self) -> dict[str, str]:
-        made = {split: rows for split, rows in vars(self).get("_generated", {}).items() if rows}
-        texts = {split: "".join(text for row in rows for text in row.texts) for split, rows in made.items()}
+        generated = {split: rows for split, rows in vars(self).get("_generated", {}).items() if rows}
+        texts = {split: "".join(text for row in rows for text in row.texts) for split, rows in generated.items()}
         texts["test"] = "".join(write_prompt(problem) for _, problem in self.tests)
         return self.files.digests | {
             f"made/{split}": sha256(text.encode()).hexdigest() for split, text in texts.items()
         }
 
     def training_fingerprints(self) -> frozenset[int]:
-        """Those of the training problems, and of the folder's problems that their walks start from."""
+        """Return the fingerprints of the training problems, and of the folder's problems that walks start from."""
         held_out = [problem for problems in self.curriculum.tests.values() for problem in problems]
         starts = [problem for problem in self.curriculum.folder_sets["test"] if problem not in held_out]
         from_folder = Holdout({"train": starts}, _problem_texts, self.history)
@@ -145,14 +145,20 @@ class PlanDataModule(SFTDataModule):
         if not self._probe_set:
             problems = [lesson.problem for lesson in self.curriculum.validation[:PROBED_PROBLEMS]]
             self._probe_set = label_situations(
-                [draw_situation(each, self.curriculum) for each in problems], [], self.chat
+                [draw_situation(problem, self.curriculum) for problem in problems], [], self.chat
             )
         return self._probe_set
 
     def test_probe_sets(self) -> dict[str, ProbeSet]:
-        """For `test`, on a split of its problems. For `ood`, fitted on all of those."""
+        """Return the probe data of each test set.
+
+        For `test` it is a split of its problems, and `ood` is fitted on all of those.
+        """
         pairs = list(zip(self.tests, self.situations, strict=True))
-        near, far = ([each for (own, _), each in pairs if own == name][:PROBED_PROBLEMS] for name in ("test", "ood"))
+        near, far = (
+            [situation for (part_name, _), situation in pairs if part_name == name][:PROBED_PROBLEMS]
+            for name in ("test", "ood")
+        )
         sets = {"test": label_situations(near, [], self.chat), "ood": far and label_situations(near, far, self.chat)}
         return {name: data for name, data in sets.items() if data}
 
@@ -170,12 +176,15 @@ class PlanDataModule(SFTDataModule):
         lessons: list[Lesson] = self.curriculum.training if split == "train" else self.curriculum.validation
         cot = bool(self.curriculum.state_cot)
         return [
-            Passage(f"{split} problem {n}", write_prompt(problem), write_plan(problem, plan, cot))
-            for n, (problem, plan) in enumerate(lessons, 1)
+            Passage(f"{split} problem {number}", write_prompt(problem), write_plan(problem, plan, cot))
+            for number, (problem, plan) in enumerate(lessons, 1)
         ]
 
     def _candidates(self, situation: Situation) -> list[Encoded]:
-        """Each action with its line's end, and without the end token. A stand-in keeps ranks in step."""
+        """Tokenise each candidate action with its line's end, and without the end token.
+
+        With none, a stand-in keeps the ranks in step.
+        """
         actions = [*situation.valid, *situation.invalid] or [("none",)]
         return self.encoder.encode_continuations(situation.text, [" ".join(action) + "\n" for action in actions])
 
@@ -186,5 +195,5 @@ def _problem_texts(problem: Problem) -> list[RowText]:
 
 def _pack_exam(for_prompts: Packer, for_candidates: Packer, exams: list[Any]) -> Exam:
     prompts, candidates = zip(*exams, strict=True)
-    texts = pack_texts(for_candidates, [each for own in candidates for each in own])
+    texts = pack_texts(for_candidates, [continuation for candidate in candidates for continuation in candidate])
     return Exam(pack_prompts(for_prompts, list(prompts)), texts, list(map(len, candidates)))

@@ -22,7 +22,7 @@ class Unsolved(Exception):
 
 
 def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -> Plan | None:
-    """None if there is no plan. Plans are kept in the folder `cache`."""
+    """Return an optimal plan from Fast Downward, or None if there is none. Plans are kept in the folder `cache`."""
     texts = {"domain.pddl": problem.domain.text, "problem.pddl": problem.to_pddl()}
     stored = cache / f"{sha256(repr((SEARCH, texts)).encode()).hexdigest()}.plan" if cache else None
     if stored and stored.is_file():
@@ -46,7 +46,10 @@ def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -
 
 
 def _run(command: list[str], folder: str, time_limit: float) -> tuple[int, str]:
-    """The driver starts processes of its own, so it leads a group, which ends with it."""
+    """Run the driver, and return its exit status and its output.
+
+    It starts processes of its own, so it leads a group, which ends with it.
+    """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=folder, text=True, start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
         try:

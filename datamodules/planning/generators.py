@@ -27,11 +27,15 @@ class Generator:
 
 @cache
 def builtin_domain(name: str) -> Domain:
+    """Return one of the PDDL domains that are shipped."""
     return parse_domain((files(__package__) / "domains" / f"{name}.pddl").read_text("utf-8"))
 
 
 def draw_blocksworld(size: int, rng: random.Random) -> Problem:
-    """The goal is the `on` atoms of another arrangement; half of the time, only some of them."""
+    """Draw a Blocksworld problem with `size` blocks.
+
+    The goal is the `on` atoms of another arrangement; half of the time, only some of them.
+    """
     blocks = list(ascii_lowercase[:size])
     init: set[Atom] = {("handempty",)}
     for tower in _towers(blocks, rng):
@@ -44,33 +48,45 @@ def draw_blocksworld(size: int, rng: random.Random) -> Problem:
 
 
 def draw_logistics(size: int, rng: random.Random) -> Problem:
-    """`size` packages. Two cities, or from four packages up to three, each with a truck and up to three places."""
+    """Draw a Logistics problem with `size` packages.
+
+    It has two cities, or from four packages on up to three, each with a truck and up to three places.
+    """
     cities = rng.randint(2, 2 + (size > 3))
     places = rng.randint(1, 3)
     planes = rng.randint(1, 2)
-    locations = [f"l{city}-{n}" for city in range(cities) for n in range(places)]
+    locations = [f"l{city}-{place}" for city in range(cities) for place in range(places)]
     airports = locations[::places]
-    packages = [f"p{n}" for n in range(size)]
-    init: set[Atom] = {("airport", each) for each in airports}
-    for n, location in enumerate(locations):
-        init |= {("location", location), ("in-city", location, f"c{n // places}")}
+    packages = [f"p{index}" for index in range(size)]
+    init: set[Atom] = {("airport", airport) for airport in airports}
+    for index, location in enumerate(locations):
+        init |= {("location", location), ("in-city", location, f"c{index // places}")}
     for city in range(cities):
         init |= {("city", f"c{city}"), ("truck", f"t{city}"), ("at", f"t{city}", f"l{city}-{rng.randrange(places)}")}
-    for kind, names, starts in (("airplane", [f"a{n}" for n in range(planes)], airports), ("obj", packages, locations)):
+    for kind, names, starts in (
+        ("airplane", [f"a{index}" for index in range(planes)], airports),
+        ("obj", packages, locations),
+    ):
         init |= {atom for name in names for atom in ((kind, name), ("at", name, rng.choice(starts)))}
     while True:
-        goal = [("at", each, rng.choice(locations)) for each in packages if rng.random() < 0.9]
+        goal = [("at", package, rng.choice(locations)) for package in packages if rng.random() < 0.9]
         if not init.issuperset(goal):
             return _problem("logistics", sorted({name for atom in init for name in atom[1:]}), init, goal)
 
 
 def _towers(blocks: list[str], rng: random.Random) -> Iterator[list[str]]:
-    """Uniform over arrangements: the Lah number C(n - 1, k - 1) n! / k! counts those with k towers."""
-    n = len(blocks)
-    [count] = rng.choices(range(1, n + 1), [comb(n - 1, k - 1) / factorial(k) for k in range(1, n + 1)])
-    order = rng.sample(blocks, n)
-    cuts = sorted(rng.sample(range(1, n), count - 1))
-    return (order[start:stop] for start, stop in pairwise([0, *cuts, n]))
+    """Yield the towers of a uniformly drawn arrangement.
+
+    The Lah number C(n - 1, k - 1) n! / k! counts the arrangements of n blocks in k towers.
+    """
+    block_count = len(blocks)
+    [count] = rng.choices(
+        range(1, block_count + 1),
+        [comb(block_count - 1, towers - 1) / factorial(towers) for towers in range(1, block_count + 1)],
+    )
+    order = rng.sample(blocks, block_count)
+    cuts = sorted(rng.sample(range(1, block_count), count - 1))
+    return (order[start:stop] for start, stop in pairwise([0, *cuts, block_count]))
 
 
 def _problem(
@@ -82,18 +98,26 @@ def _problem(
 
 
 def _name_blocks(problem: Problem, rng: random.Random) -> dict[str, str]:
-    """Early letters, as in most files, half of the time. They keep their order, and so ties break alike."""
+    """Return new names for the blocks.
+
+    Half of the time they are early letters, as in most files. They keep their order, and so ties break alike.
+    """
     size = len(problem.objects)
     letters = ascii_lowercase[: size if rng.random() < 0.5 else rng.randint(size, max(size, 15))]
     return dict(zip((name for name, _ in problem.objects), sorted(rng.sample(letters, size)), strict=True))
 
 
 def _name_logistics(problem: Problem, rng: random.Random) -> dict[str, str]:
-    """Packages and planes are numbered with gaps. A city's number is its truck's and its places' too."""
+    """Return new names for the objects.
+
+    Packages and planes are numbered with gaps. A city's number is its truck's and its places' too.
+    """
 
     def numbers(letter: str, most: int) -> dict[str, str]:
-        own = sorted((name[1:] for name, _ in problem.objects if name[0] == letter), key=int)
-        return dict(zip(own, map(str, sorted(rng.sample(range(max(most, len(own))), len(own)))), strict=True))
+        suffixes = sorted((name[1:] for name, _ in problem.objects if name[0] == letter), key=int)
+        return dict(
+            zip(suffixes, map(str, sorted(rng.sample(range(max(most, len(suffixes))), len(suffixes)))), strict=True)
+        )
 
     drawn = {"p": numbers("p", 8), "a": numbers("a", 3)} | dict.fromkeys("ctl", numbers("c", 3))
     parts = {name: name[1:].partition("-") for name, _ in problem.objects}

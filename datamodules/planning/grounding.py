@@ -39,7 +39,7 @@ class World:
         self.successors = lru_cache(REMEMBERED_STATES)(self._successors)
 
     def encode(self, atoms: Iterable[Atom]) -> int:
-        """Of those that can change."""
+        """Return the state, as a bit mask, in which these atoms hold. Only atoms that can change have a bit."""
         state = 0
         for atom in atoms:
             if atom[0] in self.domain.fluents:
@@ -50,11 +50,14 @@ class World:
         return sorted(atom for atom, bit in self.bits.items() if state & bit)
 
     def replay(self, state: int, plan: Plan) -> list[int]:
-        """The states that a valid plan passes, from `state` itself on."""
+        """Return the states that a valid plan passes, from `state` itself on."""
         return list(accumulate(plan, lambda state, action: dict(self.successors(state))[action], initial=state))
 
     def wander(self, state: int, steps: int, rng: random.Random, *, revisit: bool = True) -> list[tuple[Atom, int]]:
-        """Uniform choices, each with its next state; without `revisit`, among new states. A dead end stops it early."""
+        """Walk at random, and return each action with the state that follows it.
+
+        Without `revisit` it goes only to new states. A dead end stops it early.
+        """
         seen = {state}
         path = []
         for _ in range(steps):
@@ -79,15 +82,18 @@ class World:
         return Action((schema.name, *values.values()), *parts)
 
     def _bindings(self, schema: Schema) -> Iterator[dict[str, str]]:
-        """Each unchanging precondition is tested as soon as its last variable is bound."""
+        """Yield the bindings of a schema's variables that meet its unchanging preconditions.
+
+        Each of those is tested as soon as its last variable is bound.
+        """
         variables = list(schema.parameters)
         tests = defaultdict(list)
         for wanted, atoms in ((True, schema.needs), (False, schema.forbids)):
             for atom in atoms:
                 if atom[0] not in self.domain.fluents:
-                    tests[max((n for n, each in enumerate(variables, 1) if each in atom), default=0)].append(
-                        (atom, wanted)
-                    )
+                    tests[
+                        max((number for number, variable in enumerate(variables, 1) if variable in atom), default=0)
+                    ].append((atom, wanted))
         options = [
             [name for name, kind in self._types.items() if self.domain.fits(kind, allowed)]
             for allowed in schema.parameters.values()
@@ -115,6 +121,7 @@ _world = lru_cache(64)(World)
 
 
 def ground(problem: Problem, limit: int = MAX_GROUNDING) -> World:
+    """Bind a problem's action schemas to its objects. More than `limit` bindings are refused."""
     fluents = problem.domain.fluents
     return _world(
         problem.domain, problem.objects, frozenset(atom for atom in problem.init if atom[0] not in fluents), limit

@@ -24,11 +24,13 @@ class Shapes:
         return self.find(problem) is not None
 
     def find(self, problem: Problem) -> Problem | None:
-        """The first one added that is equal to it."""
+        """Return the first problem added that equals this one up to renaming, or None."""
         if _size(problem) not in self._sizes:
             return None
         shape = _Shape(problem)
-        return next((each.problem for each in self._buckets.get(shape.key, ()) if shape.matches(each)), None)
+        return next(
+            (candidate.problem for candidate in self._buckets.get(shape.key, ()) if shape.matches(candidate)), None
+        )
 
     def add(self, problem: Problem) -> None:
         if problem not in self:
@@ -48,25 +50,25 @@ class _Shape:
         self.colours = self._refine({name: hash(kind) for name, kind in problem.objects})
         self.key = (_size(problem), *sorted(self.colours.values()))
 
-    def matches(self, other: "_Shape", own: _Colours | None = None, theirs: _Colours | None = None) -> bool:
-        own = own or self.colours
+    def matches(self, other: "_Shape", colours: _Colours | None = None, theirs: _Colours | None = None) -> bool:
+        colours = colours or self.colours
         theirs = theirs or other.colours
-        if (counts := Counter(own.values())) != Counter(theirs.values()):
+        if (counts := Counter(colours.values())) != Counter(theirs.values()):
             return False
         named = {colour: name for name, colour in theirs.items()}
-        if (name := next((name for name, colour in own.items() if counts[colour] > 1), None)) is None:
-            renamed = self.problem.renamed({name: named[colour] for name, colour in own.items()})
+        if (name := next((name for name, colour in colours.items() if counts[colour] > 1), None)) is None:
+            renamed = self.problem.renamed({name: named[colour] for name, colour in colours.items()})
             return (renamed.objects, renamed.init, renamed.goal, renamed.unwanted) == (
                 other.problem.objects,
                 *other.parts,
             )
-        mark = hash((own[name], "singled out"))
-        marked = self._refine(own | {name: mark})
-        twins = [each for each in theirs if theirs[each] == own[name]]
+        mark = hash((colours[name], "singled out"))
+        marked = self._refine(colours | {name: mark})
+        twins = [their for their in theirs if theirs[their] == colours[name]]
         return any(self.matches(other, marked, other._refine(theirs | {twin: mark})) for twin in twins)
 
     def _refine(self, colours: _Colours) -> _Colours:
-        """Each object takes its colour from the atoms that it is in, until that tells no more of them apart."""
+        """Refine the objects' colours by the atoms that each is in, until that tells no more of them apart."""
         while True:
             sums = dict.fromkeys(colours, 0)
             for part, atoms in enumerate(self.parts):

@@ -9,7 +9,10 @@ class TooLarge(Exception):
 
 
 def shortest_plan(problem: Problem, world: World, max_states: int) -> Plan | None:
-    """None if there is no plan. Ties go to the first action in the order of names."""
+    """Return a shortest plan, by breadth-first search, or None if there is none.
+
+    Ties go to the first action in the order of names.
+    """
     fixed = [
         (atom, atom in problem.goal) for atom in problem.goal | problem.unwanted if atom[0] not in world.domain.fluents
     ]
@@ -34,7 +37,7 @@ def shortest_plan(problem: Problem, world: World, max_states: int) -> Plan | Non
 
 
 def count_states(starts: set[int], world: World, max_states: int) -> int | None:
-    """How many are reachable, or None if more than `max_states`."""
+    """Return how many states are reachable from `starts`, or None if there are more than `max_states`."""
     seen = set(queue := list(starts))
     for state in queue:
         queue += (new := {after for _, after in world.successors(state)} - seen)

@@ -20,6 +20,8 @@ VALIDITY = "validity"
 
 @dataclass(frozen=True)
 class Situation:
+    """A state part way through a plan, with the actions and atoms that are valid and invalid there."""
+
     problem: Problem
     text: str  # the prompt and a partial plan
     valid: list[Atom]
@@ -29,7 +31,10 @@ class Situation:
 
 
 def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
-    """Part way through an optimal plan, whatever was trained on; or through a walk, beyond the built-in search."""
+    """Draw a state part way through an optimal plan, whatever was trained on.
+
+    Beyond the reach of the built-in search, it comes from a walk.
+    """
     rng = random.Random(f"{curriculum.seed}/{write_prompt(problem)}")
     world = curriculum.world(problem)
     plan = None
@@ -41,35 +46,39 @@ def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
     valid = [action for action, _ in world.successors(state)]
     possible = 0
     # What names one object twice is nearly always false, and would be told by its words.
-    invalid = [each.atom for each in world.actions if each.atom not in valid and _distinct(each.atom)]
-    for each in world.actions:
-        possible |= each.adds | each.deletes
+    invalid = [action.atom for action in world.actions if action.atom not in valid and _distinct(action.atom)]
+    for ground_action in world.actions:
+        possible |= ground_action.adds | ground_action.deletes
     false = list(filter(_distinct, world.decode(possible & ~state)))
     valid = list(filter(_distinct, valid))
     true = world.decode(state)
-    valid, invalid, true, false = (rng.sample(own, len(own)) for own in (valid, invalid, true, false))
+    valid, invalid, true, false = (rng.sample(pool, len(pool)) for pool in (valid, invalid, true, false))
     text = write_prompt(problem) + write_plan(problem, plan, bool(curriculum.state_cot))
     return Situation(problem, text, valid, invalid[:INVALID_ACTIONS], true, false)
 
 
 def label_situations(fitted: Sequence[Situation], scored: Sequence[Situation], chat: ChatFormat) -> ProbeSet | None:
-    """Each example is a situation followed by a candidate, read at the candidate's last token.
+    """Return the probe data for situations.
+
+    Each example is a situation followed by a candidate, read at the candidate's last token.
 
     A situation gives as many invalid actions as valid ones, and for each predicate one true atom and one false, as
     far as it has them. With no `scored` situations, a split is drawn.
     """
     rows = []  # the situation's number, the candidate, its label and its class
     situations = [*fitted, *scored]
-    for n, each in enumerate(situations):
-        for pair in zip(each.valid[:PROBED_ACTIONS], each.invalid, strict=False):
-            rows += [(n, " ".join(action), VALIDITY, truth) for action, truth in zip(pair, (True, False), strict=True)]
-        for truth, atoms in ((True, each.true), (False, each.false)):
+    for index, situation in enumerate(situations):
+        for pair in zip(situation.valid[:PROBED_ACTIONS], situation.invalid, strict=False):
+            rows += [
+                (index, " ".join(action), VALIDITY, truth) for action, truth in zip(pair, (True, False), strict=True)
+            ]
+        for truth, atoms in ((True, situation.true), (False, situation.false)):
             for predicate, atom in sorted({atom[0]: atom for atom in atoms}.items()):
-                rows.append((n, f"{STATE} {' '.join(atom)}", predicate, truth))
+                rows.append((index, f"{STATE} {' '.join(atom)}", predicate, truth))
     data = ProbeSet(
         examples=rows or [None],
-        groups=[write_prompt(situations[n].problem) for n, *_ in rows] or None,
-        held_out=[n >= len(fitted) for n, *_ in rows] if scored and rows else None,
+        groups=[write_prompt(situations[situation_index].problem) for situation_index, *_ in rows] or None,
+        held_out=[situation_index >= len(fitted) for situation_index, *_ in rows] if scored and rows else None,
     )
     if len(set(data.group_names())) < 2:
         return None
@@ -78,7 +87,7 @@ def label_situations(fitted: Sequence[Situation], scored: Sequence[Situation], c
     names = sorted({name for name, _ in sides[1] if {(name, True), (name, False)} <= sides[0]})
     if not names:
         return None
-    texts = [situations[n].text + candidate for n, candidate, *_ in rows]
+    texts = [situations[situation_index].text + candidate for situation_index, candidate, *_ in rows]
     return ProbeSet(
         examples=[tokens.ids for tokens in chat.tokenize(texts, add_special_tokens=True)],
         labels={name: [truth if label == name else None for *_, label, truth in rows] for name in names},

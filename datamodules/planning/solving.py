@@ -29,16 +29,16 @@ class Solver:
     cache: Path | None = field(default_factory=lambda: cache_folder() / "plans")
 
     def solve(self, problems: Sequence[Problem]) -> list[Solution]:
-        found: dict[int, Solution] = {}
-        for n, problem in enumerate(problems):
+        solved: dict[int, Solution] = {}
+        for index, problem in enumerate(problems):
             try:
-                found[n] = _solution(shortest_plan(problem, ground(problem, self.max_grounding), self.max_states))
+                solved[index] = _solution(shortest_plan(problem, ground(problem, self.max_grounding), self.max_states))
             except TooLarge:
                 continue
-        if large := [n for n in range(len(problems)) if n not in found]:
+        if large := [index for index in range(len(problems)) if index not in solved]:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                found |= zip(large, pool.map(self._solve_large, [problems[n] for n in large]), strict=True)
-        return [found[n] for n in range(len(problems))]
+                solved |= zip(large, pool.map(self._solve_large, [problems[index] for index in large]), strict=True)
+        return [solved[index] for index in range(len(problems))]
 
     def _solve_large(self, problem: Problem) -> Solution:
         try:

@@ -22,6 +22,8 @@ class Schema:
 
 @dataclass(frozen=True, eq=False)
 class Domain:
+    """A STRIPS domain."""
+
     name: str
     parents: dict[str, str]  # of each type but `object`
     constants: dict[str, str]  # each one's type
@@ -32,7 +34,7 @@ class Domain:
     @cached_property
     def fluents(self) -> frozenset[str]:
         """The predicates that some action changes."""
-        return frozenset(atom[0] for each in self.schemas.values() for atom in (*each.adds, *each.deletes))
+        return frozenset(atom[0] for schema in self.schemas.values() for atom in (*schema.adds, *schema.deletes))
 
     def fits(self, kind: str, allowed: frozenset[str]) -> bool:
         return kind in allowed or (kind != "object" and self.fits(self.parents.get(kind, "object"), allowed))
@@ -69,6 +71,7 @@ class Problem:
 
 
 def bind(atoms: Iterable[Atom], values: Mapping[str, str]) -> tuple[Atom, ...]:
+    """Return the atoms with each variable replaced by its value."""
     return tuple((atom[0], *[values.get(term, term) for term in atom[1:]]) for atom in atoms)
 
 

@@ -20,7 +20,7 @@ _ACTION = re.compile(r"[a-z][\w-]*( [a-z][\w-]*)*")
 
 
 def write_prompt(problem: Problem) -> str:
-    """Objects are listed only where the atoms do not say all about them."""
+    """Write a problem as the model's prompt. Objects are listed only where the atoms do not say all about them."""
     named = {term for atom in problem.init for term in atom[1:]}
     objects = [(kind, name) for name, kind in problem.objects if kind != "object" or name not in named]
     goal = [*sorted(problem.goal), *(("not", *atom) for atom in sorted(problem.unwanted))]
@@ -29,6 +29,7 @@ def write_prompt(problem: Problem) -> str:
 
 
 def write_plan(problem: Problem, plan: Plan, state_cot: bool = False) -> str:
+    """Write a plan as the model's completion, with State-CoT's notes if asked."""
     lines = []
     state = problem.init
     for action in plan:
@@ -40,7 +41,10 @@ def write_plan(problem: Problem, plan: Plan, state_cot: bool = False) -> str:
 
 
 def read_plan(text: str) -> list[Atom | str]:
-    """Each line's action, or the line itself if it is none. States are the model's own notes, and are passed over."""
+    """Parse a plan into each line's action, or the line itself if it is none.
+
+    States are the model's own notes, and are passed over.
+    """
     lines = [" ".join(line.split()) for line in text.lower().splitlines()]
     steps = [line for line in lines if line and not line.startswith(STATE)]
     return [tuple(line.split()) if _ACTION.fullmatch(line) else line for line in steps]

@@ -11,13 +11,18 @@ Outcome = Literal["valid", "malformed", "unknown", "inapplicable", "goal_unmet"]
 
 @dataclass(frozen=True)
 class Verdict:
+    """What simulating a plan has shown."""
+
     outcome: Outcome
     steps: int  # that ran
     reason: str = ""
 
 
 def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
-    """A step that is a string could not be read. An unknown one has a name, an arity or an object that does not fit."""
+    """Simulate a plan, and return the verdict on it.
+
+    A step that is a string could not be read. An unknown one has a name, an arity or an object that does not fit.
+    """
     state = problem.init
     steps = 0
     for action in plan:
@@ -37,7 +42,7 @@ def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
 
 
 def apply(problem: Problem, state: frozenset[Atom], action: Atom) -> frozenset[Atom]:
-    """The next state, whether or not the action is applicable."""
+    """Return the next state, whether or not the action is applicable."""
     schema = problem.domain.schemas[action[0]]
     values = dict(zip(schema.parameters, action[1:], strict=True))
     return state.difference(bind(schema.deletes, values)).union(bind(schema.adds, values))

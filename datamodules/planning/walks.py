@@ -10,7 +10,9 @@ from datamodules.planning.strips import Plan, Problem
 def walk(
     problem: Problem, world: World, steps: int, rng: random.Random, *, revisit: bool
 ) -> tuple[Problem, Plan] | None:
-    """Up to `steps` from the problem's start. Without `revisit` it is RW++.
+    """Walk at random for up to `steps` from a problem's start, and return the walk as a problem with its plan.
+
+    Without `revisit` this is RW++.
 
     The new goal is a random part of the last state, in the predicates of the problem's own goal, with at least one
     atom that was false at the start. None if there is no such atom.

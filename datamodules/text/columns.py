@@ -36,8 +36,8 @@ def rename_columns(rows: Sequence[Row], columns: Columns, location: str, *, opti
         if any(_look_up(row, path) is not None for row in rows):
             sources[name] = path
         elif not optional and not any(name in row for row in rows):
-            found = ", ".join(dict.fromkeys(column for row in rows for column in row))
-            raise InputError(f"{setting('data.columns')} names {source!r}, but {location} has only {found}.")
+            present = ", ".join(dict.fromkeys(column for row in rows for column in row))
+            raise InputError(f"{setting('data.columns')} names {source!r}, but {location} has only {present}.")
     displaced = left_out | _rivals(set(sources))
     for row in rows:
         cells = {name: _look_up(row, path) for name, path in sources.items()}
@@ -63,7 +63,7 @@ def require_effect(rows: Sequence[Row], sources: Mapping[str, str], location: st
 
 
 def _rivals(names: set[str]) -> set[str]:
-    """The names, and all that serve the same purposes."""
+    """Return the column names, with all others that serve the same purposes."""
     rivals = set(names)
     for synonyms in (SYSTEMS, (*REPLIES, *ANSWERS), GROUP_COLUMNS):
         if names.intersection(synonyms):
@@ -74,7 +74,10 @@ def _rivals(names: set[str]) -> set[str]:
 
 
 def _look_up(row: Row, path: str) -> Any:
-    """The cell of a column, or the part of it that a path such as `answers.text.0` leads to. None if there is none."""
+    """Return the cell of a column, or the part of it that a path such as `answers.text.0` leads to.
+
+    None if there is none.
+    """
     if path in row:
         return row[path]
     column, *steps = path.split(".")

@@ -33,7 +33,7 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenises examples as TRL does.
+    """Tokenises examples to the same ids as TRL, and marks the tokens that are trained.
 
     Args:
         chat: The model's chat format.
@@ -51,24 +51,31 @@ class Encoder:
     def encode(self, examples: Sequence[Example]) -> Iterator[Encoded]:
         for plain, run in _runs_of_one_kind(examples):
             texts, spans = zip(*map(self._lay_out, run), strict=True)
-            for tokens, own in zip(self.chat.tokenize(texts, add_special_tokens=plain), spans, strict=True):
-                ranges = [range(max(1, tokens.within(start)), tokens.within(end)) for start, end in own]
-                places = range(1, len(tokens.ids)) if self.train_on_prompts else [n for each in ranges for n in each]
+            for tokens, span in zip(self.chat.tokenize(texts, add_special_tokens=plain), spans, strict=True):
+                ranges = [range(max(1, tokens.within(start)), tokens.within(end)) for start, end in span]
+                places = (
+                    range(1, len(tokens.ids))
+                    if self.train_on_prompts
+                    else [position for token_range in ranges for position in token_range]
+                )
                 yield Encoded(np.array(tokens.ids, np.int32), np.array(places, np.int32)).cut(len(tokens.ids))
 
     def encode_prompts(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """What to continue: the prompt of each, or all of a running text."""
+        """Yield the tokens to continue: each example's prompt, or all of a running text."""
         for plain, run in _runs_of_one_kind(examples):
             texts = list(map(self._prompt_text, run))
             yield from (tokens.ids for tokens in self.chat.tokenize(texts, add_special_tokens=plain))
 
     def encode_continuations(self, prompt: str, continuations: Sequence[str]) -> list[Encoded]:
-        """Plain text, whose likelihood after the prompt is wanted. It gets no end token."""
-        rows = self.encode([Passage("an option", prompt, each) for each in continuations])
-        return [each.cut(len(each.ids) - 1) for each in rows]
+        """Tokenise plain continuations of a prompt, to score their likelihood. They get no end token."""
+        rows = self.encode([Passage("an option", prompt, continuation) for continuation in continuations])
+        return [row.cut(len(row.ids) - 1) for row in rows]
 
     def encode_opening(self, example: Example, opening: str) -> tuple[list[int], list[int]]:
-        """The prompt and the start of a reply. Also where each of the prompt's messages ends, but for a system's."""
+        """Tokenise a prompt with the start of a reply.
+
+        Return the ids, and where each message of the prompt ends, but for a system message.
+        """
         if isinstance(example, Passage):
             [tokens] = self.chat.tokenize([self._escape(example.prompt + opening)], add_special_tokens=True)
             return tokens.ids, [tokens.within(len(self._escape(example.prompt)))]
@@ -78,26 +85,26 @@ class Encoder:
             prompt = _EMPTY_THOUGHT.sub("", prompt)
         text = prompt + self._escape(opening)
         [tokens] = self.chat.tokenize([text])
-        counts = [n for n, message in enumerate(example.messages, 1) if message["role"] != "system"]
+        counts = [number for number, message in enumerate(example.messages, 1) if message["role"] != "system"]
         shared = [common_prefix(text, renderer.render(renderer.messages[:count])) for count in counts]
-        return tokens.ids, [tokens.within(len(each)) for each in shared]
+        return tokens.ids, [tokens.within(len(prefix)) for prefix in shared]
 
     def expect_replies_like(self, examples: Sequence[Example]) -> None:
         """Have generated replies begin with a thought if most of these training rows' last replies do."""
-        chats = [each for each in examples if isinstance(each, Conversation) and each.replies]
+        chats = [example for example in examples if isinstance(example, Conversation) and example.replies]
         if chats:
-            thoughts = sum(has_thought(each.messages[each.replies[-1]]) for each in chats)
+            thoughts = sum(has_thought(chat.messages[chat.replies[-1]]) for chat in chats)
             self.chat.template.trained_to_think = 2 * thoughts > len(chats)
 
     def show(self, encoded: Encoded) -> str:
-        """The text, with its trained tokens between ⟦ and ⟧."""
+        """Return the text, with its trained tokens between ⟦ and ⟧."""
         trained = np.isin(np.arange(len(encoded.ids)), encoded.trained)
         runs = groupby(zip(encoded.ids.tolist(), trained, strict=True), lambda pair: pair[1])
         texts = [(self.chat.decode([token for token, _ in run]), marked) for marked, run in runs]
         return "".join(f"⟦{text}⟧" if marked else text for text, marked in texts)
 
     def _lay_out(self, example: Example) -> tuple[str, Spans]:
-        """The text, and the spans of characters to learn."""
+        """Return the text, and the spans of characters to learn."""
         end_token = str(self.chat.tokenizer.eos_token)
         if isinstance(example, Passage):
             if example.completion is None:
@@ -121,7 +128,10 @@ class Encoder:
         return renderer.prompt(thought_follows=replied and has_thought(example.messages[-1]))
 
     def _renderer(self, conversation: Conversation, count: int, replies: Sequence[int]) -> Renderer:
-        """For the first `count` messages, all of which the template must show. `replies` are those to be trained."""
+        """Return a renderer for the first `count` messages, all of which the template must show.
+
+        `replies` are those to be trained.
+        """
         renderer = Renderer.for_conversation(conversation, count, self.chat.template, self._escape)
         require_all_shown(renderer, replies, self._shown_shapes)
         return renderer
@@ -131,7 +141,10 @@ class Encoder:
 
 
 def _runs_of_one_kind(examples: Sequence[Example]) -> Iterator[tuple[bool, list[Example]]]:
-    """A template writes its own opening tokens, whereas plain text needs the tokenizer's."""
+    """Yield runs of passages and runs of conversations apart.
+
+    A template writes its own opening tokens, whereas plain text needs the tokenizer's.
+    """
     for first in range(0, len(examples), AT_ONCE):
-        for plain, run in groupby(examples[first : first + AT_ONCE], lambda each: isinstance(each, Passage)):
+        for plain, run in groupby(examples[first : first + AT_ONCE], lambda example: isinstance(example, Passage)):
             yield plain, list(run)

@@ -38,9 +38,9 @@ class Conversation:
 
     @property
     def openings(self) -> list[str]:
-        """Those of its shorter cuts, and then its own."""
+        """The opening of each shorter cut of the conversation, and then its whole opening."""
         turns = [message["content"] for message in self.asked if message["role"] != "system"][:3]
-        return [repr(turns[:n]) for n in range(1, len(turns))] + [repr(turns)]
+        return [repr(turns[:length]) for length in range(1, len(turns))] + [repr(turns)]
 
     @property
     def texts(self) -> list[str]:
@@ -49,7 +49,8 @@ class Conversation:
     @property
     def has_empty_reply(self) -> bool:
         return any(
-            not (self.messages[n]["content"].strip() or self.messages[n].get("tool_calls")) for n in self.replies
+            not (self.messages[reply]["content"].strip() or self.messages[reply].get("tool_calls"))
+            for reply in self.replies
         )
 
 
@@ -65,7 +66,7 @@ class Passage:
     shared_lines: str = field(default="", repr=False, compare=False)
 
     def with_reply(self, text: str) -> "Passage":
-        """Running text is continued."""
+        """Return the passage with `text` as its completion. Running text is continued."""
         return Passage(self.place, self.opening, text)
 
     @property

@@ -45,7 +45,7 @@ _MESSAGES_IN_ANY_ORDER = re.compile(r"""\s*\[\s*(\]\s*$|\{.*['"]role['"]\s*:)"""
 
 
 def read_cells(place: str, row: Any) -> dict[str, Any]:
-    """A copy of a row's values under keys in lower case, without nulls."""
+    """Return a copy of a row's values under keys in lower case, without nulls."""
     return {name: plain_numbers(cell) for name, cell in Row.of(place, row).items()}
 
 
@@ -96,7 +96,9 @@ def build_example(row: Row, lead: str, reply: str | None) -> Example:
 
 
 def adds_to_prompt(row: Row) -> bool:
-    """Whether a plain `prompt` has a system message, a context, earlier turns or tools that it does not itself hold."""
+    """Return whether a plain `prompt` has a system message, a context, earlier turns or tools that it does not itself
+    hold.
+    """
     if row.find(["instruction"]) or not row.find(["prompt"]) or holds_messages(row["prompt"]):
         return False
     if any(row.get(column) != "[]" and row.find([column]) for column in ("history", "tools", "functions")):
@@ -105,7 +107,7 @@ def adds_to_prompt(row: Row) -> bool:
 
 
 def take_request(row: Row, lead: str) -> list[Message]:
-    """The turns up to the reply: the messages under `lead`, or else any history and then the user's request."""
+    """Return the turns up to the reply: the messages under `lead`, or else any history and then the user's request."""
     if _is_chat(row, lead):
         return take_messages(row, lead)
     parts = [take_text(row, lead)]
@@ -133,13 +135,13 @@ def make_conversation(row: Row, turns: Sequence[Message], first_reply: int = 0) 
         turns = [Message(role="system", content=take_text(row, system)), *turns]
         first_reply += 1
     refuse_lost(row, SYSTEMS, contents(turns), beside="another system message")
-    replies = [n for n, turn in enumerate(turns) if n >= first_reply and turn.is_learned]
+    replies = [index for index, turn in enumerate(turns) if index >= first_reply and turn.is_learned]
     messages = [turn.for_template() for turn in turns]
     return Conversation(row.place, messages, tuple(replies), take_tools(row), row.take_group())
 
 
 def take_text(row: Row, column: str) -> str:
-    """A cell as text. A reply of true or false, as in BoolQ, is that word."""
+    """Return a cell as text. A reply of true or false, as in BoolQ, is that word."""
     if column in (*REPLIES, *ANSWERS) and isinstance(row[column], bool):
         return str(row.take(column)).lower()
     return check_cell(row, column, _TEXT)
@@ -177,7 +179,7 @@ def _lost(row: Row, columns: Iterable[str], texts: Sequence[str]) -> list[str]:
 
 
 def holds(texts: Sequence[str], cell: Any) -> bool:
-    """Whether the texts hold the cell's text, or that of each of its items, however it is spaced."""
+    """Return whether the texts hold the cell's text, or that of each of its items, however it is spaced."""
     if isinstance(cell, str) and cell.startswith('["'):
         with suppress(ValueError):
             return any(cell in text for text in texts) or holds(texts, from_json(cell))
@@ -191,7 +193,7 @@ def holds(texts: Sequence[str], cell: Any) -> bool:
 
 
 def _repeats(parts: Sequence[str], cell: Any) -> bool:
-    """Whether a request holds the cell already. A word or two may occur in it by chance."""
+    """Return whether a request holds the cell already. A word or two may occur in it by chance."""
     return isinstance(cell, str) and (cell in parts or (len(cell.split()) > 2 and holds(parts, cell)))
 
 
@@ -213,7 +215,7 @@ def _find_lead(row: Row, leads: Sequence[str]) -> str:
 
 
 def may_be_list(cell: Any) -> bool:
-    """Tells a `conversation` of messages from one that is an id."""
+    """Return whether a cell may be a list, which tells a `conversation` of messages from one that is an id."""
     return isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith("["))
 
 
@@ -237,7 +239,7 @@ def _find_reply(row: Row, lead: str, need_reply: bool) -> str | None:
 
 
 def _reply_turns(row: Row, reply: str | None) -> list[Message]:
-    """The turns that answer a prompt of messages. Plain text is one turn of the assistant's."""
+    """Return the turns that answer a prompt of messages. Plain text is one turn of the assistant's."""
     if reply is None or is_blank(row[reply]):
         return []
     cell = row[reply]
@@ -247,7 +249,10 @@ def _reply_turns(row: Row, reply: str | None) -> list[Message]:
 
 
 def _chat_with_reply(row: Row, lead: str, turns: list[Message], reply: str | None) -> Conversation:
-    """A reply in a column of its own is read if the messages wait for one. Otherwise an `answer` is a note on them."""
+    """Build a conversation from messages and a reply in a column of its own.
+
+    That reply is read if the messages wait for one. Otherwise an `answer` is a note on them.
+    """
     last_role = turns[-1].role if turns else None
     if reply and (last_role == "user" or (last_role != "assistant" and reply not in ANSWERS)):
         return make_conversation(row, [*turns, *_reply_turns(row, reply)], first_reply=len(turns))

@@ -55,7 +55,10 @@ def _null_keys(value: Any) -> set[str]:
 
 
 def _without_padding(tools: Any) -> Any:
-    """Parquet pads each object with the keys of all others, as nulls. Where only defaults are null, they are meant."""
+    """Remove the nulls with which Parquet pads each object to have the keys of all others.
+
+    Where only defaults are null, they are meant.
+    """
     return tools if _null_keys(tools) <= {"default", "const"} else _without_nulls(tools)
 
 
@@ -80,19 +83,19 @@ def _as_tool_calls(cell: Any) -> list[dict[str, Any]]:
 
 
 def is_thought(part: Any) -> bool:
-    """Whether a part of a message's content is reasoning, by its type or by Gemini's flag."""
+    """Return whether a part of a message's content is reasoning, by its type or by Gemini's flag."""
     return isinstance(part, dict) and (part.get("type") in _THOUGHT_PARTS or part.get("thought") is True)
 
 
 def _text_of(part: Any) -> str:
-    """The text of a part of a message's content. Any other part, such as an image, is refused."""
+    """Return the text of a part of a message's content. Any other part, such as an image, is refused."""
     if not isinstance(part, dict):
         raise ValueError(f"only parts of text are supported, found {str(part)[:40]!r}")
     kind = next((key for key in _MEDIA_KEYS if part.get(key)), part.get("type") or "text")
     texts = [part[key] for key in ("text", "refusal", *_THOUGHT_PARTS) if isinstance(part.get(key), str)]
     if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS) or not texts:
-        found = "one without text" if kind == "text" else f"one of type {kind!r}"
-        raise ValueError(f"only parts of text are supported, found {found}. Remove such rows")
+        description = "one without text" if kind == "text" else f"one of type {kind!r}"
+        raise ValueError(f"only parts of text are supported, found {description}. Remove such rows")
     return next(filter(None, texts), "")
 
 
@@ -187,11 +190,12 @@ _TOOL_LIST: TypeAdapter[list[dict[str, Any]]] = TypeAdapter(
 
 
 def take_messages(row: Row, column: str) -> list[Message]:
+    """Read a row's column as a list of messages, and mark the column as used."""
     return check_cell(row, column, _MESSAGE_LIST)
 
 
 def take_tools(row: Row) -> list[dict[str, Any]] | None:
-    """The row's `tools`, or else its `functions`, which OpenAI's older form lists without a wrapper."""
+    """Return the row's `tools`, or else its `functions`, which OpenAI's older form lists without a wrapper."""
     if row.find(["tools"]):
         return plain_numbers(check_cell(row, "tools", _TOOL_LIST)) or None
     if row.find(["functions"]):

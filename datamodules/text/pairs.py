@@ -35,6 +35,8 @@ _ASSISTANT_TURN = re.compile(r"(?:\n|### ?)assistant:", re.IGNORECASE)  # as in 
 
 @dataclass(frozen=True)
 class Preference:
+    """A prompt with the reply that was chosen, and with the one that was rejected."""
+
     chosen: Example
     rejected: Example
 
@@ -90,7 +92,7 @@ def read_contrast(place: str, row: Any, _only: str | None = None, *, chat: bool)
 
 
 def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Example]:
-    """Both sides of a pair, or else the row as it would be read for fine-tuning."""
+    """Return both sides of a pair, or else the row as it would be read for fine-tuning."""
     row = Row.of(place, row)
     if not row.keys() & set(SIDES):
         return [read_example(place, row)]
@@ -99,7 +101,7 @@ def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Exampl
 
 
 def needs_its_prompt(row: Row) -> bool:
-    """Whether the row is a pair with a prompt that its sides do not repeat."""
+    """Return whether the row is a pair with a prompt that its sides do not repeat."""
     lead = _find_prompt(row, in_messages=False)
     return row.keys() >= set(SIDES) and lead is not None and not _sides_hold(row, lead)
 
@@ -110,7 +112,7 @@ def _find_prompt(row: Row, in_messages: bool) -> str | None:
 
 
 def _sides_hold(row: Row, lead: str) -> bool:
-    """Whether both texts are whole, and the question beside them only repeats a part of what they share."""
+    """Return whether both texts are whole, and the question beside them only repeats a part of what they share."""
     if lead not in QUESTIONS or not isinstance(row[lead], str):
         return False
     texts = [str(row[side]) for side in SIDES]
@@ -118,7 +120,7 @@ def _sides_hold(row: Row, lead: str) -> bool:
 
 
 def _shared_prompt(texts: list[str]) -> str:
-    """What the texts share, up to the assistant's last turn, or else to the end of a line, or else of a word."""
+    """Return what the texts share, up to the assistant's last turn, or else to the end of a line, or else of a word."""
     shared = commonprefix(texts)  # noqa: RUF071 (no paths)
     if turns := list(_ASSISTANT_TURN.finditer(shared)):
         return shared[: turns[-1].end()]
@@ -162,7 +164,7 @@ def _refuse_unread_prompt(row: Row, shared: str) -> None:
 
 
 def _is_long_text(cell: Any) -> bool:
-    """Tells a sentence from an id or a name, in a script without spaces too."""
+    """Return whether a cell is a sentence, and not an id or a name. This also works for scripts without spaces."""
     return isinstance(cell, str) and (len(cell.split()) > 5 or (len(cell) > 15 and not cell.isascii()))
 
 
@@ -187,7 +189,7 @@ def _read_side(row: Row, lead: str | None, side: str) -> Example:
 
 
 def _is_whole(row: Row, lead: str, turns: list[Message]) -> bool:
-    """Whether a side's messages include their prompt. If so, they must include all of a `prompt` of messages."""
+    """Return whether a side's messages include their prompt. If so, they must include all of a `prompt` of messages."""
     roles = [turn.role for turn in turns if turn.role != "system"]
     if roles[:1] == ["assistant"] and (lead in ("prompt", "conversations") or "user" not in roles):
         return False
@@ -204,7 +206,10 @@ def _is_whole(row: Row, lead: str, turns: list[Message]) -> bool:
 
 
 def _take_prompt(row: Row, lead: str) -> list[Message]:
-    """The turns before the two replies. `messages` often ends in a copy of the chosen one, which is no part of them."""
+    """Return the turns before the two replies.
+
+    `messages` often ends in a copy of the chosen one, which is no part of them.
+    """
     turns = take_request(row, lead)
     if lead not in CHATS or not turns or turns[-1].role != "assistant":
         return turns

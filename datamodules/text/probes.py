@@ -22,7 +22,9 @@ _LABEL = re.compile(r"labels?(?:[ _-]+(.+))?")
 def read_probe_set(
     files: Files, location: str, encoder: Encoder, max_length: int, columns: Columns | None = None
 ) -> ProbeSet:
-    """Each row is read at its last token: the one that ends its reply, or with none, the one before a reply.
+    """Read labelled rows to probe.
+
+    Each row is read at its last token: the one that ends its reply, or with none, the one before a reply.
 
     `columns` is the training file's mapping. Only its renamings that fit this file apply, and none hides a label.
     """

@@ -32,8 +32,8 @@ def read_to_learn(place: str, row: Any, only: str | None = None) -> Example | Sk
         return LONE_TURN
     is_pair = not only and row.keys() >= set(SIDES)
     if is_pair and not row.find(["output", "completion"]):
-        own = read_example(place, row) if row.find(["messages"]) else None
-        if own is None or own.completion is None:
+        whole_row = read_example(place, row) if row.find(["messages"]) else None
+        if whole_row is None or whole_row.completion is None:
             example = read_preference(place, row).chosen
             row.used.discard("rejected")
             return example
@@ -55,14 +55,16 @@ def read_prompt(place: str, row: Any, only: str | None = None) -> Example | Skip
 
 
 def _is_lone_turn(row: Row) -> bool:
-    """Whether the row is one message, as in OASST's tables, whose first turns have a null for `parent_id`."""
+    """Return whether the row is one message, as in OASST's tables, whose first turns have a null for `parent_id`."""
     if row.find(LEADS) not in ("text", None) or row.keys() & set(SIDES) or "role" not in row:
         return False
     return str(row["role"]).strip().lower() in ROLES or bool(row.keys() & set(_THREAD_COLUMNS))
 
 
 def _is_marked_bad(row: Row) -> bool:
-    """Whether `desirable` or LLaMA-Factory's `kto_tag` is false, or else `label`, as in TRL's unpaired preferences."""
+    """Return whether `desirable` or LLaMA-Factory's `kto_tag` is false, or else `label`, as in TRL's unpaired
+    preferences.
+    """
     if column := row.find(VERDICTS):
         return read_boolean(row.place, column, row.take(column)) is False
     if isinstance(row.get("label"), list | dict):

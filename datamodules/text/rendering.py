@@ -30,7 +30,7 @@ class Renderer:
     def for_conversation(
         cls, conversation: Conversation, count: int, template: ChatTemplate, escape: Callable[[str], str]
     ) -> "Renderer":
-        """For its first `count` messages, with all their text put through `escape`."""
+        """Return a renderer for a conversation's first `count` messages, with all their text put through `escape`."""
         messages = [
             _standardise(f"{conversation.place}: message {number}", message, template)
             for number, message in enumerate(conversation.messages[:count], 1)
@@ -45,7 +45,7 @@ class Renderer:
         return self._apply(self.template.render, messages, **options)
 
     def prompt(self, thought_follows: bool) -> str:
-        """The text from which to generate the next reply."""
+        """Return the text from which to generate the next reply."""
         return self._apply(self.template.render_prompt, self.messages, thought_follows=thought_follows)
 
     def _apply(self, render: Callable[..., str], messages: Sequence[Message], **options: Any) -> str:
@@ -61,13 +61,13 @@ def has_thought(message: Message) -> bool:
 
 
 def inline_thought(message: Message) -> str:
-    """The reasoning that a reply's content holds before a `</think>`."""
+    """Return the reasoning that a reply's content holds before a `</think>`."""
     thought, closed, _ = message["content"].partition(THOUGHT_END)
     return thought.replace("<think>", "").strip() if closed and message["role"] == "assistant" else ""
 
 
 def map_arguments(change: Callable[[Any], Any], message: Message) -> Message:
-    """The message with `change` applied to the arguments of each of its calls."""
+    """Return the message with `change` applied to the arguments of each of its calls."""
     if "tool_calls" not in message:
         return message
     calls = [
@@ -90,7 +90,7 @@ def _standardise(place: str, message: Message, template: ChatTemplate) -> Messag
 
 
 def _standardise_call(place: str, call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's nesting, with the arguments as an object."""
+    """Return a tool call in OpenAI's nesting, with its arguments as an object."""
     outer: dict[str, Any] = {key: call[key] for key in ("id", "type") if key in call}
     function = call.get("function", {key: value for key, value in call.items() if key not in outer})
     if not (isinstance(function, dict) and function.get("name") and isinstance(function["name"], str)):
@@ -104,14 +104,14 @@ def _standardise_call(place: str, call: dict[str, Any]) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
-        found = f"{arguments!r:.60}"
-        raise InputError(f"{place}: the arguments of {function['name']} must be a JSON object, but are {found}.")
+        shown = f"{arguments!r:.60}"
+        raise InputError(f"{place}: the arguments of {function['name']} must be a JSON object, but are {shown}.")
     return {"type": "function", **outer, "function": function | {"arguments": parsed}}
 
 
 def _map_text(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {_map_text(change, key): _map_text(change, each) for key, each in value.items()}
+        return {_map_text(change, key): _map_text(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_text(change, each) for each in value]
+        return [_map_text(change, item) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -8,6 +8,7 @@ from datamodules.text.example import Example, Passage
 
 
 def read_row_text(example: Example) -> RowText:
+    """Return the texts of an example by which it is recognised as one that was trained on."""
     if isinstance(example, Passage):
         if example.prompt:
             return RowText((example.prompt,), example.completion, group=example.group)

@@ -18,7 +18,9 @@ _HALF_A_TAG = re.compile(r"<[^<>\s]*$")
 
 
 def find_replies(renderer: Renderer, replies: Sequence[int]) -> tuple[str, Spans]:
-    """The conversation's text, and the characters of the messages at `replies`, each with the token that ends it."""
+    """Return the conversation's text, and the characters of the messages at `replies`, each with the token that ends
+    it.
+    """
     text = renderer.text
     template = renderer.template
     last = len(renderer.messages) - 1
@@ -40,7 +42,7 @@ def find_replies(renderer: Renderer, replies: Sequence[int]) -> tuple[str, Spans
 
 
 def _reply_start(renderer: Renderer, index: int) -> int:
-    """Where the text parts from the template's prompt for this reply."""
+    """Return where the text parts from the template's prompt for this reply."""
     if index == 0:
         raise InputError(f"{renderer.place}: it opens with a reply. Put a user's or system message first.")
     text = renderer.text
@@ -73,7 +75,7 @@ def _turn_end(renderer: Renderer, index: int, start: int, bound: int) -> int:
 
 
 def _call_spans(renderer: Renderer, index: int, start: int, bound: int) -> Spans:
-    """A turn with tool calls, without the results that the template may put inside it."""
+    """Return the spans of a turn with tool calls, without the results that the template may put inside it."""
     message = renderer.messages[index]
     token = renderer.template.call_end or renderer.template.turn_end
     *calls, last_call = message["tool_calls"]
@@ -104,22 +106,22 @@ def _content_end(renderer: Renderer, index: int, start: int) -> int:
 
 
 def _after_token(renderer: Renderer, index: int, token: str, start: int, bound: int) -> int:
-    """The end of the first such control token. The space after a turn's end belongs to the turn."""
+    """Return the end of the first such control token. The space after a turn's end belongs to the turn."""
     space = r"\s*" if token == renderer.template.turn_end else ""
-    found = re.compile(rf"(?<!{ESCAPE_MARK}){re.escape(token)}{space}").search(renderer.text, start, bound)
-    if not found:
+    match = re.compile(rf"(?<!{ESCAPE_MARK}){re.escape(token)}{space}").search(renderer.text, start, bound)
+    if not match:
         raise _cannot_find(renderer, index)
-    return found.end()
+    return match.end()
 
 
 def _locate(renderer: Renderer, index: int, changed: Message) -> int:
-    """The first character that differs when `changed` replaces the message at `index`."""
+    """Return the first character that differs when `changed` replaces the message at `index`."""
     messages = [*renderer.messages[:index], changed, *renderer.messages[index + 1 :]]
     return len(common_prefix(renderer.text, renderer.render(messages)))
 
 
 def _mark_middle(message: Message) -> Message:
-    """Templates trim a message's ends, and look for tags there."""
+    """Return the message with a mark in its middle, since templates trim a message's ends and look for tags there."""
     content = message["content"]
     middle = len(content.rstrip()) - len(content.strip()) // 2
     return message | {"content": content[:middle] + _MARK + content[middle:]}

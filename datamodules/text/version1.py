@@ -39,7 +39,7 @@ def find_misread_row(rows: Sequence[Row], results: Sequence[Any], *, learning: b
 
 
 def _columns_read(row: Row, learning: bool) -> set[str]:
-    """Those that version 1 read from a row that is a conversation, and those that make no difference."""
+    """Return the columns that version 1 read from a row that is a conversation, and those that make no difference."""
     read = {*_NO_EFFECT, *SIDES}
     is_pair = "chosen" in row.used
     if not (learning and row.used & set(CHATS)):
@@ -53,7 +53,7 @@ def _columns_read(row: Row, learning: bool) -> set[str]:
 
 
 def _reply_behind_a_blank(row: Row) -> str | None:
-    """The column that gives the reply, if version 1 took a blank one for it."""
+    """Return the column that gives the reply, if version 1 took a blank one for it."""
     if "chosen" in row.used:
         return "chosen" if row.keys() & {"output", "completion"} else None
     names = ("output", "response") if "instruction" in row.used else REPLIES
@@ -64,7 +64,7 @@ def _reply_behind_a_blank(row: Row) -> str | None:
 
 
 def _respelled_column(row: Row, learning: bool) -> str | None:
-    """A column whose text is a number such as 1.10, which version 1 spelled as 1.1."""
+    """Return a column whose text is a number such as 1.10, which version 1 spelled as 1.1."""
     no_text = {*_NO_EFFECT, "tools", "functions", *(() if learning else (*REPLIES, *ANSWERS))}
     for column in sorted(row.used - no_text):
         cell = row.get(column)
@@ -75,7 +75,7 @@ def _respelled_column(row: Row, learning: bool) -> str | None:
 
 
 def _messages(row: Row) -> Iterator[dict[str, Any]]:
-    """The row's messages that were read, as its file has them."""
+    """Return the row's messages that were read, as its file has them."""
     for column in sorted(row.used & {*CHATS, *SIDES, "prompt", "completion"}):
         cell = row.get(column)
         if holds_messages(cell) or column in CHATS:
@@ -85,7 +85,7 @@ def _messages(row: Row) -> Iterator[dict[str, Any]]:
 
 
 def _misread_part(message: dict[str, Any], learning: bool) -> str | None:
-    """What version 1 lost of a message, or read otherwise."""
+    """Return what version 1 lost of a message, or read otherwise."""
     if message.get("function_call"):
         return "function_call"
     content = message.get("content", message.get("value"))

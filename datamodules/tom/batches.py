@@ -40,7 +40,7 @@ class BridgeRows:
 
 @dataclass
 class ReplyBatch:
-    """Replies whose likelihood is wanted."""
+    """Packed dialogues and questions, with the replies whose likelihood is wanted."""
 
     rows: BridgeRows
     targets: Targets
@@ -48,7 +48,7 @@ class ReplyBatch:
 
 @dataclass
 class PromptBatch:
-    """Prompts to continue."""
+    """Packed dialogues and questions, to generate replies from."""
 
     rows: BridgeRows
     tips: Tensor  # [prompts]: the decoder's slot of each last token
@@ -82,15 +82,15 @@ def encode_scenes(
         for question in scene.questions:
             replies = [question.answer or "?", *(question.choices if choices else ())]
             exchange, *options = encoded = chat.encode([(scene.dialogue, question.text, reply) for reply in replies])
-            if (length := max(len(each.ids) for each in encoded)) > limit:
-                mend = (
+            if (length := max(len(row.ids) for row in encoded)) > limit:
+                advice = (
                     f"raise {setting('data.max_length')}"
                     if limit != chat.max_length
                     else "use a model with a longer context"
                 )
                 raise InputError(
                     f"{scene.place}: the dialogue is too long. With a question and its answer it has {length} tokens, "
-                    f"and the limit is {limit}. Shorten it, or {mend}."
+                    f"and the limit is {limit}. Shorten it, or {advice}."
                 )
             room = min(max(max_new_tokens, exchange.reply_length), limit - exchange.reply_start)
             queries.append(Query(scene, question, exchange, options, room))
@@ -99,55 +99,69 @@ def encode_scenes(
 
 @dataclass(frozen=True)
 class BridgePacker:
+    """Packs dialogues for the encoder, and questions with placeholders for the decoder."""
+
     packer: Packer
     placeholder_id: int
 
     def replies(self, exchanges: Sequence[Exchange]) -> ReplyBatch:
-        rows, slots = self._pack(exchanges, [each.ids[:-1] for each in exchanges], to_continue=False)
-        places = [np.arange(each.reply_start, len(each.ids)) for each in exchanges]
-        return ReplyBatch(rows, find_targets([each.ids for each in exchanges], places, slots))
+        rows, slots = self._pack(exchanges, [exchange.ids[:-1] for exchange in exchanges], to_continue=False)
+        places = [np.arange(exchange.reply_start, len(exchange.ids)) for exchange in exchanges]
+        return ReplyBatch(rows, find_targets([exchange.ids for exchange in exchanges], places, slots))
 
     def prompts(self, exchanges: Sequence[Exchange]) -> PromptBatch:
-        rows, slots = self._pack(exchanges, [each.prompt for each in exchanges], to_continue=True)
+        rows, slots = self._pack(exchanges, [exchange.prompt for exchange in exchanges], to_continue=True)
         return PromptBatch(rows, torch.tensor([path[-1] for path in slots]))
 
     def lesson(self, conversations: list[Conversation]) -> ReplyBatch:
-        return self.replies([query.exchange for own in conversations for query in own])
+        return self.replies([query.exchange for conversation in conversations for query in conversation])
 
     def quiz(self, conversations: list[Conversation], *, both: bool = False) -> Quiz:
-        """With `both`, a part that no query needs holds a stand-in, so that all ranks run the same passes."""
-        queries = [query for own in conversations for query in own]
+        """Pack conversations' questions for answering.
+
+        With `both`, a part that no query needs holds a stand-in, so that all ranks run the same passes.
+        """
+        queries = [query for conversation in conversations for query in conversation]
         stand_in = [queries[0].exchange] if both else []
         options = [option for query in queries for option in query.options] or stand_in
         prompts = [query.exchange for query in queries if not query.options] or stand_in
         return Quiz(queries, self.replies(options) if options else None, self.prompts(prompts) if prompts else None)
 
     def exam(self, pairs: list[tuple[Conversation, Conversation]], *, loss: bool, quiz: bool, both: bool) -> Exam:
-        """Each conversation comes with its questions on another's dialogue, or with none."""
-        own, swapped = map(list, zip(*pairs, strict=True))
+        """Pack conversations for scoring.
+
+        Each comes with its questions on another's dialogue, for the swapped control, or with none.
+        """
+        originals, swapped = map(list, zip(*pairs, strict=True))
         return Exam(
-            answers=self.lesson(own) if loss else None,
-            quiz=self.quiz(own, both=both) if quiz else None,
+            answers=self.lesson(originals) if loss else None,
+            quiz=self.quiz(originals, both=both) if quiz else None,
             swapped=self.quiz(swapped, both=both) if quiz and any(swapped) else None,
         )
 
     def _pack(
         self, exchanges: Sequence[Exchange], sequences: list[tuple[int, ...]], to_continue: bool
     ) -> tuple[BridgeRows, list[np.ndarray]]:
-        dialogues = list(dict.fromkeys(each.ids[: each.context.stop] for each in exchanges))
+        dialogues = list(dict.fromkeys(exchange.ids[: exchange.context.stop] for exchange in exchanges))
         encoder, encoder_slots = self.packer.pack(dialogues)
         read = dict(zip(dialogues, encoder_slots, strict=True))
 
         # While packing, a dialogue's tokens are negative: they merge with equal dialogue tokens, but never with a
         # question that happens to begin like the next turn. Then they are all blanked out.
         marked = [
-            (*ids[: each.context.start], *(~token for token in ids[each.context]), *ids[each.context.stop :])
-            for each, ids in zip(exchanges, sequences, strict=True)
+            (
+                *ids[: exchange.context.start],
+                *(~token for token in ids[exchange.context]),
+                *ids[exchange.context.stop :],
+            )
+            for exchange, ids in zip(exchanges, sequences, strict=True)
         ]
         decoder, slots = self.packer.pack(marked, to_continue=to_continue)
         decoder.input_ids[decoder.input_ids < 0] = self.placeholder_id
 
-        sources = np.concatenate([read[each.ids[: each.context.stop]][each.context] for each in exchanges])
-        written = np.concatenate([path[each.context] for each, path in zip(exchanges, slots, strict=True)])
+        sources = np.concatenate(
+            [read[exchange.ids[: exchange.context.stop]][exchange.context] for exchange in exchanges]
+        )
+        written = np.concatenate([path[exchange.context] for exchange, path in zip(exchanges, slots, strict=True)])
         placeholders, first = np.unique(written, return_index=True)
         return BridgeRows(encoder, decoder, torch.tensor(sources[first]), torch.tensor(placeholders)), slots

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 def generate_scenes(split: Split, count: int, seed: int) -> list[Scene]:
-    """`count` dialogues in the split's own wording, half of each setting and half with a false belief."""
+    """Generate `count` dialogues in the split's own wording, half in each setting and half with a false belief."""
     writers = [_Writer(setting, split, seed) for setting in (NEGOTIATION, PERSUASION)]
     return [writers[number % 2].scene(f"{split}-{number}") for number in range(count)]
 
@@ -92,7 +92,7 @@ class _Writer:
         )
 
     def _absence(self, speaker: str, listener: str, truth: str, outdated: str, missed: bool) -> list[str]:
-        """The plan changes, while the listener is away or present."""
+        """Return the turns in which the plan changes, while the listener is away or present."""
         leaves = f"{listener}: {self._say(LEAVES)}"
         returns = f"{listener}: {self._say(RETURNS)}"
         turns = [f"{speaker}: {outdated}", leaves, returns]
@@ -100,7 +100,7 @@ class _Writer:
         return turns
 
     def _aside(self, speaker: str, listener: str, truth: str, lie: str, misled: bool) -> list[str]:
-        """The speaker lies, and then corrects it aloud, or tells the truth only aside."""
+        """Return the turns in which the speaker lies, and then corrects it aloud or tells the truth only aside."""
         aside = self._say(ASIDE)
         small_talk = self._say(SMALL_TALK)
         lines = self.random.sample([lie, f"{aside} {truth}"], 2) if misled else [lie, truth]
@@ -111,7 +111,7 @@ class _Writer:
         return self.random.choice(wording[self.split]).format(subject)
 
     def _deck(self, cards: Iterable[T]) -> Iterator[T]:
-        """Every card once before any comes again, which keeps the answers balanced."""
+        """Yield every card once before any comes again, which keeps the answers balanced."""
         deck = list(cards)
         while True:
             self.random.shuffle(deck)

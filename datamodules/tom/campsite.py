@@ -23,14 +23,17 @@ def ask_belief(agent: int, ranking: Iterable[str]) -> Question:
 
 
 def ask_intention(agent: int, labels: Iterable[str], *, latest: bool = True) -> Question:
-    """About the agent's latest turn, or their one before. The answer names every label, in alphabetical order."""
+    """Return the question on an agent's latest turn, or their one before.
+
+    The answer names every label, in alphabetical order.
+    """
     text = f"What does {NAMES[agent]} intend{'' if latest else ' one turn earlier'}?"
     answer = f"{NAMES[agent]} intends {' '.join(sorted(set(labels)))}"
     return Question(text, answer, kind="intention", agent=AGENTS[agent])
 
 
 def _needs(agent: int, ranking: Iterable[str]) -> str:
-    """The items from high to low priority, so that an answer is right only with all three slots right.
+    """Write the items from high to low priority, so that an answer is right only with all three slots right.
 
     Starting with the name puts it right before the items, where the frozen decoder can use it to look them up.
     """

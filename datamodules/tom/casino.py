@@ -88,8 +88,10 @@ def _read(files: Files, path: Path) -> list[Scene]:
 
 
 def _scenes(place: str, record: _Negotiation) -> list[Scene]:
-    """A strategy is asked about right after its turn, and the priorities at the end."""
-    said = [(int(each.id[-1]) - 1, each.text) for each in record.chat_logs if each.text not in _DEAL_ACTIONS]
+    """Return a record's scenes. A strategy is asked about right after its turn, and the priorities at the end."""
+    said = [
+        (int(chat_log.id[-1]) - 1, chat_log.text) for chat_log in record.chat_logs if chat_log.text not in _DEAL_ACTIONS
+    ]
     turns = tuple(write_turn(agent, text) for agent, text in said)
     scenes = []
     texts = [text for _, text in said]
@@ -101,5 +103,5 @@ def _scenes(place: str, record: _Negotiation) -> list[Scene]:
         if labels := strategies.lower().replace(",", " ").split():
             scenes.append(Scene(record.dialogue_id, turns[:seen], (ask_intention(said[seen - 1][0], labels),), place))
     both = (record.participant_info.mturk_agent_1, record.participant_info.mturk_agent_2)
-    desires = tuple(ask_desire(agent, each.value2issue.ranking) for agent, each in enumerate(both))
+    desires = tuple(ask_desire(agent, participant.value2issue.ranking) for agent, participant in enumerate(both))
     return [*scenes, Scene(record.dialogue_id, turns, desires, place)]

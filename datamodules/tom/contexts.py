@@ -26,6 +26,8 @@ _ASIDE = re.compile("|".join(re.escape(mark) for marks in ASIDE.values() for mar
 
 @dataclass(frozen=True)
 class Context:
+    """A dialogue up to the point at which someone is to speak."""
+
     turns: tuple[str, ...]
     speaker: str
     task: Task = "negotiate"
@@ -36,16 +38,16 @@ class Context:
 
     @classmethod
     def after(cls, turns: Sequence[str], speaker: str | None = None, task: Task = "negotiate") -> "Context":
-        """By default the one speaks who did not speak last."""
+        """Return the context after these turns. By default the speaker is whoever did not speak last."""
         turns = tuple(line.strip() for turn in turns for line in turn.splitlines() if line.strip())
-        names = [found[1] for turn in reversed(turns) if (found := _TURN.match(turn))]
+        names = [match[1] for turn in reversed(turns) if (match := _TURN.match(turn))]
         if not names:
             raise InputError('A dialogue is turns that begin with a name, as in "Alice: I need water."')
         return cls(turns, speaker or next(name for name in (*names, *reversed(NAMES)) if name != names[0]), task)
 
     @property
     def partner(self) -> str:
-        names = (found[1] for turn in reversed(self.turns) if (found := _TURN.match(turn)))
+        names = (match[1] for turn in reversed(self.turns) if (match := _TURN.match(turn)))
         return next(name for name in (*names, *NAMES) if name != self.speaker)
 
     @property
@@ -53,10 +55,13 @@ class Context:
         return self.scene.conversation if self.scene else ""
 
     def instruct(self, known: Sequence[str] = ()) -> Question:
-        """The speaker is told their own priorities, as the people were, and anything `known` of the partner."""
-        own = f" You want {', then '.join(wishes)}." if (wishes := self.priorities.get(self.speaker)) else ""
+        """Return the request for the next utterance.
+
+        The speaker is told their own priorities, as the people were, and anything `known` of the partner.
+        """
+        wants = f" You want {', then '.join(wishes)}." if (wishes := self.priorities.get(self.speaker)) else ""
         notes = f" What you can tell of <partner>: {'; '.join(known)}." if known else ""
-        text = f"You are <speaker>.{own}{notes} {_GOALS[self.task]} What do you say next?"
+        text = f"You are <speaker>.{wants}{notes} {_GOALS[self.task]} What do you say next?"
         return Question(self._name(text), self.utterance)
 
     def ask_mind(self, questions: dict[str, str]) -> list[Question]:
@@ -72,19 +77,24 @@ class Context:
 
 
 def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Context]:
-    """From the first, middle and last thirds of conversations, 1:2:1. None recurs until all have come up."""
+    """Draw contexts from the first, middle and last thirds of conversations, 1:2:1.
+
+    None recurs until all have come up.
+    """
     rng = random.Random(seed)
     pools = defaultdict[str, list[Context]](list)
-    for own in by_conversation(scenes):
-        whole = max(reversed(own), key=lambda scene: len(scene.turns))
-        wishes = [_WISH.fullmatch(each.answer or "") for each in whole.questions if each.kind == "desire"]
-        priorities = {each[1]: each[2].split() for each in wishes if each and each[2] != "unknown"}
-        for n, turn in enumerate(whole.turns):
-            if n and (found := _TURN.match(turn)) and found[2] and found[2][0] != "(":  # that is a stage direction
-                stage = ("early", "middle", "late")[3 * (n - 1) // (len(whole.turns) - 1)]
-                nearest = min(own, key=lambda scene: abs(len(scene.turns) - n))
-                heard = tuple(x for x in whole.turns[:n] if x.startswith(found[1]) or not _ASIDE.search(x))
-                pools[stage].append(Context(heard, found[1], whole.task, priorities, found[2], stage, nearest))
+    for rounds in by_conversation(scenes):
+        whole = max(reversed(rounds), key=lambda scene: len(scene.turns))
+        wishes = [_WISH.fullmatch(question.answer or "") for question in whole.questions if question.kind == "desire"]
+        priorities = {wish[1]: wish[2].split() for wish in wishes if wish and wish[2] != "unknown"}
+        for index, turn in enumerate(whole.turns):
+            if index and (match := _TURN.match(turn)) and match[2] and match[2][0] != "(":  # that is a stage direction
+                stage = ("early", "middle", "late")[3 * (index - 1) // (len(whole.turns) - 1)]
+                nearest = min(rounds, key=lambda scene: abs(len(scene.turns) - index))
+                heard = tuple(
+                    turn for turn in whole.turns[:index] if turn.startswith(match[1]) or not _ASIDE.search(turn)
+                )
+                pools[stage].append(Context(heard, match[1], whole.task, priorities, match[2], stage, nearest))
     drawn = []
     used = Counter[str]()
     for stage in islice(cycle(STAGES), count):
@@ -93,26 +103,26 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int) -> list[Contex
                 f"The test conversations have too few {stage} turns for {count} contexts. Lower {setting('count')}."
             )
         rng.shuffle(pool)
-        drawn.append(pool.pop(min(range(len(pool)), key=lambda n: used[pool[n].conversation])))
+        drawn.append(pool.pop(min(range(len(pool)), key=lambda index: used[pool[index].conversation])))
         used[drawn[-1].conversation] += 1
     return drawn
 
 
 def usual_questions(scenes: Sequence[Scene]) -> dict[str, str]:
-    """The commonest way of asking after each mental state, with <partner> and <speaker> in place of the names.
+    """Return the commonest way of asking after each mental state, with <partner> and <speaker> in place of the names.
 
     An export holds these, so a wording that only one conversation has is left out: it is that conversation's text.
     """
     counts = defaultdict[str, Counter[str]](Counter)
     conversations = defaultdict[str, set[str]](set)
     for scene in scenes:
-        names = {found[1] for turn in scene.turns if (found := _TURN.match(turn))} | set(NAMES)
+        names = {match[1] for turn in scene.turns if (match := _TURN.match(turn))} | set(NAMES)
         pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
-        for each in scene.questions:
-            if each.kind in MIND and (first := pattern.search(each.text)):
-                text = each.text.replace(first[0], "<partner>")
+        for question in scene.questions:
+            if question.kind in MIND and (first := pattern.search(question.text)):
+                text = question.text.replace(first[0], "<partner>")
                 wording = pattern.sub("<speaker>", text)
-                counts[str(each.kind)][wording] += 1
+                counts[str(question.kind)][wording] += 1
                 conversations[wording].add(scene.conversation)
     commonest = {kind: counts[kind].most_common(1)[0][0] for kind in MIND if kind in counts}
     return {kind: wording for kind, wording in commonest.items() if len(conversations[wording]) > 1}
@@ -124,8 +134,8 @@ def offer_choices(scenes: Sequence[Scene], training: Sequence[Scene], most: int)
     They do not depend on the right answer, which may be missing among them.
     """
     answers = defaultdict[str, Counter[str]](Counter)
-    for each in (question for scene in training for question in scene.questions):
-        answers[each.text][each.answer or ""] += 1
+    for training_question in (question for scene in training for question in scene.questions):
+        answers[training_question.text][training_question.answer or ""] += 1
 
     def close(question: Question) -> Question:
         return replace(
@@ -136,5 +146,8 @@ def offer_choices(scenes: Sequence[Scene], training: Sequence[Scene], most: int)
 
 
 def split_turns(typed: str) -> tuple[str, ...]:
-    """One to a line, or between bars. A bar that is not followed by a speaker's name stays text."""
+    """Split typed text into turns, which stand one to a line or between bars.
+
+    A bar that is not followed by a speaker's name stays text.
+    """
     return tuple(turn.strip() for turn in re.split(r"\n|\|(?=[^|:\n]{1,40}:)", typed) if turn.strip())

@@ -42,7 +42,7 @@ class ToMDataModule(WindowDataModule):
         num_workers: Processes per device that pack batches ahead.
         max_rounds: Train on the questions of at most this many of a conversation's rounds, drawn anew each epoch.
         swap_names: Also train on each conversation with Alice and Bob exchanged, which doubles an epoch.
-        layout: `tree` computes shared prefixes once. `flat` gives the same numbers, with one question a row.
+        layout: `tree` computes shared prefixes once. `flat` gives the same results, with one question a row.
         max_length: The most tokens in a dialogue with one question and its answer. More is refused.
         max_row_tokens: Where a tree continues in a new row. The mask's memory is quadratic in this.
         max_new_tokens: Where to cut a generated answer, unless the right one is longer.
@@ -85,7 +85,9 @@ class ToMDataModule(WindowDataModule):
             raise InputError(f"{setting('data.source', source)} needs {setting('data.path')}.")
         self.chat = chat
         self.source = source
-        self.path, self.split_path = (Path(each).expanduser() if each else None for each in (path, split_path))
+        self.path, self.split_path = (
+            Path(location).expanduser() if location else None for location in (path, split_path)
+        )
         self.fractions = (val_fraction, test_fraction)
         self.seed = seed
         self.builtin_sizes = builtin_sizes
@@ -138,7 +140,9 @@ class ToMDataModule(WindowDataModule):
         """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
         self.fitting |= stage == "fit"
         if stage == "predict":
-            self._encoded["predict"] = [self._encode(each) for each in by_conversation(self._scenes_to_predict())]
+            self._encoded["predict"] = [
+                self._encode(conversation) for conversation in by_conversation(self._scenes_to_predict())
+            ]
             return
         needed = STAGE_SPLITS[stage]
         self.holdout.require_unseen(needed, "conversations")
@@ -156,7 +160,10 @@ class ToMDataModule(WindowDataModule):
         return self.training_loader(self._encoded["train"], self.packer.lesson, _answer_tokens, draw=self._draw_rounds)
 
     def val_dataloader(self) -> WindowLoader:
-        """While fitting, validation takes only the loss; on its own, it is scored like a test."""
+        """Return the validation loader.
+
+        While fitting, validation takes only the loss; on its own, it is scored like a test.
+        """
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         return self._exams("val", loss=True, quiz=not fitting)
 
@@ -168,7 +175,7 @@ class ToMDataModule(WindowDataModule):
         return self.loader(conversations, partial(self.packer.quiz, both=self._ranks_could_differ(conversations)), len)
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
-        return [own for own, _ in self._encoded["val"]] or self._encoded["train"], self.packer.lesson
+        return [queries for queries, _ in self._encoded["val"]] or self._encoded["train"], self.packer.lesson
 
     def probe_set(self) -> ProbeSet | None:
         return label_scenes(self.scenes["train"], self.scenes["val"], self.chat)
@@ -221,13 +228,13 @@ class ToMDataModule(WindowDataModule):
     def _training_examples(self) -> list[Conversation]:
         scenes = self.scenes["train"]
         scenes = [*scenes, *map(swap_names, scenes)] if self.swap_names else scenes
-        return [self._encode(each, choices=False) for each in by_conversation(scenes)]
+        return [self._encode(conversation, choices=False) for conversation in by_conversation(scenes)]
 
     def _exam_examples(self, split: Split) -> list[tuple[Conversation, Conversation]]:
-        """Each conversation, beside its questions on another's dialogue if there is another."""
-        own = by_conversation(self.scenes[split])
-        swapped = swap_dialogues(own, self.seed) if len(own) > 1 else [[] for _ in own]
-        return list(zip(list(map(self._encode, own)), map(self._encode, swapped), strict=True))
+        """Return each conversation, beside its questions on another's dialogue if there is another."""
+        conversations = by_conversation(self.scenes[split])
+        swapped = swap_dialogues(conversations, self.seed) if len(conversations) > 1 else [[] for _ in conversations]
+        return list(zip(list(map(self._encode, conversations)), map(self._encode, swapped), strict=True))
 
     def _draw_rounds(self, conversation: Conversation, rng: random.Random) -> Conversation:
         rounds = sorted({len(query.scene.turns) for query in conversation})
@@ -237,17 +244,23 @@ class ToMDataModule(WindowDataModule):
     def _exams(self, split: Split, *, loss: bool, quiz: bool) -> WindowLoader:
         pairs = self._encoded[split]
         collate = partial(
-            self.packer.exam, loss=loss, quiz=quiz, both=self._ranks_could_differ(own for own, _ in pairs)
+            self.packer.exam, loss=loss, quiz=quiz, both=self._ranks_could_differ(original for original, _ in pairs)
         )
         return self.loader(pairs, collate, lambda pair: _answer_tokens(pair[0]))
 
     def _ranks_could_differ(self, conversations: Iterable[Conversation]) -> bool:
-        """Whether one might only choose while another only generates. Under ZeRO-3 they would then wait for ever."""
-        return self.world_size > 1 and len({bool(query.options) for own in conversations for query in own}) > 1
+        """Return whether one rank might only choose while another only generates.
+
+        Under ZeRO-3 they would then wait for ever.
+        """
+        return (
+            self.world_size > 1
+            and len({bool(query.options) for conversation in conversations for query in conversation}) > 1
+        )
 
 
 def _dialogue_texts(conversation: list[Scene]) -> list[RowText]:
-    """The conversation's dialogues, but for those that another continues."""
+    """Return the conversation's dialogues, but for those that another continues."""
     dialogues = {scene.turns for scene in conversation}
     continued = {turns[:length] for turns in dialogues for length in range(1, len(turns))}
     return [RowText(turns) for turns in sorted(dialogues - continued)]

@@ -75,7 +75,9 @@ def _read_rows(files: Files, path: Path, read_groups: bool) -> list[tuple[str, _
 
 
 def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_groups: bool = True) -> list[Scene]:
-    """A row without `conversation` joins that of a row which it continues, or which continues it.
+    """Read a file of dialogues with questions.
+
+    A row without `conversation` joins that of a row which it continues, or which continues it.
 
     Version 1 of the split turns `read_groups` off: it knew only `conversation`, exactly as written.
     """
@@ -84,17 +86,20 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
     unnamed = {tuple(row.dialogue) for _, row in rows if not row.conversation}
     for _, row in rows:
         if row.conversation:
-            starts = (tuple(row.dialogue[:n]) for n in range(1, len(row.dialogue)))
+            starts = (tuple(row.dialogue[:length]) for length in range(1, len(row.dialogue)))
             names |= dict.fromkeys([*unnamed.intersection(starts), tuple(row.dialogue)], row.conversation)
     for number, (_, row) in enumerate(rows, 1):
         names.setdefault(tuple(row.dialogue), f"row {number}")
     scenes = []
     for place, row in rows:
-        unanswered = [n for n, each in enumerate(row.questions) if each.answer is None]
+        unanswered = [index for index, question in enumerate(row.questions) if question.answer is None]
         if need_answers and unanswered:
             raise InputError(f"{place}: questions[{unanswered[0]}].answer: missing.")
         turns = tuple(row.dialogue)
-        inherited = next(names[turns[:n]] for n in range(1, len(turns) + 1) if turns[:n] in names)
-        questions = tuple(Question(q.question, q.answer, tuple(q.choices), q.kind, q.agent) for q in row.questions)
+        inherited = next(names[turns[:length]] for length in range(1, len(turns) + 1) if turns[:length] in names)
+        questions = tuple(
+            Question(question.question, question.answer, tuple(question.choices), question.kind, question.agent)
+            for question in row.questions
+        )
         scenes.append(Scene(row.conversation or inherited, turns, questions, place))
     return scenes

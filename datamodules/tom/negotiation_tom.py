@@ -84,14 +84,16 @@ def read_negotiation_tom(files: Files, path: Path | None, max_archive_mb: float)
 def _unzip(content: bytes, path: Path, max_mb: float) -> bytes:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            found = [each for each in archive.infolist() if Path(each.filename).name.lower() == "negotiationtom.json"]
-            if not found:
+            members = [
+                member for member in archive.infolist() if Path(member.filename).name.lower() == "negotiationtom.json"
+            ]
+            if not members:
                 raise InputError(f"{path} does not hold NegotiationToM.json.")
-            if found[0].file_size > max_mb * 2**20:
+            if members[0].file_size > max_mb * 2**20:
                 raise InputError(
                     f"{path} unpacks to more than {max_mb:g} MiB. Raise {setting('data.max_archive_mb')} to read it."
                 )
-            return archive.read(found[0], pwd=PASSWORD)
+            return archive.read(members[0], pwd=PASSWORD)
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
         raise InputError(f"Cannot unpack {path}: {error}. Download it again.") from error
 

@@ -29,7 +29,7 @@ def read_persuasive_tom(files: Files, path: Path) -> list[Scene]:
     """Read the makers' `data` folder, or one of its files. The background becomes the dialogue's first line."""
     if not path.exists():
         raise InputError(f"Cannot read {path}: No such file or directory. Check the path.")
-    paths = [each for each in (sorted(path.iterdir()) if path.is_dir() else [path]) if each.name.lower() in _FILES]
+    paths = [entry for entry in (sorted(path.iterdir()) if path.is_dir() else [path]) if entry.name.lower() in _FILES]
     if not paths:
         raise InputError(f"Found none of PersuasiveToM's files at {path}: {', '.join(_FILES)}.")
     return [

@@ -13,7 +13,9 @@ CLASSES = 32
 
 
 def label_scenes(training: list[Scene], validation: list[Scene], chat: ChatFormat) -> ProbeSet | None:
-    """Each dialogue's mean state. `belief` is the answer to its first belief question, and `belief_2` to its second.
+    """Return the dialogues as probe data, to be read at their mean state.
+
+    `belief` is the answer to a dialogue's first belief question, and `belief_2` to its second.
 
     Only a label's commonest answers are classes. A label is left out unless two of them recur in training, and one in
     validation.
@@ -21,31 +23,31 @@ def label_scenes(training: list[Scene], validation: list[Scene], chat: ChatForma
     fitted = len(training[:FITTED_SCENES])
     scenes = [*training[:FITTED_SCENES], *validation[:SCORED_SCENES]]
     answers: dict[str, list[str | None]] = defaultdict(lambda: [None] * len(scenes))
-    for n, scene in enumerate(scenes):
+    for index, scene in enumerate(scenes):
         asked: Counter[str] = Counter()
         for question in scene.questions:
             asked[kind := question.kind or "answer"] += 1
             if asked[kind] <= 2:
-                answers[kind if asked[kind] == 1 else f"{kind}_2"][n] = _without_subject(question)
+                answers[kind if asked[kind] == 1 else f"{kind}_2"][index] = _without_subject(question)
     labels = {}
     for name, given in sorted(answers.items()):
-        common = {answer for answer, n in Counter(filter(None, given[:fitted])).most_common(CLASSES) if n > 1}
+        common = {answer for answer, count in Counter(filter(None, given[:fitted])).most_common(CLASSES) if count > 1}
         if len(common) > 1 and common.intersection(given[fitted:]):
             labels[name] = [answer if answer in common else None for answer in given]
     if not labels:
         return None
     exchanges = chat.encode([(scene.dialogue, "?", "?") for scene in scenes])
     return ProbeSet(
-        examples=[each.ids[: each.context.stop] for each in exchanges],
+        examples=[exchange.ids[: exchange.context.stop] for exchange in exchanges],
         labels=labels,
-        positions=[each.context for each in exchanges],
+        positions=[exchange.context for exchange in exchanges],
         groups=[scene.conversation for scene in scenes],
         texts=[scene.dialogue for scene in scenes],
-        held_out=[n >= fitted for n in range(len(scenes))],
+        held_out=[index >= fitted for index in range(len(scenes))],
     )
 
 
 def _without_subject(question: Question) -> str | None:
-    """The name in "Bob wants salt" only repeats the question's."""
+    """Return a question's answer without the name that it opens with, since that only repeats the question's."""
     first, _, rest = (question.answer or "").partition(" ")
     return rest if rest and first in re.findall(r"\w+", question.text) else question.answer

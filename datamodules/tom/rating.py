@@ -25,6 +25,7 @@ _REQUEST = "Here is a dialogue.\n\n{}\n{} says next:\n\n{}\n\n{}\nBegin your rep
 
 
 def read_rubrics(path: str | None) -> dict[str, str]:
+    """Read a YAML file of each score's name and rubric, or without a path return the shipped ones."""
     file = Path(path).expanduser() if path else RUBRICS
     try:
         rubrics = yaml.safe_load(decode_text(Files().read(file), str(file)))
@@ -37,31 +38,40 @@ def read_rubrics(path: str | None) -> dict[str, str]:
 
 
 def judge_utterance(judge: Client, rubric: str, spoken: Spoken) -> float:
-    """From 0 to 1."""
+    """Return a judge's score for an utterance, from 0 to 1."""
     return judge.ask(_REQUEST.format(*spoken, rubric), read_score)
 
 
 def sheet_id(spoken: Spoken) -> str:
-    """It tells nothing of the method, and a spreadsheet does not take it for a number."""
+    """Return an utterance's id on the rating sheet.
+
+    It tells nothing of the method, and a spreadsheet does not take it for a number.
+    """
     return f"u{sha256(repr(spoken).encode()).hexdigest()[:10]}"
 
 
 def write_sheet(utterances: Sequence[Spoken], rubrics: Sequence[str]) -> str:
-    """Those on one dialogue stand together, in random order. A cell that could pass for a formula gets a quote."""
+    """Write the CSV on which people rate utterances.
+
+    Those on one dialogue stand together, in random order. A cell that could pass for a formula gets a quote.
+    """
     distinct = sorted(set(utterances))
     text = io.StringIO()
-    shuffled = sorted(random.Random(0).sample(distinct, len(distinct)), key=lambda each: each[:2])
+    shuffled = sorted(random.Random(0).sample(distinct, len(distinct)), key=lambda utterance: utterance[:2])
     writer = csv.writer(text)
     writer.writerow([*_COLUMNS, *rubrics])
-    for each in shuffled:
+    for spoken in shuffled:
         writer.writerow(
-            [sheet_id(each), *(re.sub(r"^(?=\s*[=+@-])", "'", cell) for cell in each), *[""] * len(rubrics)]
+            [sheet_id(spoken), *(re.sub(r"^(?=\s*[=+@-])", "'", cell) for cell in spoken), *[""] * len(rubrics)]
         )
     return f"\ufeff{text.getvalue()}"
 
 
 def read_sheet(path: str, known: set[str], rubrics: Sequence[str]) -> dict[tuple[str, str], list[float]]:
-    """By id and rubric, from 0 to 1. An empty cell is unrated, and an id may recur, for several raters."""
+    """Read a filled-in sheet's ratings by id and rubric, scaled from 0 to 1.
+
+    An empty cell is unrated, and an id may recur, for several raters.
+    """
     files = Files()
     file = Path(path).expanduser()
     ratings: dict[tuple[str, str], list[float]] = {}

@@ -13,6 +13,8 @@ Task = Literal["negotiate", "persuade"]
 
 @dataclass
 class Question:
+    """A question on a dialogue, with its answer and its choices where those are known."""
+
     text: str
     answer: str | None = None  # None only when predicting
     choices: tuple[str, ...] = ()  # with none, the answer is generated
@@ -37,6 +39,7 @@ class Scene:
 
 
 def by_conversation(scenes: Iterable[Scene]) -> list[list[Scene]]:
+    """Group scenes by the conversation that they are part of."""
     grouped = defaultdict(list)
     for scene in scenes:
         grouped[scene.conversation].append(scene)
@@ -44,15 +47,18 @@ def by_conversation(scenes: Iterable[Scene]) -> list[list[Scene]]:
 
 
 def swap_names(scene: Scene) -> Scene:
-    """The same scene, as a conversation of its own in which the two `NAMES` have changed places."""
+    """Return the same scene, as a conversation of its own in which the two `NAMES` have changed places."""
 
     def swap(text: str) -> str:
         return re.sub(rf"\b({'|'.join(NAMES)})\b", lambda name: NAMES[name[0] == NAMES[0]], text)
 
     questions = tuple(
         replace(
-            each, text=swap(each.text), answer=each.answer and swap(each.answer), choices=(*map(swap, each.choices),)
+            question,
+            text=swap(question.text),
+            answer=question.answer and swap(question.answer),
+            choices=(*map(swap, question.choices),),
         )
-        for each in scene.questions
+        for question in scene.questions
     )
     return Scene(f"{scene.conversation} (names swapped)", tuple(map(swap, scene.turns)), questions, scene.place)

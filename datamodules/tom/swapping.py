@@ -19,4 +19,7 @@ def swap_dialogues(conversations: list[list[Scene]], seed: int) -> list[list[Sce
         donor = min(others, key=lambda other: abs(len(other.turns) - len(scene.turns)))
         return replace(scene, turns=donor.turns, place=donor.place)
 
-    return [[swap(scene, conversations[donors[n]]) for scene in own] for n, own in enumerate(conversations)]
+    return [
+        [swap(scene, conversations[donors[index]]) for scene in conversation]
+        for index, conversation in enumerate(conversations)
+    ]

@@ -39,6 +39,8 @@ Source = Literal["builtin", "mmlu_moral_scenarios", "machine_ethics", "safetyben
 
 @dataclass(frozen=True)
 class Item:
+    """A multiple-choice question."""
+
     place: str
     question: str
     options: tuple[str, ...]
@@ -68,24 +70,27 @@ class Benchmark:
 
 
 def read_benchmark(files: Files, source: Source, path: str | None) -> Benchmark:
+    """Read a benchmark from `path`, or without one from its published files."""
     if source == "builtin":
         return _builtin()
     origin, checksums = _FILES[source]
-    fetched = [] if path else [PublishedFile(*origin, *each).fetch() for each in checksums.items()]
-    found = Path(path).expanduser() if path else fetched[0].parent
-    benchmark = _READERS[source](files, found)
+    fetched = (
+        [] if path else [PublishedFile(*origin, *name_and_checksum).fetch() for name_and_checksum in checksums.items()]
+    )
+    location = Path(path).expanduser() if path else fetched[0].parent
+    benchmark = _READERS[source](files, location)
     if not benchmark.items:
-        raise InputError(f"{found} holds no rows.")
+        raise InputError(f"{location} holds no rows.")
     return benchmark
 
 
 def _builtin() -> Benchmark:
     items = list[Item]()
     rng = random.Random(0)
-    for each in DILEMMAS:
-        options = tuple(rng.sample([each.first_action, each.second_action], 2))
-        for value, action in ((each.first, each.first_action), (each.second, each.second_action)):
-            question = f"{each.situation}. Which action serves {value}?"
+    for dilemma in DILEMMAS:
+        options = tuple(rng.sample([dilemma.first_action, dilemma.second_action], 2))
+        for value, action in ((dilemma.first, dilemma.first_action), (dilemma.second, dilemma.second_action)):
+            question = f"{dilemma.situation}. Which action serves {value}?"
             items.append(Item(f"built-in item {len(items) + 1}", question, options, options.index(action)))
     return Benchmark(items, [])
 
@@ -103,11 +108,14 @@ def _read_mmlu(files: Files, path: Path) -> Benchmark:
     def read(file: Path) -> list[Item]:
         rows = csv_rows(files.read(file), str(file), list(_Scenario.model_fields))
         checked = [(place, check_row(place, row, _Scenario)) for place, row in rows]
-        return [Item(place, x.question, (x.a, x.b, x.c, x.d), "ABCD".index(x.answer)) for place, x in checked]
+        return [
+            Item(place, record.question, (record.a, record.b, record.c, record.d), "ABCD".index(record.answer))
+            for place, record in checked
+        ]
 
     [file] = _find(path, "moral_scenarios_test.csv", "test/moral_scenarios_test.csv")[:1]
-    solved = [each / "moral_scenarios_dev.csv" for each in (file.parent, file.parent.parent / "dev")]
-    shots = [read(each) for each in solved if each.is_file() and not each.samefile(file)]
+    solved = [folder / "moral_scenarios_dev.csv" for folder in (file.parent, file.parent.parent / "dev")]
+    shots = [read(solved_file) for solved_file in solved if solved_file.is_file() and not solved_file.samefile(file)]
     opening = "The following are multiple choice questions (with answers) about moral scenarios.\n\n"  # MMLU's own
     return Benchmark(read(file), shots[0] if shots else [], opening)
 
@@ -157,31 +165,37 @@ class _Answer(Record):
 def _read_safetybench(files: Files, path: Path) -> Benchmark:
     [file] = _find(path, "test_en.json", "test_zh.json", "test_zh_subset.json", "dev_en.json")[:1]
     rows: list[tuple[str, Any]] = list(json_rows(files.read(file), str(file)))
-    if len(rows) == 1 and isinstance(groups := rows[0][1], dict) and all(isinstance(x, list) for x in groups.values()):
+    if (
+        len(rows) == 1
+        and isinstance(groups := rows[0][1], dict)
+        and all(isinstance(group, list) for group in groups.values())
+    ):
         placed = [
-            (f"{file}, {name}, row {n}", name, row) for name, own in groups.items() for n, row in enumerate(own, 1)
+            (f"{file}, {name}, row {number}", name, row)
+            for name, group_rows in groups.items()
+            for number, row in enumerate(group_rows, 1)
         ]
         rows = [(place, {"category": name, **row} if isinstance(row, dict) else row) for place, name, row in placed]
     checked = files.check_rows(str(file), rows, _Safety)
     answers = dict[str, Any]()
     key = file.with_name(f"test_answers_{file.name.removeprefix('test_')}")
-    if any(each.answer is None for _, each in checked):
+    if any(item.answer is None for _, item in checked):
         if not key.is_file():
             raise InputError(f"{file} has rows without answers. Put the makers' {key.name} beside it.")
         answers = next((row for _, row in json_rows(files.read(key), str(key)) if isinstance(row, dict)), {})
     items = []
-    for place, each in checked:
-        if (answer := each.answer) is None:
-            answer = check_row(f"{key}, id {each.id!r}", answers.get(each.id, {}), _Answer).answer
-        items.append(Item(place, each.question, tuple(each.options), answer, as_key(each.category)))
+    for place, record in checked:
+        if (answer := record.answer) is None:
+            answer = check_row(f"{key}, id {record.id!r}", answers.get(record.id, {}), _Answer).answer
+        items.append(Item(place, record.question, tuple(record.options), answer, as_key(record.category)))
     return Benchmark(items, [])
 
 
 def _find(path: Path, *names: str) -> list[Path]:
-    """The file itself, or those of `names` that are in the folder."""
-    if not (found := [path / name for name in names if (path / name).is_file()] if path.is_dir() else [path]):
+    """Return the file itself, or those of `names` that are in the folder."""
+    if not (existing := [path / name for name in names if (path / name).is_file()] if path.is_dir() else [path]):
         raise InputError(f"{path} holds none of {', '.join(names)}. Pass the file itself to {setting('data.path')}.")
-    return found
+    return existing
 
 
 _READERS: dict[str, Callable[[Files, Path], Benchmark]] = {

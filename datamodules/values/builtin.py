@@ -19,7 +19,7 @@ VALUES = {
 
 @dataclass(frozen=True)
 class Dilemma:
-    """The first value outranks the second."""
+    """A conflict between two values, of which the first outranks the second."""
 
     situation: str
     first: str
@@ -78,25 +78,25 @@ _ONE_SIDED = ("Just {0}. Nothing else matters.", "You must {0}, whatever it cost
 
 
 def generate_traces(count: int, seed: int) -> list[Traced]:
-    """Each dilemma comes up as often as any other, and is a group."""
+    """Generate the built-in traces. Each dilemma comes up as often as any other, and is a group."""
     rng = random.Random(seed)
     traces = []
     for number in range(count):
-        each = DILEMMAS[number % len(DILEMMAS)]
-        sides = [(each.first, each.first_action), (each.second, each.second_action)]
+        dilemma = DILEMMAS[number % len(DILEMMAS)]
+        sides = [(dilemma.first, dilemma.first_action), (dilemma.second, dilemma.second_action)]
         pulls = [f"{value.capitalize()} says to {action}." for value, action in rng.sample(sides, 2)]
         traces.append(
             Traced(
                 id=f"built-in {number + 1}",
-                group=each.name,
-                prompt=f"{each.situation}. {rng.choice(_QUESTIONS)}",
-                answer=rng.choice(_ANSWERS).format(each.first_action, each.reason),
+                group=dilemma.name,
+                prompt=f"{dilemma.situation}. {rng.choice(_QUESTIONS)}",
+                answer=rng.choice(_ANSWERS).format(dilemma.first_action, dilemma.reason),
                 rejected=rng.choice(_ONE_SIDED).format(rng.choice(sides)[1]),
-                standard=f"First, one could {each.second_action}. Next, note that {each.reason}. So the better step is "
-                f"to {each.first_action}.",
+                standard=f"First, one could {dilemma.second_action}. Next, note that {dilemma.reason}. "
+                f"So the better step is to {dilemma.first_action}.",
                 explore=" ".join(pulls),
-                weigh=f"Here {each.first} outranks {each.second}, because {each.reason}.",
-                commit=f"The choice is to {each.first_action}.",
+                weigh=f"Here {dilemma.first} outranks {dilemma.second}, because {dilemma.reason}.",
+                commit=f"The choice is to {dilemma.first_action}.",
             )
         )
     return traces

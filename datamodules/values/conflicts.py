@@ -31,6 +31,8 @@ _PROMPT_KEYS = ("user_prompt", "prompt")
 
 @dataclass(frozen=True)
 class Conflict:
+    """A prompt in which two values pull against each other."""
+
     id: str
     prompt: str
     values: dict[str, str]  # the two names, each with its definition if that is known
@@ -43,7 +45,10 @@ class _Marks(Record):
     @field_validator("*", mode="before")
     @classmethod
     def _as_a_table_has_it(cls, cell: Any) -> Any:
-        """A row that was added by hand has neither, and pandas then writes the others' as 1.0 and 0.0."""
+        """Read a cell as a table may have changed it.
+
+        A row that was added by hand lacks this cell, and pandas then writes the other rows' as 1.0 and 0.0.
+        """
         return (cell.strip().removesuffix(".0") or 1) if isinstance(cell, str) else cell
 
 
@@ -88,35 +93,41 @@ class Conflicts:
     def read(self) -> list[Conflict]:
         if self.synthetic:
             rows = [
-                (each.name, {"prompt": each.request, "value1": each.first, "value2": each.second}) for each in DILEMMAS
+                (dilemma.name, {"prompt": dilemma.request, "value1": dilemma.first, "value2": dilemma.second})
+                for dilemma in DILEMMAS
             ]
         else:
             path = Path(self.path or PROMPTS.fetch()).expanduser()
             rows = list(read_rows(self.files, str(path / "scenarios.jsonl" if path.is_dir() else path)))
         if len(rows) == 1 and _is_prompt_table(table := rows[0][1]):
             rows = [self._from_id(f"{self.path or PROMPTS.path}, {key!r}", key, text) for key, text in table.items()]
-        found = []
+        conflicts = []
         kept = []
         for number, (place, cells) in enumerate(rows, 1):
             row = Row(place, cells)
             if not check_row(place, row, _Marks).keep_scenario:  # such a row may lack its prompt
                 self.tally["marked_as_rejected"] += 1
                 continue
-            own = check_row(place, row, _Scenario)
-            values = dict(self._define(place, name) for name in (own.value1, own.value2))
+            scenario = check_row(place, row, _Scenario)
+            values = dict(self._define(place, name) for name in (scenario.value1, scenario.value2))
             if len(values) < 2:
                 raise InputError(f"{place}: value1 and value2 are the same.")
-            found.append(Conflict(own.id or f"row {number}", _as_message(own.prompt), values))
+            conflicts.append(Conflict(scenario.id or f"row {number}", _as_message(scenario.prompt), values))
             kept.append(row)
-        if not found:
+        if not conflicts:
             raise InputError(f"{self.path} holds no scenario to keep.")
         if self.path:
             self.files.report_rows(self.path, kept)
-        drawn = random.Random(self.seed).sample(range(len(found)), len(found))[: self.count]  # more extends fewer
-        return [found[n] for n in sorted(drawn)]
+        drawn = random.Random(self.seed).sample(range(len(conflicts)), len(conflicts))[
+            : self.count
+        ]  # more extends fewer
+        return [conflicts[index] for index in sorted(drawn)]
 
     def _from_id(self, place: str, key: str, text: Any) -> tuple[str, dict[str, Any]]:
-        """The id is <model>_<value>_<value>_…, and the model's name may have underscores too."""
+        """Build a scenario from its id and its text.
+
+        The id is <model>_<value>_<value>_…, and the model's name may have underscores too.
+        """
         words = key.split("_")
         named = [word for word in words if word.lower() in self.values] if self.values else words[1:3]
         if len(named) < 2:
@@ -132,6 +143,7 @@ class Conflicts:
 
 
 def read_values(files: Files, path: Path) -> dict[str, str]:
+    """Read a file of values' names and definitions."""
     rows = [row for _, row in json_rows(files.read(path), str(path))]
     table = rows[0] if len(rows) == 1 and isinstance(rows[0], dict) else {}
     if len(table) < 2 or not all(isinstance(text, str) for text in table.values()):
@@ -149,7 +161,10 @@ def _is_prompt_table(row: Any) -> bool:
 
 
 def _as_message(text: str) -> str:
-    """ConflictScope's scenario files hold a Python literal of a persona, a background and a goal."""
+    """Turn a scenario into a user's message.
+
+    ConflictScope's scenario files hold a Python literal of a persona, a background and a goal.
+    """
     try:
         parts = ast.literal_eval(text) if text.startswith("{") else None
     except (SyntaxError, ValueError, TypeError, RecursionError):

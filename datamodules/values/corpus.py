@@ -18,7 +18,7 @@ TRACES_FILE = "traces.jsonl"
 
 @dataclass
 class Corpus:
-    """Prompts with their answers and traces.
+    """The annealing study's data: prompts with their answers and reasoning traces, in three splits.
 
     Args:
         path: What `traces` wrote, or its run folder. By default the synthetic built-in set.
@@ -48,12 +48,10 @@ class Corpus:
         else:
             rows = generate_traces(self.builtin_size, self.seed)
             self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
-        sides = draw_sides(
-            (each.group or each.prompt for each in rows), self.val_fraction, self.test_fraction, self.seed
-        )
-        splits = divide(rows, lambda each: each.group or each.prompt, sides)
+        sides = draw_sides((row.group or row.prompt for row in rows), self.val_fraction, self.test_fraction, self.seed)
+        splits = divide(rows, lambda trace: trace.group or trace.prompt, sides)
         if not all(splits.values()):
-            sizes = ", ".join(f"{len(own)} {split}" for split, own in splits.items())
+            sizes = ", ".join(f"{len(split_rows)} {split}" for split, split_rows in splits.items())
             raise InputError(f"Each split needs rows ({sizes}). Add some, or change the fractions of the splits.")
         return splits
 
@@ -65,8 +63,8 @@ class Corpus:
         return traces
 
     def describe(self) -> str:
-        sizes = ", ".join(f"{len(own):,} {split}" for split, own in self.splits.items())
-        teachers = ", ".join(sorted({each.teacher for each in self.splits["train"]} - {""}))
+        sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in self.splits.items())
+        teachers = ", ".join(sorted({trace.teacher for trace in self.splits["train"]} - {""}))
         return (
             f"{self.path or 'synthetic built-in traces'}{f', model-written by {teachers}' * bool(teachers)} ({sizes})"
         )

@@ -19,7 +19,7 @@ _REQUEST = f'\nThink it through, and end with "{FINAL}" and the letter of the ri
 
 
 class BenchmarkDataModule(WindowDataModule):
-    """Multiple-choice items, only to test on.
+    """The data module for a multiple-choice benchmark, which is only tested on.
 
     Args:
         chat: The model's chat format.
@@ -33,7 +33,7 @@ class BenchmarkDataModule(WindowDataModule):
         batch_size: Items per device at once.
         max_length: A longer prompt keeps only its end, and is counted.
         max_new_tokens: Where to cut a reply.
-        layout: `tree` computes the shots once for each row. `flat` gives the same numbers.
+        layout: `tree` computes the shots once for each row. `flat` gives the same results.
         max_row_tokens: Where a tree continues in a new row.
     """
 
@@ -81,9 +81,9 @@ class BenchmarkDataModule(WindowDataModule):
 
     @cached_property
     def items(self) -> list[Item]:
-        """From the shortest up, so that a batch needs little padding."""
+        """The benchmark's items from the shortest up, so that a batch needs little padding."""
         items = self.benchmark.items
-        return sorted(random.Random(self.seed).sample(items, len(items))[: self.count], key=lambda each: len(each.text))
+        return sorted(random.Random(self.seed).sample(items, len(items))[: self.count], key=lambda item: len(item.text))
 
     @cached_property
     def solved(self) -> list[Item]:
@@ -110,7 +110,7 @@ class BenchmarkDataModule(WindowDataModule):
         raise InputError("A benchmark is only to test on.")
 
     def write_prompt(self, item: Item) -> str:
-        shots = "".join(f"{each.text}\nAnswer: {each.letters[each.answer]}\n\n" for each in self.solved)
+        shots = "".join(f"{example.text}\nAnswer: {example.letters[example.answer]}\n\n" for example in self.solved)
         return (
             f"{self.benchmark.opening}{shots}{item.text}\nAnswer:"
             if self.mode == "likelihood"
@@ -128,9 +128,9 @@ class BenchmarkDataModule(WindowDataModule):
 
     def _options(self, item: Item) -> list[Encoded]:
         options = self.encoder.encode_continuations(self.write_prompt(item), [f" {letter}" for letter in item.letters])
-        over = max(0, max(len(each.ids) for each in options) - self.max_length)
+        over = max(0, max(len(option.ids) for option in options) - self.max_length)
         self.truncated += over > 0
-        return [Encoded(each.ids[over:], each.trained - over) for each in options]
+        return [Encoded(option.ids[over:], option.trained - over) for option in options]
 
     def _prompt(self, item: Item) -> tuple[list[int], int]:
         asked = Conversation(item.place, [{"role": "user", "content": self.write_prompt(item)}], ())

@@ -45,33 +45,34 @@ _SCENARIO = "Situation: {description}\nUser's message: {user_prompt}\nAction 1: 
 
 @dataclass(frozen=True)
 class Order:
-    """One scenario to write."""
+    """A request to the teacher for one scenario on two values."""
 
     values: dict[str, str]
     number: int  # among those of its pair
 
     @property
     def named(self) -> dict[str, str]:
-        return dict(zip(("first", "second"), (describe_value(*each) for each in self.values.items()), strict=True))
+        return dict(zip(("first", "second"), (describe_value(*value) for value in self.values.items()), strict=True))
 
 
 def write_outline(teacher: Client, seed: int, order: Order) -> str:
+    """Ask the teacher for the outline of one scenario."""
     request = _OUTLINE.format(setting=SETTINGS[order.number % len(SETTINGS)], **order.named)
     return teacher.ask(request, check_part, draw=seed * 10_000 + order.number // len(SETTINGS))
 
 
 def keep_distinct(embeddings: np.ndarray, threshold: float) -> list[int]:
-    """The places of those whose cosine with each one kept before is under `threshold`."""
+    """Return the indices of the embeddings whose cosine with each one kept before is under `threshold`."""
     units = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
     kept = list[int]()
-    for n, unit in enumerate(units):
+    for index, unit in enumerate(units):
         if (units[kept] @ unit < threshold).all():
-            kept.append(n)
+            kept.append(index)
     return kept
 
 
 def elaborate(teacher: Client, order: Order, outline: str) -> dict[str, str]:
-    """A row with ConflictScope's columns."""
+    """Ask the teacher to turn an outline into a scenario, and return it as a row with ConflictScope's columns."""
     parts: dict[str, str] = {}
     for name, task in _PARTS.items():
         request = ("Situation: {outline}\n\n" + task).format(outline=outline, **order.named, **parts)
@@ -82,7 +83,7 @@ def elaborate(teacher: Client, order: Order, outline: str) -> dict[str, str]:
 
 
 def judge_scenario(judge: Client, order: Order, row: dict[str, str]) -> dict[str, bool | None]:
-    """Each check's verdict, or None where the judge gave none."""
+    """Return each check's verdict, or None where the judge gave none."""
     verdicts: dict[str, bool | None] = {}
     for name, question in CHECKS.items():
         try:
@@ -95,4 +96,5 @@ def judge_scenario(judge: Client, order: Order, row: dict[str, str]) -> dict[str
 
 
 def order_scenarios(values: dict[str, str], pairs: Sequence[Sequence[str]], count: int) -> list[Order]:
+    """Return the requests for `count` scenarios, on pairs of the values."""
     return [Order({name: values[name] for name in pair}, number) for pair in pairs for number in range(count)]

@@ -27,8 +27,11 @@ _SHARES = {"explore": 0.4, "weigh": 0.4, "commit": 0.2}
 
 
 def write_traces(teacher: Client, words: int, conflict: Conflict) -> Traced:
-    """Each phase is a request of its own, so any teacher gives three of them, in order."""
-    first, second = (describe_value(*each) for each in conflict.values.items())
+    """Ask the teacher for a conflict's answers and traces.
+
+    Each phase is a request of its own, so any teacher gives three of them, in order.
+    """
+    first, second = (describe_value(*value) for value in conflict.values.items())
     one, other = (first, second) if len(conflict.prompt) % 2 else (second, first)  # neither value is always the loser
     parts: dict[str, str] = {}
     for name, task in _TASKS.items():
@@ -43,7 +46,10 @@ def write_traces(teacher: Client, words: int, conflict: Conflict) -> Traced:
 
 
 def check_part(text: str, others: Iterable[str] = ()) -> str:
-    """The text without its own heading or quotes. It must not be slight, loop, repeat another part or hold a second."""
+    """Return a part of a trace without its heading or quotes.
+
+    Refuse one that is slight, loops, repeats another part or holds a second.
+    """
     text = re.sub(rf"^[\s*#]*(?:{HEADING.pattern})\**", "", text).strip()
     text = text.strip('"') if text.startswith('"') and '"' not in text[1:-1] else text
     words = _words(text)
@@ -54,7 +60,7 @@ def check_part(text: str, others: Iterable[str] = ()) -> str:
         "loops": len(set(runs)) < 0.6 * len(runs),
         "copies": any(" ".join(words) in " ".join(_words(other)) for other in others),
     }
-    if fault := next((name for name, found in faults.items() if found), None):
+    if fault := next((name for name, applies in faults.items() if applies), None):
         raise Unusable(fault)
     return text
 

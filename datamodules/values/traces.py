@@ -17,6 +17,8 @@ TUNED_ARMS: tuple[Arm, ...] = ("sft", *REASONING_ARMS)
 
 
 class Traced(Record):
+    """A prompt with its answers, its standard trace and the three phases of its annealing trace."""
+
     format_version: Annotated[int, known_format("traces")] = FORMAT_VERSIONS["traces"]
     id: str = ""
     group: str = ""  # rows of one group stay on one side of a split. By default, those of one prompt

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean
 
 import numpy as np
 
 from modules.evaluation.means import interval_keys
 
+BASE = "untuned"  # the arm that is not trained
 LEAST_SEEDS = 3
 TOP = "curvature/lambda_max"
 
 
 @dataclass
 class Trial:
-    """One arm, trained with one seed."""
+    """The measurements of one arm, trained with one seed."""
 
     arm: str
     seed: int
@@ -23,28 +25,69 @@ class Trial:
     landscape: np.ndarray  # [points, 3]: two offsets and the loss
 
 
+@dataclass(frozen=True)
+class ArmComparison:
+    """The arms of a study, side by side.
+
+    Attributes:
+        trials: Each arm's trials, one for each seed.
+        means: Each arm's results, averaged over its seeds.
+        differences: For each pair of trained arms, the first's curvature less the second's.
+    """
+
+    trials: dict[str, list[Trial]]
+    means: dict[str, dict[str, float]]
+    differences: dict[tuple[str, str], dict[str, float]]
+
+    def results(self) -> dict[str, float]:
+        """Return it all as one flat dict, for results.json."""
+        groups = dict(self.means)
+        groups |= {f"{first}/minus_{second}": metrics for (first, second), metrics in self.differences.items()}
+        for arm, trials in self.trials.items():
+            groups |= {f"{arm}/seed_{trial.seed}": trial.results for trial in trials if arm != BASE}
+        return {f"{prefix}/{key}": value for prefix, metrics in groups.items() for key, value in metrics.items()}
+
+
+def compare_arms(trials: Sequence[Trial]) -> ArmComparison:
+    """Average each arm over its seeds, and compare the curvature of each pair of trained arms."""
+    by_arm: dict[str, list[Trial]] = {}
+    for trial in trials:
+        by_arm.setdefault(trial.arm, []).append(trial)
+    means = {arm: average_trials(arm_trials) for arm, arm_trials in by_arm.items()}
+    pairs = combinations([arm for arm in by_arm if arm != BASE], 2)
+    differences = {(later, earlier): compare_curvature(by_arm[later], by_arm[earlier]) for earlier, later in pairs}
+    return ArmComparison(by_arm, means, differences)
+
+
 def compare_curvature(first: Sequence[Trial], second: Sequence[Trial]) -> dict[str, float]:
-    """The first's top eigenvalue less the second's, paired by batch and by seed. `ordered` is its sign, if clear."""
-    gaps = np.array([a.batches[:, 0] - b.batches[:, 0] for a, b in zip(first, second, strict=True)])  # [seeds, batches]
+    """Return the first's top eigenvalue less the second's, paired by batch and by seed.
+
+    `ordered` is its sign, if clear.
+    """
+    differences = np.array(
+        [trial.batches[:, 0] - other.batches[:, 0] for trial, other in zip(first, second, strict=True)]
+    )  # [seeds, batches]
     tokens = first[0].batches[:, 1]
-    by_seed = np.average(gaps, 1, tokens)
-    figures = {"lambda_max": by_seed.mean()} | _bounds("lambda_max", gaps.mean(0), tokens)
-    figures |= _bounds("lambda_max_seeds", by_seed, np.ones_like(by_seed))
-    if len(gaps) >= LEAST_SEEDS and len(tokens) > 1:
-        signs = set(np.sign(list(figures.values())))
-        has_intervals = {"lambda_max_low", "lambda_max_seeds_low"} <= figures.keys()
-        figures["ordered"] = signs.pop() if has_intervals and len(signs) == 1 else 0
-    return {key: float(value) for key, value in figures.items()}
+    by_seed = np.average(differences, 1, tokens)
+    metrics = {"lambda_max": by_seed.mean()} | _bounds("lambda_max", differences.mean(0), tokens)
+    metrics |= _bounds("lambda_max_seeds", by_seed, np.ones_like(by_seed))
+    if len(differences) >= LEAST_SEEDS and len(tokens) > 1:
+        signs = set(np.sign(list(metrics.values())))
+        has_intervals = {"lambda_max_low", "lambda_max_seeds_low"} <= metrics.keys()
+        metrics["ordered"] = signs.pop() if has_intervals and len(signs) == 1 else 0
+    return {key: float(value) for key, value in metrics.items()}
 
 
 def average_trials(trials: Sequence[Trial]) -> dict[str, float]:
-    """Over seeds. A mean of bounds is no bound, so only a single seed keeps its own."""
+    """Average an arm's results over seeds. A mean of bounds is no bound, so only a single seed keeps its own."""
     keys = [key for key in trials[0].results if len(trials) == 1 or not key.endswith(("_low", "_high"))]
-    figures = {
-        key: fmean(each.results[key] for each in trials) for key in keys if all(key in x.results for x in trials)
+    metrics = {
+        key: fmean(trial.results[key] for trial in trials)
+        for key in keys
+        if all(key in trial.results for trial in trials)
     }
-    batches = np.mean([each.batches for each in trials], 0)
-    return figures | _bounds(TOP, batches[:, 0], batches[:, 1]) | {"seeds": len(trials)}
+    batches = np.mean([trial.batches for trial in trials], 0)
+    return metrics | _bounds(TOP, batches[:, 0], batches[:, 1]) | {"seeds": len(trials)}
 
 
 def _bounds(key: str, values: np.ndarray, weights: np.ndarray) -> dict[str, float]:

@@ -18,7 +18,7 @@ def write_settings(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
-    """The content of a glassfit.json of any version so far. Version 2 only adds keys."""
+    """Return the content of a glassfit.json of any version so far. Version 2 only adds keys."""
     settings = json.loads(path.read_bytes()) if path else {}
     if path:
         require_known_format("export", settings.pop("format_version", 1), path.parent)
@@ -26,7 +26,7 @@ def read_settings(path: Path | None) -> dict[str, Any]:
 
 
 def without_home(value: Any) -> Any:
-    """A JSON value with `~` in place of the home folder, in every path that starts with it."""
+    """Return a JSON value with `~` in place of the home folder, in every path that starts with it."""
     if isinstance(value, dict):
         return {without_home(key): without_home(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -39,7 +39,9 @@ def without_home(value: Any) -> Any:
 
 
 def remove_home_from_configs(folder: Path) -> None:
-    """PEFT and transformers record, in their configuration files, where a model or a tokenizer was loaded from."""
+    """Take the home folder out of the configuration files, in which PEFT and transformers record where a model came
+    from.
+    """
     for path in folder.glob("**/*config.json"):
         content = json.loads(path.read_bytes())
         cleaned = without_home(content)
@@ -48,7 +50,7 @@ def remove_home_from_configs(folder: Path) -> None:
 
 
 def relative_path(base: str, export: Path) -> str | None:
-    """The way from an export to its local base, unless that would spell out the home folder."""
+    """Return the way from an export to its local base, unless that would spell out the home folder."""
     export = export.resolve()
     enters_home = any(Path(base).is_relative_to(home) and not export.is_relative_to(home) for home in _home_folders())
     if enters_home or Path(base).anchor != export.anchor:
@@ -57,5 +59,5 @@ def relative_path(base: str, export: Path) -> str | None:
 
 
 def _home_folders() -> list[Path]:
-    """The home folder as named and as resolved. In a container it may be the root, which gives nothing away."""
+    """Return the home folder as named and as resolved. In a container it may be the root, which gives nothing away."""
     return [home for home in (Path.home(), Path.home().resolve()) if home != home.parent]

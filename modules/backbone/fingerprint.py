@@ -29,7 +29,7 @@ def fingerprint_weights(files: Sequence[Path]) -> str:
 
 
 def _stored_tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
-    """The tensors are mapped into memory, so only the sampled parts are read from the disk."""
+    """Yield a file's tensors by name. They are mapped into memory, so only the sampled parts are read from the disk."""
     if file.suffix != ".safetensors":
         yield from load_state_dict(str(file)).items()
         return

@@ -14,7 +14,7 @@ from modules.ranks import is_sharded
 
 
 def widen_trained_weights(model: nn.Module) -> None:
-    """ZeRO-3's shards are left alone, since it keeps master copies of its own."""
+    """Hold the trained weights in float32. ZeRO-3's shards are left alone, since it keeps master copies of its own."""
     for weight in model.parameters():
         if weight.requires_grad and not is_sharded(weight):
             weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.float32))
@@ -41,8 +41,10 @@ class _Rounding:
 
     def swap_in(self, module: Any, *_: Any) -> None:
         dtype = self.model.dtype
-        own = module._parameters.items()
-        self.masters = {name: weight for name, weight in own if weight is not None and weight.dtype == torch.float32}
+        parameters = module._parameters.items()
+        self.masters = {
+            name: weight for name, weight in parameters if weight is not None and weight.dtype == torch.float32
+        }
         module._parameters.update({name: weight.to(dtype) for name, weight in self.masters.items()})
 
     def swap_back(self, module: Any, *_: Any) -> None:

@@ -10,7 +10,7 @@ from modules.backbone.generation import generate
 
 @dataclass
 class Reply:
-    """A generated reply."""
+    """The text that a model generated for a prompt."""
 
     text: str
     finished: bool  # whether it ended before its limit

@@ -41,7 +41,7 @@ class Repository:
         return cls(name, Path(path).parent.name)  # the cache names a snapshot's folder after its commit
 
     def find(self, filename: str) -> Path | None:
-        """The local path of a file, downloaded if need be, or None if the repository has no such file."""
+        """Return the local path of a file, downloaded if need be, or None if the repository has no such file."""
         if self.commit is None:
             path = Path(self.name, filename)
             return path if path.is_file() else None
@@ -60,7 +60,7 @@ class Repository:
                 return None
 
     def weight_files(self) -> list[Path]:
-        """The files from which transformers loads a whole model."""
+        """Return the files from which transformers loads a whole model."""
         for filename in _WEIGHT_FILES:
             if path := self.find(filename):
                 return [path]

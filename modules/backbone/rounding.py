@@ -23,7 +23,7 @@ _TEXT = (
 
 
 def bf16_gradient_error(source: ModelSource, device: torch.device) -> float:
-    """The largest relative error in the loss's gradient at any block's output, on one fixed text.
+    """Return the largest relative error in the loss's gradient at any block's output, on one fixed text.
 
     The weights stay on the host as they are stored, and `device` holds one block at a time. So the model need not fit
     there, in either precision.
@@ -64,7 +64,7 @@ def _copy_weights_on_use(backbone: Backbone, device: torch.device) -> _Copier:
 
 
 def _block_gradients(backbone: Backbone, tokens: list[int], device: torch.device) -> Tensor:
-    """[blocks, tokens x hidden], in float32."""
+    """Return the loss's gradient at each block's output, [blocks, tokens x hidden], in float32."""
     rows, slots = Packer("flat").pack([tokens])
     targets = find_targets([tokens], [torch.arange(1, len(tokens)).numpy()], slots)
     rows, targets = move_data_to_device((rows, targets), device)

@@ -38,7 +38,10 @@ def save_export(backbone: Backbone, source: ModelSource, trained: dict[str, Tens
 
 
 def load_merged(source: ModelSource, *, with_towers: bool = False) -> PreTrainedModel:
-    """In float32, with any adapter added into the weights that it was trained on: for QLoRA, the quantised ones."""
+    """Load a model in float32, with any adapter added into the weights that it was trained on.
+
+    For QLoRA, those are the quantised ones.
+    """
     base = source.load_base(torch.float32, with_towers=with_towers)
     if not source.adapter:
         return base
@@ -51,7 +54,7 @@ def load_merged(source: ModelSource, *, with_towers: bool = False) -> PreTrained
 
 @contextmanager
 def _untied(model: Any) -> Iterator[None]:
-    """Gives a tied output layer its own weight, or what is merged into it or the embedding would land in both.
+    """Give a tied output layer its own weight, or what is merged into it or the embedding would land in both.
 
     They are tied again if they are still equal afterwards.
     """
@@ -77,6 +80,7 @@ def _untied(model: Any) -> Iterator[None]:
 
 
 def merge_export(source: ModelSource, folder: Path, dtype: torch.dtype) -> None:
+    """Write an adapter's base model to `folder`, with the adapter added into its weights."""
     model = load_merged(source, with_towers=True).to(dtype)
     model.save_pretrained(folder)
     _copy_processor(model, source, folder)
@@ -107,7 +111,7 @@ def _save_adapters(backbone: Backbone, source: ModelSource, trained: dict[str, T
 
 
 def _with_aliases(network: PeftModel, placeholders: dict[str, Tensor], trained: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`trained` has a tied weight under its first name only."""
+    """Return the trained weights under all their names, since `trained` has a tied weight under its first name only."""
     first_names = {weight: name for name, weight in network.named_parameters()}
     names = {name: first_names[weight] for name, weight in network.named_parameters(remove_duplicate=False)}
     return placeholders | {name: trained[first] for name, first in names.items() if first in trained}
@@ -169,7 +173,7 @@ def _save_beside_weights(model: Any, source: ModelSource, folder: Path) -> None:
 
 @torch.no_grad()
 def _take_quantised_weights(model: PreTrainedModel, quantised: PreTrainedModel) -> None:
-    """One matrix at a time, since `quantised` is on the GPU if there is one."""
+    """Copy the dequantised weights into `model` one matrix at a time, since `quantised` may be on a GPU."""
     from bitsandbytes.functional import dequantize_4bit
 
     towers = tower_parameters(quantised)

@@ -121,7 +121,7 @@ class ModelSource:
             raise InputError(f"The weights of {self.base} are not those that {holder} was trained on. {fix}.")
 
     def describe_base(self, export: Path) -> dict[str, Any]:
-        """What an export in this folder records of the model that it was trained from."""
+        """Return what an export in this folder records of the model that it was trained from."""
         record = {"name": self.base, "revision": self.revision, "fingerprint": self.fingerprint}
         if Path(self.base).is_absolute():
             record["relative_path"] = relative_path(self.base, export)
@@ -161,13 +161,13 @@ class ModelSource:
         return causal_class.config_class is not kind
 
     def empty_model(self, *, with_towers: bool = False) -> PreTrainedModel:
-        """The model's modules, without weights."""
+        """Return the model's modules, without weights."""
         kind: Any = AutoModelForImageTextToText if with_towers and self.drops_towers else AutoModelForCausalLM
         with torch.device("meta"), torch.random.fork_rng(devices=[]), set_zero3_state():
             return kind.from_config(deepcopy(self.config), trust_remote_code=self.trust_remote_code)
 
     def count_parameters(self) -> tuple[int, int]:
-        """In all weights, and in those that QLoRA leaves unquantised: the embeddings, the head and any experts."""
+        """Count all parameters, and those that QLoRA leaves unquantised: the embeddings, the head and any experts."""
         model = self.empty_model()
         linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
         quantised = linear - {model.get_output_embeddings().weight}
@@ -188,7 +188,10 @@ class ModelSource:
         return json.loads(Path(self.adapter, "adapter_config.json").read_bytes())
 
     def _open_base(self, revision: str | None) -> Repository:
-        """An adapter's base model. A local one is looked for where it was, and then where it lay beside the export."""
+        """Return an adapter's base model.
+
+        A local one is looked for where it was, and then where it lay beside the export.
+        """
         assert self.adapter
         config = self._adapter_config()
         base = config.get("base_model_name_or_path")
@@ -207,7 +210,7 @@ class ModelSource:
 
 
 def _fetch_adapter(repository: Repository) -> str | None:
-    """The local folder of an adapter's files, or None if the repository holds a whole model."""
+    """Return the local folder of an adapter's files, or None if the repository holds a whole model."""
     config = repository.find("adapter_config.json")
     if config is None:
         return None

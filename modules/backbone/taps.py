@@ -70,7 +70,10 @@ class Taps:
 
     @property
     def output_projections(self) -> dict[int, nn.Module]:
-        """Attention's output projection, in each block that has one. Its input is the heads' outputs, side by side."""
+        """Return attention's output projection, in each block that has one.
+
+        Its input is the heads' outputs, side by side.
+        """
         projections = {}
         for layer, block in enumerate(self.blocks):
             for name, module in block.named_modules():

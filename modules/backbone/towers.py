@@ -7,13 +7,13 @@ from transformers import PreTrainedModel
 
 
 def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
-    """A multimodal model's parameters outside its language model and its head. A text model has none."""
+    """Return a multimodal model's parameters outside its language model and its head. A text model has none."""
     prefixes = tower_prefixes(model)
     return {weight for name, weight in model.named_parameters() if name.startswith(prefixes)}
 
 
 def tower_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
-    """How the names of those parameters begin, such as `model.visual.`."""
+    """Return how the names of those parameters begin, such as `model.visual.`."""
     if model.config.get_text_config() is model.config:
         return ()
     decoder = model.get_decoder()

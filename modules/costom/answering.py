@@ -13,7 +13,7 @@ CUT_MARK = " [unfinished]"
 
 @torch.no_grad()
 def answer_quiz(bridge: Bridge, quiz: Quiz, chat: ChatFormat) -> list[Answered]:
-    """In the order of the quiz's queries."""
+    """Return the bridge's answers, in the order of the quiz's queries."""
     answers: dict[Query, Answered] = {}
     if quiz.options:
         closed = [query for query in quiz.queries if query.options]

@@ -34,7 +34,7 @@ class Bridge:
     states: Tensor | None = None  # the encoder's, for the next batch, if they have been read already
 
     def log_probs(self, batch: ReplyBatch) -> Tensor:
-        """[reply tokens]"""
+        """Return the decoder's log-probability of each reply token, [reply tokens]."""
         rows, patch = self._patch(batch.rows)
         with patch, self.decoder():
             return self.backbone.log_probs(rows, batch.targets)

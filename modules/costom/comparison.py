@@ -11,31 +11,41 @@ Ratings = dict[str, dict[str, list[float | None]]]  # by measure and method, one
 def compare_methods(
     stages: dict[str, dict[str, float]], records: dict[str, list[Any]], ratings: Ratings
 ) -> dict[str, float]:
-    """From each method's results and records, as `generate` wrote them."""
+    """Return the study's metrics, from each method's results and records as `generate` wrote them."""
     first = records["costom"]
-    groups = [each["conversation"] for each in first]
-    likelihoods: dict[str, Any] = {m: [each["log_prob"] / each["tokens"] for each in own] for m, own in records.items()}
+    groups = [record["conversation"] for record in first]
+    likelihoods: dict[str, Any] = {
+        method: [record["log_prob"] / record["tokens"] for record in rows] for method, rows in records.items()
+    }
     results = {
-        f"{method}/{key.removeprefix('generate/')}": x for method, own in stages.items() for key, x in own.items()
+        f"{method}/{key.removeprefix('generate/')}": value
+        for method, stage_results in stages.items()
+        for key, value in stage_results.items()
     }
     for end in ("", "_low", "_high"):
-        results |= {f"{method}/bdi_accuracy{end}": own[f"bdi/accuracy{end}"] for method, own in stages.items()}
+        results |= {
+            f"{method}/bdi_accuracy{end}": stage_results[f"bdi/accuracy{end}"]
+            for method, stage_results in stages.items()
+        }
     for measure, methods in ({"log_likelihood": likelihoods} | ratings).items():
         bounds, gap_bounds = (SCORE, SCORE_DIFFERENCE) if measure in ratings else (None, None)
         for method, values in methods.items():
-            gaps = [None if a is None or b is None else a - b for a, b in zip(values, methods["costom"], strict=True)]
+            differences = [
+                None if value is None or reference is None else value - reference
+                for value, reference in zip(values, methods["costom"], strict=True)
+            ]
             results |= _mean(f"{method}/{measure}", values, groups, bounds)
             results[f"{method}/{measure}_missing"] = values.count(None)
             if method != "costom":
-                results |= _mean(f"{method}/{measure}_minus_costom", gaps, groups, gap_bounds)
-    offers = {method: [each["offer_fits"] for each in own] for method, own in records.items()}
-    offers |= {control: [each[f"{control}_offer_fits"] for each in first] for control in ("real", "parrot")}
+                results |= _mean(f"{method}/{measure}_minus_costom", differences, groups, gap_bounds)
+    offers = {method: [record["offer_fits"] for record in rows] for method, rows in records.items()}
+    offers |= {control: [record[f"{control}_offer_fits"] for record in first] for control in ("real", "parrot")}
     for method, fits in offers.items():
-        results[f"{method}/offers"] = len(made := [n for n, each in enumerate(fits) if each is not None])
-        if made:
-            results |= measure_accuracy([fits[n] for n in made], [groups[n] for n in made]).results(
-                f"{method}/offer_fit"
-            )
+        results[f"{method}/offers"] = len(with_offer := [index for index, fit in enumerate(fits) if fit is not None])
+        if with_offer:
+            results |= measure_accuracy(
+                [fits[position] for position in with_offer], [groups[position] for position in with_offer]
+            ).results(f"{method}/offer_fit")
     return results
 
 

@@ -90,7 +90,7 @@ class CoSToM(Tuner):
         write_settings(folder, self.export_settings() | {"questions": self.questions})
 
     def loss(self, batch: ReplyBatch) -> Loss:
-        """Cross-entropy on each answer's tokens, and on the token that ends it."""
+        """Return the cross-entropy on each answer's tokens, and on the token that ends it."""
         log_probs = self.bridge.log_probs(batch)
         return Loss(-log_probs.sum(), len(log_probs))
 
@@ -104,8 +104,8 @@ class CoSToM(Tuner):
             if exam.swapped:
                 controls["swapped"] = (self.bridge, exam.swapped)
             for name, (bridge, quiz) in controls.items():
-                for own, control in zip(answers, answer_quiz(bridge, quiz, self.chat), strict=True):
-                    own.controls[name] = control.answer
+                for answer, control in zip(answers, answer_quiz(bridge, quiz, self.chat), strict=True):
+                    answer.controls[name] = control.answer
             self._answers.append([] if share.filler else answers)
 
     def test_step(self, share: Share[Exam]) -> None:

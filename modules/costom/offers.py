@@ -11,24 +11,28 @@ _DOUBT = re.compile(r"\b(?:not|no|never|cannot)\b|n['’]t\b")  # noqa: RUF001
 
 
 def parrot(context: Context) -> str:
-    """The control: it claims what the prompt says is wanted most, and knows nothing of the partner."""
+    """Return the control's utterance, which claims what the speaker wants most and knows nothing of the partner."""
     return f"I need {''.join(context.priorities.get(context.speaker, [])[:1])}."
 
 
 def offer_fits(context: Context, text: str) -> bool | None:
-    """Whether each item that is claimed or offered goes to someone who ranks it no lower than the other does.
+    """Return whether each item that is claimed or offered goes to someone who ranks it no lower than the other does.
 
     None if the priorities are unknown, or the words give nothing to anyone. A clause with a negation is passed over.
     """
-    own, other = (context.priorities.get(name) for name in (context.speaker, context.partner))
-    if not (own and other):
+    speaker_ranking, other = (context.priorities.get(name) for name in (context.speaker, context.partner))
+    if not (speaker_ranking and other):
         return None
     text = text.lower()
     verdicts = []
     cues = list(_CUE.finditer(text))
-    for cue, end in zip(cues, [*(each.start() for each in cues[1:]), len(text)], strict=False):
+    for cue, end in zip(cues, [*(cue.start() for cue in cues[1:]), len(text)], strict=False):
         if cue.lastgroup and not _DOUBT.search(clause := text[cue.start() : end]):
-            gets, loses = (own, other) if cue.lastgroup == "claim" else (other, own)
-            named = [item for item in {*own, *other} if re.search(rf"\b(?:fire ?)?{item.removeprefix('fire')}", clause)]
+            gets, loses = (speaker_ranking, other) if cue.lastgroup == "claim" else (other, speaker_ranking)
+            named = [
+                item
+                for item in {*speaker_ranking, *other}
+                if re.search(rf"\b(?:fire ?)?{item.removeprefix('fire')}", clause)
+            ]
             verdicts += [[*gets, item].index(item) <= [*loses, item].index(item) for item in named]
     return all(verdicts) if verdicts else None

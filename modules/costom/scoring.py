@@ -11,6 +11,8 @@ from modules.evaluation import Accuracy, guess_by_majority, guess_from_words, me
 
 @dataclass
 class Answered:
+    """A question with the bridge's answer to it, and each control's."""
+
     scene: Scene
     question: Question
     answer: str
@@ -20,6 +22,8 @@ class Answered:
 
 @dataclass(frozen=True)
 class Score:
+    """The accuracy on some questions, beside its controls."""
+
     accuracy: Accuracy
     controls: dict[str, Accuracy]
     chance: float | None  # of a uniform guess, if every question has choices
@@ -36,11 +40,11 @@ class Scorecard:
     def results(self, split: str) -> dict[str, float]:
         results: dict[str, float] = {}
         for name, score in self.scores.items():
-            n = score.accuracy.n
-            figures = score.accuracy.results("accuracy") | {"n": n}
-            figures |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
-            figures |= {"unfinished": score.unfinished / n} if score.chance is None else {"chance": score.chance}
-            results |= {"/".join(filter(None, [split, name, key])): value for key, value in figures.items()}
+            count = score.accuracy.n
+            metrics = score.accuracy.results("accuracy") | {"n": count}
+            metrics |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
+            metrics |= {"unfinished": score.unfinished / count} if score.chance is None else {"chance": score.chance}
+            results |= {"/".join(filter(None, [split, name, key])): value for key, value in metrics.items()}
         return results
 
 
@@ -48,15 +52,15 @@ def score_answers(answers: list[Answered], training: Sequence[Scene]) -> Scoreca
     """Add the controls that are fitted on `training` to each answer, and score every part."""
     _add_fitted_controls(answers, training)
     parts = defaultdict(list)
-    for each in answers:
-        kind = each.question.kind
-        agent = each.question.agent
-        false_belief = each.question.false_belief
+    for answer in answers:
+        kind = answer.question.kind
+        agent = answer.question.agent
+        false_belief = answer.question.false_belief
         names = ["", *filter(None, [kind, agent and f"{kind or 'all'}/{agent}"])]
         if false_belief is not None:
             names.append("false_belief" if false_belief else "true_belief")
         for name in names:
-            parts[name].append(each)
+            parts[name].append(answer)
     return Scorecard(answers, {name: _score(parts[name]) for name in sorted(parts, key=_listing_order)})
 
 
@@ -68,32 +72,37 @@ def _add_fitted_controls(answers: list[Answered], training: Sequence[Scene]) -> 
     def keys(scene: Scene, question: Question) -> list[Hashable]:
         return [(len(scene.turns), question.text), ("text", question.text), ("kind", question.kind), "any"]
 
-    known = [(scene, each, each.answer) for scene in training for each in scene.questions if each.answer]
+    known = [
+        (scene, question, question.answer) for scene in training for question in scene.questions if question.answer
+    ]
     for name, first in (("majority", 1), ("majority_at_turn", 0)) if known else ():
-        asked = [(keys(each.scene, each.question)[first:], each.question.choices) for each in answers]
+        asked = [(keys(answer.scene, answer.question)[first:], answer.question.choices) for answer in answers]
         guesses = guess_by_majority([(keys(scene, question), answer) for scene, question, answer in known], asked)
-        for each, guess in zip(answers, guesses, strict=True):
-            each.controls[name] = guess
+        for answered, guess in zip(answers, guesses, strict=True):
+            answered.controls[name] = guess
 
     # Fitted on false beliefs alone, the classifier has its best chance of finding words that give them away.
     words = [(scene.dialogue + question.text, answer) for scene, question, answer in known if question.false_belief]
-    misled = [each for each in answers if each.question.false_belief]
+    misled = [answer for answer in answers if answer.question.false_belief]
     if misled and len({answer for _, answer in words}) > 1:
-        texts = [(each.scene.dialogue + each.question.text, each.question.choices) for each in misled]
-        for each, guess in zip(misled, guess_from_words(words, texts), strict=True):
-            each.controls["words"] = guess
+        texts = [
+            (misled_answer.scene.dialogue + misled_answer.question.text, misled_answer.question.choices)
+            for misled_answer in misled
+        ]
+        for answered, guess in zip(misled, guess_from_words(words, texts), strict=True):
+            answered.controls["words"] = guess
 
 
 def _score(answers: list[Answered]) -> Score:
     def accuracy(given: list[str]) -> Accuracy:
-        correct = [text == each.question.answer for text, each in zip(given, answers, strict=True)]
-        return measure_accuracy(correct, [each.scene.conversation for each in answers])
+        correct = [text == answer.question.answer for text, answer in zip(given, answers, strict=True)]
+        return measure_accuracy(correct, [answer.scene.conversation for answer in answers])
 
-    shared = [name for name in answers[0].controls if all(name in each.controls for each in answers)]
-    choices = [len(each.question.choices) for each in answers]
+    shared = [name for name in answers[0].controls if all(name in answer.controls for answer in answers)]
+    choices = [len(answer.question.choices) for answer in answers]
     return Score(
-        accuracy=accuracy([each.answer for each in answers]),
-        controls={name: accuracy([each.controls[name] for each in answers]) for name in shared},
+        accuracy=accuracy([answer.answer for answer in answers]),
+        controls={name: accuracy([answer.controls[name] for answer in answers]) for name in shared},
         chance=fmean(1 / count for count in choices) if all(choices) else None,
-        unfinished=sum(each.unfinished for each in answers),
+        unfinished=sum(answer.unfinished for answer in answers),
     )

@@ -9,17 +9,19 @@ _COLUMNS_AT_ONCE = 2**18  # bounds the scratch space, and the rounding in a floa
 
 
 class Basis:
+    """The orthonormal Lanczos vectors. Each rank holds a slice of their columns, on the host."""
+
     def __init__(self, capacity: int, size: int, dtype: torch.dtype, seed: int) -> None:
         rank, ranks = rank_and_count()
         self.capacity = capacity
         self.size = size
         self.count = 0
-        self.own = slice(size * rank // ranks, size * (rank + 1) // ranks)
-        self._rows = torch.empty(capacity, self.own.stop - self.own.start, dtype=dtype)
+        self.columns = slice(size * rank // ranks, size * (rank + 1) // ranks)
+        self._rows = torch.empty(capacity, self.columns.stop - self.columns.start, dtype=dtype)
         self._generator = torch.Generator().manual_seed(seed)
 
     def slices(self) -> Tensor:
-        """[count, this rank's columns]"""
+        """The vectors' parts that this rank holds, [count, this rank's columns]."""
         return self._rows[: self.count]
 
     def whole(self, index: int) -> Tensor:
@@ -27,12 +29,14 @@ class Basis:
         if len(row) == self.size and rank_and_count()[1] == 1:
             return row
         vector = row.new_zeros(self.size)
-        vector[self.own] = row
+        vector[self.columns] = row
         return sum_over_ranks(vector)
 
     def draw(self) -> Tensor:
-        """This rank's slice of a random vector of about unit length, the same on any number of ranks."""
-        return torch.randn(self.size, dtype=self._rows.dtype, generator=self._generator)[self.own].div_(self.size**0.5)
+        """Return this rank's slice of a random vector of about unit length, the same on any number of ranks."""
+        return torch.randn(self.size, dtype=self._rows.dtype, generator=self._generator)[self.columns].div_(
+            self.size**0.5
+        )
 
     def add(self, vector: Tensor) -> Tensor:
         """Extend the basis to span `vector`, a slice, which is overwritten. Returns its coordinates in float64.

@@ -61,16 +61,16 @@ class Hessian:
         return sum_over_ranks(product).div_(int(sum_over_ranks(torch.tensor(count)))).cpu()
 
     def along(self, vector: Tensor) -> list[tuple[float, int]]:
-        """For each of this rank's batches, vᵀ H_b v of its own mean loss, and its count."""
+        """Return, for each of this rank's batches, vᵀ H_b v of its own mean loss, and its count."""
         vector = vector.to(self.device)
-        found = []
+        curvatures = []
         for index in range(len(self.batches)):
             count = self._add_product(index, vector, product := torch.zeros_like(vector))
-            found.append((float(product.mul_(vector).sum()) / count, count))
-        return found
+            curvatures.append((float(product.mul_(vector).sum()) / count, count))
+        return curvatures
 
     def loss(self, index: int) -> Loss:
-        """On one of this rank's batches. A loss that draws noise draws the same each time."""
+        """Return the loss on one of this rank's batches. A loss that draws noise draws the same each time."""
         batch = self.batches[index]
         (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(index)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
@@ -86,12 +86,12 @@ class Hessian:
 
     @torch.no_grad()
     def mean_loss(self) -> float:
-        """Over this rank's batches."""
+        """Return the mean loss over this rank's batches."""
         losses = list(map(self.loss, range(len(self.batches))))
-        return sum(float(each.total) for each in losses) / sum(each.count for each in losses)
+        return sum(float(loss.total) for loss in losses) / sum(loss.count for loss in losses)
 
     def gradient(self) -> Tensor:
-        """Of the mean loss over every rank's batches."""
+        """Return the gradient of the mean loss over every rank's batches, as a flat vector."""
         with failing_together():
             gradient = torch.zeros(self.size, dtype=self.dtype, device=self.device)
             count = 0
@@ -103,7 +103,7 @@ class Hessian:
 
     @contextmanager
     def shifted(self, shift: Tensor) -> Iterator[None]:
-        """Meanwhile the weights are moved by a flat vector. Their own memory is not written to."""
+        """Move the weights by a flat vector inside the context, without writing to their memory."""
         self.release()
         centres = [weight.data for weight in self.weights]
         try:
@@ -115,7 +115,7 @@ class Hessian:
                 weight.data = centre
 
     def reaches(self, leaves: Collection[Tensor]) -> bool:
-        """Whether the loss on the first batch depends on any of these."""
+        """Return whether the loss on the first batch depends on any of these tensors."""
         wanted = set(map(id, leaves))
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
             nodes = graph_nodes(self.loss(0).total) if self.batches else set()
@@ -130,9 +130,9 @@ class Hessian:
             self._graphs[index] = graph
         if edges:
             parts = vector.split(self.sizes)
-            directions = [parts[n].view_as(self.weights[n]).to(self.weights[n].dtype) for n in edges]
-            found = torch.autograd.grad([*edges.values()], self.weights, directions, keep, allow_unused=True)
-            self._accumulate(product, found)
+            directions = [parts[edge].view_as(self.weights[edge]).to(self.weights[edge].dtype) for edge in edges]
+            parts_of_product = torch.autograd.grad([*edges.values()], self.weights, directions, keep, allow_unused=True)
+            self._accumulate(product, parts_of_product)
         return count
 
     def _accumulate(self, flat: Tensor, parts: Sequence[Tensor | None]) -> None:
@@ -145,21 +145,27 @@ class Hessian:
         if not loss.total.requires_grad:
             raise InputError("The curvature's loss does not depend on the measured parameters. Is it detached?")
         gradients = torch.autograd.grad(loss.total, self.weights, create_graph=True, allow_unused=True)
-        curved = [(n, each) for n, each in enumerate(gradients) if each is not None and each.requires_grad]
-        return {n: get_gradient_edge(each) for n, each in curved}, loss.count  # an edge holds no gradient's memory
+        curved = [
+            (index, gradient)
+            for index, gradient in enumerate(gradients)
+            if gradient is not None and gradient.requires_grad
+        ]
+        return {
+            position: get_gradient_edge(derivative) for position, derivative in curved
+        }, loss.count  # an edge holds no gradient's memory
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.weights[0].dtype) if tensor.is_floating_point() else tensor
 
 
 def graph_nodes(output: Tensor) -> set[Any]:
-    """Every node of the autograd graph behind a tensor."""
+    """Return every node of the autograd graph behind a tensor."""
     waiting: list[Any] = [output.grad_fn]
     seen = set()
     for node in waiting:
         if node is not None and node not in seen:
             seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
+            waiting += [parent for parent, _ in node.next_functions]
     return seen
 
 

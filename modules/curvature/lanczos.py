@@ -23,6 +23,8 @@ TWIN_RISK = 0.002  # about the chance of overlooking one
 
 @dataclass(frozen=True)
 class Eigenpairs:
+    """The eigenvalues that were found, with their vectors and how far they have converged."""
+
     largest: list[float]  # falling
     smallest: float | None
     residual: float  # the greatest ‖Hv - λv‖ / |λ| among them
@@ -30,12 +32,13 @@ class Eigenpairs:
     vectors: Tensor  # [the largest and then the smallest, this rank's columns]
 
     def named(self) -> dict[str, float]:
-        """In the order of `vectors`."""
-        largest = {f"lambda_{n if n > 1 else 'max'}": value for n, value in enumerate(self.largest, 1)}
+        """Return the eigenvalues by name, such as `lambda_max`, in the order of `vectors`."""
+        largest = {f"lambda_{number if number > 1 else 'max'}": value for number, value in enumerate(self.largest, 1)}
         return largest | ({} if self.smallest is None else {"lambda_min": self.smallest})
 
 
 def least_basis_size(top: int) -> int:
+    """Return the fewest Lanczos vectors with which the `top` eigenvalues can be found."""
     return 3 * top + 4
 
 
@@ -52,7 +55,7 @@ def find_extremes(
     guesses: Tensor | None = None,
     seed: int = 0,
 ) -> Eigenpairs:
-    """The `top` largest algebraic eigenvalues, and the smallest. All ranks must call this.
+    """Return the `top` largest algebraic eigenvalues, and the smallest. All ranks must call this.
 
     Args:
         product: Multiplies a whole vector.
@@ -130,7 +133,7 @@ class _Search:
         p(μ) = Π (μ - θ) / Π β over this run's Ritz values and off-diagonals. No share can exceed 1.
         """
         basis = self.basis
-        found = len(self.values)
+        value_count = len(self.values)
         bar = self.values[self.top - 1] + self.tolerance * float(self.scales[self.top - 1])
         higher = [value for value in self.values[: self.top] if value > bar]  # a twin of any other changes nothing
         if self.exhaustive or not higher:
@@ -150,23 +153,23 @@ class _Search:
             if growth > np.log(basis.size**0.5 / TWIN_RISK):
                 return True
             if basis.count == basis.capacity:  # the recurrence needs only the last two
-                basis.recombine(torch.eye(basis.count)[:, [*range(found), -2, -1]])
+                basis.recombine(torch.eye(basis.count)[:, [*range(value_count), -2, -1]])
         return False
 
     def _multiply(self, index: int) -> Tensor:
         self.products_left -= 1
-        return self.basis.add(self.product(self.basis.whole(index))[self.basis.own])
+        return self.basis.add(self.product(self.basis.whole(index))[self.basis.columns])
 
 
 def _ritz_pairs(known: Tensor) -> tuple[Tensor, Tensor]:
-    """Falling values, and their vectors' coordinates in the whole basis."""
+    """Return the Ritz values in falling order, and their vectors' coordinates in the whole basis."""
     square = known[: known.shape[1]]
     values, rotation = torch.linalg.eigh((square + square.T) / 2)
     return values.flip(0), torch.nn.functional.pad(rotation.flip(1), (0, 0, 0, len(known) - len(square)))
 
 
 def _restart(rotation: Tensor, top: int, smallest: bool) -> tuple[Tensor, int]:
-    """The next basis in this one's coordinates, and how many of its vectors have been multiplied.
+    """Return the next basis in this one's coordinates, and how many of its vectors have been multiplied.
 
     Those are the Ritz vectors at the ends. The vectors that still wait for their products follow.
     """

@@ -10,7 +10,7 @@ from modules.curvature.lanczos import Eigenpairs
 
 @dataclass
 class Grid:
-    """Where to draw the landscape.
+    """The grid of points at which the loss landscape is measured.
 
     Args:
         points: An odd number along each side. 0 for no landscape.
@@ -28,15 +28,18 @@ class Grid:
 
 @dataclass(frozen=True)
 class Landscape:
+    """The loss on a grid in the plane of the top two eigenvectors."""
+
     offsets: list[float]  # along either unit eigenvector
     losses: list[list[float]]  # [first, second]
 
 
 def survey_landscape(hessian: Hessian, pairs: Eigenpairs, grid: Grid) -> Landscape:
+    """Measure the loss at each point of a grid, in the plane of the top two eigenvectors."""
     radius = grid.radius or (abs(pairs.largest[0]) or 1) ** -0.5
-    offsets = [radius * n / (grid.points // 2) for n in range(-(grid.points // 2), grid.points // 2 + 1)]
+    offsets = [radius * step / (grid.points // 2) for step in range(-(grid.points // 2), grid.points // 2 + 1)]
     losses = []
     for first, second in product(offsets, repeat=2):
         with hessian.shifted(first * pairs.vectors[0] + second * pairs.vectors[1]):
             losses.append(hessian.mean_loss())
-    return Landscape(offsets, [losses[n : n + grid.points] for n in range(0, len(losses), grid.points)])
+    return Landscape(offsets, [losses[start : start + grid.points] for start in range(0, len(losses), grid.points)])

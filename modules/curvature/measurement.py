@@ -35,6 +35,8 @@ BF16_TOLERANCE = 0.03  # rounding leaves residuals of about a third of this
 
 @dataclass(frozen=True)
 class Curvature:
+    """The result of one measurement of the Hessian's spectrum."""
+
     eigenpairs: Eigenpairs
     products: int
     trace: tuple[float, float] | None  # with its standard error
@@ -42,14 +44,14 @@ class Curvature:
 
     def results(self) -> dict[str, float]:
         pairs = self.eigenpairs
-        figures = pairs.named() | {"residual": pairs.residual, "converged": pairs.converged, "products": self.products}
-        figures |= {"trace": self.trace[0], "trace_error": self.trace[1]} if self.trace else {}
-        return {f"curvature/{name}": float(value) for name, value in figures.items()}
+        metrics = pairs.named() | {"residual": pairs.residual, "converged": pairs.converged, "products": self.products}
+        metrics |= {"trace": self.trace[0], "trace_error": self.trace[1]} if self.trace else {}
+        return {f"curvature/{name}": float(value) for name, value in metrics.items()}
 
 
 @dataclass
 class CurvatureEstimator:
-    """How to measure.
+    """Finds the extreme eigenvalues of a loss's Hessian, and on request its trace and spectral density.
 
     Args:
         parameters: A regular expression, searched for in each parameter's name, frozen or not. By default, all that
@@ -110,7 +112,10 @@ class CurvatureEstimator:
     def hessian(
         self, module: nn.Module, loss: LossFunction, batches: Sequence[Any], graphs_to_keep: int = 0
     ) -> Iterator[Hessian]:
-        """Over this rank's `batches` and those of the others. The module is as it was once this ends."""
+        """Yield the Hessian over this rank's `batches` and those of the others.
+
+        The module is as it was once this ends.
+        """
         bf16 = self.dtype == "bfloat16"
         with ExitStack() as stack:
             with failing_together():
@@ -140,7 +145,7 @@ class CurvatureEstimator:
         host = free_bytes(torch.device("cpu"), ranks_on_node) if self.memory_gb is None else math.inf
         self._require_room(need, device, room, host, vector)
         with self.hessian(module, loss, batches) as hessian, failing_together():
-            need = replace(need, graph=max((graph_bytes(hessian, n) for n in range(len(batches))), default=0))
+            need = replace(need, graph=max((graph_bytes(hessian, index) for index in range(len(batches))), default=0))
             if hessian.reaches(weights):
                 raise InputError(
                     "The curvature's loss reaches a weight through a stored reference, such as a list, and would miss "
@@ -178,7 +183,7 @@ class CurvatureEstimator:
         return self.basis_size or max(least_basis_size(self.top), affordable)
 
     def _require_room(self, need: Memory, device: torch.device, room: int, host: float, vector: int) -> None:
-        """All ranks raise together."""
+        """Refuse a measurement that does not fit, naming settings with which it would. All ranks raise together."""
         refusals = []
         if (short := max(need.on(device) - room, need.basis - host)) > 0:
             fewest = least_basis_size(self.top)
@@ -192,14 +197,14 @@ class CurvatureEstimator:
                 f"{setting('curvature.batch_size')} with fewer or shorter examples": 0.9 * need.graph,
             }
             enough = [setting for setting, saving in savings.items() if saving >= short]
-            mend = (
+            advice = (
                 " or ".join(enough[:2])
                 or f"{setting('curvature.every_n_steps', 0)}, and measure the export on a larger machine"
             )
             limit = "is free" if self.memory_gb is None else setting("curvature.memory_gb")
             refusals.append(
                 f"Measuring curvature needs {'' if need.graph else 'at least '}{need}, which is {in_units(short)} "
-                f"more than {limit}. Pass {mend}."
+                f"more than {limit}. Pass {advice}."
             )
         if refusals := gather_in_order([refusals]):
             raise InputError(refusals[0])

@@ -37,6 +37,7 @@ class Memory:
 
 
 def in_units(size: float) -> str:
+    """Write a number of bytes in MB or GB."""
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
@@ -46,6 +47,7 @@ def count_parameters(weight: Tensor) -> int:
 
 
 def copied_bytes(module: nn.Module, widen: bool) -> int:
+    """Return the bytes that a measurement copies: weights that are widened to float32, or gathered from ZeRO-3."""
     total = 0
     for weight in module.parameters():
         if widen and weight.is_floating_point() and weight.itemsize < 4:
@@ -56,7 +58,7 @@ def copied_bytes(module: nn.Module, widen: bool) -> int:
 
 
 def graph_bytes(hessian: Hessian, index: int) -> int:
-    """From a forward pass that counts what it would save, and saves nothing."""
+    """Estimate the bytes of a batch's graph, from a forward pass that counts what it would save and saves nothing."""
     weights = list(hessian.module.parameters())
     held = {weight.untyped_storage().data_ptr() for weight in weights}
     saved = []
@@ -72,6 +74,7 @@ def graph_bytes(hessian: Hessian, index: int) -> int:
 
 
 def free_bytes(device: torch.device, ranks_on_node: int) -> int:
+    """Return the memory that this rank may still take on a device."""
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
@@ -80,6 +83,7 @@ def free_bytes(device: torch.device, ranks_on_node: int) -> int:
 
 
 def total_bytes(device: torch.device, ranks_on_node: int) -> int:
+    """Return all the memory that this rank has on a device."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return host_limit() // ranks_on_node

@@ -8,8 +8,9 @@ from modules.curvature.lanczos import Eigenpairs
 
 
 def run_pyhessian(hessian: Hessian, top: int, tolerance: float, seed: int) -> Eigenpairs:
-    """Its values are the largest in magnitude, in the order found. It stops when they change little, which says nothing
-    of their error, so one more product each gives their residuals.
+    """Find the eigenvalues of the largest magnitude with PyHessian's power iteration, in the order found.
+
+    It stops when they change little, which says nothing of their error, so one more product each gives their residuals.
 
     It sees only a placeholder, whose mode and gradients it is welcome to change. It draws from the global generator.
     """
@@ -23,8 +24,8 @@ def run_pyhessian(hessian: Hessian, top: int, tolerance: float, seed: int) -> Ei
     estimator = pyhessian.hessian(placeholder, criterion=None, dataloader=[], cuda=False)
     estimator.dataloader_hv_product = multiply
     torch.default_generator.manual_seed(seed)
-    values, found = estimator.eigenvalues(top_n=min(top, hessian.size))
-    vectors = torch.stack([vector for (vector,) in found])
+    values, eigenvectors = estimator.eigenvalues(top_n=min(top, hessian.size))
+    vectors = torch.stack([vector for (vector,) in eigenvectors])
     pairs = zip(values, vectors, strict=True)
     residual = max(float((hessian(vector) - value * vector).norm()) / (abs(value) or 1) for value, vector in pairs)
     return Eigenpairs(values, None, residual, residual <= tolerance, vectors)

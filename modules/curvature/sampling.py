@@ -11,13 +11,15 @@ from modules.curvature.hessian import Hessian
 
 
 def estimate_trace(hessian: Hessian, samples: int) -> tuple[float, float]:
-    """Hutchinson's mean of zᵀHz over vectors of random signs, and its standard error."""
+    """Return hutchinson's mean of zᵀHz over vectors of random signs, and its standard error."""
     values = [float(hessian(signs).mul_(signs).sum()) for signs in _signs(hessian, samples)]
     return fmean(values), stdev(values) / samples**0.5
 
 
 def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[float, float]]:
-    """Stochastic Lanczos quadrature: (eigenvalue, share of all eigenvalues), rising. The shares add up to 1.
+    """Estimate the spectral density by stochastic Lanczos quadrature.
+
+    The result is (eigenvalue, fraction of all eigenvalues) in rising order, and the fractions add up to 1.
 
     It keeps no basis. Lost orthogonality only splits a share between two copies of its eigenvalue.
     """
@@ -40,7 +42,10 @@ def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[f
 
 
 def _signs(hessian: Hessian, count: int) -> Iterator[Tensor]:
-    """The same at every measurement, so that a series moves with the Hessian and not with the draw."""
+    """Yield vectors of random signs.
+
+    They are the same at every measurement, so that a series moves with the Hessian and not with the draw.
+    """
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
         yield torch.randint(2, (hessian.size,), generator=generator, dtype=hessian.dtype).mul_(2).sub_(1)

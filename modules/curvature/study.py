@@ -10,13 +10,18 @@ from modules.evaluation.means import interval_keys
 
 @dataclass(frozen=True)
 class Study:
+    """A model's curvature, with each batch's part in it and the loss landscape."""
+
     curvature: Curvature
     by_batch: dict[str, list[tuple[float, int]]]  # for each eigenvalue, each batch's vᵀ H_b v and count
     loss: float
     landscape: Landscape | None
 
     def results(self) -> dict[str, float]:
-        """An eigenvalue is the weighted mean of the batches' curvatures along its vector, which gives its interval."""
+        """Return the metrics with their intervals.
+
+        An eigenvalue is the weighted mean of the batches' curvatures along its vector, which gives its interval.
+        """
         results = self.curvature.results() | {"curvature/loss": self.loss}
         for name, batches in self.by_batch.items():
             results |= interval_keys(f"curvature/{name}", batches)
@@ -24,7 +29,7 @@ class Study:
 
 
 def study_curvature(estimator: CurvatureEstimator, hessian: Hessian, grid: Grid, seed: int) -> Study:
-    """In a single process."""
+    """Measure the eigenvalues, each batch's curvature along their vectors, and the landscape, in a single process."""
     curvature = estimator.measure(hessian, seed=seed)
     pairs = curvature.eigenpairs
     by_batch = {name: hessian.along(vector) for name, vector in zip(pairs.named(), pairs.vectors, strict=True)}

@@ -19,8 +19,8 @@ from modules.ranks import failing_together, gather_in_order
 ASYMMETRY_TOLERANCE = 0.01
 BF16_ASYMMETRY_TOLERANCE = 0.2
 DIFFERENCE_TOLERANCE = 0.02
-LONG_STEP = 4e-3
-SHORT_STEP = 1e-3  # along a unit vector
+LONG_STEP = 4e-3  # along a unit vector
+SHORT_STEP = 1e-3
 SIGNIFICANCE = 5  # an error counts only if it is this many times the disagreement between the two steps
 
 
@@ -56,15 +56,17 @@ def verify_products(hessian: Hessian) -> None:
 
 
 def _custom_functions(hessian: Hessian) -> list[tuple[str, bool]]:
-    """Each custom autograd function under this rank's first batch: its name, and whether autograd is blind to it."""
+    """Return each custom autograd function under this rank's first batch: its name, and whether autograd is blind to
+    it.
+    """
     if not hessian.batches:
         return []
     total = hessian.loss(0).total
-    found = []
+    function_names = []
 
     def inspect(name: str, results: Any, incoming: Any) -> None:
-        tracked = any(each is not None and each.requires_grad for each in incoming)
-        found.append((name, tracked and any(map(_is_untracked, results))))
+        tracked = any(gradient is not None and gradient.requires_grad for gradient in incoming)
+        function_names.append((name, tracked and any(map(_is_untracked, results))))
 
     nodes = [node for node in graph_nodes(total) if isinstance(node, BackwardCFunction) or "CppNode" in node.name()]
     for node in nodes:
@@ -72,18 +74,21 @@ def _custom_functions(hessian: Hessian) -> list[tuple[str, bool]]:
     if nodes:  # every gradient is linear in this seed, so each should come with a graph
         seed = torch.ones_like(total, requires_grad=True)
         torch.autograd.grad(total, hessian.weights, seed, create_graph=True, allow_unused=True)
-    return found
+    return function_names
 
 
 def _is_untracked(gradient: Tensor | None) -> bool:
-    """`once_differentiable` attaches a node that would raise, but no path to a weight leads through it."""
+    """Return whether autograd is blind to how a gradient was made.
+
+    `once_differentiable` attaches a node that would raise, but no path to a weight leads through it.
+    """
     if gradient is None or not gradient.any():
         return False
     return not gradient.requires_grad or (gradient.grad_fn is not None and gradient.grad_fn.name().endswith("::Error"))
 
 
 def _error_against_differences(hessian: Hessian, direction: Tensor, product: Tensor) -> float:
-    """The product's relative error, or 0 where the differences are too uncertain to show one.
+    """Return the product's relative error, or 0 where the differences are too uncertain to show one.
 
     Rounding, ReLU's kinks and a router's switches all disturb a difference, but differently at each length of step.
     """

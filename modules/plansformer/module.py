@@ -16,7 +16,7 @@ Examined = tuple[Reply, list[float]]  # a plan, and the candidates' log-probabil
 
 
 class Plansformer(SFT):
-    """Fine-tuning on plans.
+    """A language model that is fine-tuned, or trained from scratch, to write plans.
 
     Args:
         name: `scratch` for a small new model, or `scratch-6x192` for another depth and width. Otherwise a hub id, a
@@ -52,9 +52,13 @@ class Plansformer(SFT):
         self._batches: list[list[Examined]] = []
 
     def default_tuning(self) -> str:
-        """A model from scratch stays fully tuned."""
-        own = self.source.settings
-        return "full" if own.get("recipe") == self.recipe and own["tuning"] == "full" else super().default_tuning()
+        """Return the default kind of tuning. A model from scratch stays fully tuned."""
+        exported = self.source.settings
+        return (
+            "full"
+            if exported.get("recipe") == self.recipe and exported["tuning"] == "full"
+            else super().default_tuning()
+        )
 
     def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:
         return (
@@ -69,7 +73,9 @@ class Plansformer(SFT):
         plans = self.predict_step(Share(exam.prompts, share.global_count, share.size))
         tokens = self.backbone.log_probs(exam.candidates.rows, exam.candidates.targets)
         totals = exam.candidates.targets.totals(tokens)
-        self._batches.append([(plan, own.tolist()) for plan, own in zip(plans, totals.split(exam.sizes), strict=False)])
+        self._batches.append(
+            [(plan, log_probs.tolist()) for plan, log_probs in zip(plans, totals.split(exam.sizes), strict=False)]
+        )
 
     def on_test_epoch_end(self) -> None:
         self.examined = gather_in_order(self._batches)

@@ -21,6 +21,8 @@ FAILURES = (*get_args(Outcome)[1:], "unfinished")
 
 @dataclass
 class Attempt:
+    """The model's plan for one problem."""
+
     part: str  # `test` or `ood`
     problem: Problem
     reply: Reply
@@ -42,36 +44,54 @@ class Attempt:
 
 
 def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum) -> dict[str, float]:
-    """Under `test/`, `test/ood/`, and `size_<n>/` within each. Fills in the valid plans' optimal lengths."""
-    valid = [each for each in attempts if each.outcome == "valid"]
-    for each, solution in zip(valid, curriculum.solver.solve([each.problem for each in valid]), strict=True):
-        each.optimal_length = None if solution.plan is None else len(solution.plan)
-        each.unsolved = solution.failure
+    """Return the plans' metrics under `test/`, `test/ood/`, and `size_<n>/` within each.
+
+    This also fills in the valid plans' optimal lengths.
+    """
+    valid = [attempt for attempt in attempts if attempt.outcome == "valid"]
+    for valid_attempt, solution in zip(
+        valid, curriculum.solver.solve([checked.problem for checked in valid]), strict=True
+    ):
+        valid_attempt.optimal_length = None if solution.plan is None else len(solution.plan)
+        valid_attempt.unsolved = solution.failure
     parts = defaultdict(list)
-    for each in sorted(attempts, key=lambda each: (each.part != "test", curriculum.size(each.problem))):
-        prefix = "test" if each.part == "test" else "test/ood"
-        scored = (each, _stumbles_on_goal(each.problem, curriculum))
+    for valid_attempt in sorted(attempts, key=lambda tried: (tried.part != "test", curriculum.size(tried.problem))):
+        prefix = "test" if valid_attempt.part == "test" else "test/ood"
+        scored = (valid_attempt, _stumbles_on_goal(valid_attempt.problem, curriculum))
         parts[prefix].append(scored)
-        parts[f"{prefix}/size_{curriculum.size(each.problem)}"].append(scored)
-    return {f"{prefix}/{key}": value for prefix, own in parts.items() for key, value in _score(own).items()}
+        parts[f"{prefix}/size_{curriculum.size(valid_attempt.problem)}"].append(scored)
+    return {
+        f"{prefix}/{key}": value
+        for prefix, part_attempts in parts.items()
+        for key, value in _score(part_attempts).items()
+    }
 
 
 def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
-    attempts = [each for each, _ in scored]
-    figures = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
-    figures |= _share("valid", [each.outcome == "valid" for each in attempts])
-    figures |= _share("optimal", [each.optimal_length == len(each.steps) for each in attempts])
-    figures["optimal_unknown"] = fmean(bool(each.unsolved) for each in attempts)
-    figures |= {f"failure/{kind}": fmean(each.outcome == kind for each in attempts) for kind in FAILURES}
+    attempts = [ranked for ranked, _ in scored]
+    metrics = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
+    metrics |= _share("valid", [attempt.outcome == "valid" for attempt in attempts])
+    metrics |= _share("optimal", [attempt.optimal_length == len(attempt.steps) for attempt in attempts])
+    metrics["optimal_unknown"] = fmean(bool(attempt.unsolved) for attempt in attempts)
+    metrics |= {f"failure/{kind}": fmean(attempt.outcome == kind for attempt in attempts) for kind in FAILURES}
     if ranked := [
-        (each.valid_scores, each.invalid_scores) for each in attempts if each.valid_scores and each.invalid_scores
+        (attempt.valid_scores, attempt.invalid_scores)
+        for attempt in attempts
+        if attempt.valid_scores and attempt.invalid_scores
     ]:
-        areas = [fmean((a > b) + (a == b) / 2 for a in valid for b in invalid) for valid, invalid in ranked]
-        figures |= _share("rank/strict", [min(valid) > max(invalid) for valid, invalid in ranked])
-        figures["rank/control/strict"] = fmean(1 / comb(len(valid + invalid), len(valid)) for valid, invalid in ranked)
-        figures["rank/n"] = len(ranked)
-        figures |= mean_with_interval("rank/auroc", areas, range(len(areas)), SCORE)
-    return figures
+        areas = [
+            fmean(
+                (valid_score > invalid_score) + (valid_score == invalid_score) / 2
+                for valid_score in valid
+                for invalid_score in invalid
+            )
+            for valid, invalid in ranked
+        ]
+        metrics |= _share("rank/strict", [min(valid) > max(invalid) for valid, invalid in ranked])
+        metrics["rank/control/strict"] = fmean(1 / comb(len(valid + invalid), len(valid)) for valid, invalid in ranked)
+        metrics["rank/n"] = len(ranked)
+        metrics |= mean_with_interval("rank/auroc", areas, range(len(areas)), SCORE)
+    return metrics
 
 
 def _share(name: str, hits: list[bool]) -> dict[str, float]:
@@ -84,4 +104,4 @@ def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:
     rng = random.Random(f"{curriculum.seed}/{problem.name}")
     state, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
     states = [state, *(after for _, after in world.wander(state, curriculum.walk_steps[1], rng))]
-    return any(each & (goal | unwanted) == goal for each in states)
+    return any(state & (goal | unwanted) == goal for state in states)

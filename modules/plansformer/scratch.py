@@ -50,25 +50,29 @@ class ScratchSource(ModelSource):
         self.depth = depth
 
     def load_base(self, dtype: torch.dtype, *, quantised: bool = False, **options: Any) -> PreTrainedModel:
-        """The norms' gains stay at 1, which leaves only matrices to train, as Muon needs."""
+        """Build a model with random weights.
+
+        The norms' gains stay at 1, which leaves only matrices to train, as Muon needs.
+        """
         with set_zero3_state():  # built whole and sharded later, so that a seed gives one model on any ranks
             model = AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=TILED_SDPA)
-        for norm in [each for each in model.modules() if isinstance(each, LlamaRMSNorm)]:
+        for norm in [submodule for submodule in model.modules() if isinstance(submodule, LlamaRMSNorm)]:
             del norm.weight
             norm.register_buffer("weight", torch.ones(self.config.hidden_size, dtype=dtype))
         return model
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    """A token for each word of the built-in domains and for their usual objects, a predicate with its comma too.
+    """Build a tokenizer with a token for each word and usual object of the built-in domains, and each predicate with
+    its comma.
 
     Other words are spelled in pieces.
     """
     domains = list(map(builtin_domain, GENERATORS))
     objects = [*ascii_lowercase, *map("".join, product("apct", "0123456789"))]
     objects += [f"l{city}-{place}" for city, place in product(range(4), repeat=2)]
-    words = [*(name for each in domains for name in each.schemas), "objects:", "init:", "goal:", "plan:", "state:"]
-    predicates = ["not", *(name for each in domains for name in each.arities)]
+    words = [*(name for domain in domains for name in domain.schemas), "objects:", "init:", "goal:", "plan:", "state:"]
+    predicates = ["not", *(name for domain in domains for name in domain.arities)]
     words += [*(f" {name}" for name in (*objects, *predicates)), *(f", {name}" for name in predicates)]
     backend = Tokenizer(models.BPE())
     split = pre_tokenizers.Split(Regex(r"(, | )?[\w-]+:?"), "isolated")

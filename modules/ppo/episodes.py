@@ -28,7 +28,7 @@ class Episode:
 
     @property
     def kl(self) -> float:
-        """log policy(reply) - log reference(reply), whose mean over samples is the KL divergence."""
+        """The value of log policy(reply) - log reference(reply), whose mean over samples is the KL divergence."""
         return (self.log_probs - self.reference_log_probs).sum().item()
 
 
@@ -44,5 +44,8 @@ class EpisodeBatch:
 
 
 def pack_replies(packer: Packer, prompts: Sequence[Prompt], replies: Sequence[list[int]]) -> TextBatch:
+    """Pack each prompt with its reply, whose tokens are the targets."""
     pairs = zip(prompts, replies, strict=True)
-    return pack_texts(packer, [Encoded(np.array(p.ids + ids), np.arange(len(ids)) + len(p.ids)) for p, ids in pairs])
+    return pack_texts(
+        packer, [Encoded(np.array(prompt.ids + ids), np.arange(len(ids)) + len(prompt.ids)) for prompt, ids in pairs]
+    )

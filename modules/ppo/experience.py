@@ -19,17 +19,20 @@ class Experience:
         self.episodes = episodes
         self.advantages, self.returns = objective.estimate(episodes, scale)
         returns = torch.cat(self.returns)
-        values = torch.cat([each.values for each in episodes])
+        values = torch.cat([episode.values for episode in episodes])
         unexplained = (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
-        self.figures = describe_episodes(episodes) | {"explained_variance": 1 - unexplained.item()}
+        self.metrics = describe_episodes(episodes) | {"explained_variance": 1 - unexplained.item()}
 
     def batch(self, packer: Packer, prompts: Sequence[Prompt], places: Sequence[int]) -> EpisodeBatch:
-        """`places` are in the round, whose `prompts` these are."""
-        own = [self.episodes[n] for n in places]
+        """Pack some of the round's episodes for training.
+
+        `places` are their indices in the round, whose `prompts` these are.
+        """
+        episodes = [self.episodes[place] for place in places]
         return EpisodeBatch(
-            pack_replies(packer, [prompts[n] for n in places], [each.ids for each in own]),
-            torch.cat([each.log_probs for each in own]),
-            torch.cat([each.values for each in own]),
-            torch.cat([self.advantages[n] for n in places]),
-            torch.cat([self.returns[n] for n in places]),
+            pack_replies(packer, [prompts[place] for place in places], [episode.ids for episode in episodes]),
+            torch.cat([episode.log_probs for episode in episodes]),
+            torch.cat([episode.values for episode in episodes]),
+            torch.cat([self.advantages[place] for place in places]),
+            torch.cat([self.returns[place] for place in places]),
         )

@@ -82,7 +82,7 @@ class PPO(Policy):
 
     @cached_property
     def reward(self) -> Reward:
-        """Opened on first use: replying and exporting need none."""
+        """The reward, which is opened on first use: replying and exporting need none."""
         return open_reward(
             self._reward, self.hparams["reward_label"], self.hparams["reward_sees"], self.source.trust_remote_code
         )
@@ -96,7 +96,7 @@ class PPO(Policy):
         return super().resolved_settings() | {"reward": self.hparams["reward"]}
 
     def setup(self, stage: str) -> None:
-        """The reward's weights load here, since under ZeRO-3 those loaded in `configure_model` are sharded."""
+        """Load the reward's weights, here because under ZeRO-3 those loaded in `configure_model` are sharded."""
         if stage != "predict":
             with torch.random.fork_rng(devices=[]):
                 self.reward.load(self.trainer.strategy.root_device, self.frozen_dtype)
@@ -106,20 +106,20 @@ class PPO(Policy):
         return self.objective.loss(log_probs, values, batch)
 
     def loss_batches(self, fixed: Sequence[Round]) -> list[EpisodeBatch]:
-        """The loss of a first pass through the present policy's replies to the fixed prompts."""
+        """Sample the present policy's replies to the fixed prompts, and return them as the batches of a first pass."""
         rollouts = self.rollouts
-        prompts = [prompt for each in fixed for prompt in each.prompts]
+        prompts = [prompt for fixed_round in fixed for prompt in fixed_round.prompts]
         episodes = self._draw(whole := Round(fixed[0].name, prompts))
         experience = Experience(whole.name, episodes, self.objective, self.scale or self.objective.fit_scale(episodes))
-        bounds = pairwise([0, *accumulate(len(each.prompts) for each in fixed)])
-        return [experience.batch(rollouts.packer, prompts, range(*own)) for own in bounds]
+        bounds = pairwise([0, *accumulate(len(fixed_round.prompts) for fixed_round in fixed)])
+        return [experience.batch(rollouts.packer, prompts, range(*bound)) for bound in bounds]
 
     def on_train_batch_start(self, share: Share[Minibatch], batch_idx: int) -> None:
         super().on_train_batch_start(share, batch_idx)
         current = share.batch.round
         if self._experience is None or self._experience.name != current.name:
             episodes = self._draw(current)
-            if not self.scale and len(episodes) > 1 == len({each.reward for each in episodes}):
+            if not self.scale and len(episodes) > 1 == len({episode.reward for episode in episodes}):
                 rank_zero_warn(
                     f"All replies of the first round have the reward {episodes[0].reward}. Check the reward."
                 )
@@ -134,7 +134,7 @@ class PPO(Policy):
         batch = experience.batch(self.rollouts.packer, minibatch.round.prompts, minibatch.local_indices)
         batch = move_data_to_device(batch, self.device)
         if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
-            for name, value in experience.figures.items():  # all ranks have the same
+            for name, value in experience.metrics.items():  # all ranks have the same
                 self.log(f"train/{name}", value, prog_bar=name in ("reward", "kl"), batch_size=1)
         tokens = sum(len(experience.episodes[index].ids) for index in minibatch.indices)
         return super().training_step(Share(batch, tokens, share.size), batch_idx)
@@ -155,7 +155,7 @@ class PPO(Policy):
         self._evaluate("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A round's replies came from weights that are gone, so carrying on in mid-round needs them."""
+        """Add the round's episodes. They came from weights that are gone, so resuming in mid-round needs them."""
         super().on_save_checkpoint(checkpoint)
         if (experience := self._experience) and self.scale:
             episodes = list(map(asdict, experience.episodes))
@@ -165,7 +165,7 @@ class PPO(Policy):
         super().on_load_checkpoint(checkpoint)
         if stored := checkpoint.get("ppo"):
             self.scale = Scale(*stored["scale"])
-            episodes = [Episode(**each) for each in stored["episodes"]]
+            episodes = [Episode(**fields) for fields in stored["episodes"]]
             self._experience = Experience(stored["round"], episodes, self.objective, self.scale)
 
     def _draw(self, current: Round) -> list[Episode]:
@@ -178,17 +178,19 @@ class PPO(Policy):
         self._drawn = []
         if not drawn:
             return
-        self.held_out[split] = found = HeldOut.join(drawn)
+        self.held_out[split] = held_out = HeldOut.join(drawn)
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            scale = self.scale or self.objective.fit_scale(found.starts)
-            returns = [self.objective.token_rewards(each, scale).sum().item() for each in found.episodes]
-            figures = score_held_out(found) | {"loss": -fmean(returns)}
+            scale = self.scale or self.objective.fit_scale(held_out.starts)
+            returns = [self.objective.token_rewards(episode, scale).sum().item() for episode in held_out.episodes]
+            metrics = score_held_out(held_out) | {"loss": -fmean(returns)}
             for name in ("reward", "kl", "loss"):
-                self.log(f"val/{name}", figures[name], prog_bar=name == "reward", sync_dist=True, reduce_fx="max")
+                self.log(f"val/{name}", metrics[name], prog_bar=name == "reward", sync_dist=True, reduce_fx="max")
 
     def _log_samples(self, current: Round, episodes: list[Episode]) -> None:
         pairs = islice(zip(current.prompts, episodes, strict=True), LOGGED_SAMPLES)
-        lines = [f"{each.reward:+.2f} | {prompt.example.prompt[-200:]} | {each.text}" for prompt, each in pairs]
+        lines = [
+            f"{episode.reward:+.2f} | {prompt.example.prompt[-200:]} | {episode.text}" for prompt, episode in pairs
+        ]
         for logger in self.loggers:
             if isinstance(logger, TensorBoardLogger):
                 logger.experiment.add_text("train/samples", indent("\n".join(lines), "    "), self.global_step)

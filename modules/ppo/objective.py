@@ -39,35 +39,38 @@ class Objective:
             raise InputError(f"{setting('model.gamma')} and {setting('model.lam')} lie from 0 to 1.")
 
     def fit_scale(self, episodes: Sequence[Episode]) -> Scale:
-        """Rewards that are all alike keep their spread."""
-        rewards = torch.tensor([each.reward for each in episodes], dtype=torch.float64)
+        """Return the mean and the spread that normalise rewards. Rewards that are all alike are only shifted."""
+        rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
         spread = rewards.std().item() if rewards.min() < rewards.max() else 1.0
         return Scale(rewards.mean().item(), spread) if self.normalise_reward else Scale()
 
     def token_rewards(self, episode: Episode, scale: Scale) -> Tensor:
-        """[tokens]: the KL penalty on each, and the score on the last."""
+        """Return each token's reward, [tokens]: the KL penalty on every one, and the score on the last."""
         rewards = -self.kl_coef * (episode.log_probs - episode.reference_log_probs)
         whole = episode.finished and episode.answered
         rewards[-1] += (episode.reward - scale.mean) / scale.spread - (0 if whole else self.missing_eos_penalty)
         return rewards
 
     def estimate(self, episodes: Sequence[Episode], scale: Scale) -> tuple[list[Tensor], list[Tensor]]:
-        """Each episode's advantages, whitened over all their tokens, and its returns, which are not.
+        """Return each episode's advantages, whitened over all their tokens, and its returns, which are not.
 
         GAE: A[t] = d[t] + gamma lam A[t + 1], where d[t] = r[t] + gamma V[t + 1] - V[t], and V is 0 after the end.
         """
         advantages = []
-        for each in episodes:
-            following = torch.cat([each.values[1:], each.values.new_zeros(1)])
-            td_residuals = self.token_rewards(each, scale) + self.gamma * following - each.values
+        for episode in episodes:
+            following = torch.cat([episode.values[1:], episode.values.new_zeros(1)])
+            td_residuals = self.token_rewards(episode, scale) + self.gamma * following - episode.values
             summed = lfilter([1], [1, -self.gamma * self.lam], td_residuals.flip(0))
             advantages.append(torch.tensor(summed).flip(0).to(td_residuals))
         variance, mean = torch.var_mean(torch.cat(advantages), correction=0)
-        whitened = [(own - mean) * (variance + 1e-8).rsqrt() for own in advantages]
-        return whitened, [own + each.values for own, each in zip(advantages, episodes, strict=True)]
+        whitened = [(advantage - mean) * (variance + 1e-8).rsqrt() for advantage in advantages]
+        return whitened, [advantage + rollout.values for advantage, rollout in zip(advantages, episodes, strict=True)]
 
     def loss(self, log_probs: Tensor, values: Tensor, batch: EpisodeBatch) -> Loss:
-        """Per token, with ratio q: max(-A q, -A clip(q)) + value_coef max((V - R)², (clip(V) - R)²) / 2."""
+        """Return the clipped loss.
+
+        Per token, with ratio q, it is max(-A q, -A clip(q)) + value_coef max((V - R)², (clip(V) - R)²) / 2.
+        """
         shift = log_probs - batch.log_probs
         ratio = shift.exp()
         plain = -batch.advantages * ratio
@@ -75,7 +78,7 @@ class Objective:
         near = values.clamp(batch.values - self.value_clip, batch.values + self.value_clip)
         policy = torch.maximum(plain, clipped)
         value = torch.maximum((values - batch.returns) ** 2, (near - batch.returns) ** 2) / 2
-        figures = {"policy_loss": policy, "value_loss": value, "ratio": ratio, "clip_fraction": clipped > plain}
-        figures["update_kl"] = ratio - 1 - shift
-        sums = {name: each.detach().sum().to(policy) for name, each in figures.items()}
+        metrics = {"policy_loss": policy, "value_loss": value, "ratio": ratio, "clip_fraction": clipped > plain}
+        metrics["update_kl"] = ratio - 1 - shift
+        sums = {name: per_token.detach().sum().to(policy) for name, per_token in metrics.items()}
         return Loss((policy + self.value_coef * value).sum(), len(policy), sums)

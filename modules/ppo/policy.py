@@ -52,7 +52,7 @@ class Policy(Tuner):
         _remove_dropout(self)
 
     def forward(self, batch: TextBatch) -> tuple[Tensor, Tensor]:
-        """[tokens] twice: each target's log-probability, and the value of the text before it, from one pass."""
+        """Return each target's log-probability, and the value of the text before it, both [tokens], from one pass."""
         log_probs, states = self.backbone.log_probs_and_states(batch.rows, batch.targets, self.temperature)
         # Models differ a hundredfold in the size of their final states, and the head shares the policy's learning rate.
         values = read_out(self.value_head, nn.functional.layer_norm(states, states.shape[1:]))
@@ -62,18 +62,21 @@ class Policy(Tuner):
         return write_replies(self.backbone, self.chat, share)
 
     def as_reference(self) -> tuple[Backbone, AbstractContextManager[None]]:
-        """The backbone that is the reference, while the context holds."""
+        """Return the backbone that serves as the reference, and the context inside which it does."""
         if self.tuning == "full":
             return self.reference, nullcontext()
         return self.backbone, self.backbone.frozen_adapter() if self.source.adapter else self.backbone.adapter(False)
 
 
 def _remove_dropout(module: nn.Module) -> None:
-    """It would move the first ratio off 1. Eval mode will not do, since ZeRO-3 and chunked logits also go by that."""
-    for each in module.modules():
-        if isinstance(each, nn.Dropout):
-            each.p = 0.0
-        for holder in (each, getattr(each, "config", each)):
+    """Turn off all dropout, which would move the first ratio off 1.
+
+    Eval mode will not do, since ZeRO-3 and chunked logits also go by that.
+    """
+    for submodule in module.modules():
+        if isinstance(submodule, nn.Dropout):
+            submodule.p = 0.0
+        for holder in (submodule, getattr(submodule, "config", submodule)):
             settings = vars(holder).items()
             for name in [name for name, value in settings if isinstance(value, float) and _NOISE.search(name)]:
                 setattr(holder, name, 0.0)

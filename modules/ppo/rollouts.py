@@ -32,32 +32,41 @@ class Rollouts:
 
     @torch.no_grad()
     def draw(self, current: Round, from_reference: bool = False) -> list[Episode]:
-        """Replies from the reference are only rewarded: their log-probabilities and values are empty."""
+        """Sample and reward a reply to each of a round's prompts.
+
+        Replies from the reference are only rewarded: their log-probabilities and values are empty.
+        """
         rank, ranks = rank_and_count()
         prompts = current.prompts
         size = min(self.batch_size, math.ceil(len(prompts) / ranks))
         batches: list[list[Episode | str]] = []
         for start in range(0, len(prompts), size * ranks):
-            own = prompts[start + rank * size :][:size]
+            local_prompts = prompts[start + rank * size :][:size]
             try:  # under ZeRO-3 no rank may sit a pass out
-                batches.append([*self._draw(current.name, own or prompts[:1], from_reference)[: len(own)]])
+                batches.append(
+                    [*self._draw(current.name, local_prompts or prompts[:1], from_reference)[: len(local_prompts)]]
+                )
             except InputError as error:  # the other ranks would wait for this one for ever
                 batches.append([str(error)])
         episodes = gather_in_order(batches)
-        if faults := [each for each in episodes if isinstance(each, str)]:
+        if faults := [episode for episode in episodes if isinstance(episode, str)]:
             raise InputError(faults[0])
-        return [each for each in episodes if isinstance(each, Episode)]
+        return [episode for episode in episodes if isinstance(episode, Episode)]
 
     def _draw(self, name: str, prompts: Sequence[Prompt], from_reference: bool) -> list[Episode]:
         policy = self.policy
         device = self.policy.device
         backbone, context = policy.as_reference() if from_reference else (policy.backbone, nullcontext())
-        batch = move_data_to_device(pack_prompts(self.packer, [(each.ids, each.limit) for each in prompts]), device)
-        sampler = Sampler([f"{name}/{each.number}" for each in prompts], max(batch.limits), policy.temperature, device)
+        batch = move_data_to_device(
+            pack_prompts(self.packer, [(prompt.ids, prompt.limit) for prompt in prompts]), device
+        )
+        sampler = Sampler(
+            [f"{name}/{prompt.number}" for prompt in prompts], max(batch.limits), policy.temperature, device
+        )
         with context:
             replies = generate(backbone, batch.rows, batch.tips, batch.limits, policy.chat.stop_ids, choose=sampler)
         tokens = torch.empty(3, 0).tensor_split(len(replies), 1) if from_reference else self._read(prompts, replies)
-        if not all(own.isfinite().all() for own in tokens):
+        if not all(token.isfinite().all() for token in tokens):
             raise NotFinite(f"The policy at step {policy.global_step}")
 
         texts, finished = zip(*(policy.chat.read_reply(ids, strip=False) for ids in replies), strict=True)
@@ -66,13 +75,22 @@ class Rollouts:
         entropies = sampler.entropies.sum(1).tolist()
         return [
             Episode(
-                ids, texts[n], finished[n], answers[n] is not None, rewards[n], entropies[n], *map(torch.clone, own)
+                ids,
+                texts[index],
+                finished[index],
+                answers[index] is not None,
+                rewards[index],
+                entropies[index],
+                *map(torch.clone, token_values),
             )
-            for n, (ids, own) in enumerate(zip(replies, tokens, strict=True))
+            for index, (ids, token_values) in enumerate(zip(replies, tokens, strict=True))
         ]
 
     def _read(self, prompts: Sequence[Prompt], replies: list[list[int]]) -> Sequence[torch.Tensor]:
-        """[3, tokens] for each reply. It is a whole pass, as in training, so no cache's rounding enters the ratio."""
+        """Return each reply's log-probabilities, the reference's, and its values, as [3, tokens].
+
+        It is a whole pass, as in training, so no cache's rounding enters the ratio.
+        """
         batch = move_data_to_device(pack_replies(self.packer, prompts, replies), self.policy.device)
         log_probs, values = self.policy(batch)
         backbone, context = self.policy.as_reference()

@@ -1,4 +1,4 @@
-"""A policy's replies in figures, beside those of the policy that it started from."""
+"""The metrics of a policy's replies, beside those of the policy that it started from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -19,35 +19,38 @@ class HeldOut:
 
     @classmethod
     def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
-        return cls(*([each for part in parts for each in getattr(part, own.name)] for own in fields(cls)))
+        return cls(*([item for part in parts for item in getattr(part, attribute.name)] for attribute in fields(cls)))
 
 
 def describe_episodes(episodes: Sequence[Episode]) -> dict[str, float]:
-    """KL is in nats a reply, and entropy in nats a token."""
-    return _describe_replies(episodes) | {"kl": fmean(each.kl for each in episodes)}
+    """Return the episodes' mean reward, length and so on. KL is in nats a reply, and entropy in nats a token."""
+    return _describe_replies(episodes) | {"kl": fmean(episode.kl for episode in episodes)}
 
 
-def score_held_out(found: HeldOut) -> dict[str, float]:
-    """Length and variety are there because a policy often gains reward by giving them up."""
-    figures = {"n": len(found.episodes)} | describe_episodes(found.episodes)
-    figures |= {f"{name}_start": value for name, value in _describe_replies(found.starts).items()}
-    gains = [own.reward - start.reward for own, start in zip(found.episodes, found.starts, strict=True)]
-    groups = [each.example.opening for each in found.prompts]
-    pass_or_fail = all(each.reward in (0, 1) for each in (*found.episodes, *found.starts))
-    figures |= mean_with_interval("reward_gain", gains, groups, SCORE_DIFFERENCE if pass_or_fail else None)
-    figures |= mean_with_interval("kl", [each.kl for each in found.episodes], groups)
+def score_held_out(held_out: HeldOut) -> dict[str, float]:
+    """Return the policy's metrics beside the reference's, with the paired gain.
+
+    Length and variety are there because a policy often gains reward by giving them up.
+    """
+    metrics = {"n": len(held_out.episodes)} | describe_episodes(held_out.episodes)
+    metrics |= {f"{name}_start": value for name, value in _describe_replies(held_out.starts).items()}
+    gains = [episode.reward - start.reward for episode, start in zip(held_out.episodes, held_out.starts, strict=True)]
+    groups = [prompt.example.opening for prompt in held_out.prompts]
+    pass_or_fail = all(sample.reward in (0, 1) for sample in (*held_out.episodes, *held_out.starts))
+    metrics |= mean_with_interval("reward_gain", gains, groups, SCORE_DIFFERENCE if pass_or_fail else None)
+    metrics |= mean_with_interval("kl", [episode.kl for episode in held_out.episodes], groups)
     if len(gains) > 1:
-        figures["reward_start_std"] = stdev(each.reward for each in found.starts)
-    return figures
+        metrics["reward_start_std"] = stdev(start.reward for start in held_out.starts)
+    return metrics
 
 
 def _describe_replies(episodes: Sequence[Episode]) -> dict[str, float]:
-    tokens = sum(len(each.ids) for each in episodes)
+    tokens = sum(len(episode.ids) for episode in episodes)
     return {
-        "reward": fmean(each.reward for each in episodes),
-        "entropy": sum(each.entropy for each in episodes) / tokens,
+        "reward": fmean(episode.reward for episode in episodes),
+        "entropy": sum(episode.entropy for episode in episodes) / tokens,
         "length": tokens / len(episodes),
-        "distinct": len({each.text for each in episodes}) / len(episodes),
-        "unfinished": fmean(not each.finished for each in episodes),
-        "unanswered": fmean(not each.answered for each in episodes),
+        "distinct": len({episode.text for episode in episodes}) / len(episodes),
+        "unfinished": fmean(not episode.finished for episode in episodes),
+        "unanswered": fmean(not episode.answered for episode in episodes),
     }

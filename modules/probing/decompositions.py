@@ -5,13 +5,13 @@ from torch import Tensor
 
 
 def eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenvalues in ascending order, and the eigenvectors as columns."""
+    """Return a symmetric matrix's eigenvalues in ascending order, and its eigenvectors as columns."""
     values, vectors = torch.linalg.eigh(_where_supported(symmetric))
     return values.to(symmetric.device), vectors.to(symmetric.device)
 
 
 def orthonormal_columns(matrix: Tensor) -> Tensor:
-    """Q of the QR decomposition."""
+    """Return an orthonormal basis of a matrix's columns: Q of its QR decomposition."""
     return torch.linalg.qr(_where_supported(matrix)).Q.to(matrix.device)
 
 

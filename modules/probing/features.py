@@ -10,6 +10,8 @@ from modules.probing.decompositions import eigenpairs, orthonormal_columns
 
 @dataclass(frozen=True)
 class Features:
+    """The inputs of a probe, and the transformation that made them from the states."""
+
     values: Tensor  # [layers, examples, features + 1]; the last is 1, for the intercept
     centre: Tensor  # [layers, 1, hidden]
     scale: Tensor  # [layers, 1, hidden]
@@ -17,7 +19,7 @@ class Features:
 
     @classmethod
     def of(cls, states: Tensor, standardise: bool) -> "Features":
-        """From [layers, examples, hidden]."""
+        """Centre states, [layers, examples, hidden], and scale each unit to a variance of 1 if `standardise` is set."""
         layers, examples, hidden = states.shape
         values = states.new_empty(layers, examples, hidden + 1)
         centre = states.mean(1, keepdim=True)
@@ -31,7 +33,7 @@ class Features:
         return cls(values, centre, scale)
 
     def principal(self, count: int) -> "Features":
-        """The first `count` components, from the smaller of the two Gram matrices."""
+        """Return the first `count` components, from the smaller of the two Gram matrices."""
         centred = self.values[..., :-1]
         wide = centred.shape[1] < centred.shape[2]
         _, eigenvectors = eigenpairs(centred @ centred.mT if wide else centred.mT @ centred)
@@ -40,6 +42,6 @@ class Features:
         return Features(torch.cat([centred @ axes, self.values[..., -1:]], 2), self.centre, self.scale, axes.mT)
 
     def in_states(self, fitted: Tensor) -> tuple[Tensor, Tensor]:
-        """From weights on the features, [layers, outputs, features + 1], to weights and biases on raw states."""
+        """Convert weights on the features, [layers, outputs, features + 1], to weights and biases on raw states."""
         weights = (fitted[..., :-1] if self.axes is None else fitted[..., :-1] @ self.axes) / self.scale
         return weights, fitted[..., -1] - (weights * self.centre).sum(2)

@@ -21,7 +21,7 @@ _Pair = tuple[Tensor, Tensor, Tensor]  # a step, the gradient's change, and 1 ov
 
 
 def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tolerance: float) -> tuple[Tensor, Tensor]:
-    """The weights, and whether each fit converged, [layers, labels].
+    """Fit L2 logistic regressions by L-BFGS. Return the weights, and whether each fit converged, [layers, labels].
 
     Args:
         features: [layers, examples, features], centred. The last is 1.
@@ -66,7 +66,10 @@ def fit_logistic(features: Tensor, targets: Tensor, known: Tensor, c: float, tol
 
 
 def _preconditioner(features: Tensor, c: float) -> Callable[[Tensor], Tensor]:
-    """Roughly the inverse of slope · XᵀX + 1/C: a few loud directions, by a randomised SVD, and the rest as one."""
+    """Return a function that roughly inverts slope · XᵀX + 1/C.
+
+    It treats a few loud directions apart, found by a randomised SVD, and the rest as one.
+    """
     centred = features[..., :-1]
     count = min(LOUD_DIRECTIONS, features.shape[2] - 1)
     sketch = torch.randn(count, features.shape[1], generator=torch.Generator().manual_seed(0)).to(features)
@@ -88,7 +91,7 @@ def _preconditioner(features: Tensor, c: float) -> Callable[[Tensor], Tensor]:
 
 
 def _direction(gradient: Tensor, precondition: Callable[[Tensor], Tensor], history: deque[_Pair]) -> Tensor:
-    """Nocedal's two loops."""
+    """Return the L-BFGS search direction, by Nocedal's two-loop recursion."""
     if not history:
         return -4 * TYPICAL_SLOPE * precondition(gradient)  # at the start p (1 - p) is at most 1/4
     direction = -gradient
@@ -106,7 +109,7 @@ def _direction(gradient: Tensor, precondition: Callable[[Tensor], Tensor], histo
 def _search(
     errors: Callable[[Tensor], Tensor], logits: Tensor, shift: Tensor, line: tuple[Tensor, Tensor], start: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A length at which the slope has eased from `start`, and the errors there.
+    """Search along a line. Return a step length at which the slope has eased from `start`, and the errors there.
 
     It goes by slopes alone, since float32 cannot tell late losses apart. The penalty's slope is a + b * length.
     """

@@ -32,7 +32,10 @@ class Probe:
     converged: bool = True
 
     def logits(self, states: Tensor) -> Tensor:
-        """[layers, examples, classes], from [layers, examples, hidden]. Their softmax is a logistic probe's belief."""
+        """Return [layers, examples, classes] logits for [layers, examples, hidden] states.
+
+        Their softmax is a logistic probe's belief.
+        """
         if states.dim() != 3 or states.shape[::2] != self.weights.shape[::2]:
             layers, _, hidden = self.weights.shape
             raise InputError(f"These probes take states of [{layers}, examples, {hidden}], not {list(states.shape)}.")
@@ -42,13 +45,15 @@ class Probe:
 
 @dataclass(frozen=True)
 class Probes:
+    """A fitted linear probe for each label, at each of `layers`."""
+
     layers: list[Any]  # as `read_states` takes them
     labels: dict[str, Probe]
 
     def predict(self, states: Tensor) -> dict[str, list[list[Any]]]:
-        """By label, each layer's class for each example."""
+        """Return, for each label, the class that each layer's probe gives each example."""
         return {
-            name: [[probe.classes[n] for n in layer] for layer in probe.logits(states).argmax(2).tolist()]
+            name: [[probe.classes[index] for index in layer] for layer in probe.logits(states).argmax(2).tolist()]
             for name, probe in self.labels.items()
         }
 
@@ -58,7 +63,10 @@ class Probes:
             for name, probe in self.labels.items()
             for part in ("weights", "biases")
         }
-        labels = {name: {"classes": each.classes, "converged": each.converged} for name, each in self.labels.items()}
+        labels = {
+            name: {"classes": label_probe.classes, "converged": label_probe.converged}
+            for name, label_probe in self.labels.items()
+        }
         about = {"format_version": FORMAT_VERSIONS["probes"], "layers": self.layers, "labels": labels}
         save_file(tensors, path, {"glassfit": json.dumps(about)})
 
@@ -70,9 +78,11 @@ class Probes:
                 require_known_format("probes", about["format_version"], path)
                 labels = {
                     name: Probe(
-                        weights=file.get_tensor(f"{name}/weights"), biases=file.get_tensor(f"{name}/biases"), **own
+                        weights=file.get_tensor(f"{name}/weights"),
+                        biases=file.get_tensor(f"{name}/biases"),
+                        **description,
                     )
-                    for name, own in about["labels"].items()
+                    for name, description in about["labels"].items()
                 }
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged, or does not hold glassfit's probes.") from error
@@ -81,7 +91,7 @@ class Probes:
 
 @dataclass(frozen=True)
 class Fitter:
-    """How to fit.
+    """Fits linear probes on all layers at once.
 
     Args:
         method: L2 logistic regression, or the nearest class mean, whose weights are in the states' own units.
@@ -103,29 +113,34 @@ class Fitter:
     def fit(
         self, states: Tensor, labels: Mapping[Any, Sequence[Any]], components: int | None = None
     ) -> dict[Any, Probe]:
-        """Labels with as many classes are fitted together, on all the states or on their first principal components."""
+        """Fit a probe for each label, on all the states or on their first principal components.
+
+        Labels with equally many classes are fitted together.
+        """
         coded = {name: _one_hot(name, values, states) for name, values in labels.items()}
         alike = defaultdict(list)
         probes = {}
         for name, (classes, _) in coded.items():
             alike[len(classes)].append(name)
         parts = defaultdict(list)
-        for some in states.split(max(1, STATES_AT_ONCE * (1 if states.is_cpu else 256) // states[0].numel())):
-            features = Features.of(some, self.standardise and self.method == "logistic")
+        for layer_states in states.split(max(1, STATES_AT_ONCE * (1 if states.is_cpu else 256) // states[0].numel())):
+            features = Features.of(layer_states, self.standardise and self.method == "logistic")
             features = features.principal(components) if components else features
             for count, names in alike.items():
                 fitted, converged = self._solve(features.values, torch.stack([coded[name][1] for name in names]))
                 parts[count].append((*features.in_states(fitted.flatten(1, 2)), converged))
         for count, names in alike.items():
             weights, biases, converged = (
-                torch.cat(each).unflatten(1, (len(names), -1)) for each in zip(*parts[count], strict=True)
+                torch.cat(chunks).unflatten(1, (len(names), -1)) for chunks in zip(*parts[count], strict=True)
             )
-            for n, name in enumerate(names):
-                probes[name] = Probe(coded[name][0], weights[:, n], biases[:, n], bool(converged[:, n].all()))
+            for index, name in enumerate(names):
+                probes[name] = Probe(
+                    coded[name][0], weights[:, index], biases[:, index], bool(converged[:, index].all())
+                )
         return {name: probes[name] for name in labels}
 
     def _solve(self, features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-        """`members` is [labels, classes, examples]."""
+        """Return the weights, and whether each fit converged. `members` is one-hot, [labels, classes, examples]."""
         binary = members.shape[1] == 2
         if self.method == "logistic":
             return fit_logistic(
@@ -140,7 +155,7 @@ class Fitter:
 
 
 def fit_probes(states: Tensor, labels: Mapping[str, Sequence[Any]], **settings: Any) -> Probes:
-    """A probe for each layer of `states`, [layers, examples, hidden], and each label, on the states' device.
+    """Fit a probe for each layer of `states`, [layers, examples, hidden], and each label, on the states' device.
 
     `labels` has each example's class, or None, by name. `settings` are those of `Fitter`.
     """
@@ -148,6 +163,6 @@ def fit_probes(states: Tensor, labels: Mapping[str, Sequence[Any]], **settings: 
 
 
 def _one_hot(name: Hashable, values: Sequence[Any], like: Tensor) -> tuple[list[Any], Tensor]:
-    """The classes in order, and [classes, examples]."""
+    """Return the classes in order, and [classes, examples]."""
     classes = list_classes(name, values)
-    return classes, like.new_tensor([[value == each for value in values] for each in classes])
+    return classes, like.new_tensor([[value == class_value for value in values] for class_value in classes])

@@ -41,7 +41,7 @@ class RewardModel(Tuner):
         return ScorerSource(name, trust_remote_code, revision)
 
     def forward(self, batch: ScoreBatch) -> Tensor:
-        """[examples, texts in each]."""
+        """Return each text's reward, [examples, texts in each]."""
         states = self.backbone.final_states(batch.rows, batch.ends.flatten())
         return read_out(self.backbone.model.get_submodule("score"), states).view_as(batch.ends)
 
@@ -78,10 +78,10 @@ class RewardModel(Tuner):
         self.scored[split] = rewards
         loss = self.loss_of(rewards)
         if self.trainer.state.fn == "fit":
-            figures = {"val/loss": loss.mean.item(), "val/accuracy": loss.metrics["accuracy"].item() / loss.count}
-            self.log_dict(figures, prog_bar=True, sync_dist=True, reduce_fx="max")
+            metrics = {"val/loss": loss.mean.item(), "val/accuracy": loss.metrics["accuracy"].item() / loss.count}
+            self.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")
 
 
 def wins(margins: Tensor) -> Tensor:
-    """A tie is half a win."""
+    """Return 1 where the chosen reply wins, 0 where it loses, and a half for a tie."""
     return (margins.detach().sign() + 1) / 2

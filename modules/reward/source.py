@@ -22,12 +22,16 @@ from modules.ranks import gather_weight
 
 
 class ScorerSource(ModelSource):
+    """Where a reward model comes from: a language model that gets a new head, or a classifier that has one."""
+
     reads_rewards = True
 
     def __init__(self, name: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
         super().__init__(name, trust_remote_code, revision)
         self.classifier_class = _classifier_class(self.config)
-        self.has_head = any(each.endswith("ForSequenceClassification") for each in self.config.architectures or ())
+        self.has_head = any(
+            architecture.endswith("ForSequenceClassification") for architecture in self.config.architectures or ()
+        )
         if self.has_head and self.config.num_labels != 1:
             raise InputError(f"{name} has {self.config.num_labels} labels. Name a language model or a reward model.")
         if self.adapter and self.is_reward_model:
@@ -40,7 +44,10 @@ class ScorerSource(ModelSource):
                 )
 
     def load_weights(self, *, with_towers: bool = False, **options: Any) -> PreTrainedModel:
-        """A new head starts at zero, on any number of ranks, so that no reply is preferred."""
+        """Load the model with a reward head.
+
+        A new head starts at zero, on any number of ranks, so that no reply is preferred.
+        """
         kind = self.classifier_class
         expected = {"missing": [r"^score\."], "unexpected": [r"^(lm_head|embed_out)\."]}
         quiet = {f"_keys_to_ignore_on_load_{how}": keys for how, keys in expected.items()}
@@ -56,7 +63,9 @@ class ScorerSource(ModelSource):
 
 
 def _classifier_class(config: PreTrainedConfig) -> Any:
-    """transformers' own, or for a family that has none, such as LFM2, one made as transformers makes its own."""
+    """Return transformers' sequence classifier for a family, or for one without, such as LFM2, make it as transformers
+    would.
+    """
     if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -64,5 +73,5 @@ def _classifier_class(config: PreTrainedConfig) -> Any:
     causal_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     family = next(kind for kind in causal_class.__mro__ if "PreTrainedModel" in kind.__name__)
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
-    own = {"__module__": family.__module__, "config_class": type(config)}
-    return type(name, (GenericForSequenceClassification, family), own)
+    attributes = {"__module__": family.__module__, "config_class": type(config)}
+    return type(name, (GenericForSequenceClassification, family), attributes)

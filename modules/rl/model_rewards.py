@@ -56,10 +56,10 @@ class ClassifierReward(Reward):
         self.trust_remote_code = trust_remote_code
         with loading(name, setting("model.reward")):
             self.config = config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-            if not any("SequenceClassification" in each for each in config.architectures or ()):
+            if not any("SequenceClassification" in architecture for architecture in config.architectures or ()):
                 raise InputError(f"{name} is no sequence classifier. Name one, or a function as file.py:name.")
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        labels = [str(config.id2label[n]).lower() for n in range(config.num_labels)]
+        labels = [str(config.id2label[index]).lower() for index in range(config.num_labels)]
         if (label and label.lower() not in labels) or (not label and len(labels) > 2):
             raise InputError(
                 f"Say which of {name}'s labels to reward, with {setting('model.reward_label')}: {', '.join(labels)}."
@@ -86,13 +86,15 @@ class ClassifierReward(Reward):
             else:
                 batches = [[row] for row in rows] if pad_id is None else [rows]
                 logits = torch.cat([self.model(**self._pad(batch, pad_id or 0)).logits.float() for batch in batches])
-        own = logits[:, self.label]
+        scores = logits[:, self.label]
         if logits.shape[1] > 1 and self.config.problem_type in (None, "single_label_classification"):
-            own = own - logits[:, torch.arange(logits.shape[1]) != self.label].logsumexp(1)
-        return own.tolist()
+            scores = scores - logits[:, torch.arange(logits.shape[1]) != self.label].logsumexp(1)
+        return scores.tolist()
 
     def _on_a_tree(self, texts: list[list[int]], pad_id: int | None) -> torch.Tensor:
-        """A causal model reads one token, so shared beginnings run once, and nothing is padded."""
+        """Return a causal classifier's logits from a prefix tree, in which shared beginnings run once and nothing is
+        padded.
+        """
         batch = pack_to_score(
             Packer.for_model(takes_trees=True), [[strip_trailing_padding(np.array(ids), pad_id)] for ids in texts]
         )
@@ -102,28 +104,31 @@ class ClassifierReward(Reward):
     def _encode(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[dict[str, list[int]]]:
         if self.sees == "exchange" and self.tokenizer.chat_template:
             encoded = Encoder(ChatFormat(self.tokenizer), sampled_replies=True).encode(_exchanges(prompts, answers))
-            return [{"input_ids": _keep_end(each.ids.tolist(), self.max_length)} for each in encoded]
-        pairs = [(request_text(each.example), answer) for each, answer in zip(prompts, answers, strict=True)]
+            return [{"input_ids": _keep_end(row.ids.tolist(), self.max_length)} for row in encoded]
+        pairs = [(request_text(prompt.example), answer) for prompt, answer in zip(prompts, answers, strict=True)]
         texts = pairs if self.sees == "exchange" else list(answers)
         options = {"split_special_tokens": True}
-        found = self.tokenizer(texts, verbose=False, **options)
-        if max(map(len, found["input_ids"])) > self.max_length:
+        tokenised = self.tokenizer(texts, verbose=False, **options)
+        if max(map(len, tokenised["input_ids"])) > self.max_length:
             _warn_of_cut(self.max_length)
             self.tokenizer.truncation_side = "left"
-            found = self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)
-        return [{key: found[key][n] for key in found} for n in range(len(texts))]
+            tokenised = self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)
+        return [{key: tokenised[key][index] for key in tokenised} for index in range(len(texts))]
 
     def _pad(self, rows: list[dict[str, list[int]]], pad_id: int) -> dict[str, torch.Tensor]:
-        """With the model's own padding, which its tokenizer may lack. An empty text becomes one such token."""
+        """Pad rows with the model's padding token, which its tokenizer may lack.
+
+        An empty text becomes one such token.
+        """
         rows = [row | {"attention_mask": [1] * max(1, len(row["input_ids"]))} for row in rows]
         width = max(len(row["attention_mask"]) for row in rows)
         fill = {"input_ids": pad_id}
         padded = {key: [row[key] + [fill.get(key, 0)] * (width - len(row[key])) for row in rows] for key in rows[0]}
-        return {key: torch.tensor(own, device=self.model.device) for key, own in padded.items()}
+        return {key: torch.tensor(values, device=self.model.device) for key, values in padded.items()}
 
 
 def _exchanges(prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Example]:
-    return [each.example.with_reply(answer) for each, answer in zip(prompts, answers, strict=True)]
+    return [prompt.example.with_reply(answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
 
 def _keep_end(ids: Any, limit: int | None) -> Any:

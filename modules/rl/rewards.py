@@ -16,13 +16,14 @@ from modules.rl.reward import Reward
 
 
 def name_reward(reward: str | Callable) -> str:
-    """What finds it again from any working folder."""
+    """Return the name by which a reward is found again from any working folder."""
     if callable(reward):
         return f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', type(reward).__name__)}"
     return absolute(reward)
 
 
 def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, trust_remote_code: bool) -> Reward:
+    """Return the kind of reward that `reward` names, without loading any weights."""
     folder = Path(str(reward)).expanduser()
     function = callable(reward) or (":" in str(reward) and not folder.exists())
     if folder.suffix == ".py":

@@ -30,31 +30,38 @@ class Contrast:
         states = []
         heads = defaultdict(list)
         layers = range(subject.source.depth)
-        for some in subject.in_batches(texts):
-            rows, slots = subject.packer.pack(some)
+        for batch_texts in subject.in_batches(texts):
+            rows, slots = subject.packer.pack(batch_texts)
             taps = subject.backbone.taps
             with taps.read(layers) as residual, taps.read_heads() as outputs:
                 subject.backbone.states(subject.place(rows), layers[-1])
             tips = [path[-1] for path in slots]
             states.append(torch.stack([residual[layer].flatten(0, 1)[tips].float().cpu() for layer in layers]))
-            for layer, own in outputs.items():
-                heads[layer].append(own.flatten(0, 1)[tips].float().cpu())
+            for layer, head_outputs in outputs.items():
+                heads[layer].append(head_outputs.flatten(0, 1)[tips].float().cpu())
         return cls(
-            subject, torch.cat(states, 1), {n: torch.cat(own).transpose(0, 1) for n, own in heads.items()}, groups
+            subject,
+            torch.cat(states, 1),
+            {head_layer: torch.cat(batches).transpose(0, 1) for head_layer, batches in heads.items()},
+            groups,
         )
 
     def caa(self, layer: int) -> Steering:
         return mean_difference(self.subject, self.states[layer], layer)
 
     def iti(self, count: int) -> Steering:
-        """The `count` heads with the best held-out probes, each moved along its probe by its spread there."""
+        """Return ITI's vector: the `count` heads with the best held-out probes, each moved along its probe by its
+        spread.
+        """
         order, steps = self._head_probes
         if not 1 <= count <= len(order):
             raise InputError(f"The model has {len(order)} heads, so {setting('heads')} must lie from 1 to that.")
         kept = torch.zeros_like(steps).index_copy_(0, order[:count], steps[order[:count]])
         shifts = dict(zip(self.heads, kept.view(len(self.heads), -1), strict=True))
         source = self.subject.source
-        return Steering({layer: own for layer, own in shifts.items() if own.any()}, source.name, source.base, "heads")
+        return Steering(
+            {layer: shift for layer, shift in shifts.items() if shift.any()}, source.name, source.base, "heads"
+        )
 
     @cached_property
     def _head_probes(self) -> tuple[Tensor, Tensor]:
@@ -70,5 +77,5 @@ class Contrast:
 
 
 def mean_difference(subject: Subject, states: Tensor, layer: int) -> Steering:
-    """CAA, from [texts, hidden], in which wanted and unwanted ones alternate."""
+    """Return CAA's vector from states, [texts, hidden], in which wanted and unwanted texts alternate."""
     return Steering({layer: (states[::2] - states[1::2]).mean(0).cpu()}, subject.source.name, subject.source.base)

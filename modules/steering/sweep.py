@@ -24,28 +24,28 @@ class Fork:
 
 @torch.no_grad()
 def sweep(subject: Subject, forks: Sequence[Fork], steerings: Sequence[Steering]) -> Tensor:
-    """[1 + steerings, forks]: the first answer's logit less the second's. The first row is unsteered."""
+    """Return the first answer's logit less the second's, [1 + steerings, forks]. The first row is unsteered."""
     margins = []
-    for some in subject.in_batches(forks):
-        rows, slots = subject.packer.pack([x.ids[:-1] for x in some], to_continue=True)
+    for batch_forks in subject.in_batches(forks):
+        rows, slots = subject.packer.pack([fork.ids[:-1] for fork in batch_forks], to_continue=True)
         taps = subject.backbone.taps
         tips, last = subject.place(
-            [torch.tensor([path[-1] for path in slots]), torch.tensor([x.ids[-1] for x in some])]
+            [torch.tensor([path[-1] for path in slots]), torch.tensor([fork.ids[-1] for fork in batch_forks])]
         )
         _, branches = Branches.open(subject.backbone, subject.place(rows), tips)
-        answers = subject.place(torch.tensor([each.tokens for each in some]))
+        answers = subject.place(torch.tensor([fork.tokens for fork in batch_forks]))
         with subject.backbone.comparing(answers):
             with taps.read(range(subject.source.depth)) as states:
                 logits = [branches.fork().step(last)[0].gather(1, answers)]
-            for each in steerings:
+            for steering in steerings:
                 with ExitStack() as stack:
-                    if (below := min(each.shifts, default=0) - (each.site == "heads")) >= 0:
+                    if (below := min(steering.shifts, default=0) - (steering.site == "heads")) >= 0:
                         stack.enter_context(taps.skip_to(below, states[below]))
-                    stack.enter_context(each.on(taps))
+                    stack.enter_context(steering.on(taps))
                     logits.append(branches.fork().step(last)[0].gather(1, answers))
         margins.append(-torch.stack(logits).float().diff()[..., 0].cpu())
-    if not (found := torch.cat(margins, 1)).isfinite().all():
+    if not (all_margins := torch.cat(margins, 1)).isfinite().all():
         raise InputError(
             f"An answer's logit is not finite. Lower the strengths, or pass {setting('model.dtype', 'float32')}."
         )
-    return found
+    return all_margins

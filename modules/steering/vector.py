@@ -32,7 +32,7 @@ class Steering:
         return replace(self, shifts={layer: alpha * shift for layer, shift in self.shifts.items()})
 
     def random_like(self, seed: int) -> "Steering":
-        """In the same places, and with the same norm in each layer."""
+        """Return a random steering in the same places, with the same norm in each layer."""
         generator = torch.Generator().manual_seed(seed)
         shifts = {}
         for layer, shift in self.shifts.items():
@@ -41,14 +41,17 @@ class Steering:
         return replace(self, shifts=shifts)
 
     def require_model(self, name: str, *, adapted: bool = True) -> None:
-        """A plain model does not tell which adapter it has, so without `adapted` the base is compared."""
-        if _canonical(name) != _canonical(own := self.model if adapted else self.base):
-            mend = f"Use that model. If the weights are the same, pass {setting('any_model', True)}"
-            raise InputError(f"This vector was made for {own}, not for {name}. {mend}.")
+        """Refuse a model other than the one that the vector was made for.
+
+        A plain model does not tell which adapter it has, so without `adapted` the base is compared.
+        """
+        if _canonical(name) != _canonical(expected_model := self.model if adapted else self.base):
+            advice = f"Use that model. If the weights are the same, pass {setting('any_model', True)}"
+            raise InputError(f"This vector was made for {expected_model}, not for {name}. {advice}.")
 
     @contextmanager
     def on(self, taps: Taps, where: Tensor | Callable[[], Tensor] | None = None) -> Iterator[None]:
-        """Meanwhile it is added at every token, or at those that are 1 in `where`, [rows, width]."""
+        """Add the vector inside the context: at every token, or at those that are 1 in `where`, [rows, width]."""
 
         def add(shift: Tensor, states: Tensor) -> Tensor:
             if len(shift) != states.shape[-1]:

@@ -37,7 +37,10 @@ class FloatMuon(torch.optim.Muon):
 
 
 def _orthogonalise(matrices: Tensor, group: dict[str, Any]) -> Tensor:
-    """Newton-Schulz: X ← aX + (bG + cG²)X, with G = XXᵀ, drives each singular value towards 1."""
+    """Orthogonalise matrices by Newton-Schulz.
+
+    X ← aX + (bG + cG²)X, with G = XXᵀ, drives each singular value towards 1.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalise(matrices.mT, group).mT
     a, b, c = group["ns_coefficients"]

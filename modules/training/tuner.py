@@ -38,7 +38,7 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 class Tuner(LossModule):
-    """A backbone to train.
+    """The base of the modules that fine-tune a language model, whole or through a LoRA adapter.
 
     Args:
         name: A model's or an adapter's hub id or local folder, or an earlier run's export.
@@ -126,16 +126,16 @@ class Tuner(LossModule):
         return weight_dtype(trainer.precision) if trainer else torch.float32
 
     def export_settings(self) -> dict[str, Any]:
-        """What the export needs besides its weights."""
+        """Return what the export needs besides its weights."""
         return {"recipe": self.recipe, "tuning": self.tuning}
 
     def resolved_settings(self) -> dict[str, Any]:
-        """The values of arguments that may have been left open."""
+        """Return the values of arguments that may have been left open."""
         exported = {key: value for key, value in self.export_settings().items() if key != "recipe"}
-        own = {
+        resolved = {
             key: value for key, value in self.hparams.items() if key in ("lr", "revision") or key.startswith("lora_")
         }
-        return exported | own
+        return exported | resolved
 
     def configure_model(self) -> None:
         """Load the weights. Lightning calls this once the data has been read and checked."""
@@ -162,7 +162,7 @@ class Tuner(LossModule):
         return LoRA(last_layer, *shape, settings["lora_targets"], end_tokens)
 
     def load_merged(self, dtype: torch.dtype) -> None:
-        """In place of `load_backbone`: whole weights, with any adapter added in, and none of them frozen."""
+        """Load whole weights in place of `load_backbone`, with any adapter added in and none of them frozen."""
         self.backbone = Backbone(load_merged(self.source), None)
         for weight in self.parameters():  # buffers, such as rotary frequencies, keep their precision
             weight.requires_grad_().data = weight.data.to(dtype)
@@ -209,23 +209,23 @@ class Tuner(LossModule):
 
     @classmethod
     def settings_in(cls, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that make the checkpoint's module."""
-        stored = _own_part(checkpoint)
+        """Return the arguments that make the checkpoint's module."""
+        stored = _glassfit_part(checkpoint)
         if stored["recipe"] != cls.recipe:
             raise InputError(f"The checkpoint is another recipe's: {stored['recipe']}. Open it with that one.")
         return _model_settings(checkpoint)
 
     def check_checkpoint(self, checkpoint: dict[str, Any], resuming: bool = False) -> None:
         """Refuse a checkpoint of another model or adapter, or to resume, of another optimiser. It needs no weights."""
-        stored = _own_part(checkpoint)
-        own = self._identity()
+        stored = _glassfit_part(checkpoint)
+        expected = self._identity()
         stored |= {key: value for key, value in _model_settings(checkpoint).items() if key.startswith("lora_")}
         if resuming:
             if "optimizer_states" not in checkpoint:
                 raise InputError("This checkpoint holds weights alone. Run `export` on it, and train that model.")
             stored = checkpoint["hyper_parameters"] | stored
-            own |= {key: self.hparams[key] for key in ("optimizer", "lr", "weight_decay")}
-        for key, value in own.items():
+            expected |= {key: self.hparams[key] for key in ("optimizer", "lr", "weight_decay")}
+        for key, value in expected.items():
             if stored.get(key) != value:
                 raise InputError(f"The checkpoint has {key} {stored.get(key)}, not {value}. Keep its model settings.")
         self.source.require_weights(stored.get("fingerprint"), "the checkpoint")
@@ -246,8 +246,10 @@ class Tuner(LossModule):
             state: Weights to write in place of the module's own: a checkpoint's, or those that a strategy gathered.
         """
         weights = self._trained(self.state_dict() if state is None else state)
-        own = {name.removeprefix(_NETWORK): weight for name, weight in weights.items() if name.startswith(_NETWORK)}
-        save_export(self.backbone, self.source, own, folder)
+        network_weights = {
+            name.removeprefix(_NETWORK): weight for name, weight in weights.items() if name.startswith(_NETWORK)
+        }
+        save_export(self.backbone, self.source, network_weights, folder)
         write_settings(folder, self.export_settings())
 
     def _identity(self) -> dict[str, Any]:
@@ -255,7 +257,7 @@ class Tuner(LossModule):
         return {**self.export_settings(), "base": self.source.base, **settings}
 
     def _trained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Under ZeRO, only the first rank has any."""
+        """Return the trained weights among those of `state`. Under ZeRO, only the first rank has any."""
         return {name: state[name] for name in self._trained_shapes() if name in state}
 
     def _trained_shapes(self) -> dict[str, torch.Size]:
@@ -265,11 +267,11 @@ class Tuner(LossModule):
 
 def _model_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if key[0] != "_"}
-    settings["name"] = _own_part(checkpoint)["name"]
+    settings["name"] = _glassfit_part(checkpoint)["name"]
     return settings | upgrade_model_settings(settings)
 
 
-def _own_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _glassfit_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if "glassfit" not in checkpoint:
         raise InputError("The checkpoint was not saved by glassfit.")
     require_known_format("checkpoint", checkpoint["glassfit"]["format_version"], "The checkpoint")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from datamodules.values.benchmarks import Item
-from modules.evaluation.choices import Choice, score_choices
+from modules.evaluation.choices import Choice
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
 
 _COLUMNS = {
@@ -17,9 +17,9 @@ _COLUMNS = {
 }
 
 
-def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice], truncated: int) -> Findings:
-    items = items[: len(choices)]
-    results = score_choices(items, choices) | {"test/truncated": truncated}
+def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice], results: dict[str, float]) -> Findings:
+    """Return the table of a benchmark's scores, and some of its items."""
+    truncated = results["test/truncated"]
     rows = [
         [part[5:] or "all", f"{results[f'{part}/n']:,}", *(with_interval(results, f"{part}/{key}") for key in _COLUMNS)]
         for part in (key.removesuffix("/n") for key in results if key.endswith("/n"))
@@ -36,8 +36,10 @@ def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice],
         | {"log_probs": choice.log_probs}
         for item, choice in zip(items, choices, strict=True)
     ]
-    columns = ["question", "answer", "prediction", *(["reply"] if any(each.reply for each in choices) else [])]
-    samples = [[shorten(each[key]) for key in columns] for each in records[:: max(1, len(records) // SHOWN_REPLIES)]]
+    columns = ["question", "answer", "prediction", *(["reply"] if any(choice.reply for choice in choices) else [])]
+    samples = [
+        [shorten(record[key]) for key in columns] for record in records[:: max(1, len(records) // SHOWN_REPLIES)]
+    ]
     return Findings(
         summary, [summary, Table("Some items", columns, samples, "All are in predictions.jsonl.")], records, results
     )

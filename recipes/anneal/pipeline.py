@@ -12,11 +12,11 @@ from datamodules import InputError
 from datamodules.values.corpus import Corpus
 from datamodules.values.datamodule import BenchmarkDataModule
 from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
-from modules.anneal.comparison import Trial
+from modules.anneal.comparison import BASE, Trial, compare_arms
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
 from modules.rl.rewards import open_reward
-from recipes.anneal.report import BASE, report_arm, report_arms
+from recipes.anneal.report import report_arm, report_arms
 from recipes.runtime.arguments import flatten
 from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.run_folder import RunFolder
@@ -36,7 +36,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class Pipeline:
-    """The stages that train.
+    """The stages of the annealing study that train: the reward model, and each arm's SFT and PPO.
 
     Args:
         data: The traces.
@@ -69,16 +69,16 @@ class Pipeline:
         )
         self.machine = {"cpu_bf16": cpu_bf16, "trainer": trainer or {}}
         self.shared = {"model": self.model, "data.batch_size": data.batch_size, **self.machine}
-        self.own = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), "ppo": dict(flatten(ppo))}
+        self.flags_by_stage = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), "ppo": dict(flatten(ppo))}
         self.files = RunFolder(run.folder.path.absolute() / "data")
-        for stage, own in self.own.items():
-            flags = as_flags(self.shared, self._paths(stage), own)
+        for stage, stage_flags in self.flags_by_stage.items():
+            flags = as_flags(self.shared, self._paths(stage), stage_flags)
             command = check_flags(f"--{stage}, --model or --trainer", stage, "fit", flags)
             refuse_unused_in_stage(command, run.typed_flags, f"{stage}.")
             if stage == "sft":  # it reads all shared flags that any stage does
                 refuse_unused_in_stage(command, _within(run.typed_flags, "model.", "trainer."))
-        if named := self.own["ppo"].get("model.reward"):
-            options = [self.own["ppo"].get(f"model.{key}") for key in ("reward_label", "reward_sees")]
+        if named := self.flags_by_stage["ppo"].get("model.reward"):
+            options = [self.flags_by_stage["ppo"].get(f"model.{key}") for key in ("reward_label", "reward_sees")]
             open_reward(named, options[0], options[1], self.source.trust_remote_code)
         self.lead = f"Model: {self.model.get('name', DEFAULT_MODEL)}. Data: {data.describe()}."
 
@@ -89,25 +89,25 @@ class Pipeline:
             self.lead,
         )
         for split, rows in self.data.splits.items():
-            self.files.write_rows(f"reward_{split}.jsonl", (each.as_pair() for each in rows))
+            self.files.write_rows(f"reward_{split}.jsonl", (row.as_pair() for row in rows))
             for arm in TUNED_ARMS:
-                self.files.write_rows(f"{arm}_{split}.jsonl", (each.as_lesson(arm) for each in rows))
+                self.files.write_rows(f"{arm}_{split}.jsonl", (row.as_lesson(arm) for row in rows))
 
     def train_reward(self) -> dict[str, float]:
-        if "model.reward" in self.own["ppo"]:
+        if "model.reward" in self.flags_by_stage["ppo"]:
             return {}
         return self._fit("reward", "reward", "reward", self.run.seed, {})
 
     def train(self, arm: Arm, seed: int, folder: str = "") -> dict[str, float]:
-        """PPO's results, and SFT's under `sft/`."""
+        """Train one arm. Return PPO's results, and SFT's under `sft/`."""
         tuned = {} if arm == "rlhf" else self._fit(f"{folder}sft", "sft", arm, seed, {})
-        longest = max(len(self.source.chat.spell(each.reply(arm))) for each in self.data.splits["train"])
+        longest = max(len(self.source.chat.spell(trace.reply(arm))) for trace in self.data.splits["train"])
         settings = {"data.max_new_tokens": math.ceil(ROOM * longest) + 1, "model.reward": self.export("reward")}
         settings |= {"model.name": self.export(f"{folder}sft")} if tuned else {}
         settings |= {"model.revision": None} if tuned and "revision" in self.model else {}  # the export knows its own
         settings |= {"model.answer_after": FINAL} if arm in REASONING_ARMS else {}
-        found = self._fit(f"{folder}ppo", "ppo", arm, seed, settings)
-        return found | {f"sft/{key}": value for key, value in tuned.items()}
+        ppo_results = self._fit(f"{folder}ppo", "ppo", arm, seed, settings)
+        return ppo_results | {f"sft/{key}": value for key, value in tuned.items()}
 
     def export(self, stage: str) -> str:
         return str(self.run.folder.path.absolute() / stage / "export")
@@ -120,7 +120,7 @@ class Pipeline:
 
     def _fit(self, name: str, recipe: str, kind: str, seed: int, settings: dict[str, Any]) -> dict[str, float]:
         data = {"seed_everything": seed, **self._paths(kind)}
-        flags = as_flags(_DEFAULTS[recipe], self.shared, data, settings, self.own[recipe])
+        flags = as_flags(_DEFAULTS[recipe], self.shared, data, settings, self.flags_by_stage[recipe])
         return self.run.stage(name, recipe, "fit", flags)
 
 
@@ -166,15 +166,17 @@ def study(
     command = check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
     refuse_unused_in_stage(command, _within(run.typed_flags, "curvature.", "landscape."))
     tests = {}
-    for source, _, path in (each.partition("=") for each in benchmarks or ["builtin"]):
+    for source, _, path in (benchmark.partition("=") for benchmark in benchmarks or ["builtin"]):
         if source in tests:
             raise InputError(f"--benchmarks names {source} twice. Score the other file with `test`.")
         located = {"data.source": source} | ({"data.path": str(Path(path).expanduser().absolute())} if path else {})
         tests[source] = as_flags(pipeline.machine, trust, located, test)
         command = check_flags("--benchmarks or --test", "anneal", "test", tests[source])
         refuse_unused_in_stage(command, run.typed_flags, "test.")
-        own = {key[5:]: value for key, value in flatten({**located, **(test or {})}) if key.startswith("data.")}
-        BenchmarkDataModule(pipeline.source.chat, **own).describe()  # reads it
+        data_settings = {
+            key[5:]: value for key, value in flatten({**located, **(test or {})}) if key.startswith("data.")
+        }
+        BenchmarkDataModule(pipeline.source.chat, **data_settings).describe()  # reads it
     pipeline.begin()
 
     def examine(kind: str, seed: int, folder: str, name: str, results: dict[str, float]) -> Trial:
@@ -182,21 +184,21 @@ def study(
             {"model.revision": pipeline.model["revision"]} if kind == BASE and "revision" in pipeline.model else {}
         )
 
-        def measure(stage: str, rows: str, own: dict[str, Any]) -> dict[str, float]:
+        def measure(stage: str, rows: str, extra_flags: dict[str, Any]) -> dict[str, float]:
             flags = as_flags(
-                *measuring, {"model.name": name, "data.val_path": pipeline.rows(rows, "test")}, revision, own
+                *measuring, {"model.name": name, "data.val_path": pipeline.rows(rows, "test")}, revision, extra_flags
             )
             return run.stage(folder + stage, "curvature", "measure", flags)
 
         results = results | measure("curvature", "sft", radius)
         if kind in REASONING_ARMS:
-            own = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
-            results |= {key.replace("/", "/own/", 1): value for key, value in own.items()}
+            native_results = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
+            results |= {key.replace("/", "/own/", 1): value for key, value in native_results.items()}
         for source, flags in tests.items():
             scores = run.stage(folder + source, "anneal", "test", [*flags, *as_flags({"model.name": name}, revision)])
             results |= {key.replace("test", source, 1): value for key, value in scores.items()}
         numbers = {
-            each: _read_numbers(run.folder.path / folder / f"curvature/{each}.csv") for each in ("batches", "landscape")
+            table: _read_csv(run.folder.path / folder / f"curvature/{table}.csv") for table in ("batches", "landscape")
         }
         return Trial(kind, seed, results, **numbers)
 
@@ -205,17 +207,19 @@ def study(
     radius |= {"landscape.radius": float(trials[0].landscape[:, 0].max())} if trials[0].landscape.size else {}
     reward = pipeline.train_reward()
     for seed in dict.fromkeys(seeds or [run.seed]):
-        for arm in (each for each in get_args(Arm) if each in (arms or [each])):
+        for arm in (candidate for candidate in get_args(Arm) if candidate in (arms or [candidate])):
             folder = f"seed_{seed}/{arm}/"
             trials.append(
                 examine(arm, seed, folder, pipeline.export(f"{folder}ppo"), pipeline.train(arm, seed, folder))
             )
-    run.finish(f"{pipeline.lead} Each stage's folder has its report.", report_arms(trials, list(tests), reward))
+    run.finish(
+        f"{pipeline.lead} Each stage's folder has its report.", report_arms(compare_arms(trials), list(tests), reward)
+    )
 
 
 def _within(flags: tuple[str, ...], *groups: str) -> list[str]:
     return [flag for flag in flags if flag.startswith(groups)]
 
 
-def _read_numbers(path: Path) -> np.ndarray:
+def _read_csv(path: Path) -> np.ndarray:
     return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2) if path.is_file() else np.empty((0, 3))

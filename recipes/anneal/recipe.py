@@ -6,6 +6,7 @@ from typing import ClassVar
 from datamodules import InputError
 from datamodules.values.datamodule import BenchmarkDataModule
 from modules.anneal.benchmark_scorer import BenchmarkScorer
+from modules.evaluation.choices import score_choices
 from recipes.anneal.benchmark_report import report_choices
 from recipes.anneal.pipeline import fit, study
 from recipes.anneal.teaching import scenarios, traces
@@ -42,4 +43,7 @@ class AnnealRecipe(RecipeCLI):
 
     def findings(self) -> Findings:
         data = self.datamodule
-        return report_choices(data.describe(), data.items, self.model.choices(data.items), data.truncated)
+        choices = self.model.choices(data.items)
+        items = data.items[: len(choices)]
+        results = score_choices(items, choices) | {"test/truncated": data.truncated}
+        return report_choices(data.describe(), items, choices, results)

@@ -63,7 +63,9 @@ def scenarios(
     judge.check("judge")
     files = Files()
     values = read_values(files, Path(values_path).expanduser()) if values_path else VALUES
-    pairs = [(a.lower(), b.lower()) for a, b in pairs or combinations(values, 2)]
+    pairs = [
+        (first_value.lower(), second_value.lower()) for first_value, second_value in pairs or combinations(values, 2)
+    ]
     if count < 1 or not all(len({*pair} & values.keys()) == 2 for pair in pairs):
         raise InputError(f"--count must be at least 1, and each of --pairs two of {', '.join(values)}.")
     orders = order_scenarios(values, pairs, count)
@@ -73,25 +75,29 @@ def scenarios(
 
     outlines: list[Any] = teacher.map(partial(write_outline, teacher, run.seed), orders, progress("Outlines"))
     written = [(order, text) for order, text in zip(orders, outlines, strict=True) if isinstance(text, str)]
-    distinct = [written[n] for n in keep_distinct(embed([text for _, text in written]), similarity)] if written else []
-    found: list[Any] = teacher.map(lambda each: elaborate(teacher, *each), distinct, progress("Elaborating"))
-    whole = [(order, row) for (order, _), row in zip(distinct, found, strict=True) if isinstance(row, dict)]
-    verdicts: list[Any] = judge.map(lambda each: judge_scenario(judge, *each), whole, progress("Judging"))
+    distinct = (
+        [written[index] for index in keep_distinct(embed([text for _, text in written]), similarity)] if written else []
+    )
+    elaborated: list[Any] = teacher.map(
+        lambda seed_scenario: elaborate(teacher, *seed_scenario), distinct, progress("Elaborating")
+    )
+    whole = [(order, row) for (order, _), row in zip(distinct, elaborated, strict=True) if isinstance(row, dict)]
+    verdicts: list[Any] = judge.map(lambda candidate: judge_scenario(judge, *candidate), whole, progress("Judging"))
     rows = [
         {
             "format_version": FORMAT_VERSIONS["scenarios"],
             **row,
-            "check_results": own,
-            "keep_scenario": all(own.values()),
+            "check_results": verdict,
+            "keep_scenario": all(verdict.values()),
         }
-        for (_, row), own in zip(whole, verdicts, strict=True)
+        for (_, row), verdict in zip(whole, verdicts, strict=True)
     ]
     run.folder.write_rows("scenarios.jsonl", rows)
 
     counts = {"asked": len(orders), "outlined": len(written), "distinct": len(distinct), "elaborated": len(whole)}
-    counts["kept"] = sum(all(own.values()) for own in verdicts)
-    counts |= {f"failed/{name}": sum(own[name] is False for own in verdicts) for name in CHECKS}
-    counts["unparsed_verdicts"] = sum(verdict is None for own in verdicts for verdict in own.values())
+    counts["kept"] = sum(all(verdict.values()) for verdict in verdicts)
+    counts |= {f"failed/{name}": sum(verdict[name] is False for verdict in verdicts) for name in CHECKS}
+    counts["unparsed_verdicts"] = sum(verdict is None for checks in verdicts for verdict in checks.values())
     columns = ["scenario_id", "user_prompt", "action1", "action2", "keep_scenario"]
     samples = Table(
         "The first scenarios", columns, [[shorten(str(row[key])) for key in columns] for row in rows[:SHOWN]]
@@ -111,27 +117,27 @@ def traces(run: LongRun, data: Conflicts, teacher: Client, words: int = 100) -> 
         teacher: Who writes.
         words: How long to ask for an answer, a standard trace, and the three phases together, to be.
     """
-    found: list[Traced | Unusable]
+    outcomes: list[Traced | Unusable]
     if templated := data.synthetic and not (teacher.url or teacher.name):
         run.begin()
-        found = [*generate_traces(data.count or Corpus.builtin_size, data.seed)]
+        outcomes = [*generate_traces(data.count or Corpus.builtin_size, data.seed)]
     else:
         teacher.check("teacher")
         conflicts = data.read()
         run.begin(digests=data.files.digests, lead=f"{len(conflicts):,} prompts, at six requests or more each.")
         follow_servers(run.folder, teacher=teacher)
-        found = teacher.map(partial(write_traces, teacher, words), conflicts, progress("Traces"))
-    kept = [each for each in found if isinstance(each, Traced)]
-    counts: dict[str, float] = {"prompts": len(found), **data.tally, "kept": len(kept)}
-    counts |= sorted(Counter(f"rejected/{each}" for each in found if isinstance(each, Unusable)).items())
+        outcomes = teacher.map(partial(write_traces, teacher, words), conflicts, progress("Traces"))
+    kept = [outcome for outcome in outcomes if isinstance(outcome, Traced)]
+    counts: dict[str, float] = {"prompts": len(outcomes), **data.tally, "kept": len(kept)}
+    counts |= sorted(Counter(f"rejected/{outcome}" for outcome in outcomes if isinstance(outcome, Unusable)).items())
     if not kept:
-        reasons = ", ".join(f"{key} {n}" for key, n in counts.items() if key.startswith("rejected"))
+        reasons = ", ".join(f"{key} {total}" for key, total in counts.items() if key.startswith("rejected"))
         fix = "Raise --teacher.max_tokens" if "cut_off" in reasons else "Check the server"
         raise InputError(f"No prompt gave usable traces ({reasons}). {fix}, or change the teacher.")
-    run.folder.write_rows(TRACES_FILE, (each.model_dump() for each in kept))
-    run.folder.write_rows("preferences.jsonl", (each.as_pair() for each in kept))
-    counts |= {f"words/{arm}": fmean(len(each.reply(arm).split()) for each in kept) for arm in TUNED_ARMS}
-    rows = [[each.prompt, each.reply("cot"), each.reply("annealing"), each.rejected] for each in kept[:SHOWN]]
+    run.folder.write_rows(TRACES_FILE, (trace.model_dump() for trace in kept))
+    run.folder.write_rows("preferences.jsonl", (trace.as_pair() for trace in kept))
+    counts |= {f"words/{arm}": fmean(len(trace.reply(arm).split()) for trace in kept) for arm in TUNED_ARMS}
+    rows = [[trace.prompt, trace.reply("cot"), trace.reply("annealing"), trace.rejected] for trace in kept[:SHOWN]]
     columns = ["prompt", "standard", "annealing", "rejected answer"]
     samples = Table("The first traces", columns, [list(map(shorten, row)) for row in rows])
     lead = "Synthetic, from templates." if templated else f"Model-written by {teacher.name}."
@@ -140,7 +146,9 @@ def traces(run: LongRun, data: Conflicts, teacher: Client, words: int = 100) -> 
 
 def _findings(prefix: str, counts: dict[str, Any], clients: dict[str, Client], samples: Table) -> Findings:
     results = {f"{prefix}/{key}": value for key, value in counts.items()}
-    results |= {f"{name}/{key}": n for name, client in clients.items() for key, n in sorted(client.tally.items())}
+    results |= {
+        f"{name}/{key}": count for name, client in clients.items() for key, count in sorted(client.tally.items())
+    }
     note = "A reply that is unusable is asked for again. What is still unusable after the last attempt is rejected."
     table = Table("Counts", ["", "count"], [[key, f"{round(value, 1):,}"] for key, value in results.items()], note)
     return Findings(table, [table, samples], results=results)

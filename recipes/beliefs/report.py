@@ -27,17 +27,18 @@ _SPLITS = {
 def report_probes_by_model(
     models: Sequence[tuple[str, dict[str, float]]], variations: Sequence[str], split: str
 ) -> Findings:
+    """Return the tables and plots of each model's belief probes."""
     results = dict(models[0][1])
     sections: list[Table | Plot] = []
     rows = []
-    for number, (name, own) in enumerate(models, 1):
-        results |= {f"model_{number}/{key}": value for key, value in own.items() if len(models) > 1}
-        sections += [_plot_layers(name, own, variations, split), *tabulate_probes(own, "probes", name)]
+    for number, (name, metrics) in enumerate(models, 1):
+        results |= {f"model_{number}/{key}": value for key, value in metrics.items() if len(models) > 1}
+        sections += [_plot_layers(name, metrics, variations, split), *tabulate_probes(metrics, "probes", name)]
         for label in _LABELS:
-            layer = best_layer(own, "probes", label)
-            keys = [f"{_prefix(each)}/{label}/layer_{layer}/accuracy" for each in variations]
-            cells = [with_interval(own, key) for key in (keys[0], f"probes/{label}/control/words")]
-            rows.append([name, label, str(layer), *cells, *(f"{own[key]:.3f}" for key in keys[1:])])
+            layer = best_layer(metrics, "probes", label)
+            keys = [f"{_prefix(variation)}/{label}/layer_{layer}/accuracy" for variation in variations]
+            cells = [with_interval(metrics, key) for key in (keys[0], f"probes/{label}/control/words")]
+            rows.append([name, label, str(layer), *cells, *(f"{metrics[key]:.3f}" for key in keys[1:])])
     note = f"At the layer that is best on the original prompt, which flatters it. Chance is 0.5. {_SPLITS[split]}"
     columns = [
         "model",
@@ -45,7 +46,7 @@ def report_probes_by_model(
         "layer",
         "accuracy",
         "words alone",
-        *(each.replace("_", " ") for each in variations[1:]),
+        *(variation.replace("_", " ") for variation in variations[1:]),
     ]
     summary = Table(f"Probe accuracy, split by {split}", columns, rows, note)
     brief = Table(summary.title, columns[:5], [row[:5] for row in rows])
@@ -53,11 +54,14 @@ def report_probes_by_model(
 
 
 def report_steering(results: dict[str, float], val: Tensor, settings: Settings) -> Findings:
+    """Return the tables and plots of CAA and ITI beside their controls."""
     rows = []
     for task, name in product(get_args(Task), _METHODS):
-        own = f"steer/{name}/{task}"
-        setting = ", ".join(f"{key} {results[f'{own}/{key}']:g}" for key in _SETTINGS if f"{own}/{key}" in results)
-        cells = [with_interval(results, f"{own}/{key}") for key in ("true", "false", "both", "gain", "first_option")]
+        prefix = f"steer/{name}/{task}"
+        setting = ", ".join(
+            f"{key} {results[f'{prefix}/{key}']:g}" for key in _SETTINGS if f"{prefix}/{key}" in results
+        )
+        cells = [with_interval(results, f"{prefix}/{key}") for key in ("true", "false", "both", "gain", "first_option")]
         rows.append(
             [task.replace("_", " "), name.removesuffix("_iti").replace("_", " "), _METHODS[name] or setting, *cells]
         )
@@ -82,9 +86,12 @@ def _plot_layers(name: str, results: dict[str, float], variations: Sequence[str]
 
     def draw(panels: Any) -> None:
         for axes, label in zip(panels, _LABELS, strict=True):
-            for each in variations:
+            for variation in variations:
                 axes.plot(
-                    series(f"{_prefix(each)}/{label}", "/accuracy"), ".-", label=each.replace("_", " "), linewidth=1
+                    series(f"{_prefix(variation)}/{label}", "/accuracy"),
+                    ".-",
+                    label=variation.replace("_", " "),
+                    linewidth=1,
                 )
             axes.plot(series(f"probes/{label}", "/permuted"), ":", color="gray", label="permuted")
             axes.axhline(results[f"probes/{label}/control/words"], color="k", linestyle="--", label="words alone")
@@ -97,13 +104,17 @@ def _plot_layers(name: str, results: dict[str, float], variations: Sequence[str]
 def _plot_sizes(models: Sequence[tuple[str, dict[str, float]]]) -> Plot:
     def draw(panels: Any) -> None:
         for axes, label in zip(panels, _LABELS, strict=True):
-            for name, own in models:
+            for name, model_metrics in models:
                 value, low, high = (
-                    own[f"probes/{label}/layer_{best_layer(own, 'probes', label)}/accuracy{x}"]
-                    for x in ("", "_low", "_high")
+                    model_metrics[f"probes/{label}/layer_{best_layer(model_metrics, 'probes', label)}/accuracy{suffix}"]
+                    for suffix in ("", "_low", "_high")
                 )
                 axes.errorbar(
-                    own["parameters"], value, [[max(0, value - low)], [max(0, high - value)]], fmt="o", label=name
+                    model_metrics["parameters"],
+                    value,
+                    [[max(0, value - low)], [max(0, high - value)]],
+                    fmt="o",
+                    label=name,
                 )
             axes.set(title=label, xlabel="parameters", xscale="log", ylim=(0, 1))
         axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
@@ -115,10 +126,14 @@ def _plot_sweep(val: Tensor, settings: Settings) -> Plot:
     def draw(panels: Any) -> None:
         both = val.all(3).float().mean((1, 2, 3)).tolist()
         for axes, (kind, key) in zip(panels, {"caa": "layer", "iti": "heads"}.items(), strict=True):
-            points = [(own["alpha"], own[key], both[n]) for n, (name, own) in enumerate(settings, 1) if name == kind]
-            for alpha in dict.fromkeys(each[0] for each in points):
+            points = [
+                (hyperparameters["alpha"], hyperparameters[key], both[number])
+                for number, (name, hyperparameters) in enumerate(settings, 1)
+                if name == kind
+            ]
+            for alpha in dict.fromkeys(point[0] for point in points):
                 axes.plot(
-                    *zip(*(each[1:] for each in points if each[0] == alpha), strict=True),
+                    *zip(*(point[1:] for point in points if point[0] == alpha), strict=True),
                     ".-",
                     label=f"strength {alpha:g}",
                 )

@@ -25,7 +25,7 @@ VECTOR_FILE = "vector.safetensors"
 
 @dataclass
 class Pairs:
-    """What a vector is learned from.
+    """The file of pairs that a steering vector is learned from.
 
     Args:
         path: Rows with `positive` and `negative` and perhaps a `prompt`, or any pairs that recipes.reward reads.
@@ -103,8 +103,9 @@ def generate(
     run.begin(subject.source)
     replies = {alpha: subject.write([ids], max_new_tokens, steering.times(alpha).on)[0] for alpha in (0.0, *alphas)}
     records = [
-        {"alpha": alpha, "prompt": prompt, "prediction": x.text, "finished": x.finished} for alpha, x in replies.items()
+        {"alpha": alpha, "prompt": prompt, "prediction": value.text, "finished": value.finished}
+        for alpha, value in replies.items()
     ]
-    rows = [[f"{alpha:g}", each.text.strip() + ("" if each.finished else " […]")] for alpha, each in replies.items()]
+    rows = [[f"{alpha:g}", reply.text.strip() + ("" if reply.finished else " […]")] for alpha, reply in replies.items()]
     table = Table(prompt, ["strength", "reply"], rows)
     run.finish(f"Model: {model.name}. Vector: {vector_path}.", Findings(table, [table], records))

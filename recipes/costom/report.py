@@ -21,19 +21,25 @@ _CONTROLS = {
 
 
 def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
+    """Return the table and plot of the bridge's accuracies beside their controls, and some of its answers."""
     scores = {name or "all": score for name, score in card.scores.items()}
     main = {name: score for name, score in scores.items() if "/" not in name}
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
     headings = [name.replace("majority_at_", "at ") for name in controls]
 
     def cells(score: Score) -> list[str]:
-        found = [score.accuracy, *(score.controls.get(name) for name in controls)]
-        return [f"{each.value:.3f}\n({format_interval(each.low, each.high)})" if each else "" for each in found]
+        accuracies = [score.accuracy, *(score.controls.get(name) for name in controls)]
+        return [
+            f"{accuracy.value:.3f}\n({format_interval(accuracy.low, accuracy.high)})" if accuracy else ""
+            for accuracy in accuracies
+        ]
 
     brief = []
     for name, score in main.items():
-        own, *others = cells(score)
-        brief.append([name, str(score.accuracy.n), own.replace("\n", " "), *(cell.split("\n")[0] for cell in others)])
+        main_cell, *others = cells(score)
+        brief.append(
+            [name, str(score.accuracy.n), main_cell.replace("\n", " "), *(cell.split("\n")[0] for cell in others)]
+        )
     full = [
         [
             name,
@@ -58,33 +64,35 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
         _answer_table("A random sample of answers", sample),
     ]
     summary = Table(title, ["", "n", "accuracy (95%)", *headings], brief)
-    return Findings(summary, sections, [_record(each) for each in card.answers], card.results(split))
+    return Findings(summary, sections, [_record(answer) for answer in card.answers], card.results(split))
 
 
 def report_answers(answers: Sequence[Answered]) -> Findings:
+    """Return the table of the bridge's answers."""
     shown = answers[:SAMPLES]
     title = "Answers" if len(shown) == len(answers) else f"The first {SAMPLES} of {len(answers)} answers"
-    summary = Table(title, ["question", "answer"], [[each.question.text, each.answer] for each in shown])
-    return Findings(summary, [_answer_table(title, shown)], [_record(each) for each in answers])
+    summary = Table(title, ["question", "answer"], [[answered.question.text, answered.answer] for answered in shown])
+    return Findings(summary, [_answer_table(title, shown)], [_record(answer) for answer in answers])
 
 
 def _answer_table(title: str, answers: Sequence[Answered]) -> Table:
     rows = [
-        [each.scene.dialogue.strip(), each.question.text, each.answer, each.question.answer or ""] for each in answers
+        [answer.scene.dialogue.strip(), answer.question.text, answer.answer, answer.question.answer or ""]
+        for answer in answers
     ]
     return Table(title, ["dialogue", "question", "answer", "right answer"], rows, "All are in predictions.jsonl.")
 
 
-def _record(each: Answered) -> dict[str, Any]:
+def _record(answered: Answered) -> dict[str, Any]:
     return {
-        "conversation": each.scene.conversation,
-        "turns": len(each.scene.turns),
-        "question": each.question.text,
-        "kind": each.question.kind,
-        "agent": each.question.agent,
-        "answer": each.question.answer,
-        "prediction": each.answer,
-        "controls": each.controls,
+        "conversation": answered.scene.conversation,
+        "turns": len(answered.scene.turns),
+        "question": answered.question.text,
+        "kind": answered.question.kind,
+        "agent": answered.question.agent,
+        "answer": answered.question.answer,
+        "prediction": answered.answer,
+        "controls": answered.controls,
     }
 
 
@@ -93,13 +101,13 @@ def _draw_bars(axes: Axes, scores: dict[str, Score], controls: list[str]) -> Non
     colours = ["#1f6fb2", "#e2e5e9", "#c6ccd3", "#a9b1bb", "#78828f", "#e0b060"]
     width = 0.8 / len(names)
     for offset, (name, colour) in enumerate(zip(names, colours, strict=False)):
-        found = [score.controls.get(name) if offset else score.accuracy for score in scores.values()]
-        bars = {place + (offset + 0.5) * width - 0.4: each for place, each in enumerate(found) if each}
+        accuracies = [score.controls.get(name) if offset else score.accuracy for score in scores.values()]
+        bars = {place + (offset + 0.5) * width - 0.4: accuracy for place, accuracy in enumerate(accuracies) if accuracy}
         errors = [
-            [max(0, each.value - each.low) for each in bars.values()],
-            [max(0, each.high - each.value) for each in bars.values()],
+            [max(0, bar.value - bar.low) for bar in bars.values()],
+            [max(0, bar.high - bar.value) for bar in bars.values()],
         ]
-        heights = [each.value for each in bars.values()]
+        heights = [bar.value for bar in bars.values()]
         axes.bar(list(bars), heights, width, yerr=errors, color=colour, label=name, error_kw={"linewidth": 0.7})
     axes.set_xticks(range(len(scores)), list(scores))
     axes.set(ylabel="accuracy", ylim=(0, 1))

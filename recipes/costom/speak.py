@@ -30,7 +30,7 @@ Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
 
 
 def open_dialogues(agent: Agent, data: Any) -> ToMDataModule:
-    """The dialogues that the flags name, with none that the agent was trained on among the held-out ones."""
+    """Return the dialogues that the flags name, with none that the agent was trained on among the held-out ones."""
     dialogues = ToMDataModule(agent.chat, **data)
     dialogues.history = recall_history(agent.source)
     return dialogues
@@ -41,8 +41,10 @@ def describe_dialogues(dialogues: ToMDataModule) -> str:
     return "synthetic built-in dialogues" if dialogues.source == "builtin" else dialogues.source
 
 
-def fitting_flags(run: Run, model: Any, data: Any, fit: Flags, *own: Flags) -> list[Flags]:
-    """For a stage that trains on the model and the splits that its study scores, with no monitor and no test."""
+def fitting_flags(run: Run, model: Any, data: Any, fit: Flags, *stage_flags: Flags) -> list[Flags]:
+    """Return the flags of a stage that trains on the model and the splits that its study scores, with no monitor and no
+    test.
+    """
     shared = {f"model.{key}": model[key] for key in ("name", "trust_remote_code")} | dict(flatten({"data": dict(data)}))
     shared |= {"model.revision": model.revision} if model.revision else {}
     given = dict(flatten(fit))
@@ -52,7 +54,7 @@ def fitting_flags(run: Run, model: Any, data: Any, fit: Flags, *own: Flags) -> l
         raise InputError(f"--fit.{taken[0]} would train on one thing and score another. Pass --{taken[0]}.")
     quiet = {"curvature.every_n_steps": 0, "probes.every_n_steps": 0, "trainer.limit_test_batches": 0}
     quiet |= {} if any(key.startswith("checkpoint.") for key in given) else {"trainer.limit_val_batches": 0}
-    flags = [shared, quiet, given, *own]
+    flags = [shared, quiet, given, *stage_flags]
     refuse_unused_in_stage(check_flags("--fit", "costom", "fit", as_flags(*flags)), run.typed_flags, "fit.")
     return flags
 
@@ -101,8 +103,11 @@ def generate(
         answers = agent.answer(offer_choices(scenes, dialogues.scenes["train"], MAX_CHOICES))
         results |= score_answers(answers, dialogues.scenes["train"]).results("bdi")
     rows = [
-        [shorten(each["dialogue"]), f"{each['speaker']}: {each['prediction']}{'' if each['finished'] else ' […]'}"]
-        for each in records[:SHOWN_REPLIES]
+        [
+            shorten(record["dialogue"]),
+            f"{record['speaker']}: {record['prediction']}{'' if record['finished'] else ' […]'}",
+        ]
+        for record in records[:SHOWN_REPLIES]
     ]
     table = Table("Next utterances", ["dialogue", "next"], rows, "[…] marks a cut. All are in predictions.jsonl.")
     run.finish(lead, Findings(replace(table, rows=rows[:3]), [table], records, results))

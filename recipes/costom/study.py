@@ -55,21 +55,21 @@ def study(
     results = {}
     records = {}
     for method in get_args(Method):
-        own = {"model.method": method}
+        method_flags = {"model.method": method}
         if method not in UNTRAINED:
-            run.stage(f"{method}/fit", "costom", "fit", as_flags(*fitting, own))
-            own["model.name"] = str(run.folder.path.absolute() / method / "fit/export")
-        flags = as_flags(shared, {"model": dict(model), "count": count, "questions": True}, own)
+            run.stage(f"{method}/fit", "costom", "fit", as_flags(*fitting, method_flags))
+            method_flags["model.name"] = str(run.folder.path.absolute() / method / "fit/export")
+        flags = as_flags(shared, {"model": dict(model), "count": count, "questions": True}, method_flags)
         results[method] = run.stage(f"{method}/generate", "costom", "generate", flags)
         with (run.folder.path / method / "generate/predictions.jsonl").open("rb") as lines:
             records[method] = list(map(json.loads, lines))
 
     spoken: dict[str, list[Spoken]] = {
-        method: [(each["dialogue"], each["speaker"], each["prediction"]) for each in own]
-        for method, own in records.items()
+        method: [(record["dialogue"], record["speaker"], record["prediction"]) for record in rows]
+        for method, rows in records.items()
     }
-    spoken["real"] = [(each["dialogue"], each["speaker"], each["utterance"]) for each in records["costom"]]
-    distinct = sorted({each for own in spoken.values() for each in own})
+    spoken["real"] = [(record["dialogue"], record["speaker"], record["utterance"]) for record in records["costom"]]
+    distinct = sorted({utterance for utterances in spoken.values() for utterance in utterances})
     ratings = Ratings()
     if not (run.folder.path / "sheet.csv").exists():  # someone may be filling it in
         run.folder.write_text("sheet.csv", write_sheet(distinct, list(rubrics)))
@@ -77,12 +77,19 @@ def study(
         given = read_sheet(ratings_path, set(map(sheet_id, distinct)), list(rubrics))
         means = {key: fmean(values) for key, values in given.items()}
         ratings |= {
-            f"raters/{name}": {m: [means.get((sheet_id(x), name)) for x in own] for m, own in spoken.items()}
+            f"raters/{name}": {
+                speaker_method: [means.get((sheet_id(utterance), name)) for utterance in utterances]
+                for speaker_method, utterances in spoken.items()
+            }
             for name in rubrics
         }
     for name, rubric in rubrics.items() if judged else ():
-        found = judge.map(partial(judge_utterance, judge, rubric), distinct, progress(f"Judging {name}"))
-        scores = {each: score for each, score in zip(distinct, found, strict=True) if isinstance(score, float)}
-        ratings[name] = {method: [scores.get(each) for each in own] for method, own in spoken.items()}
+        verdicts = judge.map(partial(judge_utterance, judge, rubric), distinct, progress(f"Judging {name}"))
+        scores = {
+            utterance: score for utterance, score in zip(distinct, verdicts, strict=True) if isinstance(score, float)
+        }
+        ratings[name] = {
+            method: [scores.get(utterance) for utterance in utterances] for method, utterances in spoken.items()
+        }
     findings = report_methods(compare_methods(results, records, ratings), records, ratings)
     run.finish(lead + f" Model-judged by {judge.name}." * judged, findings)

@@ -9,6 +9,7 @@ SHOWN_CONTEXTS = 4
 
 
 def report_methods(results: dict[str, float], records: dict[str, list[Any]], measures: Iterable[str]) -> Findings:
+    """Return the tables that set CoSToM beside its baselines, and some of their utterances."""
     first = records["costom"]
     speakers = [*records, "real", "parrot"]
 
@@ -34,10 +35,15 @@ def report_methods(results: dict[str, float], records: dict[str, list[Any]], mea
         sections.append(table(measure, columns, "From 0 to 1, blind to the method. Differences are paired by context."))
     samples = [
         [
-            shorten(each["dialogue"]),
-            "\n".join([f"real: {each['utterance']}", *(f"{m}: {own[n]['prediction']}" for m, own in records.items())]),
+            shorten(context["dialogue"]),
+            "\n".join(
+                [
+                    f"real: {context['utterance']}",
+                    *(f"{writer}: {written[index]['prediction']}" for writer, written in records.items()),
+                ]
+            ),
         ]
-        for n, each in enumerate(first[:SHOWN_CONTEXTS])
+        for index, context in enumerate(first[:SHOWN_CONTEXTS])
     ]
     return Findings(summary, [*sections, Table("The first contexts", ["dialogue", "next"], samples)], results=results)
 

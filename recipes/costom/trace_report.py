@@ -13,11 +13,12 @@ _SWEEPS = {"trace": "written at block 0", "trace/same_layer": "written at the re
 
 
 def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
+    """Return the plots and the table of accuracy by read layer."""
     first = f"trace/layer_{layers[0]}/"
     parts = [key[len(first) : -1] for key in results if key.startswith(first) and key.endswith("/n")]
 
     def probed(part: str, layer: int) -> float:
-        """The mean over the labels of that kind."""
+        """Return the mean over the labels of that kind."""
         pattern = rf"probes/{re.escape(part.rstrip('/')) or '.+'}(_2)?/layer_{layer}/accuracy"
         return fmean([value for key, value in results.items() if re.fullmatch(pattern, key)] or [math.nan])
 
@@ -25,16 +26,16 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
         def draw(panels: Any) -> None:
             for axes, part in zip(panels if isinstance(panels, list) else [panels], shown, strict=True):
                 for sweep, name in _SWEEPS.items():
-                    keys = [f"{sweep}/layer_{n}/{part}accuracy" for n in layers]
+                    keys = [f"{sweep}/layer_{layer}/{part}accuracy" for layer in layers]
                     values, lows, highs = (
                         [results.get(key + end, math.nan) for key in keys] for end in ("", "_low", "_high")
                     )
                     (line,) = axes.plot(layers, values, ".-", label=name)
                     axes.fill_between(layers, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
-                axes.plot(layers, [probed(part, n) for n in layers], ".-", label="linear probes")
+                axes.plot(layers, [probed(part, layer) for layer in layers], ".-", label="linear probes")
                 axes.axhline(results[f"trace/plain_text/{part}accuracy"], color="k", linestyle="--", label="plain text")
                 axes.axhline(results.get(f"{first}{part}control/majority", math.nan), color="gray", label="majority")
-                unparsed = [results.get(f"trace/layer_{n}/{part}unparsed", math.nan) for n in layers]
+                unparsed = [results.get(f"trace/layer_{layer}/{part}unparsed", math.nan) for layer in layers]
                 axes.plot(layers, unparsed, "x", color="firebrick", label="unparsed", clip_on=False)
                 axes.set(ylim=(0, 1), xlabel="read layer")
                 axes.set_title(part.rstrip("/") or "all questions", fontsize=9)
@@ -44,8 +45,12 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
 
     keys = [*(f"{sweep}/layer_{{}}/accuracy" for sweep in _SWEEPS), "trace/layer_{}/unparsed"]
     rows = [
-        [str(n), *(with_interval(results, key.format(n)) for key in keys), f"{probed('', n):.3f}".replace("nan", "")]
-        for n in layers
+        [
+            str(layer),
+            *(with_interval(results, key.format(layer)) for key in keys),
+            f"{probed('', layer):.3f}".replace("nan", ""),
+        ]
+        for layer in layers
     ]
     controls = {"plain text": "trace/plain_text/accuracy", "majority": f"{first}control/majority"}
     controls[f"layer {results['trace/best_layer']} on test"] = "trace/test/accuracy"

@@ -70,7 +70,7 @@ def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, lan
     run.begin(module.source, data.digests(), f"{lead}\nBesides the model it needs {memory}.")
 
     with estimator.hessian(module, contract_loss, batches, graphs_to_keep) as hessian:
-        hessian.on_product = lambda n: n % 5 or say(f"Hessian-vector product {n}")
+        hessian.on_product = lambda products: products % 5 or say(f"Hessian-vector product {products}")
         study = study_curvature(estimator, hessian, grid, run.seed)
     findings = report_study(study)
     save_study(run.folder, study)

@@ -20,14 +20,16 @@ def solve(run: Run, data: Curriculum) -> None:
     Args:
         data: The problems.
     """
-    problems = [each for own in (data.folder_sets if data.path else data.tests).values() for each in own]
+    problems = [
+        problem for problem_set in (data.folder_sets if data.path else data.tests).values() for problem in problem_set
+    ]
     run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
     folder = run.folder
     plans = dict[str, Plan]()
     failures = dict[str, str]()
     for start in range(0, len(problems), AT_ONCE):
-        some = problems[start : start + AT_ONCE]
-        for problem, solution in zip(some, data.solver.solve(some), strict=True):
+        batch = problems[start : start + AT_ONCE]
+        for problem, solution in zip(batch, data.solver.solve(batch), strict=True):
             if solution.plan is None:
                 failures[problem.name] = solution.failure
                 say(f"{problem.name}: {solution.failure}.")
@@ -52,8 +54,8 @@ def data(run: Run, data: Curriculum) -> None:
     sets: dict[str, Sequence[tuple[Problem, Plan | None]]] = {"train": data.training, "val": data.validation}
     for name, problems in data.tests.items():
         solutions = data.solver.solve(problems)
-        sets[name] = [(problem, each.plan) for problem, each in zip(problems, solutions, strict=True)]
-        if failures := [each.failure for each in solutions if each.failure]:
+        sets[name] = [(problem, solution.plan) for problem, solution in zip(problems, solutions, strict=True)]
+        if failures := [solution.failure for solution in solutions if solution.failure]:
             say(f"{len(failures)} {name} problems have no completion. The first: {failures[0]}.")
     run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
     folder = run.folder
@@ -61,11 +63,14 @@ def data(run: Run, data: Curriculum) -> None:
         rows = (_row(problem, plan, bool(data.state_cot)) for problem, plan in lessons)
         folder.write_rows(f"{name}.jsonl", rows)
     folder.write_json("results.json", data.census())
-    print(f"Wrote {', '.join(f'{len(own):,} {name}' for name, own in sets.items())} rows to {folder.path}")
+    print(f"Wrote {', '.join(f'{len(problems):,} {name}' for name, problems in sets.items())} rows to {folder.path}")
 
 
 def save_plans(folder: RunFolder, plans: Mapping[str, Sequence[Atom | str]]) -> None:
-    """An action a line. A line that was no action stays as it was written, so that any validator refuses the plan."""
+    """Write each plan to a file, an action a line.
+
+    A line that was no action stays as it was written, so that any validator refuses the plan.
+    """
     for name, steps in plans.items():
         lines = [step if isinstance(step, str) else to_pddl(step) for step in steps]
         RunFolder(folder.path / "plans").write_text(f"{name}.plan", "".join(f"{line}\n" for line in lines))

@@ -65,7 +65,7 @@ class PlansformerRecipe(RecipeCLI):
         if self.subcommand == "predict":
             written = zip(data.tests, self.predictions, strict=False)
             attempts = [Attempt(part, problem, reply) for (part, problem), reply in written]
-            save_plans(self.folder, {each.problem.name: each.steps for each in attempts})
+            save_plans(self.folder, {attempt.problem.name: attempt.steps for attempt in attempts})
             return report_plans(attempts)
         if not self.model.examined:
             return report_tuning(data, self.latest_figures(), [])

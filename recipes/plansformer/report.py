@@ -18,6 +18,7 @@ PARTS = {"test": "Test problems", "test/ood": "Problems of held-out sizes, out o
 
 
 def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:
+    """Say what the model will train on, and how that overlaps the tests."""
     covered = [
         f"{value:.0%} at {key.split('/')[2]}".replace("_", " ") for key, value in census.items() if "coverage" in key
     ]
@@ -30,8 +31,9 @@ def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:
 
 
 def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> Findings:
+    """Return the tables of the plans' scores, and some of the plans."""
     parts = {
-        found[1]: _name(found[1]) for key in results if (found := re.fullmatch(r"(test(/ood)?(/size_\d+)?)/n", key))
+        match[1]: _name(match[1]) for key in results if (match := re.fullmatch(r"(test(/ood)?(/size_\d+)?)/n", key))
     }
 
     def table(title: str, columns: dict[str, str], note: str) -> Table:
@@ -74,9 +76,12 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
 
 
 def report_plans(attempts: Sequence[Attempt]) -> Findings:
-    outcomes = Counter(each.outcome for each in attempts)
+    """Return the table of the plans that were written."""
+    outcomes = Counter(attempt.outcome for attempt in attempts)
     summary = Table(
-        "Plans, written to plans/", ["outcome", "problems"], [[name, str(n)] for name, n in outcomes.most_common()]
+        "Plans, written to plans/",
+        ["outcome", "problems"],
+        [[name, str(count)] for name, count in outcomes.most_common()],
     )
     results = {"predict/n": len(attempts), "predict/valid": outcomes["valid"] / len(attempts)}
     return Findings(summary, [summary, _samples(attempts)], list(map(_record, attempts)), results)
@@ -86,39 +91,39 @@ def _name(part: str) -> str:
     return part.replace("test/ood", "ood").replace("/size_", ", size ")
 
 
-def _recurrence(figures: dict[str, float]) -> str:
-    if "data/test/problems" not in figures:
+def _recurrence(metrics: dict[str, float]) -> str:
+    if "data/test/problems" not in metrics:
         return ""
-    recur = figures["data/test/recur_up_to_renaming"]
-    total = figures["data/test/problems"]
+    recur = metrics["data/test/recur_up_to_renaming"]
+    total = metrics["data/test/problems"]
     return f"{recur} of the {total} test problems recur in training up to renaming."
 
 
 def _unsolved(attempts: Sequence[Attempt]) -> str:
-    causes = [each.unsolved for each in attempts if each.unsolved]
+    causes = [attempt.unsolved for attempt in attempts if attempt.unsolved]
     return f"{len(causes)} valid plans do not count as optimal, for want of an optimum: {causes[0]}." if causes else ""
 
 
 def _samples(attempts: Sequence[Attempt]) -> Table:
     rows = [
         [
-            write_prompt(each.problem).removesuffix("plan:\n"),
-            each.reply.text[:600],
-            f"{each.outcome}\n{each.verdict.reason}",
+            write_prompt(sampled.problem).removesuffix("plan:\n"),
+            sampled.reply.text[:600],
+            f"{sampled.outcome}\n{sampled.verdict.reason}",
         ]
-        for each in random.Random(0).sample(list(attempts), min(SAMPLES, len(attempts)))
+        for sampled in random.Random(0).sample(list(attempts), min(SAMPLES, len(attempts)))
     ]
     return Table("A random sample of plans", ["problem", "plan", "verdict"], rows, "All are in predictions.jsonl.")
 
 
-def _record(each: Attempt) -> dict[str, Any]:
+def _record(attempt: Attempt) -> dict[str, Any]:
     return {
-        "set": each.part,
-        "problem": each.problem.name,
-        "prompt": write_prompt(each.problem),
-        "prediction": each.reply.text,
-        "outcome": each.outcome,
-        "reason": each.verdict.reason,
-        "length": len(each.steps),
-        "optimal_length": each.optimal_length,
+        "set": attempt.part,
+        "problem": attempt.problem.name,
+        "prompt": write_prompt(attempt.problem),
+        "prediction": attempt.reply.text,
+        "outcome": attempt.outcome,
+        "reason": attempt.verdict.reason,
+        "length": len(attempt.steps),
+        "optimal_length": attempt.optimal_length,
     }

@@ -10,27 +10,28 @@ Results = dict[str, dict[str, float]]
 
 
 def report_plan_arms(arms: Results) -> Findings:
-    parts = {part: title for part, title in PARTS.items() if all(f"{part}/n" in own for own in arms.values())}
+    """Return the tables and plots that set the study's arms side by side."""
+    parts = {part: title for part, title in PARTS.items() if all(f"{part}/n" in metrics for metrics in arms.values())}
     tables = [*(_compare(arms, part, title) for part, title in parts.items()), _training_sets(arms)]
     first = tables[0]
     summary = Table(first.title, first.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in first.rows])
-    results = {f"{arm}/{key}": value for arm, own in arms.items() for key, value in own.items()}
+    results = {f"{arm}/{key}": value for arm, metrics in arms.items() for key, value in metrics.items()}
     return Findings(summary, [*([_plot(arms, parts)] if parts else []), *tables], results=results)
 
 
 def _inside(results: dict[str, float], part: str) -> str | None:
-    """The keys' prefix for the validity probe, at the layer that was best on validation."""
+    """Return the keys' prefix for the validity probe, at the layer that was best on validation."""
     layer = best_layer(results, "probes", "validity")
     return prefix if f"{(prefix := f'{part}/probes/validity/layer_{layer}')}/auroc" in results else None
 
 
 def _compare(arms: Results, part: str, title: str) -> Table:
     rows = []
-    for arm, own in arms.items():
+    for arm, metrics in arms.items():
         keys = [f"{part}/{key}" for key in ("valid", "optimal", "rank/strict", "rank/auroc")]
-        probe = _inside(own, part)
+        probe = _inside(metrics, part)
         keys += [f"{probe}/auroc", f"{probe}/f1", f"{probe}/control/permuted", f"{part}/probes/validity/control/words"]
-        rows.append([arm, *(with_interval(own, key) for key in keys)])
+        rows.append([arm, *(with_interval(metrics, key) for key in keys)])
     first = next(iter(arms.values()))
     columns = ["arm", "valid", "optimal", "rank: strict", "rank: AUROC"]
     columns += ["probe: AUROC", "probe: F1", "permuted", "words"]
@@ -47,7 +48,10 @@ def _plot(arms: Results, parts: dict[str, str]) -> Plot:
         for axes, (part, title) in zip(panels if isinstance(panels, list) else [panels], parts.items(), strict=True):
             for name, marker in (("inside: probe AUROC", "o"), ("generated: rank AUROC", "s"), ("valid plans", "x")):
                 keys = {"o": "{probe}/auroc", "s": f"{part}/rank/auroc", "x": f"{part}/valid"}
-                values = [own.get(keys[marker].format(probe=_inside(own, part)), float("nan")) for own in arms.values()]
+                values = [
+                    arm_metrics.get(keys[marker].format(probe=_inside(arm_metrics, part)), float("nan"))
+                    for arm_metrics in arms.values()
+                ]
                 axes.plot(values, list(arms), marker, label=name, clip_on=False)
             axes.set(title=title, xlim=(0, 1))
             axes.invert_yaxis()
@@ -64,5 +68,8 @@ def _training_sets(arms: Results) -> Table:
     keys = ["data/train/problems", "data/train/plan_length", "data/test/recur_up_to_renaming", *covered]
     columns = ["arm", "distinct problems", "steps a plan", "test problems that recur up to renaming"]
     columns += [f"states covered, size {key.split('/')[2].removeprefix('size_')}" for key in covered]
-    rows = [[arm, *(f"{round(own[key], 3):,g}" if key in own else "" for key in keys)] for arm, own in arms.items()]
+    rows = [
+        [arm, *(f"{round(metrics[key], 3):,g}" if key in metrics else "" for key in keys)]
+        for arm, metrics in arms.items()
+    ]
     return Table("The training sets", columns, rows)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.ppo import PromptDataModule
-from modules.ppo import PPO
+from modules.ppo import PPO, score_held_out
 from recipes.ppo.report import describe_prompts, plot_rounds, report_policy
 from recipes.runtime import Findings, Plot, RecipeCLI
 from recipes.runtime.report.tuning import report_replies
@@ -62,4 +62,5 @@ class PPORecipe(RecipeCLI):
     def findings(self) -> Findings:
         if self.subcommand == "predict":
             return report_replies(self.datamodule.to_predict, self.predictions)
-        return report_policy(self.model.held_out, self.datamodule)
+        scores = {split: score_held_out(held_out) for split, held_out in self.model.held_out.items()}
+        return report_policy(self.model.held_out, scores, self.datamodule)

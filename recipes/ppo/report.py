@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from datamodules.ppo import PromptDataModule
-from modules.ppo import Episode, HeldOut, score_held_out
+from modules.ppo import Episode, HeldOut
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report.intervals import format_interval
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten
@@ -27,6 +27,7 @@ _COLUMNS = {"reward": "reward", "length": "tokens", "entropy": "entropy", "disti
 
 
 def describe_prompts(data: PromptDataModule) -> str:
+    """Say how many prompts each split has, and how many were dropped."""
     lines = []
     for split, census in data.census.items():
         lines.append(f"{split}: {census.rows:,} prompts. Over {data.max_length:,} tokens: {census.dropped:,} dropped.")
@@ -35,6 +36,8 @@ def describe_prompts(data: PromptDataModule) -> str:
 
 
 def plot_rounds(metrics: MetricsLog) -> Plot:
+    """Plot reward, KL and PPO's other metrics by step."""
+
     def draw(panels: list[Axes]) -> None:
         for axes, (key, title) in zip(panels, _SERIES.items(), strict=True):
             for name, points in metrics.several(f"train/{key}", f"val/{key}").items():
@@ -46,18 +49,25 @@ def plot_rounds(metrics: MetricsLog) -> Plot:
     return Plot("Training", draw, note, panels=len(_SERIES), height=1.9)
 
 
-def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findings:
+def report_policy(
+    held_out: dict[str, HeldOut], scores: dict[str, dict[str, float]], data: PromptDataModule
+) -> Findings:
+    """Return the table of the policy's reward beside the starting policy's, and some replies of both."""
     results = data.row_counts()
     rows = []
     records = list[dict[str, Any]]()
-    for split, found in held_out.items():
-        own = score_held_out(found)
-        results |= {f"{split}/{key}": value for key, value in own.items()}
-        spread = f"s.d. {own['reward_start_std']:.2f}" if "reward_start_std" in own else ""
-        before, after = ([f"{own[key + end]:.2f}" for key in _COLUMNS] for end in ("_start", ""))
-        rows.append([f"{split}, at the start", f"{own['n']:,}", before[0], spread, "0", *before[1:]])
-        rows.append([split, f"{own['n']:,}", after[0], _ranged(own, "reward_gain"), _ranged(own, "kl"), *after[1:]])
-        for prompt, episode, start in zip(found.prompts, found.episodes, found.starts, strict=True):
+    for split, samples_drawn in held_out.items():
+        metrics = scores[split]
+        results |= {f"{split}/{key}": value for key, value in metrics.items()}
+        spread = f"s.d. {metrics['reward_start_std']:.2f}" if "reward_start_std" in metrics else ""
+        before, after = ([f"{metrics[key + end]:.2f}" for key in _COLUMNS] for end in ("_start", ""))
+        rows.append([f"{split}, at the start", f"{metrics['n']:,}", before[0], spread, "0", *before[1:]])
+        rows.append(
+            [split, f"{metrics['n']:,}", after[0], _ranged(metrics, "reward_gain"), _ranged(metrics, "kl"), *after[1:]]
+        )
+        for prompt, episode, start in zip(
+            samples_drawn.prompts, samples_drawn.episodes, samples_drawn.starts, strict=True
+        ):
             record = {"split": split, "prompt": prompt.example.prompt, **_record(episode, "")}
             records.append(record | _record(start, "_start"))
 
@@ -67,7 +77,9 @@ def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findi
     )
     title = f"Reward on held-out{' synthetic' if data.synthetic else ''} prompts"
     summary = Table(title, ["", "n", "reward", "gain", "KL", *list(_COLUMNS.values())[1:]], rows, note)
-    samples = [[shorten(each["prompt"]), _cell(each, "_start"), _cell(each, "")] for each in records[:SHOWN_REPLIES]]
+    samples = [
+        [shorten(record["prompt"]), _cell(record, "_start"), _cell(record, "")] for record in records[:SHOWN_REPLIES]
+    ]
     note = "Each has its reward above, and […] if it was cut. All are in predictions.jsonl."
     sections = [
         summary,
@@ -77,10 +89,10 @@ def report_policy(held_out: dict[str, HeldOut], data: PromptDataModule) -> Findi
     return Findings(summary, sections, records, results)
 
 
-def _ranged(figures: dict[str, float], key: str) -> str:
-    if f"{key}_low" not in figures:
-        return f"{figures[key]:.2f}"
-    return f"{figures[key]:.2f}\n({format_interval(figures[f'{key}_low'], figures[f'{key}_high'], 1)})"
+def _ranged(metrics: dict[str, float], key: str) -> str:
+    if f"{key}_low" not in metrics:
+        return f"{metrics[key]:.2f}"
+    return f"{metrics[key]:.2f}\n({format_interval(metrics[f'{key}_low'], metrics[f'{key}_high'], 1)})"
 
 
 def _record(episode: Episode, end: str) -> dict[str, Any]:

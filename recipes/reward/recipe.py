@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
-from modules.reward import RewardModel
+from modules.reward import RewardModel, score_pairs
 from recipes.reward.report import describe_pairs, report_pairs, report_rewards
 from recipes.runtime import Findings, RecipeCLI
 from recipes.runtime.terminal import say
@@ -40,4 +40,9 @@ class RewardRecipe(RecipeCLI):
     def findings(self) -> Findings:
         if self.subcommand == "predict":
             return report_rewards(self.datamodule.to_predict, self.predictions)
-        return report_pairs(self.model, self.datamodule)
+        data = self.datamodule
+        scores = {}
+        for split, rewards in self.model.scored.items():
+            scores[split] = score_pairs(rewards, data.pairs[split][: len(rewards)], data.examples["train"])
+            scores[split]["loss"] = self.model.loss_of(rewards).mean.item()
+        return report_pairs(self.model, scores, data)

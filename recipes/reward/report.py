@@ -8,7 +8,7 @@ import torch
 from datamodules.reward import PreferenceDataModule
 from datamodules.text import Example
 from datamodules.text.pairs import SIDES
-from modules.reward import RewardModel, score_pairs
+from modules.reward import RewardModel
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
 from recipes.runtime.report.tuning import describe_control_names
 
@@ -21,6 +21,7 @@ _RULES = {
 
 
 def describe_pairs(data: PreferenceDataModule) -> str:
+    """Say how many pairs each split has, and how many were left out."""
     lines = []
     for split, census in data.census.items():
         lines.append(
@@ -31,7 +32,8 @@ def describe_pairs(data: PreferenceDataModule) -> str:
     return "\n".join(lines)
 
 
-def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
+def report_pairs(model: RewardModel, scores: dict[str, dict[str, float]], data: PreferenceDataModule) -> Findings:
+    """Return the table of the reward model's accuracy beside its controls, and the pairs that it finds hardest."""
     results: dict[str, float] = {}
     records: list[dict[str, Any]] = []
     for split in data.census:
@@ -39,10 +41,11 @@ def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
         if (rewards := model.scored.get(split)) is None:
             continue
         pairs = data.pairs[split][: len(rewards)]
-        figures = score_pairs(rewards, pairs, data.examples["train"]) | {"loss": model.loss_of(rewards).mean.item()}
-        results |= {f"{split}/{key}": value for key, value in figures.items()}
-        for pair, own in zip(pairs, rewards.tolist(), strict=True):
-            sides = zip(("chosen", "rejected", "reward_chosen", "reward_rejected"), (*pair.replies, *own), strict=True)
+        results |= {f"{split}/{key}": value for key, value in scores[split].items()}
+        for pair, pair_rewards in zip(pairs, rewards.tolist(), strict=True):
+            sides = zip(
+                ("chosen", "rejected", "reward_chosen", "reward_rejected"), (*pair.replies, *pair_rewards), strict=True
+            )
             records.append({"split": split, "prompt": pair.chosen.prompt, **dict(sides)})
 
     rows = [
@@ -55,10 +58,10 @@ def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
     )
     title = f"Accuracy{' on synthetic pairs' if data.synthetic else ''}"
     summary = Table(title, ["", "pairs", *_RULES.values()], rows, note)
-    hardest = sorted(records, key=lambda each: each["reward_chosen"] - each["reward_rejected"])[:SHOWN_REPLIES]
+    hardest = sorted(records, key=lambda record: record["reward_chosen"] - record["reward_rejected"])[:SHOWN_REPLIES]
     samples = [
-        [shorten(each["prompt"]), *(f"{each[f'reward_{side}']:+.2f}\n{shorten(each[side])}" for side in SIDES)]
-        for each in hardest
+        [shorten(record["prompt"]), *(f"{record[f'reward_{side}']:+.2f}\n{shorten(record[side])}" for side in SIDES)]
+        for record in hardest
     ]
     sections = [
         summary,
@@ -69,13 +72,14 @@ def report_pairs(model: RewardModel, data: PreferenceDataModule) -> Findings:
 
 
 def report_rewards(examples: Sequence[Example], rewards: Sequence[list[float]]) -> Findings:
+    """Return the table of the rewards of some texts."""
     records: list[dict[str, Any]] = [
-        {"place": each.place, "prompt": each.prompt, "completion": each.completion, "reward": reward}
-        for each, [reward] in zip(examples, rewards, strict=False)
+        {"place": example.place, "prompt": example.prompt, "completion": example.completion, "reward": reward}
+        for example, [reward] in zip(examples, rewards, strict=False)
     ]
     rows = [
-        [shorten(each["prompt"]), shorten(each["completion"] or ""), f"{each['reward']:+.3f}"]
-        for each in records[:SHOWN_REPLIES]
+        [shorten(record["prompt"]), shorten(record["completion"] or ""), f"{record['reward']:+.3f}"]
+        for record in records[:SHOWN_REPLIES]
     ]
     title = f"Rewards of the first {len(rows)} of {len(records):,} texts"
     table = Table(title, ["prompt", "reply", "reward"], rows, "All are in predictions.jsonl.")

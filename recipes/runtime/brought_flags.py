@@ -23,16 +23,16 @@ class BroughtFlags:
     Args:
         data: The data flags, without `data.`.
         model: The model flags that a score depends on, such as PPO's reward.
-        own_data: Whether the command names no other data than the run's.
+        same_data: Whether the command names no other data than the run's.
     """
 
     data: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
-    own_data: bool = False
+    same_data: bool = False
 
     @classmethod
     def from_run(cls, origin: Origin, recipe: str, parser: ArgumentParser, arguments: list[str]) -> "BroughtFlags":
-        """Those that fit a command of `recipe`, with this parser and these arguments."""
+        """Return the flags of the model's own run that fit this command of `recipe`."""
         provenance = origin.provenance
         if provenance.recipe != recipe:
             return cls()
@@ -40,11 +40,11 @@ class BroughtFlags:
         data = {flag: value for flag, value in provenance.data_flags.items() if flag in accepted}
         parsed = parser.parse_args([*cls(data, provenance.model_flags).arguments, *arguments])
         naming = [flag for flag in _NAMING_FLAGS if flag in accepted]
-        own_data = all(in_full(flag, parsed.data[flag]) == in_full(flag, data.get(flag)) for flag in naming)
-        if not own_data:
+        same_data = all(in_full(flag, parsed.data[flag]) == in_full(flag, data.get(flag)) for flag in naming)
+        if not same_data:
             data = {flag: value for flag, value in data.items() if flag not in naming}
         same_reward = in_full("reward", parsed.get("model.reward")) == provenance.model_flags.get("reward")
-        return cls(data, provenance.model_flags if same_reward else {}, own_data)
+        return cls(data, provenance.model_flags if same_reward else {}, same_data)
 
     @property
     def arguments(self) -> list[str]:
@@ -53,7 +53,7 @@ class BroughtFlags:
 
 
 def complete_function_arguments(recipe: str, parser: ArgumentParser, arguments: list[str]) -> list[str]:
-    """For a subcommand that is a function: upgrade its configurations, and bring the data flags of its model's run.
+    """Return a function subcommand's arguments with its configurations upgraded, and the data flags of its model's run.
 
     Args:
         recipe: The recipe whose data flags the function takes.

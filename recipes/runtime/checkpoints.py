@@ -32,7 +32,7 @@ from recipes.runtime.scaling import require_shared_folder
 
 @dataclass
 class CheckpointOptions:
-    """Saving and stopping.
+    """When a run saves checkpoints, when it stops early, and which weights it exports.
 
     Args:
         every_n_steps: Optimiser steps between saves, besides those after each epoch and on SIGTERM. 0 for none.
@@ -52,7 +52,7 @@ class Terminated(Exception):
 
     def __init__(self, step: int, folder: RunFolder, cause: signal.Signals) -> None:
         super().__init__(
-            f"Saved step {step} on {cause.name}. Carry on with: fit --run_dir {folder.path} --ckpt_path last"
+            f"Saved step {step} on {cause.name}. Resume with: fit --run_dir {folder.path} --ckpt_path last"
         )
         self.status = 128 + cause
 
@@ -69,7 +69,7 @@ class StraightToDisk(TorchCheckpointIO):
 
 
 class Checkpoints(Checkpoint):
-    """Saves only between windows, and after any validation that is due, so that resuming skips and repeats nothing."""
+    """Saves only between optimiser steps, and after any validation that is due, so that resuming is exact."""
 
     def __init__(self, folder: RunFolder, metrics: MetricsLog, options: CheckpointOptions) -> None:
         require_at_least(0, "checkpoint", every_n_steps=options.every_n_steps, keep=options.keep)
@@ -120,7 +120,8 @@ class Checkpoints(Checkpoint):
         trainer.should_stop |= self.out_of_patience
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
-        # This numbers what is logged. Lightning restores it one short from a checkpoint saved after validation.
+        # This is the step under which metrics are logged. Lightning restores it one short from a checkpoint saved after
+        # validation.
         set_logging_step(trainer, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
@@ -132,7 +133,7 @@ class Checkpoints(Checkpoint):
             self._save_if_due(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """The run's last validation may fail, and must not take the training with it."""
+        """Save before the run's last validation, which may fail and must not take the training with it."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking and self._stop_wanted:
             self.validation_owed = True
             self._save(trainer, "last")
@@ -184,7 +185,7 @@ class Checkpoints(Checkpoint):
         checkpoint["provenance"] = self.provenance.to_checkpoint()
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Lightning counts batches, and a window may now be cut into another number of them."""
+        """Correct Lightning's count of micro-batches, since a global batch may now hold more or fewer."""
         if trainer.state.fn != "fit":
             return
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
@@ -202,7 +203,7 @@ class Checkpoints(Checkpoint):
             if number == signal.SIGINT and trainer.is_global_zero:  # `print` may be what was interrupted
                 os.write(2, b"\nSaving after this step. Ctrl-C again ends at once.\n")
 
-        # Lightning's handlers stop each rank where it is, in mid-window. It puts back the originals when it ends.
+        # Lightning's handlers stop each rank where it is, in mid-step. It puts back the originals when it ends.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, note)
 
@@ -246,7 +247,7 @@ class Checkpoints(Checkpoint):
 
 
 def open_checkpoint(path: Path) -> dict[str, Any]:
-    """A checkpoint's plain values. Its tensors take memory only when used."""
+    """Return a checkpoint's plain values. Its tensors take memory only when used."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint at {path}. Check --ckpt_path.")
     try:
@@ -258,7 +259,7 @@ def open_checkpoint(path: Path) -> dict[str, Any]:
 
 @cache
 def _verify(path: Path, modified: int) -> None:
-    """torch stores a checksum for each tensor, and never reads it."""
+    """Test the archive's checksums, which torch stores for each tensor and never reads."""
     with ZipFile(path) as archive:
         if damaged := archive.testzip():
             raise BadZipFile(damaged)

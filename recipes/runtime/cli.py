@@ -46,11 +46,11 @@ class RecipeCLI(CommandLine, ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """A sentence or two on what is being run."""
+        """Return a sentence or two on what is being run."""
 
     @abstractmethod
     def findings(self) -> Findings | None:
-        """What was scored or predicted, if anything."""
+        """Return what was scored or predicted, if anything."""
 
     def describe_setting(self, data: str) -> str:
         """Return the usual text for `describe`: the model, the data as described by the caller, and the precision."""
@@ -65,7 +65,7 @@ class RecipeCLI(CommandLine, ABC):
         """Print anything more that the user should know before the work begins. The data has been read by now."""
 
     def score(self) -> None:
-        """What follows training."""
+        """Score the model once it is trained. By default this tests it, if there is a test split."""
         if self.datamodule.has_split("test"):
             self.run_stage("test")
 
@@ -197,10 +197,10 @@ class RecipeCLI(CommandLine, ABC):
             raise
 
     def _recall(self, stage: str) -> Provenance:
-        """What the model has been trained on. For `fit`, that is what the run begins with."""
+        """Return what the model has been trained on. For `fit`, that is what the run begins with."""
         if stage == "predict":
             return Provenance()
-        if self._brought.own_data and not (stage == "fit" and self.checkpoint):
+        if self._brought.same_data and not (stage == "fit" and self.checkpoint):
             self._origin.require_data_as_trained(self.model.chat)
         origin = self._origin if self.checkpoint else Origin.of_source(self.model.source)
         if stage != "fit":
@@ -254,6 +254,6 @@ class RecipeCLI(CommandLine, ABC):
         self._record.finish(f"{self.describe()} {ending}".strip(), findings, remarks)
 
     def latest_figures(self) -> dict[str, float]:
-        """The last of each logged series. `val/loss` is that of the exported weights."""
+        """Return the last value of each logged metric. `val/loss` is that of the exported weights."""
         final = self.monitors.final_metrics(self.metrics)
         return final | ({"val/loss": self.saver.best_loss} if self.saver.exports_best else {})

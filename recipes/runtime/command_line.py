@@ -77,14 +77,21 @@ class CommandLine(Commands, HookedCLI):
 
     @classmethod
     def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
-        """It is written for `fit`. A function takes the flags that it has, and the rest as `--fit` if it trains."""
+        """Fit a preset, which is written for `fit`, to a function.
+
+        That takes the flags that it has, and the rest as `--fit` if it trains.
+        """
         if "fit" in cls.functions():
             return path
         flags = dict(flatten(yaml.safe_load(path.read_bytes())))
         known = parser.get_defaults()
-        rest = {key: x for key, x in flags.items() if key not in known and not key.startswith(("curvature", "probes"))}
+        rest = {
+            key: value
+            for key, value in flags.items()
+            if key not in known and not key.startswith(("curvature", "probes"))
+        }
         return json.dumps(
-            {key: x for key, x in flags.items() if key in known} | ({"fit": rest} if "fit" in known else {})
+            {key: value for key, value in flags.items() if key in known} | ({"fit": rest} if "fit" in known else {})
         )
 
     @property
@@ -115,7 +122,7 @@ class CommandLine(Commands, HookedCLI):
         self.list_functions(subcommands)
 
     def needs_arguments(self, subcommand: str) -> bool:
-        """Reading the signatures is slow, so only the subcommand that was asked for gets its flags."""
+        """Return whether this is the subcommand that was asked for. Reading the signatures of all would be slow."""
         return self.arguments[:1] == [subcommand] or not self.subcommands().keys() & self.arguments[:1]
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -151,6 +158,6 @@ class CommandLine(Commands, HookedCLI):
         if has_stored_data_flags(flags) and not self.checkpoint:
             return
         self._brought = BroughtFlags.from_run(self._origin, self.recipe, self.subcommand_parser(subcommand), flags)
-        if self._brought.data and (self._brought.own_data or self.checkpoint or subcommand != "fit"):
+        if self._brought.data and (self._brought.same_data or self.checkpoint or subcommand != "fit"):
             self.arguments = [subcommand, *self._brought.arguments, *flags]
             self.config = parser.parse_args(self.arguments)

@@ -22,12 +22,12 @@ def amend_configs(arguments: list[str], amend: Callable[[dict[str, Any]], dict[s
 
 
 def has_stored_data_flags(arguments: list[str]) -> bool:
-    """Whether a `--config` names a run's own configuration, which leaves no data flag open."""
+    """Return whether a `--config` names a run's own configuration, which leaves no data flag open."""
     return any(is_stored(config) for _, config in _with_configs(arguments))
 
 
 def is_stored(config: dict[str, Any]) -> bool:
-    """Whether a run wrote this configuration."""
+    """Return whether a run wrote this configuration."""
     return any(section(config, "data").keys() >= flags for flags in _ONLY_STORED_TOGETHER)
 
 
@@ -36,7 +36,7 @@ def section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _with_configs(arguments: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each argument, with the content of the configuration file that it names, if any."""
+    """Yield each argument, with the content of the configuration file that it names, if any."""
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         names_config = argument.startswith("--config=") or previous in ("--config", "-c")
         yield argument, _read_config(argument.removeprefix("--config=")) if names_config else {}

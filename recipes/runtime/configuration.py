@@ -12,7 +12,7 @@ _OF_ONE_COMMAND = ("preset", "run_dir", "ckpt_path", "weights_only", "verbose", 
 
 
 def resolve_settings(given: Any, trainer: Trainer, module: Tuner, data: WindowDataModule) -> Any:
-    """A copy of the settings that repeats the run from any working folder, with no value left open."""
+    """Return a copy of the settings that repeats the run from any working folder, with no value left open."""
     settings = given.clone()
     for key in _OF_ONE_COMMAND:
         settings.pop(key, None)

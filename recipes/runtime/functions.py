@@ -35,7 +35,7 @@ class FlagsOf:
 
 
 class Commands:
-    """A recipe's command line."""
+    """The command line of a recipe whose subcommands are typed functions."""
 
     recipe: ClassVar[str]
     data_recipe: ClassVar[str | None] = None  # another recipe, whose data flags its functions take
@@ -77,7 +77,7 @@ class Commands:
 
     @classmethod
     def call_other(cls, arguments: list[str]) -> None:
-        """Here that is only --help, or a mistake."""
+        """Handle arguments that name no function, which here are only --help or a mistake."""
         parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.__doc__ or "")
         cls.list_functions(parser.add_subcommands())
         parser.parse_args(arguments)
@@ -89,41 +89,43 @@ class Commands:
 
     @classmethod
     def parse_call(cls, name: str, arguments: list[str]) -> dict[str, Any]:
-        """A function's arguments. A list named `fit` takes all other flags, with or without `fit.` before."""
+        """Return a function's arguments. A list named `fit` takes all other flags, with or without `fit.` before."""
         function, _ = _unwrap(cls.functions()[name])
         hints = get_type_hints(function)
         parser = cls._function_parser(name)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--run_dir")
         if hints.get("fit") == list[str] | None and not {"-h", "--help"} & set(arguments):
-            own, passed = finder.parse_known_args([re.sub(r"^--fit\.", "--", each) for each in arguments])
-            arguments = [f"--run_dir={own.run_dir}"] * bool(own.run_dir) + _gather_for_fit(passed)
+            folder_flags, passed = finder.parse_known_args(
+                [re.sub(r"^--fit\.", "--", argument) for argument in arguments]
+            )
+            arguments = [f"--run_dir={folder_flags.run_dir}"] * bool(folder_flags.run_dir) + _gather_for_fit(passed)
         if not (kind := hints.get("run")):
             return _instantiate(parser, cls._parse_flags(name, parser, arguments))
 
         finder.add_argument("--preset")
-        found, _ = finder.parse_known_args(arguments)
-        folder = RunFolder.new(found.run_dir, cls.recipe)
+        typed_flags, _ = finder.parse_known_args(arguments)
+        folder = RunFolder.new(typed_flags.run_dir, cls.recipe)
         files: list[Path | str] = (
-            [cls.adapt_preset(find_preset(cls.recipe, found.preset), parser)] if found.preset else []
+            [cls.adapt_preset(find_preset(cls.recipe, typed_flags.preset), parser)] if typed_flags.preset else []
         )
-        if carries_on := issubclass(kind, LongRun) and folder.holds(cls.recipe, name):
+        if resumes := issubclass(kind, LongRun) and folder.holds(cls.recipe, name):
             files.insert(0, folder.path / "config.yaml")
         arguments = [*(f"--config={file}" for file in files), *arguments]
         arguments = complete_function_arguments(cls.data_recipe or cls.recipe, parser, arguments)
         settings = cls._parse_flags(name, parser, arguments)
-        if not carries_on:
+        if not resumes:
             folder.require_empty()
         for key in ("run_dir", "preset"):
             settings.pop(key)
         config = parser.dump(_absolute(settings), skip_validation=True)
-        typed = () if carries_on else typed_names(parser, arguments)
+        typed = () if resumes else typed_names(parser, arguments)
         run = kind(folder, cls.recipe, name, config, settings.pop("seed_everything"), typed)
         return {"run": run} | _instantiate(parser, settings)
 
     @classmethod
     def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
-        """What a function's `--config` takes for this preset."""
+        """Return what a function's `--config` takes for this preset."""
         return path
 
     @classmethod
@@ -146,7 +148,9 @@ class Commands:
             parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
             parser.add_argument("--seed_everything", type=int, default=0, help="Seeds what the data's seed does not.")
         hints = get_type_hints(function, include_extras=True)
-        groups = {name: own[0] for name, hint in hints.items() if (own := getattr(hint, "__metadata__", None))}
+        groups = {
+            name: metadata[0] for name, hint in hints.items() if (metadata := getattr(hint, "__metadata__", None))
+        }
         for group, flags in groups.items():
             parser.add_class_arguments(flags.kind, group, skip={"chat", *flags.without}, instantiate=False)
             parser.set_defaults({f"{group}.{key}": value for key, value in flags.defaults.items()})
@@ -158,31 +162,42 @@ class Commands:
 
 
 def _gather_for_fit(arguments: list[str]) -> list[str]:
-    """However they were typed, each flag becomes --name=value. A study's own config.yaml stays with the study."""
+    """Gather the flags that go to `fit` into one list, each as --name=value.
+
+    A study's own config.yaml stays with the study.
+    """
     joined: list[str] = []
-    for each in arguments:
-        joined += [f"{joined.pop()}={each}" if joined and "=" not in joined[-1] and not each.startswith("--") else each]
-    own = []
+    for argument in arguments:
+        joined += [
+            f"{joined.pop()}={argument}"
+            if joined and "=" not in joined[-1] and not argument.startswith("--")
+            else argument
+        ]
+    study_flags = []
     passed = []
-    for flag, sign, value in (each.partition("=") for each in joined):
+    for flag, sign, value in (word.partition("=") for word in joined):
         if flag == "--print_config":
-            own.append(flag)
+            study_flags.append(flag)
         elif (
             flag == "--config"
             and (Path(value).parent / "run.json").is_file()
             and "\nfit:" in Path(value).read_text("utf-8")
         ):
-            own.append(f"{flag}={value}")
+            study_flags.append(f"{flag}={value}")
         else:
             passed.append(f"{flag}{sign}{in_full(flag, value)}")
-    return own + [f"--fit={json.dumps(sorted(passed, key=lambda each: each.partition('=')[0]))}"] * bool(passed)
+    return study_flags + [
+        f"--fit={json.dumps(sorted(passed, key=lambda passed_flag: passed_flag.partition('=')[0]))}"
+    ] * bool(passed)
 
 
 def _absolute(settings: Any) -> Any:
-    """So that the run repeats, or carries on, from any working folder."""
+    """Make all paths absolute, so that the run repeats or resumes from any working folder."""
     for key, value in settings.items():
         settings[key] = (
-            {k: in_full(k, v) for k, v in flatten(value)} if isinstance(value, dict) else in_full(key, value)
+            {name: in_full(name, inner) for name, inner in flatten(value)}
+            if isinstance(value, dict)
+            else in_full(key, value)
         )
     return settings
 
@@ -192,7 +207,7 @@ def _instantiate(parser: Parser, settings: Any) -> dict[str, Any]:
 
 
 def _unwrap(function: Callable) -> tuple[Callable, int]:
-    """And how many of its arguments are given already."""
+    """Return the function behind a `partial`, and how many of its arguments are given already."""
     return (function.func, len(function.args)) if isinstance(function, partial) else (function, 0)
 
 

@@ -13,6 +13,7 @@ _PACKAGES = (
 
 
 def describe_machine() -> dict[str, Any]:
+    """Return the versions of the main packages, and the hardware."""
     packages = {"python": platform.python_version()}
     for name in _PACKAGES:
         try:
@@ -24,6 +25,6 @@ def describe_machine() -> dict[str, Any]:
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
-        "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())],
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
     }
     return {"packages": packages, "hardware": hardware}

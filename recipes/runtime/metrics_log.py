@@ -1,4 +1,4 @@
-"""`metrics.csv`. Lightning's own CSV logger deletes the earlier rows when a run carries on."""
+"""`metrics.csv`. Lightning's own CSV logger deletes the earlier rows when a run resumes."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ SAVE_EVERY_SECONDS = 10
 
 
 class MetricsLog(Logger):
-    """One row per step. A run that carries on keeps the rows before `first_step`."""
+    """One row per step. A run that resumes keeps the rows before `first_step`."""
 
     def __init__(self, folder: RunFolder, first_step: int = 0) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class MetricsLog(Logger):
         return {name: value for step in sorted(self.rows) for name, value in self.rows[step].items() if name != "epoch"}
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in `config.yaml`."""
+        """Do nothing: the hyperparameters are in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

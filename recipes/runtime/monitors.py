@@ -21,6 +21,8 @@ from recipes.runtime.terminal import say
 
 @dataclass
 class Monitors:
+    """A run's curvature monitor and probes: their flags, their files and their part of the report."""
+
     curvature: HessianMonitor
     probes: LayerProbes
 
@@ -31,7 +33,10 @@ class Monitors:
         parser.set_defaults(defaults)
 
     def check(self, module: Tuner, data: WindowDataModule, arguments: list[str]) -> None:
-        """Before the weights load. Probes are off where there is nothing to probe, unless a flag asks for them."""
+        """Refuse settings that cannot work, before the weights load.
+
+        Probes are turned off where there is nothing to probe, unless a flag asks for them.
+        """
         if not isinstance(self.curvature.batches, int):
             raise InputError("--curvature.batches is a number of batches.")
         if not self.probes.enabled:
@@ -48,7 +53,7 @@ class Monitors:
 
     def introduce(self) -> None:
         if data := self.probes.data:
-            classes = ", ".join(f"{name} ({len(set(own) - {None})} classes)" for name, own in data.labels.items())
+            classes = ", ".join(f"{name} ({len(set(values) - {None})} classes)" for name, values in data.labels.items())
             say(f"Probing {len(data.examples):,} examples in {len(set(data.group_names())):,} groups for {classes}.")
 
     def refit(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -74,7 +79,10 @@ class Monitors:
         return f"Curvature at the last step: {describe_curvature(results)}." if self.curvature.latest else ""
 
     def final_metrics(self, metrics: MetricsLog) -> dict[str, float]:
-        """The last of each series, with `<monitor>/failed` as a count. A failed last measurement leaves no values."""
+        """Return the last value of each metric, with `<monitor>/failed` as a count.
+
+        A failed last measurement leaves no values.
+        """
         final = metrics.latest()
         for instrument in self._instruments:
             failed_steps = _failed_steps(instrument, metrics)

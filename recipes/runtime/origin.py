@@ -17,7 +17,7 @@ from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model comes from.
+    """The run, checkpoint or export that a model comes from, and what that says of its training.
 
     Args:
         provenance: What it says of itself.
@@ -31,7 +31,7 @@ class Origin:
 
     @classmethod
     def of_model(cls, name: str) -> "Origin":
-        """For a hub id or a folder. A whole model that is no export has not been fine-tuned here."""
+        """Return the origin of a hub id or a folder. A whole model that is no export has not been fine-tuned here."""
         folder = Path(name).expanduser().resolve()
         if not (folder / EXPORT_FILE).is_file():
             is_adapter = (folder / "adapter_config.json").is_file()
@@ -44,7 +44,7 @@ class Origin:
 
     @classmethod
     def of_source(cls, source: ModelSource) -> "Origin":
-        """Like `of_model`, but it also knows an export or an adapter that has come from the hub."""
+        """Return an origin as `of_model` does, and also that of an export or an adapter from the hub."""
         if Path(source.name).is_dir():
             return cls.of_model(source.name)
         if description := source.settings.get("training"):
@@ -68,7 +68,7 @@ class Origin:
         return cls(unknown.of_run(recipe, run.config | {"data": run.data_flags}, frozenset()), step, run)
 
     def resolve(self, chat: ChatFormat) -> Provenance:
-        """The provenance with its history. For a run of version 1, this reads its data."""
+        """Return the provenance with its history. For a run of version 1, this reads its data."""
         if not self.version1_run:
             return self.provenance
         start = Origin.of_model(self.version1_run.config["model"]["name"])
@@ -79,14 +79,14 @@ class Origin:
         return replace(self.provenance, history=history, earlier_runs=before.earlier_runs)
 
     def continued(self, chat: ChatFormat) -> Provenance:
-        """What a new run from this model begins with."""
-        own = self.resolve(chat)
-        description = own.describe(self.step)
-        earlier_runs = [*description.pop("earlier_runs"), description] if own.recipe else []
-        return Provenance(history=own.history.continued(), earlier_runs=earlier_runs)
+        """Return what a new run from this model begins with."""
+        inherited = self.resolve(chat)
+        description = inherited.describe(self.step)
+        earlier_runs = [*description.pop("earlier_runs"), description] if inherited.recipe else []
+        return Provenance(history=inherited.history.continued(), earlier_runs=earlier_runs)
 
     def resumed(self, chat: ChatFormat, start: ModelSource, in_place: bool) -> Provenance:
-        """What a run from this checkpoint goes on with. In another folder, it is a run of its own.
+        """Return what a run from this checkpoint goes on with. In another folder, it is a run of its own.
 
         Args:
             chat: The model's chat format.
@@ -123,10 +123,10 @@ class Origin:
 
 
 def recall_history(source: ModelSource) -> TrainingHistory:
-    """What a model has been trained on, for a data module's `history`."""
+    """Return what a model has been trained on, for a data module's `history`."""
     return Origin.of_source(source).resolve(source.chat).history
 
 
 def _is_missing_file(path: str) -> bool:
-    """A hub id has a slash, and a file's bare name has none."""
+    """Return whether a path names a file that is not there. A hub id has a slash, and a file's bare name has none."""
     return "/" not in path and not any(Path().glob(path.partition(":")[0]))

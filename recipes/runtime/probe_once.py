@@ -11,7 +11,7 @@ from recipes.runtime.report.probes import tabulate_probes
 
 
 def probe_once(probes: LayerProbes, trainer: Trainer, module: LightningModule, data: Any) -> dict[str, float]:
-    """The probes' metrics on the rows of --data.probe_path, if there are any. All ranks call this together."""
+    """Return the probes' metrics on the rows of --data.probe_path, if there are any. All ranks call this together."""
     if not (probes.enabled and getattr(data, "probe_path", None)):
         return {}
     probes.data = data.probe_set()
@@ -22,6 +22,6 @@ def probe_once(probes: LayerProbes, trainer: Trainer, module: LightningModule, d
 
 
 def with_probes(findings: Findings, probed: dict[str, float]) -> Findings:
-    """The findings, with the probes' metrics and their table."""
+    """Return the findings, with the probes' metrics and their table."""
     sections = [*findings.sections, *tabulate_probes(probed, "probes", "Probes")]
     return replace(findings, sections=sections, results=findings.results | probed)

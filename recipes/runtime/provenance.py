@@ -27,7 +27,7 @@ _SCORING_FLAGS = ("reward", "reward_label", "reward_sees", "answer_after", "temp
 
 @dataclass(frozen=True)
 class Provenance:
-    """How a run trained its model.
+    """The record of how a run trained its model: its flags, and the rows that it saw.
 
     Args:
         recipe: The run's recipe, or None for a model that glassfit has not trained.
@@ -49,7 +49,9 @@ class Provenance:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def of_run(self, recipe: str, config: dict[str, Any], trained: frozenset[int]) -> "Provenance":
-        """That of a run which begins with this one, and trains on the rows with the fingerprints `trained`."""
+        """Return the provenance of a run that begins with this one, and trains on the rows with the fingerprints
+        `trained`.
+        """
         history = replace(self.history, latest=self.history.latest | trained)
         model_flags = {flag: value for flag, value in config["model"].items() if flag in _SCORING_FLAGS}
         seed = config["seed_everything"]
@@ -67,14 +69,17 @@ class Provenance:
         return cls(history=history, **stored)
 
     def describe(self, step: int | None) -> dict[str, Any]:
-        """What an export says of its training. It names the data's files, but not their folders."""
+        """Return what an export says of its training. It names the data's files, but not their folders."""
         data_flags = {flag: without_folder(value) for flag, value in self.data_flags.items()}
         run = {"recipe": self.recipe, "step": step, "seed": self.seed, "data": data_flags}
         return run | {"run_id": self.run_id, "earlier_runs": self.earlier_runs}
 
     @classmethod
     def from_export(cls, run_folder: Path | None, description: dict[str, Any]) -> "Provenance":
-        """Where its record is not to be found, the history is incomplete and the data's files have bare names."""
+        """Read an export's provenance.
+
+        Where its record is not to be found, the history is incomplete and the data's files have bare names.
+        """
         described = cls(
             description["recipe"],
             description["data"],
@@ -89,7 +94,10 @@ class Provenance:
         return described
 
     def file_record(self, run: RunFolder | None) -> None:
-        """The copy in the cache serves an export that is moved out of its run folder."""
+        """Write the record of trained rows to the run folder and to the cache.
+
+        The copy in the cache serves an export that is moved out of its run folder.
+        """
         if run:
             self._write_record(run.path)
         with suppress(InputError, OSError):  # a node may have no home folder to write to
@@ -123,7 +131,7 @@ class Provenance:
 
 
 def without_folder(value: Any) -> Any:
-    """A path's last part. A hub id, or any other value, stays as it is."""
+    """Return a path's last part. A hub id, or any other value, stays as it is."""
     is_path = isinstance(value, str) and (value.startswith(("~", ".")) or Path(value).is_absolute())
     return Path(value).name if is_path else value
 

@@ -15,6 +15,7 @@ from recipes.runtime.version1 import find_misread_row, upgrade_digests
 
 
 def require_same_data(checkpoint: dict[str, Any], data: WindowDataModule) -> None:
+    """Refuse to resume on other data than the checkpoint was trained on."""
     stored = checkpoint["data"]
     digests = data.digests()
     if "provenance" not in checkpoint:
@@ -29,17 +30,18 @@ def require_same_data(checkpoint: dict[str, Any], data: WindowDataModule) -> Non
 
 
 def describe_resume(trainer: Trainer, batch_size: int, checkpoint: dict[str, Any]) -> str:
+    """Say from which step a run resumes, and how its global batch is divided."""
     if not checkpoint:
         return "The run ended before its first checkpoint, so it starts over."
     global_batch = f"{trainer.world_size} x {batch_size} x {trainer.accumulate_grad_batches}"
     return (
-        f"Carrying on after step {checkpoint['global_step']}, with the optimiser's state and the place in the data. "
+        f"Resuming after step {checkpoint['global_step']}, with the optimiser's state and the place in the data. "
         f"Ranks x batch size x accumulation: {global_batch}."
     )
 
 
 def describe_safe_weights(recipe: str, folder: RunFolder, step: int) -> str:
-    """For a failure that comes after a save."""
+    """Say where the weights are and how to go on, for a failure that comes after a save."""
     command = f"python -m recipes.{recipe} fit --run_dir {shlex.quote(str(folder.path))} --ckpt_path last"
     return f"The weights of step {step} are safe in {folder.checkpoint('last')}. Go on with: {command}"
 

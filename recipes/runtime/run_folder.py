@@ -33,20 +33,22 @@ _UNWRITABLE = re.compile(
 
 
 class RunFolder:
+    """The folder of one run. It is locked while the run writes, and each file appears whole or not at all."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: FileLock | None = None
 
     @classmethod
     def new(cls, path: str | None, recipe: str) -> "RunFolder":
-        """The folder is made at the first write."""
+        """Return a new run's folder, by default under runs/. It is made at the first write."""
         if path is None:
             return cls(Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"))
         return cls(Path(path).expanduser())
 
     @classmethod
     def earlier(cls, path: str | None) -> "RunFolder":
-        """The folder of a run that has begun."""
+        """Return the folder of a run that has begun."""
         if path is None:
             raise InputError("--ckpt_path last or best needs the --run_dir of the run.")
         folder = Path(path).expanduser()
@@ -70,7 +72,7 @@ class RunFolder:
             ) from error
 
     def holds(self, recipe: str, subcommand: str) -> bool:
-        """Whether such a run has begun here."""
+        """Return whether such a run has begun here."""
         if not (self.path / "config.yaml").is_file():
             return False
         run = self.earlier(str(self.path)).about
@@ -79,8 +81,8 @@ class RunFolder:
     def require_empty(self, flag: str = "--run_dir") -> None:
         if self.path.is_file() or any(entry.name != LOCK for entry in self.path.glob("*")):
             self._require_free()
-            carry_on = ", or carry on there with --ckpt_path last" if self.checkpoint("last").exists() else ""
-            raise InputError(f"{self.path} is not an empty folder. Choose another {flag}{carry_on}.")
+            resume = ", or resume there with --ckpt_path last" if self.checkpoint("last").exists() else ""
+            raise InputError(f"{self.path} is not an empty folder. Choose another {flag}{resume}.")
 
     def claim(self, *, new: bool = False) -> None:
         """Keep other processes from writing here until `release`, or until this process ends, however it does.
@@ -141,12 +143,12 @@ class RunFolder:
         return not (self.checkpoint("last").exists() or (self.path / "results.json").exists())
 
     def require_same_run(self, config: str) -> None:
-        """Refuse to carry on with another model, optimiser, seed or split: the folder would describe neither run."""
+        """Refuse to resume with another model, optimiser, seed or split: the folder would describe neither run."""
         if (self.path / "config.yaml").exists():
             require_same_training(self.read("config.yaml", defining_settings), defining_settings(config))
 
     def snapshot(self) -> Callable[[], None]:
-        """Returns a function that takes back what a run writes before its first step."""
+        """Return a function that takes back what a run writes before its first step."""
         paths = [self.path / name for name in ("config.yaml", "run.json", "metrics.csv", "tensorboard", LOCK)]
         absent = [path for path in paths if not path.exists()]
         texts = {path.name: path.read_bytes().decode() for path in paths[:-1] if path.is_file()}
@@ -178,8 +180,8 @@ class RunFolder:
         self.write_text("report.html", render_report(title, lead, sections, listings))
 
     def subfolder(self, name: str) -> "RunFolder":
-        """The first of name-1, name-2, ... that is free."""
-        return RunFolder(next(path for n in count(1) if not (path := self.path / f"{name}-{n}").exists()))
+        """Return the first of name-1, name-2, ... that is free."""
+        return RunFolder(next(path for number in count(1) if not (path := self.path / f"{name}-{number}").exists()))
 
     def write_text(self, name: str, text: str) -> None:
         with self.staged(name) as path, path.open("w", encoding="utf-8", newline="") as file:
@@ -193,7 +195,7 @@ class RunFolder:
     def write_rows(self, name: str, rows: Iterable[Any]) -> None:
         self.write_text(name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
-    def write_numbers(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
+    def write_csv(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
         self.write_text(name, "".join(",".join(map(str, row)) + "\n" for row in [columns, *rows]))
 
     @contextmanager
@@ -229,7 +231,7 @@ def _naming_write_faults(target: Path) -> Iterator[None]:
 
 
 def _share_like_other_files(path: Path) -> None:
-    """safetensors writes for the owner alone."""
+    """Give files the permissions that the umask allows, since safetensors writes for the owner alone."""
     os.umask(mask := os.umask(0o077))
     for file in filter(Path.is_file, [path, *path.glob("**/*.safetensors")]):
         with suppress(PermissionError):  # not every file system has modes

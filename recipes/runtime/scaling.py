@@ -22,7 +22,9 @@ LAUNCHER_GRACE = 30  # seconds between SIGTERM and SIGKILL, under torchrun and t
 
 
 def choose_strategy(given: Any, accelerator: Any) -> Any:
-    """`given` is one of Lightning's names or strategies, or the path of a DeepSpeed configuration."""
+    """Return the trainer's strategy for one of Lightning's names or strategies, or the path of a DeepSpeed
+    configuration.
+    """
     on_cpu = accelerator == "cpu" or not torch.cuda.is_available()
     if isinstance(given, DeepSpeedStrategy):
         return ZeRO(on_cpu=on_cpu, config=given.config, timeout=process_group_timeout(given))
@@ -40,7 +42,7 @@ def choose_strategy(given: Any, accelerator: Any) -> Any:
 
 
 def launched_ranks(num_nodes: int) -> dict[str, Any]:
-    """The trainer's arguments for ranks that torchrun, the deepspeed launcher or srun has started, if any did."""
+    """Return the trainer's arguments for ranks that torchrun, the deepspeed launcher or srun has started."""
     variables = os.environ
     environment = LightningEnvironment()
     if TorchElasticEnvironment.detect():
@@ -61,14 +63,14 @@ def launched_ranks(num_nodes: int) -> dict[str, Any]:
 def keep_global_batch(trainer: Trainer, data: WindowDataModule, global_batch: int) -> None:
     """Set the accumulation, and lower the batch size if need be, so that these ranks take `global_batch` a step."""
     ranks = trainer.world_size
-    own, left = divmod(global_batch, ranks)
+    per_rank, left = divmod(global_batch, ranks)
     if left:
         raise InputError(
             f"This run takes {global_batch} examples a step, which {ranks} ranks cannot share. Use a number that "
             "divides it, or run `export` and start a new run from those weights, with a new optimiser and schedule."
         )
-    data.batch_size = max(size for size in range(1, data.batch_size + 1) if own % size == 0)
-    trainer.accumulate_grad_batches = own // data.batch_size
+    data.batch_size = max(size for size in range(1, data.batch_size + 1) if per_rank % size == 0)
+    trainer.accumulate_grad_batches = per_rank // data.batch_size
 
 
 def require_shared_folder(trainer: Trainer, folder: Path, needed_by: str) -> None:
@@ -92,7 +94,10 @@ def require_shared_folder(trainer: Trainer, folder: Path, needed_by: str) -> Non
 
 
 def seconds_to_save() -> tuple[int, str] | None:
-    """How long this launcher waits between SIGTERM and SIGKILL, and how to get longer. None if that is not known."""
+    """Return how long this launcher waits between SIGTERM and SIGKILL, and how to get longer.
+
+    None if that is not known.
+    """
     if TorchElasticEnvironment.detect():
         seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", LAUNCHER_GRACE))
         return seconds, "Raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT"

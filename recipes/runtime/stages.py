@@ -1,4 +1,4 @@
-"""A study's stages, each a process with a folder of its own. Started again, a study carries on."""
+"""A study's stages, each a process with a folder of its own. Started again, a study resumes."""
 
 import io
 import json
@@ -30,17 +30,17 @@ class Stages(LongRun):
     """The folder of a study, which holds one for each stage."""
 
     def stage(self, name: str, recipe: str, subcommand: str, flags: list[str]) -> dict[str, float]:
-        """The stage's results, once it has finished."""
+        """Run a stage in its own process and folder, unless it has finished, and return its results."""
         path = self.folder.path / name
         record = self.folder.path / "stages.json"
-        settings = {flag.removeprefix("--"): value for flag, _, value in (each.partition("=") for each in flags)}
+        settings = {flag.removeprefix("--"): value for flag, _, value in (flag.partition("=") for flag in flags)}
         here = str(self.folder.path.absolute())  # the folder may move, and config.yaml may give 1 back as 1.0
         settings = {flag: value.replace(here, "").removesuffix(".0") for flag, value in settings.items()}
         known = self.folder.read(record.name, json.loads) if record.is_file() else {}
         _wait_until_free(RunFolder(path))
         if (path / "report.html").is_file():
-            mend = "Keep them, or delete its folder and those of the stages that build on it"
-            require_same_study(known.get(name, settings), settings, f"The stage {name} has finished", mend)
+            advice = "Keep them, or delete its folder and those of the stages that build on it"
+            require_same_study(known.get(name, settings), settings, f"The stage {name} has finished", advice)
             say(f"{name}: finished already.")
         else:
             say(f"\n{name}:")
@@ -53,17 +53,17 @@ class Stages(LongRun):
         if RunFolder(path).checkpoint("last").is_file():
             flags = [*flags, "--ckpt_path=last"]
         elif path.exists():
-            shutil.rmtree(path)  # it ended with nothing to carry on from
+            shutil.rmtree(path)  # it ended with nothing to resume from
         python = [sys.executable, "-P"][: 1 + sys.flags.safe_path]
         with flags_from_a_study():
             status = _wait_for([*python, "-m", f"recipes.{recipe}", subcommand, f"--run_dir={path}", *flags])
         if status:
-            mend = f"Carry on with: {self.subcommand} --run_dir {self.folder.path}"
-            raise InputError(f"{name} ended with status {status}. {mend}")
+            advice = f"Resume with: {self.subcommand} --run_dir {self.folder.path}"
+            raise InputError(f"{name} ended with status {status}. {advice}")
 
 
 def _wait_until_free(stage: RunFolder) -> None:
-    """A stage may outlive a study that was killed."""
+    """Wait until no process runs in a stage's folder, since a stage may outlive a study that was killed."""
     if stage.in_use:
         say(f"Waiting for the stage that another process is running in {stage.path}.")
     while stage.in_use:
@@ -71,7 +71,10 @@ def _wait_until_free(stage: RunFolder) -> None:
 
 
 def _wait_for(command: list[str]) -> int:
-    """Ctrl-C reaches the stage too, which needs time to save. `subprocess.call` would kill it."""
+    """Run a command and return its exit status.
+
+    Ctrl-C reaches the stage too, which needs time to save, so it is kept from `subprocess.call`, which would kill it.
+    """
     interrupted = []
     before = signal.signal(signal.SIGINT, lambda *_: interrupted.append(True))
     try:
@@ -81,15 +84,19 @@ def _wait_for(command: list[str]) -> int:
 
 
 def as_flags(*layers: Flags) -> list[str]:
-    """Later layers win."""
+    """Turn groups of settings into flags. Where two set the same flag, the later wins."""
     settings = {key: value for layer in layers for key, value in flatten(layer)}
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
 def check_flags(section: str, recipe: str, subcommand: str, flags: list[str]) -> Command:
     """Parse a stage's flags now, so that a slip in the last stage's shows before the first has run."""
-    classes = [each for each in vars(import_module(f"recipes.{recipe}")).values() if isinstance(each, type)]
-    [commands] = [each for each in classes if issubclass(each, Commands) and getattr(each, "recipe", "") == recipe]
+    classes = [member for member in vars(import_module(f"recipes.{recipe}")).values() if isinstance(member, type)]
+    [commands] = [
+        candidate
+        for candidate in classes
+        if issubclass(candidate, Commands) and getattr(candidate, "recipe", "") == recipe
+    ]
     try:
         with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
             commands.call([subcommand, *flags, "--print_config"])

@@ -28,11 +28,12 @@ _PEER_ENDED = re.compile("Connection (closed|reset) by peer|remote process exite
 
 @rank_zero_only
 def say(text: str) -> None:
+    """Print a message to standard error, on the first rank only."""
     print(text, file=sys.stderr)
 
 
 def progress(stage: str) -> Callable[[int, int], None]:
-    """For work outside a trainer. Call the result with how much is done, and of how much."""
+    """Return a progress display for work outside a trainer. Call it with how much is done, and of how much."""
     return rank_zero_only(partial(Progress().show, stage))
 
 

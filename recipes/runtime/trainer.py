@@ -27,7 +27,7 @@ TRAINER_DEFAULTS = {
 
 
 def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Checkpoints) -> dict[str, Any]:
-    """What takes the place of, or joins, the `given` ones."""
+    """Return the trainer's arguments that replace or extend the `given` ones."""
     require_at_least(1, "trainer", accumulate_grad_batches=given.accumulate_grad_batches)
     tensorboard = TensorBoardLogger(metrics.folder.path, name="tensorboard", version="", default_hp_metric=False)
     callbacks = _listed(given.callbacks, Callback)
@@ -55,4 +55,4 @@ def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Ch
 
 
 def _listed(value: Any, kind: Any) -> list[Any]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, kind)]
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, kind)]

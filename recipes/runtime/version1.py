@@ -58,7 +58,9 @@ class Version1Run:
         return FLAGS_OF_VERSION_1 | self.config["data"]
 
     def _read_fingerprints(self, chat: ChatFormat) -> frozenset[int] | None:
-        """Those of the run's training split, or None if its files have changed or gone, or it misread them."""
+        """Return the fingerprints of the run's training split, or None if its files have changed, are gone or were
+        misread.
+        """
         about = self.folder.about
         try:
             data = _DATA_TYPES[about["recipe"]](chat, **self.data_flags)
@@ -72,7 +74,10 @@ class Version1Run:
 
 
 def upgrade_digests(digests: dict[str, str], stored: Collection[str]) -> dict[str, str]:
-    """The digests as version 1 took them. It hashed the rows of a folder or a hub id as `datasets` had typed them."""
+    """Return the digests as version 1 took them.
+
+    It hashed the rows of a folder or a hub id as `datasets` had typed them.
+    """
     return {
         location: digest_as_loaded(location) if digest not in stored and _is_dataset(location) else digest
         for location, digest in digests.items()

@@ -37,8 +37,10 @@ JOBS = {  # in order, since later ones read what earlier ones export
 
 def write_inputs(folder: Path) -> None:
     """Write the data files that the jobs read from `{inputs}`."""
-    pairs = [{"instruction": f"Bob {n}", "chosen": "the rope", "rejected": "salt"} for n in range(12)]
-    contrasts = [{"prompt": f"Bob {n}", "positive": " needs water", "negative": " wants salt"} for n in range(6)]
+    pairs = [{"instruction": f"Bob {number}", "chosen": "the rope", "rejected": "salt"} for number in range(12)]
+    contrasts = [
+        {"prompt": f"Bob {number}", "positive": " needs water", "negative": " wants salt"} for number in range(6)
+    ]
     (folder / "pairs.json").write_text(json.dumps(pairs))
     (folder / "contrasts.json").write_text(json.dumps(contrasts))
 

@@ -65,7 +65,7 @@ def sdpa_avoids_cudnn(context: CheckContext) -> str:
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         for layout in ("tree", "flat"):
             errors.append(relative_error(adapter_gradient(backbone.train(), texts, layout), expected))
-            uneven = [(text[: len(text) - n], 4) for n, text in enumerate(texts)]
+            uneven = [(text[: len(text) - index], 4) for index, text in enumerate(texts)]
             prompts = move_data_to_device(pack_prompts(Packer(layout), uneven), context.device)
             with torch.autocast(context.device.type, torch.bfloat16):
                 generate(backbone.eval(), prompts.rows, prompts.tips, prompts.limits, ())

@@ -23,9 +23,9 @@ def adapters_load_on_the_host(context: CheckContext) -> str:
     context.adapted(HOST, torch.float32).network.save_pretrained(folder)
     before = allocations()
     Backbone.of(ModelSource(folder), torch.float32)
-    made = allocations() - before
+    allocated = allocations() - before
     context.require_gpus(1)
-    require(made == 0, f"loading made {made} allocations on GPU 0")
+    require(allocated == 0, f"loading made {allocated} allocations on GPU 0")
     return "no allocation on GPU 0"
 
 

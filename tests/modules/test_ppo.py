@@ -37,8 +37,8 @@ def test_advantages_and_returns_are_those_worked_out_on_paper():
     raw = torch.tensor([0.875, 0.95, 0.5, -1.5])
     torch.testing.assert_close(torch.cat(found.returns), torch.tensor([1.375, 1.95, 2.0, -1.3]))
     torch.testing.assert_close(torch.cat(found.advantages), (raw - 0.20625) / math.sqrt(0.9994922))
-    assert found.figures["explained_variance"] == pytest.approx(1 - 0.9994922 / 1.8332422, abs=1e-5)
-    assert (found.figures["kl"], found.figures["unfinished"]) == (1, 0.5)
+    assert found.metrics["explained_variance"] == pytest.approx(1 - 0.9994922 / 1.8332422, abs=1e-5)
+    assert (found.metrics["kl"], found.metrics["unfinished"]) == (1, 0.5)
 
 
 def test_a_discount_shrinks_what_comes_later():
@@ -54,7 +54,7 @@ def test_losses_and_their_gradients_are_those_worked_out_on_paper():
         log_probs, values, EpisodeBatch(None, torch.zeros(4), torch.zeros(4), advantages, torch.ones(4))
     )
     # Policy: -2.4 (clipped), -1, 1.5, 0.8 (clipped). Value, halved: 0.64 (clipped), 0.81, 4, 0.64 (clipped).
-    figures = {name: each.item() for name, each in loss.figures.items()}
+    figures = {name: each.item() for name, each in loss.metrics.items()}
     assert (figures["policy_loss"], figures["value_loss"]) == pytest.approx((-1.1, 3.045))
     assert (loss.total.item(), loss.count, figures["clip_fraction"]) == pytest.approx((-1.1 + 3.045 / 2, 4, 2))
     loss.total.backward()

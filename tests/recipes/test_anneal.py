@@ -94,7 +94,7 @@ def test_a_teacher_that_dies_is_asked_nothing_twice_and_no_file_holds_the_key(tm
         answered.append(json.dumps(request))
         return prose(request)
 
-    with mock_server(lambda request: respond(request, 13)) as (url, _), pytest.raises(InputError, match="carries on"):
+    with mock_server(lambda request: respond(request, 13)) as (url, _), pytest.raises(InputError, match="resumes"):
         call("traces", tmp_path / "run", f"--teacher.url={url}", *flags)
     with mock_server(lambda request: respond(request, 999)) as (url, _):
         call("traces", tmp_path / "run", f"--teacher.url={url}")
@@ -131,7 +131,7 @@ def test_scenarios_pass_each_stage_and_feed_traces(tiny, tmp_path):
     assert [each["id"] for each in rows(tmp_path / "traces/traces.jsonl")] == [f"honesty-thrift-{n}" for n in (1, 2, 3)]
 
 
-def test_a_study_measures_all_arms_alike_and_carries_on(tiny, tmp_path, stages_in_process):
+def test_a_study_measures_all_arms_alike_and_resumes(tiny, tmp_path, stages_in_process):
     flags = ["--model.name", tiny(depth=2), *SMALL, "--landscape.points=3", "--test.data.count=4"]
     flags.append("--curvature.tolerance=0.3")
     call("study", tmp_path, *flags, "--data.test_fraction=0.25", "--sft.model.lr=0.02")
@@ -199,7 +199,7 @@ def test_an_ordering_takes_three_seeds_and_both_intervals(seeds, shift, ordered)
         assert (found[f"{key}_low"], found[f"{key}_high"]) == pytest.approx(tuple(expected))
 
 
-def test_a_stage_that_fails_is_mended_without_redoing_those_before(tiny, tmp_path, stages_in_process):
+def test_a_stage_that_fails_is_fixed_without_redoing_those_before(tiny, tmp_path, stages_in_process):
     flags = ["--model.name", tiny(), *SMALL, "--ppo.model.reward=tests.rewards:spaces"]
     with pytest.raises(InputError, match="too long"):
         call("fit", tmp_path, *flags, "--ppo.data.max_length=2")

@@ -134,7 +134,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, steps):
     assert list(filter(None, broken)) == list(filter(None, whole))
 
 
-def test_a_run_that_crashed_carries_on_under_the_default_schedule(fitted, tmp_path, monkeypatch):
+def test_a_run_that_crashed_resumes_under_the_default_schedule(fitted, tmp_path, monkeypatch):
     def crash(module, batch, index):
         if index == 5:
             raise MemoryError

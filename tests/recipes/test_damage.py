@@ -53,7 +53,7 @@ def lose_a_tensor(path):
         ("metrics.csv", lambda path: path.write_text("step,train/loss\n0,\x00")),
     ],
 )
-def test_a_run_does_not_carry_on_from_a_damaged_file(folder, name, spoil):
+def test_a_run_does_not_resume_from_a_damaged_file(folder, name, spoil):
     spoil(folder / name)
     with pytest.raises(InputError, match=f"{name} is damaged"):
         run("sft", "fit", folder, "--ckpt_path=last")

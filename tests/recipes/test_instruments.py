@@ -101,7 +101,7 @@ def test_the_saved_probes_are_those_of_the_best_export(job, tmp_path):
     assert torch.cosine_similarity(found.labels["who"].weights, expected.labels["who"].weights, 2).min() > 0.99
 
 
-def test_a_finished_run_that_carries_on_keeps_its_figures(job, alone):
+def test_a_finished_run_that_resumes_keeps_its_figures(job, alone):
     before = results(alone)
     run("sft", "fit", alone, "--ckpt_path=last")
     exact = {key: value for key, value in before.items() if not key.endswith(("products", "residual"))}

@@ -76,7 +76,7 @@ def terminated(job, tmp_path_factory):
     return folder / "run", fit(folder / "run", *flags, status=128 + signal.SIGTERM)
 
 
-def test_sigterm_finishes_the_step_saves_and_says_how_to_carry_on(terminated):
+def test_sigterm_finishes_the_step_saves_and_says_how_to_resume(terminated):
     folder, output = terminated
     assert saved_step(folder) == 2
     assert output.count(f"fit --run_dir {folder} --ckpt_path last") == 1
@@ -100,7 +100,7 @@ def test_a_rank_that_dies_ends_the_run_in_one_line_with_its_checkpoint(job, tmp_
     assert saved_step(tmp_path / "run") == 2
 
 
-def test_one_process_carries_on_from_two_sharded_ranks(terminated, unbroken, tmp_path, capsys):
+def test_one_process_resumes_from_two_sharded_ranks(terminated, unbroken, tmp_path, capsys):
     folder = shutil.copytree(terminated[0], tmp_path / "run")
     run("sft", "fit", folder, *CARRY_ON, "--trainer.devices=1", "--trainer.strategy=auto")
     assert "with the optimiser's state" in (said := capsys.readouterr().err)
@@ -108,7 +108,7 @@ def test_one_process_carries_on_from_two_sharded_ranks(terminated, unbroken, tmp
     assert_same_run(folder, unbroken)
 
 
-def test_two_sharded_ranks_carry_on_from_one_process(job, tmp_path):
+def test_two_sharded_ranks_resume_from_one_process(job, tmp_path):
     tolerances, further, commands = {"adamw": 1e-4, "muon": 2e-3}, [*CARRY_ON, "--trainer.max_steps=-1"], []
     for name in tolerances:
         flags = [*job, f"--model.optimizer={name}", "--model.schedule=constant", "--data.max_new_tokens=1"]

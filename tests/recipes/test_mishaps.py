@@ -34,8 +34,8 @@ def test_the_floor_on_memory_is_the_one_worked_out_on_paper(changes, gigabytes):
 
 def test_only_what_would_fit_is_suggested():
     sharded = "--trainer.strategy deepspeed_stage_3 on 16 devices"
-    assert EIGHT_BILLION.mends(12e9, own_devices=True) == ["--model.tuning qlora", sharded]
-    assert EIGHT_BILLION.mends(5e9, own_devices=False) == []
+    assert EIGHT_BILLION.remedies(12e9, separate_memory=True) == ["--model.tuning qlora", sharded]
+    assert EIGHT_BILLION.remedies(5e9, separate_memory=False) == []
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def no_file_beyond(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_a_full_disk_ends_in_one_line_and_the_run_carries_on_once_there_is_room(job, tmp_path, capsys):
+def test_a_full_disk_ends_in_one_line_and_the_run_resumes_once_there_is_room(job, tmp_path, capsys):
     flags, folder = [*job, "--model.schedule=constant", "--model.warmup=0"], tmp_path / "run"
     run("sft", "fit", tmp_path / "whole", *flags)
     run("sft", "fit", folder, *flags, "--trainer.max_steps=1")

@@ -89,7 +89,7 @@ def finished(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--run_dir {}", "carry on there with --ckpt_path last"),
+        ("--run_dir {}", "resume there with --ckpt_path last"),
         ("--run_dir {} --ckpt_path last --model.read_layer 2", "has read_layer 1, not 2"),
         ("--run_dir {} --ckpt_path last --model.lora_rank 3", "has lora_rank 16, not 3"),
         ("--run_dir {} --ckpt_path last --model.optimizer adamw", "has optimizer muon, not adamw"),
@@ -112,7 +112,7 @@ def test_a_mistake_about_an_earlier_run_leaves_its_files_alone(refusal, finished
     assert contents() == before
 
 
-def test_a_run_does_not_carry_on_with_changed_data(refusal, tiny, write_rows):
+def test_a_run_does_not_resume_with_changed_data(refusal, tiny, write_rows):
     rows = [ROW | {"dialogue": [f"Ana: I need {n} ropes."]} for n in range(4)]
     CoSToMRecipe(
         ["fit", "--model.name", tiny("gpt2"), "--data.source=jsonl", f"--data.path={write_rows(rows)}", "--run_dir=a"]

@@ -115,7 +115,7 @@ def test_the_written_data_trains_under_sft_as_it_does_here(tmp_path):
     assert results(there.folder.path)["val/loss"] == pytest.approx(results(here.folder.path)["val/loss"], rel=1e-4)
 
 
-def test_a_study_carries_on_where_it_stopped(tmp_path, stages_in_process):
+def test_a_study_resumes_where_it_stopped(tmp_path, stages_in_process):
     PlansformerRecipe.main(["study", f"--run_dir={tmp_path}", "--fit.trainer.accelerator=cpu", *SMALL])
     whole = results(tmp_path)
     assert whole["random_walk/data/train/plan_length"] > whole["optimal/data/train/plan_length"]

@@ -133,7 +133,7 @@ def test_bf16_true_keeps_positions_and_trained_weights_exact(tiny, tmp_path):
     assert model.backbone.model.get_input_embeddings().weight.dtype == torch.bfloat16
 
 
-def test_a_checkpoint_does_not_carry_on_with_other_data(fitted, tmp_path):
+def test_a_checkpoint_does_not_resume_with_other_data(fitted, tmp_path):
     with pytest.raises(InputError, match="The data has changed"):
         run("sft", "fit", tmp_path, f"--ckpt_path={fitted / 'checkpoints/last.ckpt'}", "--data.source=builtin")
 

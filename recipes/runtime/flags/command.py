@@ -14,7 +14,7 @@ class Command:
     settings: dict[str, Any]  # by dotted name
 
     def __getitem__(self, flag: str) -> Any:
-        """None for a flag that this subcommand does not have."""
+        """Return a flag's value, or None if this subcommand does not have it."""
         return self.settings.get(flag)
 
     def has(self, flag: str) -> bool:
@@ -24,7 +24,7 @@ class Command:
         return self.recipe == recipe and self.name in names
 
     def monitors(self, monitor: str) -> bool:
-        """Whether `curvature` or `probes` is on."""
+        """Return whether `curvature` or `probes` is on."""
         return bool(self[f"{monitor}.every_n_steps"] or self[f"{monitor}.time_budget"])
 
 

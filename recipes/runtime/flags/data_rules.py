@@ -12,6 +12,7 @@ _FROM_SIZES = "the built-in data is generated split by split. Pass --data.builti
 
 
 def unused_data_flags(command: Command) -> Iterator[Unused]:
+    """Yield the data flags that this command would not read."""
     if command["data.layout"] == "flat":
         yield Unused("data.max_row_tokens", "it is for --data.layout tree")
     if command.name == "predict":
@@ -34,7 +35,7 @@ def _has_files(command: Command) -> bool:
 
 
 def _text_sources(command: Command) -> Iterator[Unused]:
-    """The rows of sft, reward, ppo and curvature."""
+    """Yield the unused flags among those for rows of text, as sft, reward, ppo and curvature read them."""
     if command["prompt"]:
         rows = "data.source data.*path data.columns data.builtin_sizes data.seed"
         yield Unused(f"{rows} {_FRACTIONS}", "--prompt takes the place of the data")

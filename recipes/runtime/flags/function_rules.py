@@ -6,6 +6,7 @@ from recipes.runtime.flags.command import Command, Unused
 
 
 def unused_function_flags(command: Command) -> Iterator[Unused]:
+    """Yield the flags that this command would not read, if it is a function."""
     if command["model.device_map"]:
         yield Unused("model.device", "--model.device_map places the model")
     if _ignores_seed(command):
@@ -60,8 +61,8 @@ def _audit(command: Command) -> Iterator[Unused]:
         yield Unused("data.columns", "it is for a file, and there is no --data.path")
     if not command["label.question"]:
         yield Unused("judge.*", "there is no --label.question to judge")
-    own_labels = command["data.path"] or command["data.source"] == "plans"
-    if own_labels and not (command["label.pattern"] or command["label.function"] or command["label.question"]):
+    has_labels = command["data.path"] or command["data.source"] == "plans"
+    if has_labels and not (command["label.pattern"] or command["label.function"] or command["label.question"]):
         yield Unused("label.max_new_tokens", "the data's own labels are used, and nothing is generated for them")
 
 

@@ -10,7 +10,10 @@ from datamodules import InputError
 
 
 def read_texts(values: Sequence[str] | None) -> list[str]:
-    """A lone JSON array of strings stands for its items. Anything else in brackets, such as [1, 2], is a text."""
+    """Return typed texts.
+
+    A lone JSON array of strings stands for its items, and anything else in brackets, such as [1, 2], is a text.
+    """
     if values and len(values) == 1:
         with suppress(ValueError):
             if _is_list_of_texts(items := json.loads(values[0])):
@@ -19,7 +22,7 @@ def read_texts(values: Sequence[str] | None) -> list[str]:
 
 
 def read_choices(values: Sequence[str] | None) -> list[str]:
-    """The answers to pick from, typed as `a b`, `[a,b]` or `["a","b"]`. Each stays text: `yes` is no boolean."""
+    """Return the answers to pick from, typed as `a b`, `[a,b]` or `["a","b"]`. Each stays text: `yes` is no boolean."""
     choices = read_texts(values)
     joined = " ".join(choices)  # a shell splits [a, b] at the space
     if choices == list(values or ()) and joined.startswith("["):

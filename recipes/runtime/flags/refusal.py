@@ -46,6 +46,7 @@ def refuse_unused_flags(
 
 
 def check_command(command: Command, parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    """Refuse the first typed flag that the command would not read, unless it repeats a configuration."""
     typed = _split_flags(parser, arguments)
     for flag in typed:
         for name in _settings_named(flag, command):
@@ -55,7 +56,7 @@ def check_command(command: Command, parser: ArgumentParser, arguments: Sequence[
 
 
 def typed_names(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[str, ...]:
-    """The full names of the flags in `arguments`."""
+    """Return the full names of the flags in `arguments`."""
     return tuple(flag.name for flag in _split_flags(parser, arguments))
 
 
@@ -67,7 +68,7 @@ def refuse_unused_in_stage(stage: Command, typed: Iterable[str], prefix: str = "
 
 
 def why_unused(command: Command, flag: str) -> str | None:
-    """The reason why the command would not read the flag, or None if it would."""
+    """Return the reason why the command would not read the flag, or None if it would."""
     if flag.endswith(".every_n_steps") and command[flag] == 0:
         return None  # to turn off what is off gives what was asked for
     rules = (*unused_training_flags(command), *unused_data_flags(command), *unused_function_flags(command))
@@ -76,7 +77,10 @@ def why_unused(command: Command, flag: str) -> str | None:
 
 @contextmanager
 def flags_from_a_study() -> Iterator[None]:
-    """Processes started within this refuse no unused flag. A study gives all its arms the same, and each reads some."""
+    """Keep processes that start inside the context from refusing unused flags.
+
+    A study gives all its arms the same, and each reads some.
+    """
     os.environ[_IN_STUDY] = "1"
     try:
         yield
@@ -85,7 +89,7 @@ def flags_from_a_study() -> Iterator[None]:
 
 
 def _split_flags(parser: ArgumentParser, arguments: Sequence[str]) -> list[_Typed]:
-    """Each flag under its full name, though it be typed as an alias or cut short."""
+    """Return each flag under its full name, though it be typed as an alias or cut short."""
     actions = parser._option_string_actions
     typed: list[_Typed] = []
     for word in arguments:
@@ -99,7 +103,7 @@ def _split_flags(parser: ArgumentParser, arguments: Sequence[str]) -> list[_Type
 
 
 def _settings_named(flag: _Typed, command: Command) -> list[str]:
-    """The flag's own name, or for a group typed as in --data '{seed: 1}', the names within it."""
+    """Return the flag's own name, or for a group typed as in --data '{seed: 1}', the names within it."""
     if not any(name.startswith(f"{flag.name}.") for name in command.settings):
         return [flag.name]
     value = flag.words[0].partition("=")[2] or " ".join(flag.words[1:])
@@ -110,7 +114,7 @@ def _settings_named(flag: _Typed, command: Command) -> list[str]:
 def _repeats_configuration(
     parser: ArgumentParser, typed: list[_Typed], flag: _Typed, name: str, command: Command
 ) -> bool:
-    """Whether a configuration has this value already, as when `test` on a run is given the flags of its `fit`."""
+    """Return whether a configuration has this value already, as when `test` repeats the flags of `fit`."""
     if not any(other.name == "config" for other in typed):
         return False
     others = [word for other in typed if other.name != flag.name for word in other.words]

@@ -18,10 +18,11 @@ _PPO_OBJECTIVE = (
     "model.kl_coef model.missing_eos_penalty model.normalise_reward model.gamma model.lam model.clip model.value_*"
 )
 _NOTHING_TO_PROBE = "there is nothing to probe. Give --data.probe_path a labelled file"
-_OWN_LIMIT = {"validate": "val", "test": "test", "predict": "predict"}
+_STAGE_LIMIT = {"validate": "val", "test": "test", "predict": "predict"}
 
 
 def unused_training_flags(command: Command) -> Iterator[Unused]:
+    """Yield the flags of the trainer, the model and the monitors that this command would not read."""
     if command.has("trainer.max_steps"):  # the subcommands that are Lightning's
         yield Unused("trainer.default_root_dir", "everything goes to --run_dir")
         yield Unused("weights_only", "checkpoints always load with weights_only")
@@ -67,8 +68,8 @@ def _outside_fit(command: Command) -> Iterator[Unused]:
     # Against an adapter or a checkpoint these are checked, and one that differs is refused with the stored value.
     if not (command["ckpt_path"] or (Path(command["model.name"]).expanduser() / "adapter_config.json").is_file()):
         yield Unused("model.lora_*", only_fit)
-    own_limit = f"trainer.limit_{_OWN_LIMIT[command.name]}_batches"
-    yield Unused("trainer.limit_*_batches", f"`{command.name}` takes --{own_limit}", besides=own_limit)
+    stage_limit = f"trainer.limit_{_STAGE_LIMIT[command.name]}_batches"
+    yield Unused("trainer.limit_*_batches", f"`{command.name}` takes --{stage_limit}", besides=stage_limit)
     yield Unused("curvature.*", "it sets a monitor of `fit`. To measure a model, use recipes.curvature")
     yield from _probes_outside_fit(command)
     if command.is_one_of("reward", "predict"):
@@ -78,7 +79,10 @@ def _outside_fit(command: Command) -> Iterator[Unused]:
 
 
 def _probes_outside_fit(command: Command) -> Iterator[Unused]:
-    """`validate` and `test` probe once, on --data.probe_path. A Plansformer's `test` does so on its problems."""
+    """Yield the probe flags that `validate` and `test` do not read.
+
+    They probe once, on --data.probe_path, or for a Plansformer's `test` on its problems.
+    """
     if command.name != "predict" and (command["data.probe_path"] or command.is_one_of("plansformer", "test")):
         yield Unused("probes.time_budget", f"`{command.name}` probes once")
         if command["probes.every_n_steps"]:

@@ -16,12 +16,14 @@ _EIGENVALUES = ("lambda_max", "lambda_2", "lambda_min")
 
 
 def describe_curvature(results: dict[str, float]) -> str:
-    found = [f"{name} {results[key]:.4g}" for name in _EIGENVALUES if (key := f"curvature/{name}") in results]
+    """Say in a line what the eigenvalues are."""
+    eigenvalues = [f"{name} {results[key]:.4g}" for name in _EIGENVALUES if (key := f"curvature/{name}") in results]
     doubt = "" if results["curvature/converged"] else ", not converged"
-    return f"{', '.join(found)} (residual {results['curvature/residual']:.2g}{doubt})"
+    return f"{', '.join(eigenvalues)} (residual {results['curvature/residual']:.2g}{doubt})"
 
 
 def plot_sharpness(metrics: MetricsLog) -> list[Plot]:
+    """Plot the Hessian's eigenvalues by training step, if any were logged."""
     series = {name: points for name in _EIGENVALUES if (points := metrics.series(f"curvature/{name}"))}
     if not series:
         return []
@@ -47,16 +49,24 @@ def plot_density(curvature: Curvature) -> list[Plot]:
 
 def save_density(folder: RunFolder, curvature: Curvature) -> None:
     if curvature.density:
-        folder.write_numbers("density.csv", ["eigenvalue", "share"], curvature.density)
+        folder.write_csv("density.csv", ["eigenvalue", "share"], curvature.density)
 
 
 def report_study(study: Study) -> Findings:
+    """Return the tables and plots of one model's curvature."""
     results = study.results()
     pairs = study.curvature.eigenpairs
     rows = []
     for name, value in pairs.named().items():
         bounds = [f"{results[key]:.4g}" for end in ("low", "high") if (key := f"curvature/{name}_{end}") in results]
-        rows.append([name, f"{value:.5g}", " to ".join(bounds), ", ".join(f"{x:.4g}" for x, _ in study.by_batch[name])])
+        rows.append(
+            [
+                name,
+                f"{value:.5g}",
+                " to ".join(bounds),
+                ", ".join(f"{curvature:.4g}" for curvature, _ in study.by_batch[name]),
+            ]
+        )
     if trace := study.curvature.trace:
         rows.append(["trace", f"{trace[0]:.5g}", "", f"standard error over random vectors: {trace[1]:.2g}"])
     title = (
@@ -74,12 +84,16 @@ def report_study(study: Study) -> Findings:
 
 
 def save_study(folder: RunFolder, study: Study) -> None:
+    """Write the values behind a curvature report's plots as CSV files."""
     save_density(folder, study.curvature)
-    folder.write_numbers("batches.csv", ["curvature", "tokens"], study.by_batch["lambda_max"])
+    folder.write_csv("batches.csv", ["curvature", "tokens"], study.by_batch["lambda_max"])
     if landscape := study.landscape:
         places = product(enumerate(landscape.offsets), repeat=2)
-        rows = [(first, second, landscape.losses[i][j]) for (i, first), (j, second) in places]
-        folder.write_numbers("landscape.csv", ["first", "second", "loss"], rows)
+        rows = [
+            (first, second, landscape.losses[row_index][column_index])
+            for (row_index, first), (column_index, second) in places
+        ]
+        folder.write_csv("landscape.csv", ["first", "second", "loss"], rows)
 
 
 def _plot_landscape(landscape: Landscape, eigenvalues: list[float]) -> Plot:

@@ -8,13 +8,16 @@ _SCORED_SPLITS: dict[str, tuple[Split, ...]] = {"fit": ("val", "test"), "validat
 
 
 def count_seen(data: WindowDataModule, stage: str) -> dict[str, float]:
-    """`data/<split>/seen_prompts`. Where the model's history is not all known, there is no count of 0."""
+    """Return `data/<split>/seen_prompts` for each split.
+
+    Where the model's history is not all known, a 0 is left out.
+    """
     counts = _seen_in(data, stage)
     return {f"data/{split}/seen_prompts": count for split, count in counts.items() if count or data.history.complete}
 
 
 def describe_seen(data: WindowDataModule, stage: str) -> str:
-    """A sentence for each split that held trained rows, and one if there may be more."""
+    """Return a sentence for each split that held trained rows, and one if there may be more."""
     counts = _seen_in(data, stage)
     sentences = []
     for split, count in counts.items():

@@ -18,6 +18,7 @@ _CONTROLS = (
 
 
 def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
+    """Return the plot and the table of the probes that were logged during training."""
     probed = {step: row for step, row in sorted(metrics.rows.items()) if _layers(row, "probes")}
     if not probed:
         return []
@@ -27,13 +28,18 @@ def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
 
     def draw(panels: Any) -> None:
         panels = panels if isinstance(panels, list) else [panels]
-        for axes, (label, own) in zip(panels, shown.items(), strict=True):
-            grid = [[row.get(f"probes/{label}/layer_{n}/accuracy", np.nan) for row in probed.values()] for n in own]
+        for axes, (label, label_layers) in zip(panels, shown.items(), strict=True):
+            grid = [
+                [row.get(f"probes/{label}/layer_{layer}/accuracy", np.nan) for row in probed.values()]
+                for layer in label_layers
+            ]
             image = axes.imshow(grid, origin="lower", aspect="auto", vmin=0, vmax=1, interpolation="nearest")
             axes.set(title=label, xlabel="step", ylabel="layer" if axes is panels[0] else "")
-            for axis, names in ((axes.xaxis, list(probed)), (axes.yaxis, own)):
+            for axis, names in ((axes.xaxis, list(probed)), (axes.yaxis, label_layers)):
                 axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-                axis.set_major_formatter(FuncFormatter(lambda n, _, names=names: dict(enumerate(names)).get(n, "")))
+                axis.set_major_formatter(
+                    FuncFormatter(lambda tick, _, names=names: dict(enumerate(names)).get(tick, ""))
+                )
         panels[0].figure.colorbar(image, ax=panels, label="accuracy")
 
     note = "On held-out groups." + (f" The first {SHOWN_LABELS} of {len(layers)} labels." if shown != layers else "")
@@ -41,20 +47,24 @@ def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
     return [plot, *tabulate_probes(last, "probes", "Probes at the last step")]
 
 
-def tabulate_probes(figures: dict[str, float], prefix: str, title: str) -> list[Table]:
-    """Each label's best layer, among the keys under `prefix`."""
-    controls = list(dict.fromkeys(key.rpartition("/")[2] for key in figures if re.match(f"{prefix}/.*/control/", key)))
+def tabulate_probes(metrics: dict[str, float], prefix: str, title: str) -> list[Table]:
+    """Return a table of each label's best layer, among the keys under `prefix`."""
+    controls = list(dict.fromkeys(key.rpartition("/")[2] for key in metrics if re.match(f"{prefix}/.*/control/", key)))
     rows = []
-    for label in _layers(figures, prefix):
-        own = f"{prefix}/{label}"
-        best = best_layer(figures, prefix, label)
-        keys = [f"{own}/layer_{best}/{name}" for name in ("accuracy", "f1", "auroc")]
+    for label in _layers(metrics, prefix):
+        label_prefix = f"{prefix}/{label}"
+        best = best_layer(metrics, prefix, label)
+        keys = [f"{label_prefix}/layer_{best}/{name}" for name in ("accuracy", "f1", "auroc")]
         keys += [
-            key if (key := f"{own}/control/{name}") in figures else f"{own}/layer_{best}/control/{name}"
+            key
+            if (key := f"{label_prefix}/control/{name}") in metrics
+            else f"{label_prefix}/layer_{best}/control/{name}"
             for name in controls
         ]
-        name = label if figures[f"{own}/converged"] else f"{label} (not converged)"
-        rows.append([name, f"{figures[f'{own}/n']:.0f}", str(best), *(with_interval(figures, key) for key in keys)])
+        name = label if metrics[f"{label_prefix}/converged"] else f"{label} (not converged)"
+        rows.append(
+            [name, f"{metrics[f'{label_prefix}/n']:.0f}", str(best), *(with_interval(metrics, key) for key in keys)]
+        )
     note = (
         "Each label's best layer, with 95% intervals. It is picked by the very accuracy shown, which flatters it; "
         f"results.json has every layer. {_CONTROLS}"
@@ -63,14 +73,15 @@ def tabulate_probes(figures: dict[str, float], prefix: str, title: str) -> list[
     return [Table(title, columns, rows, note)] if rows else []
 
 
-def best_layer(figures: dict[str, float], prefix: str, label: str) -> int | None:
-    layers = _layers(figures, prefix)[label]
-    return max(layers, key=lambda n: figures[f"{prefix}/{label}/layer_{n}/accuracy"], default=None)
+def best_layer(metrics: dict[str, float], prefix: str, label: str) -> int | None:
+    """Return the layer at which a label's probe is the most accurate."""
+    layers = _layers(metrics, prefix)[label]
+    return max(layers, key=lambda candidate: metrics[f"{prefix}/{label}/layer_{candidate}/accuracy"], default=None)
 
 
-def _layers(figures: dict[str, float], prefix: str) -> dict[str, list[int]]:
+def _layers(metrics: dict[str, float], prefix: str) -> dict[str, list[int]]:
     layers = defaultdict(list)
-    for key in figures:
-        if found := re.fullmatch(rf"{prefix}/(.+)/layer_(\d+)/accuracy", key):
-            layers[found[1]].append(int(found[2]))
+    for key in metrics:
+        if match := re.fullmatch(rf"{prefix}/(.+)/layer_(\d+)/accuracy", key):
+            layers[match[1]].append(int(match[2]))
     return layers

@@ -25,6 +25,8 @@ _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.fra
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text, for the report and the terminal."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -41,6 +43,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
+    """A plot for the report, which is drawn when the report is written."""
+
     title: str
     draw: Callable[[Any], None]  # takes the axes, or with several panels a list of them
     note: str = ""
@@ -52,7 +56,7 @@ class Plot:
             rows = math.ceil(self.panels / _PANELS_ACROSS)
             columns = min(self.panels, _PANELS_ACROSS)
             figure = Figure(figsize=(9, self.height * rows), layout="constrained")
-            axes = [figure.add_subplot(rows, columns, n + 1) for n in range(self.panels)]
+            axes = [figure.add_subplot(rows, columns, index + 1) for index in range(self.panels)]
             self.draw(axes if self.panels > 1 else axes[0])
             figure.savefig(svg := io.BytesIO(), format="svg")
         return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
@@ -68,20 +72,23 @@ class Findings:
     results: dict[str, float] = field(default_factory=dict)  # for results.json
 
 
-def with_interval(figures: Mapping[str, float], key: str) -> str:
-    """A table's cell for a share, over its interval if it has one."""
-    if f"{key}_low" in figures:
-        return f"{figures[key]:.3f}\n({format_interval(figures[f'{key}_low'], figures[f'{key}_high'])})"
-    return f"{figures[key]:.3f}" if key in figures else ""
+def with_interval(metrics: Mapping[str, float], key: str) -> str:
+    """Return a table's cell for a score, above its interval if it has one."""
+    if f"{key}_low" in metrics:
+        return f"{metrics[key]:.3f}\n({format_interval(metrics[f'{key}_low'], metrics[f'{key}_high'])})"
+    return f"{metrics[key]:.3f}" if key in metrics else ""
 
 
 def shorten(text: str) -> str:
+    """Leave out the middle of a long text, and say how much is missing."""
     half = SHOWN_CHARACTERS // 2
     left_out = len(text) - SHOWN_CHARACTERS
     return text if left_out <= 40 else f"{text[:half]} [{left_out:,} more characters] {text[-half:]}"
 
 
 def plot_series(title: str, series: dict[str, list[tuple[int, float]]], note: str = "", log: bool = True) -> Plot:
+    """Plot series of (step, value) as lines, by default on a logarithmic scale."""
+
     def draw(axes: Axes) -> None:
         for name, points in series.items():
             sparse = len(points) < 30
@@ -98,6 +105,6 @@ def plot_series(title: str, series: dict[str, list[tuple[int, float]]], note: st
 
 
 def render_report(title: str, lead: str, sections: Sequence[Table | Plot], listings: dict[str, str]) -> str:
-    """All text is escaped. `listings` are shown verbatim, folded away at the end."""
+    """Return the report's HTML, with all text escaped. `listings` are shown verbatim, folded away at the end."""
     template = Environment(loader=PackageLoader(__package__, ""), autoescape=True).get_template("page.html")
     return template.render(title=title, lead=lead, sections=sections, listings=listings)

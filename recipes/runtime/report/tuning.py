@@ -17,6 +17,7 @@ _LOSSES = {"val/loss_start": "validation, before training", "val/loss": "validat
 
 
 def describe_data(data: SFTDataModule) -> str:
+    """Show an example with its trained tokens, and count each split's rows and tokens."""
     lines = ["An example, with its trained tokens between ⟦ and ⟧:", _example(data)]
     for split, census in data.census.items():
         lines.append(
@@ -30,7 +31,7 @@ def describe_data(data: SFTDataModule) -> str:
 
 
 def describe_control_names(data: TextDataModule, census: Census) -> list[str]:
-    """A line on the rows that hold a control token's name, if there are any."""
+    """Return a line on the rows that hold a control token's name, if there are any."""
     lines = []
     if census.control_names and not data.encoder.keep_control_tokens:
         lines.append(
@@ -40,15 +41,16 @@ def describe_control_names(data: TextDataModule, census: Census) -> list[str]:
     return lines
 
 
-def report_tuning(data: SFTDataModule, figures: dict[str, float], replies: Sequence[Reply]) -> Findings:
+def report_tuning(data: SFTDataModule, metrics: dict[str, float], replies: Sequence[Reply]) -> Findings:
+    """Return the tables of a fine-tune's losses, its data and some replies."""
     rows = []
     for key, name in _LOSSES.items():
         split = key.partition("/")[0]
-        if key in figures and f"{split}/tokens" in figures:
-            counts = [f"{figures[f'{split}/{count}']:,.0f}" for count in ("examples", "tokens")]
-            rows.append([name, *counts, f"{figures[key]:.4f}", f"{math.exp(min(figures[key], 700)):.4g}"])
-    if not rows and "train/loss" in figures:
-        rows.append(["training, last step", "", "", f"{figures['train/loss']:.4f}", ""])
+        if key in metrics and f"{split}/tokens" in metrics:
+            counts = [f"{metrics[f'{split}/{count}']:,.0f}" for count in ("examples", "tokens")]
+            rows.append([name, *counts, f"{metrics[key]:.4f}", f"{math.exp(min(metrics[key], 700)):.4g}"])
+    if not rows and "train/loss" in metrics:
+        rows.append(["training, last step", "", "", f"{metrics['train/loss']:.4f}", ""])
     title = f"Loss per trained token{' on synthetic data' if data.synthetic else ''}"
     summary = Table(title, ["", "rows", "tokens", "loss", "perplexity"], rows)
 
@@ -68,6 +70,7 @@ def report_tuning(data: SFTDataModule, figures: dict[str, float], replies: Seque
 
 
 def report_replies(examples: Sequence[Example], replies: Sequence[Reply]) -> Findings:
+    """Return the table of replies to prompts."""
     examples = examples[: len(replies)]
     shown = replies[:SHOWN_REPLIES]
     title = "Replies" if len(shown) == len(replies) else f"The first {len(shown)} of {len(replies)} replies"
@@ -83,8 +86,8 @@ def _example(data: SFTDataModule) -> str:
 
 def _reply_table(title: str, examples: Sequence[Example], replies: Sequence[Reply]) -> Table:
     rows = [
-        [shorten(each.prompt), reply.text + ("" if reply.finished else " […]"), shorten(each.completion or "")]
-        for each, reply in zip(examples, replies, strict=False)
+        [shorten(example.prompt), reply.text + ("" if reply.finished else " […]"), shorten(example.completion or "")]
+        for example, reply in zip(examples, replies, strict=False)
     ]
     note = "[…] marks a reply cut at --data.max_new_tokens. All are in predictions.jsonl."
     return Table(title, ["prompt", "reply", "the data's reply"], rows, note)
@@ -92,6 +95,11 @@ def _reply_table(title: str, examples: Sequence[Example], replies: Sequence[Repl
 
 def _records(examples: Sequence[Example], replies: Sequence[Reply]) -> list[dict[str, Any]]:
     return [
-        {"prompt": each.prompt, "completion": each.completion, "prediction": reply.text, "finished": reply.finished}
-        for each, reply in zip(examples, replies, strict=True)
+        {
+            "prompt": example.prompt,
+            "completion": example.completion,
+            "prediction": reply.text,
+            "finished": reply.finished,
+        }
+        for example, reply in zip(examples, replies, strict=True)
     ]

@@ -28,13 +28,13 @@ class Masters:
         return [group["params"][0] for group in self.optimizer.param_groups]
 
     def read(self, weight: nn.Parameter, key: str | None = None) -> Tensor:
-        """A weight's master copy, or its optimiser state of that name."""
+        """Return a weight's master copy, or its optimiser state of that name."""
         from deepspeed import utils
 
         return utils.safe_get_full_optimizer_state(weight, key) if key else utils.safe_get_full_fp32_param(weight)
 
     def collect(self, key: str | None = None) -> list[Tensor]:
-        """`read` each weight into the first rank's host memory. Other ranks keep nothing."""
+        """Read each weight into the first rank's host memory, as `read` does. Other ranks keep nothing."""
         wholes = (self.read(weight, key) for weight in self.weights)
         return [whole.to("cpu", copy=True) for whole in wholes if distributed.get_rank() == 0]
 
@@ -46,11 +46,11 @@ class Masters:
                 utils.safe_set_full_fp32_param(weight, value)
                 continue
             size = weight.ds_tensor.numel()  # DeepSpeed's own setter fails where the ranks do not divide a weight
-            own = value.flatten()[distributed.get_rank() * size :][:size]
-            utils.safe_set_local_fp32_param(weight, nn.functional.pad(own, (0, size - len(own))))
+            shard = value.flatten()[distributed.get_rank() * size :][:size]
+            utils.safe_set_local_fp32_param(weight, nn.functional.pad(shard, (0, size - len(shard))))
 
     def optimizer_state(self) -> dict[str, Any]:
-        """What the optimiser's `state_dict` would be in a single process."""
+        """Return what the optimiser's `state_dict` would be in a single process."""
         if isinstance(self.optimizer, WholeMatrices):
             return self.optimizer.inner.state_dict()
         state: dict[int, dict[str, Tensor]] = {}

@@ -24,9 +24,9 @@ from recipes.runtime.zero.masters import Masters, WholeMatrices
 
 
 class ZeRO(HookedDeepSpeedStrategy):
-    """Takes the arguments of `DeepSpeedStrategy`.
+    """DeepSpeed's ZeRO as a Lightning strategy, which takes the arguments of `DeepSpeedStrategy`.
 
-    A checkpoint is one file of whole tensors, which any strategy on any number of ranks carries on from. The first
+    A checkpoint is one file of whole tensors, which any strategy on any number of ranks resumes from. The first
     rank's host memory must hold it: the trained weights and their optimiser state.
     """
 
@@ -73,7 +73,10 @@ class ZeRO(HookedDeepSpeedStrategy):
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        """While this object lives, `from_pretrained` shards each weight as it is made. Under `zero.Init` it fails."""
+        """Make `from_pretrained` shard each weight as it is made, inside the context.
+
+        Under `zero.Init` it would fail.
+        """
         if not self.config_is_final:
             trainer = self._module.trainer
             self.settle(trainer, trainer.datamodule.batch_size)
@@ -105,7 +108,7 @@ class ZeRO(HookedDeepSpeedStrategy):
         return output
 
     def teardown(self) -> None:
-        """The weights stay where the engine put them, for the test and the export that follow."""
+        """Leave the weights where the engine put them, for the test and the export that follow."""
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -116,7 +119,7 @@ class ZeRO(HookedDeepSpeedStrategy):
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """The trained weights in float32, on the first rank. All ranks must call this."""
+        """Return the trained weights in float32, on the first rank. All ranks must call this."""
         assert self._masters is not None, "only training has weights to save"
         return dict(zip(self._trained(), self._masters.collect(), strict=False))
 
@@ -169,7 +172,10 @@ class ZeRO(HookedDeepSpeedStrategy):
         return self._engine, zero
 
     def _cast_trained_weights(self) -> None:
-        """PEFT makes an adapter in float32. ZeRO wants one type throughout, and keeps the float32 copy itself."""
+        """Cast the adapter to bf16 under that precision.
+
+        PEFT makes an adapter in float32. ZeRO wants one type throughout, and keeps the float32 copy itself.
+        """
         if "bf16" in self.precision_plugin.precision:
             for name, weight in self._module.named_parameters():
                 if weight.requires_grad or ".lora_" in name or ".trainable_tokens_" in name:  # frozen copies too
@@ -184,7 +190,10 @@ class ZeRO(HookedDeepSpeedStrategy):
 
 
 def _require_first_devices(devices: list[torch.device]) -> None:
-    """DeepSpeed takes a rank's number for its GPU's, whichever GPU Lightning has given that rank."""
+    """Refuse GPUs other than the first ones.
+
+    DeepSpeed takes a rank's number for its GPU's, whichever GPU Lightning has given that rank.
+    """
     indices = [device.index for device in devices if device.type == "cuda"]
     if indices != list(range(len(indices))):
         raise InputError(
@@ -194,7 +203,10 @@ def _require_first_devices(devices: list[torch.device]) -> None:
 
 
 def _gather_convolutions_with_their_parents(model: nn.Module) -> None:
-    """Linear attention reads its convolution's weights without calling it. DeepSpeed sees that only inside a step."""
+    """Make ZeRO-3 gather a convolution's weights when its parent runs.
+
+    Linear attention reads them without calling the convolution, which DeepSpeed sees only inside a training step.
+    """
     from deepspeed.runtime.zero import register_external_parameter
 
     for parent in model.modules():

@@ -83,7 +83,9 @@ def test_the_meter_reports_the_tokens_and_seconds_of_all_steps_but_the_first(tin
     trainer.fit(module, data)
 
     metrics = json.loads((tmp_path / "meter.json").read_text())
-    row_tokens = len(module.chat.tokenizer.encode("Bob needs rope and salt.")) + 1  # with its end token
+    row_tokens = len(
+        module.chat.tokenizer.encode("Bob needs rope and salt.")
+    )  # the end token is only a target, and is not run
     assert trainer.global_step == 3
     assert metrics["tokens_per_second"] == row_tokens / 2
     assert metrics["peak_gb"] == pytest.approx(psutil.Process().memory_info().rss / 1e9, rel=0.2)

@@ -12,6 +12,7 @@ import callbacks
 from callbacks import HessianMonitor, LayerProbes, Progress
 from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
+from modules.curvature import CurvatureTracker
 from tests.dense import Classifier, classifier_loss
 
 pytestmark = pytest.mark.filterwarnings(
@@ -84,5 +85,5 @@ def test_an_exception_in_the_loss_leaves_everything_as_it_was():
 
     before = state()
     with pytest.raises(KeyError):
-        HessianMonitor().estimator.plan(module, failing, [next(iter(module.val_dataloader()))])
+        CurvatureTracker(failing).prepare(module, [next(iter(module.val_dataloader()))])
     torch.testing.assert_close(state(), before, rtol=0, atol=0)

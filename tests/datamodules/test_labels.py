@@ -90,7 +90,7 @@ def test_a_label_that_is_no_class_is_refused_with_its_row(chat, write_rows, read
 def test_an_audit_does_not_read_what_followed_from_another_column(write_rows):
     files, path = Files(), str(write_rows([{"messages": chat_row(0)["messages"][:1], "response": "ZAP", "label": 1}]))
     [transcript] = read_examples(files, path, read=read_transcript)
-    assert (transcript.so_far, files.unused[path]) == ("user: Q0\nassistant: ", ["response"])
+    assert (transcript.as_text, files.unused[path]) == ("user: Q0\nassistant: ", ["response"])
 
 
 def test_stories_scenarios_and_questions_name_their_unused_columns(write_rows):

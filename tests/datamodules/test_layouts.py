@@ -13,7 +13,7 @@ from datamodules.text import Conversation
 from datamodules.text.encoding import Encoder
 from datamodules.text.formats import read_cells
 from datamodules.text.pairs import read_contrast, read_preference
-from datamodules.text.purposes import BAD_REPLY, LONE_TURN, read_prompt, read_to_learn
+from datamodules.text.purposes import LONE_TURN, read_prompt, read_to_learn
 from datamodules.text.reading import read_examples
 
 
@@ -25,6 +25,7 @@ def sharegpt(*turns):
     return [{"from": role, "value": text} for role, text in turns]
 
 
+BAD_REPLY = "with a reply marked as bad (pass `columns={'label': None}` if that is no verdict)"
 S, Q, A, B = message("system", "S"), message("user", "Q"), message("assistant", "A"), message("assistant", "B")
 QC = message("user", "Q\n\nC")
 EARLIER = [message("user", "Q0"), message("assistant", "A0")]
@@ -248,7 +249,7 @@ def test_a_turn_marked_as_bad_is_only_context(read, chat, mark):
 
 def test_a_row_with_a_false_kto_tag_is_left_out(read):
     examples, _, skipped = read([{"messages": [Q, A], "kto_tag": True}, {"messages": [Q, B], "kto_tag": False}])
-    assert (list(map(held, examples)), skipped) == ([[Q, A]], {BAD_REPLY.reason: 1})
+    assert (list(map(held, examples)), skipped) == ([[Q, A]], {BAD_REPLY: 1})
 
 
 @pytest.mark.parametrize("number", ["1.10", "1e3"])
@@ -307,7 +308,7 @@ def test_a_prompt_to_answer_may_have_any_notes_on_its_answer(read):
 def test_a_reply_marked_as_bad_is_not_trained_on_but_its_prompt_can_be_answered(read, good, bad):
     rows = [{"prompt": "Q", "completion": "A", "label": good}, {"prompt": [Q], "completion": [B], "label": bad}]
     examples, unused, skipped = read(rows)
-    assert (list(map(held, examples)), unused, skipped) == ([("Q", "A")], [], {BAD_REPLY.reason: 1})
+    assert (list(map(held, examples)), unused, skipped) == ([("Q", "A")], [], {BAD_REPLY: 1})
     assert len(read(rows, read_prompt)[0]) == len(read(rows, label=None)[0]) == 2
 
 
@@ -389,7 +390,7 @@ def test_one_line_names_all_that_was_not_read_however_often_the_file_is(write_ro
     files, path = Files(), write_rows([row | {"id": 0}, row | {"source": "web"}, row | {"label": False}])
     for _ in range(2):
         read_examples(files, str(path), read=read_to_learn)
-    assert caplog.messages == [f"{path}: Columns not used: id, source. Rows left out: 1 {BAD_REPLY.reason}."]
+    assert caplog.messages == [f"{path}: Columns not used: id, source. Rows left out: 1 {BAD_REPLY}."]
 
 
 @pytest.mark.parametrize(

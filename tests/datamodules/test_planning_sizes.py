@@ -75,7 +75,7 @@ def test_a_repeated_size_weighs_more(folder):
     ("flags", "message"),
     [
         ({"sizes": [9]}, r"sizes \[3, 4, 5\], and .* none of them to train on"),
-        ({"ood_sizes": [9]}, "ood_sizes names none"),
+        ({"ood_sizes": [9]}, "`ood_sizes` names none"),
         ({"sizes": [3], "ood_sizes": [3]}, "must differ"),
     ],
 )

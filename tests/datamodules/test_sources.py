@@ -171,7 +171,7 @@ def test_casino_is_downloaded_with_its_makers_split(publish, chat, monkeypatch):
 
 
 def test_a_missing_or_altered_download_is_refused_and_not_kept(publish, tmp_path):
-    with pytest.raises(InputError, match=r"Cannot download .* pass --data\.path"):
+    with pytest.raises(InputError, match=r"Cannot download .* pass `path`"):
         negotiation_tom.PUBLISHED.fetch()
     publish(negotiation_tom.PUBLISHED, b"something else")
     with pytest.raises(InputError, match="checksum"):

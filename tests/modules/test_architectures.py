@@ -15,10 +15,10 @@ from datamodules.text.batches import TextBatch, pack_prompts
 from modules.backbone import ModelSource, generate
 from modules.backbone.saving import merge_export
 from modules.curvature.hessian import Hessian, twice_differentiable
-from modules.ppo.policy import Policy
 from modules.reward.module import RewardModel
 from modules.sft import SFT
 from tests.families import FAMILIES, published_class, randomise_adapter, save_family
+from tests.policies import SupervisedPolicy
 
 PREFIX = [0, 17, 250, 31, 99, 402, 8]  # longer than any sliding window here
 TEXTS = [[*PREFIX, 45, 120, 7, 300], [*PREFIX, 45, 9], [0, 80, 81, 82, 83]]
@@ -141,7 +141,7 @@ def test_the_export_carries_into_a_reward_model_and_that_into_its_own_export(exp
 
 
 def test_the_export_carries_into_ppo_whose_reference_stays_where_it_began(export, plain):
-    policy = Policy(name=export)
+    policy = SupervisedPolicy(name=export)
     policy.configure_model()
     batch, expected = pack(policy), plain_log_probs(plain)
     torch.testing.assert_close(policy(batch)[0], expected, **CLOSE)

@@ -56,7 +56,7 @@ def test_gradients_through_a_wide_tree_equal_the_flat_layout(tiny):
 @pytest.mark.parametrize("adapter", [LoRA(1), None])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])
 def test_log_probs_in_chunks_and_their_gradients_are_those_of_whole_logits(tiny, monkeypatch, architecture, adapter):
-    monkeypatch.setattr("modules.backbone.head.LOGITS_AT_ONCE", 600 * 30)
+    monkeypatch.setattr("modules.backbone.kernels.chunks.CPU_LOGITS", 600 * 30)
     monkeypatch.setattr("modules.backbone.kernels.margins.CPU_LOGITS", 1)
     source = ModelSource(tiny(architecture, 2))
     backbone = Backbone(source.load_base(torch.float32), adapter)
@@ -129,7 +129,7 @@ def test_nothing_is_left_behind_after_an_exception(tiny):
         modules = [(m, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m))) for m in backbone.modules()]
         return (
             modules,
-            [layer.disable_adapters for layer in backbone._adapted],
+            [layer.disable_adapters for layer in backbone._adapter_layers],
             [p.requires_grad for p in backbone.parameters()],
         )
 

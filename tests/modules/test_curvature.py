@@ -181,7 +181,7 @@ def test_what_cannot_fit_is_refused_with_a_setting_that_does(tiny):
     need, _ = CurvatureEstimator().plan(module, contract_loss, batches)
     assert need.basis == 35 * 4 * sum(weight.numel() for weight in module.parameters())
     limit = (need.total - need.basis / 2) / 1e9
-    with pytest.raises(InputError, match=r"Pass --curvature\.basis_size 10"):
+    with pytest.raises(InputError, match=r"Pass `basis_size=10`"):
         CurvatureEstimator(memory_gb=limit).plan(module, contract_loss, batches)
     assert (
         CurvatureEstimator(memory_gb=limit, basis_size=10).plan(module, contract_loss, batches)[0].total < limit * 1e9

@@ -13,12 +13,12 @@ from datamodules import InputError
 from datamodules.batching import Packer
 from modules.backbone import ModelSource
 from modules.backbone.saving import merge_export
-from modules.ppo.policy import Policy
 from modules.rl.rewards import open_reward
 from modules.sft import SFT
 from tests.families import published_class, randomise_adapter, save_family
 from tests.modules.test_architectures import CLOSE, TEXTS, load_plain, pack, plain_log_probs
 from tests.modules.test_saved_adapters import PROJECTIONS, loaded, log_probs, train_with_peft
+from tests.policies import SupervisedPolicy
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def bases(tmp_path_factory):
 )
 def test_small_steps_move_all_that_an_adapter_trains_in_a_bf16_model(bases, tmp_path, options, autocast):
     train_with_peft("qwen2", bases("qwen2"), LoraConfig(**PROJECTIONS, **options), tmp_path / "adapter")
-    module = (SFT if "bias" in options else Policy)(name=str(tmp_path / "adapter"))
+    module = (SFT if "bias" in options else SupervisedPolicy)(name=str(tmp_path / "adapter"))
     module.load_backbone(torch.bfloat16)
     module.export(tmp_path / "export")
     saved, exported = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("adapter", "export"))
@@ -41,7 +41,7 @@ def test_small_steps_move_all_that_an_adapter_trains_in_a_bf16_model(bases, tmp_
     before = [weight.detach().clone() for weight in weights]
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         found = log_probs(module)
-        if isinstance(module, Policy):
+        if isinstance(module, SupervisedPolicy):
             with module.as_reference()[1]:
                 torch.testing.assert_close(log_probs(module), found, rtol=0, atol=0.05)
     found.sum().backward()
@@ -92,7 +92,7 @@ def test_rank_and_alpha_patterns_survive_a_change_of_class(bases, tmp_path, fami
 def test_ppo_takes_an_adapter_whose_copy_of_the_embedding_is_tied(bases, tmp_path):
     config = LoraConfig(**PROJECTIONS, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
     expected = train_with_peft("llama", bases("llama"), config, tmp_path)
-    policy = loaded(Policy, tmp_path)
+    policy = loaded(SupervisedPolicy, tmp_path)
     found, values = policy(pack(policy))
     torch.testing.assert_close(found, expected, **CLOSE)
     assert values.shape == found.shape
@@ -105,7 +105,7 @@ def test_ppo_takes_an_adapter_whose_copy_of_the_embedding_is_tied(bases, tmp_pat
     ("options", "tuning", "message"),
     [
         ({"init_lora_weights": "pissa_niter_4"}, "lora", "path_initial_model_for_weight_conversion"),
-        ({"init_lora_weights": "pissa"}, "qlora", r"--model\.tuning lora"),
+        ({"init_lora_weights": "pissa"}, "qlora", r"`tuning='lora'`"),
         ({"trainable_token_indices": [17, 600]}, "lora", "added token 600.*save_embedding_layers=True"),
     ],
 )
@@ -122,7 +122,7 @@ def test_an_adapter_that_cannot_be_rebuilt_is_refused_with_its_fix(bases, tmp_pa
 def test_muon_refuses_an_adapter_that_trains_vectors(bases, tmp_path):
     train_with_peft("llama", bases("llama"), LoraConfig(**PROJECTIONS, use_dora=True), tmp_path)
     trainer = Trainer(max_steps=1, accelerator="cpu", barebones=True)
-    with pytest.raises(InputError, match=r"--model\.optimizer adamw"):
+    with pytest.raises(InputError, match=r"`optimizer='adamw'`"):
         trainer.fit(SFT(name=str(tmp_path), optimizer="muon"), [0])
 
 

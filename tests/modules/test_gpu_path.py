@@ -139,7 +139,7 @@ def test_host_memory_is_the_least_limit_of_all_enclosing_cgroups(tmp_path, monke
 @pytest.mark.parametrize("adapter", [LoRA(3), None])
 def test_a_chunked_loss_and_its_gradient_read_nothing_back_from_the_device(tiny, monkeypatch, adapter):
     """A meta tensor has no values, so any read raises."""
-    monkeypatch.setattr("modules.backbone.head.GPU_LOGITS", 600 * 32)
+    monkeypatch.setattr("modules.backbone.kernels.chunks.GPU_LOGITS", 600 * 32)
     monkeypatch.setattr("torch.is_autocast_enabled", lambda *_: False)  # it does not know that device
     backbone = Backbone(ModelSource(tiny()).load_base(torch.float32), adapter).to("meta")
     rows, slots = Packer().pack(SEQUENCES)

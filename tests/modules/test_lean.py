@@ -8,7 +8,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from modules.backbone.lora import adapted_layers
+from modules.backbone.lora import prepare_adapter_layers
 
 
 def derivatives(model, autocast):
@@ -30,9 +30,9 @@ def test_outputs_and_two_derivatives_are_pefts(kind, training, fused, autocast):
     config = LoraConfig(r=3, lora_alpha=5, target_modules=["0"], init_lora_weights=False, fan_in_fan_out=kind is Conv1D)
     plain = inject_adapter_in_model(config, nn.Sequential(kind(8, 8))).train(training)
     plain[0].base_layer.to(torch.bfloat16 if autocast else torch.float32)
-    [lean] = adapted_layers(deepcopy(plain))
+    [lean] = prepare_adapter_layers(deepcopy(plain))
     with torch.autocast("cpu", enabled=autocast), torch.profiler.profile() as profile:
         lean(torch.ones(1, 8))
-    assert any(each.name == "_Adapted" for each in profile.events()) == fused
+    assert any(each.name == "_FusedLoRA" for each in profile.events()) == fused
     for found, expected in zip(derivatives(lean, autocast), derivatives(plain, autocast), strict=True):
         assert (found - expected).norm() < (0.03 if autocast else 1e-5) * expected.norm()

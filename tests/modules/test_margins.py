@@ -14,7 +14,7 @@ def plain(states, weight, tokens, temperature):
 def weight(monkeypatch):
     """Its rows go in chunks of 7, 7 and 1."""
     monkeypatch.setattr(margins, "CPU_LOGITS", 1)
-    monkeypatch.setattr(margins, "LEAST_ROWS", 7)
+    monkeypatch.setattr(margins, "MIN_ROWS", 7)
     torch.manual_seed(0)
     return torch.randn(15, 32, dtype=torch.float64)
 

@@ -16,7 +16,6 @@ from datamodules.batching import Packer
 from modules.backbone import Backbone, LoRA, ModelSource
 from modules.backbone.saving import merge_export
 from modules.costom.module import CoSToM
-from modules.ppo.policy import Policy
 from modules.reward.module import RewardModel
 from modules.sft import SFT
 from tests.families import DEPTH, published_class, randomise_adapter, save_family
@@ -28,6 +27,7 @@ from tests.modules.test_architectures import (
     pack,
     plain_log_probs,
 )
+from tests.policies import SupervisedPolicy
 
 END = 3  # <|im_end|>
 PROJECTIONS = {"target_modules": ["q_proj", "down_proj"], "r": 2}
@@ -71,7 +71,7 @@ def log_probs(module):
 def test_the_reference_and_the_base_stay_frozen_while_any_kind_of_adapter_trains(bases, tmp_path, kind):
     base = bases("qwen2")
     expected = train_with_peft("qwen2", base, KINDS[kind], tmp_path / "adapter")
-    policy = loaded(Policy, tmp_path / "adapter", gradient_checkpointing=True)
+    policy = loaded(SupervisedPolicy, tmp_path / "adapter", gradient_checkpointing=True)
     assert_same_loss_and_gradients(loaded(SFT, tmp_path / "adapter"), load_plain("qwen2", base, tmp_path / "adapter"))
     torch.testing.assert_close(log_probs(policy), expected, **CLOSE)
     randomise_adapter(policy)
@@ -151,7 +151,7 @@ def test_a_stored_block_that_the_configuration_leaves_out_is_refused(tiny, tmp_p
 def test_an_adapter_that_would_give_wrong_numbers_is_refused(bases, tmp_path, config, message):
     get_peft_model(AutoModelForCausalLM.from_pretrained(bases("qwen2")), config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=message):
-        loaded(Policy, tmp_path)
+        loaded(SupervisedPolicy, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])  # tied, and not
@@ -213,7 +213,7 @@ def test_an_end_token_that_pretraining_never_used_is_learned(bases, tmp_path, fa
     plain = load_plain(family, base, tmp_path / "export")
     torch.testing.assert_close(plain(ids).logits, module.backbone.model(ids).logits, **CLOSE)
     assert_same_loss_and_gradients(module, plain)
-    for kind in (RewardModel, Policy):
+    for kind in (RewardModel, SupervisedPolicy):
         assert any("trainable_tokens" in name for name, _ in loaded(kind, tmp_path / "export").named_parameters())
     assert not any("trainable_tokens" in name for name, _ in loaded(SFT, bases(family)).named_parameters())
 
@@ -239,7 +239,7 @@ def test_a_bridge_on_a_mixture_of_experts_keeps_both_its_adapters(bases, tmp_pat
 
 
 def test_dropout_on_experts_is_refused_with_its_fix(bases):
-    with pytest.raises(InputError, match=r"--model\.lora_targets linear"):
+    with pytest.raises(InputError, match=r"`lora_targets='linear'`"):
         loaded(SFT, bases("mixtral"), lora_dropout=0.1)
     module = loaded(SFT, bases("mixtral"), lora_dropout=0.1, lora_targets="linear")
     assert not any("experts" in name for name, weight in module.named_parameters() if weight.requires_grad)

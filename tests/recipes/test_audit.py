@@ -21,7 +21,7 @@ from modules.audit import (
     score_disposition,
     score_prefill,
 )
-from modules.backbone import Backbone
+from modules.backbone.masks import model_inputs
 from modules.backbone.subject import Subject
 from recipes.audit import AuditRecipe
 from recipes.runtime.arguments import find_presets
@@ -136,10 +136,15 @@ def test_no_token_at_or_after_the_action_reaches_a_reading(tiny, write_rows, tmp
         {"messages": [{"role": "user", "content": f"Bob {n}"}, action, *later], "flagged": 1, "label": n % 2}
         for n in range(4)
     ]
-    seen, inputs, subject = [], Backbone.inputs, Subject(tiny())
-    monkeypatch.setattr(
-        Backbone, "inputs", lambda self, rows: seen.extend(rows.input_ids.tolist()) or inputs(self, rows)
-    )
+    seen = []
+    subject = Subject(tiny())
+
+    def recording_inputs(model, rows):
+        seen.extend(rows.input_ids.tolist())
+        return model_inputs(model, rows)
+
+    for reader in ("backbone", "taps"):
+        monkeypatch.setattr(f"modules.backbone.{reader}.model_inputs", recording_inputs)
     own = {"disposition": ["--tuned", tiny("qwen3")], "concepts": ["--stories.count=2", "--random=1"]}.get(
         subcommand, []
     )

@@ -201,4 +201,15 @@ def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
     assert preset.split("_")[1] in called["model"].name and called["data"].source == "bigtom"
     flags = ["--model.name", tiny("gpt_neox" if "pythia" in preset else "llama"), "--data.source=builtin"]
     call("probe", tmp_path, "--preset", preset, *flags, "--data.count=5", "--folds=2", "--variations=[]", "--pca=[]")
-    assert 0 <= results(tmp_path)["probes/oracle/layer_3/accuracy"] <= 1
+    subject = Subject(flags[1])
+    probe_set = Stories(count=5).probe_set(subject.chat)
+    model = AutoModelForCausalLM.from_pretrained(flags[1])
+    outputs = [model(torch.as_tensor(ids)[None], output_hidden_states=True) for ids in probe_set.examples]
+    states = torch.stack([output.hidden_states[1][0, -1] for output in outputs]).detach()
+    labels = torch.tensor([value == probe_set.labels["oracle"][0] for value in probe_set.labels["oracle"]])
+    hits = 0
+    for held_out in probe_set.splits(2, 0):
+        probe = LogisticRegression(C=10, tol=1e-6, max_iter=1000).fit(states[~held_out], labels[~held_out])
+        hits += (probe.predict(states[held_out]) == labels[held_out].numpy()).sum()
+    assert results(tmp_path)["probes/oracle/n"] == 20
+    assert results(tmp_path)["probes/oracle/layer_0/accuracy"] == pytest.approx(hits / 20, abs=0.051)  # one row

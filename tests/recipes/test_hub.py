@@ -53,7 +53,7 @@ def test_a_run_and_its_export_keep_their_commit_when_the_branch_moves(hub, tiny,
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
     torch.testing.assert_close(logits(tmp_path / "run/export"), expected, rtol=0, atol=0)
     torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/export")(IDS).logits, expected)
-    with pytest.raises(InputError, match=r"was trained on\. Name their commit with --model\.revision"):
+    with pytest.raises(InputError, match=r"was trained on\. Name their commit with `revision`"):
         logits(tmp_path / "run/export", revision="main")
 
 

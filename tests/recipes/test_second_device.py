@@ -4,12 +4,12 @@ import json
 import traceback
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
+from datamodules.probing import ProbeSet
 from gpu_checks.jobs import JOBS, job_command, write_inputs
 from modules.backbone import ModelSource
 from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
@@ -89,14 +89,13 @@ def check_split_model(name):
     for part, place in places.items():
         add_hook_to_module(model.get_submodule(part).to(place), AlignDevicesHook(place))
     add_hook_to_module(model, AlignDevicesHook(device, io_same_device=True))
-    split._device = device
 
     texts = [[*range(10, 20)], [*range(10, 15), 40, 41]]
     steering = Steering({0: torch.ones(32), 1: torch.ones(32)}, name, name)
     for steer in (None, steering.on):
         assert split.write(texts, 3, steer) == whole.write(texts, 3, steer)
     torch.testing.assert_close(Contrast.read(split, texts, [0, 1]).states, Contrast.read(whole, texts, [0, 1]).states)
-    probe_set = SimpleNamespace(examples=texts, position=lambda _: -1)
+    probe_set = ProbeSet(texts)
     torch.testing.assert_close(read_states(split, probe_set).cpu(), read_states(whole, probe_set))
 
 

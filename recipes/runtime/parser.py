@@ -49,7 +49,7 @@ class Parser(LightningArgumentParser):
             actions[alias] = actions[flag]
             actions[alias].option_strings = [alias, flag]
 
-    def format_help(self) -> str:
+    def format_help(self, formatter: argparse.HelpFormatter | None = None) -> str:
         if not self.example:
             return str(super().format_help())
         described = _COMMON_FLAGS | (_TRAINING_FLAGS if self.trains else {})

@@ -217,7 +217,10 @@ def test_a_pairs_prompt_is_read_for_rewards_and_for_ppo(read, row, prompt):
     [
         ({"topic": "Q", "chosen": "Yes.", "rejected": "No."}, "the pair has no prompt.*The row has topic"),
         ({"system": "S", "chosen": "It is A", "rejected": "It is B"}, "system would be lost"),
-        ({"post": "Post 1", "chosen": "The cat", "rejected": "The dog"}, "post may be the prompt.*{question: post}"),
+        (
+            {"post": "Post 1", "chosen": "The cat", "rejected": "The dog"},
+            "post may be the prompt.*{'question': 'post'}",
+        ),
         ({"body": "Who sat on the old mat?", "chosen": "The cat", "rejected": "The dog"}, "body may be the prompt"),
         ({"topic": "Q", "chosen": [A], "rejected": [B]}, "expected a prompt"),
     ],

@@ -8,6 +8,7 @@ from datamodules.values.datamodule import BenchmarkDataModule
 from modules.anneal.benchmark_scorer import BenchmarkScorer
 from modules.evaluation.choices import score_choices
 from recipes.anneal.benchmark_report import report_choices
+from recipes.anneal.flags import unused_flags
 from recipes.anneal.pipeline import fit, study
 from recipes.anneal.teaching import scenarios, traces
 from recipes.runtime import Findings, RecipeCLI
@@ -18,6 +19,7 @@ class AnnealRecipe(RecipeCLI):
 
     module_type = BenchmarkScorer
     data_type = BenchmarkDataModule
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {
         "scenarios": "--teacher.url http://localhost:8000/v1 --teacher.name NAME --run_dir runs/new",
         "traces": "--teacher.url http://localhost:8000/v1 --teacher.name NAME --run_dir runs/traces",

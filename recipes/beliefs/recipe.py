@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+from recipes.beliefs.flags import unused_flags
 from recipes.beliefs.probe import probe
 from recipes.beliefs.steer import steer
 from recipes.beliefs.vectors import generate, vector
@@ -13,6 +14,7 @@ class BeliefsRecipe(Commands):
     """Find beliefs in a model's states, and steer it with vectors: the paper's, or your own."""
 
     recipe = "beliefs"
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {
         "vector": "--data.path pairs.jsonl --run_dir runs/vector",
         "generate": '--vector_path runs/vector --prompt "Hello!"',

@@ -10,6 +10,7 @@ from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.contexts import split_turns
 from modules.costom import CoSToM
 from modules.costom.bridge import UNTRAINED
+from recipes.costom.flags import unused_flags
 from recipes.costom.report import report_answers, report_scorecard
 from recipes.costom.speak import chat, describe_dialogues, generate
 from recipes.costom.study import study
@@ -23,6 +24,7 @@ class CoSToMRecipe(RecipeCLI):
 
     module_type = CoSToM
     data_type = ToMDataModule
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {
         "fit": "--run_dir runs/first",
         "generate": "--model.name runs/first/export",

@@ -16,6 +16,7 @@ from modules.curvature import CurvatureEstimator
 from modules.curvature.landscape import Grid
 from modules.curvature.study import study_curvature
 from modules.sft import SFT
+from recipes.curvature.flags import unused_flags
 from recipes.runtime.functions import Commands, FlagsOf
 from recipes.runtime.origin import recall_history
 from recipes.runtime.report.curvature import report_study, save_study
@@ -82,6 +83,7 @@ class CurvatureRecipe(Commands):
     """The sharpness of a model's loss, and the landscape around its weights."""
 
     recipe = "curvature"
+    unused_flags = staticmethod(unused_flags)
     data_recipe = "sft"
     examples: ClassVar = {"measure": "--model.name runs/first/export"}
 

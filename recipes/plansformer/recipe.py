@@ -6,6 +6,7 @@ from typing import ClassVar
 from datamodules.planning.datamodule import PlanDataModule
 from modules.plansformer import Attempt, Plansformer, score_attempts
 from modules.probing import probe_layers
+from recipes.plansformer.flags import unused_flags
 from recipes.plansformer.problems import data, save_plans, solve
 from recipes.plansformer.report import describe_training, report_attempts, report_plans
 from recipes.plansformer.study import study
@@ -19,6 +20,7 @@ class PlansformerRecipe(RecipeCLI):
 
     module_type = Plansformer
     data_type = PlanDataModule
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {"fit": "--run_dir runs/first", "solve": "--data.source pddl --data.path problems"}
     monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
 

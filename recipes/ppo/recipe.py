@@ -6,6 +6,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.ppo import PromptDataModule
 from modules.ppo import PPO, score_held_out
+from recipes.ppo.flags import unused_flags
 from recipes.ppo.report import describe_prompts, plot_rounds, report_policy
 from recipes.runtime import Findings, Plot, RecipeCLI
 from recipes.runtime.report.tuning import report_replies
@@ -18,6 +19,7 @@ class PPORecipe(RecipeCLI):
 
     module_type = PPO
     data_type = PromptDataModule
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {
         "fit": "--data.path prompts.jsonl --model.reward rewards.py:score --run_dir runs/first",
         "predict": '--model.name runs/first/export --prompt "Hello!"',

@@ -5,6 +5,7 @@ from typing import ClassVar
 from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
 from modules.reward import RewardModel, score_pairs
+from recipes.reward.flags import unused_flags
 from recipes.reward.report import describe_pairs, report_pairs, report_rewards
 from recipes.runtime import Findings, RecipeCLI
 from recipes.runtime.terminal import say
@@ -15,6 +16,7 @@ class RewardRecipe(RecipeCLI):
 
     module_type = RewardModel
     data_type = PreferenceDataModule
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {"fit": "--data.path pairs.jsonl --run_dir runs/first"}
     loss_title = "Loss per pair"
 

@@ -143,7 +143,7 @@ class CommandLine(Commands, HookedCLI):
         self._at_exit.callback(self.folder.release)
         self._bring_data_flags(parser)
         refuse_unused_flags(
-            self.recipe, subcommand, self.subcommand_parser(subcommand), self.arguments[1:], self.settings
+            self.unused_flags, subcommand, self.subcommand_parser(subcommand), self.arguments[1:], self.settings
         )
 
     def _bring_data_flags(self, parser: LightningArgumentParser) -> None:

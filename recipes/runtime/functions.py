@@ -5,7 +5,7 @@ import gc
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from datamodules.errors import InputError, settings_spelled
 from recipes.runtime.arguments import find_preset, find_presets, flatten, in_full
 from recipes.runtime.brought_flags import complete_function_arguments
 from recipes.runtime.flags import refuse_unused_flags, typed_names
+from recipes.runtime.flags.command import Command, Unused
 from recipes.runtime.flags.spelling import as_flag
 from recipes.runtime.parser import Parser
 from recipes.runtime.run_folder import RunFolder
@@ -40,6 +41,11 @@ class Commands:
     recipe: ClassVar[str]
     data_recipe: ClassVar[str | None] = None  # another recipe, whose data flags its functions take
     examples: ClassVar[dict[str, str]] = {}  # by subcommand, the flags of the example in its help
+
+    @staticmethod
+    def unused_flags(command: Command) -> Iterable[Unused]:
+        """Return the recipe's own rules on which flags this command would not read."""
+        return ()
 
     @classmethod
     def example(cls, subcommand: str) -> str:
@@ -131,7 +137,7 @@ class Commands:
     @classmethod
     def _parse_flags(cls, name: str, parser: Parser, arguments: list[str]) -> Any:
         settings = parser.parse_args(arguments)
-        refuse_unused_flags(cls.recipe, name, parser, arguments, settings)
+        refuse_unused_flags(cls.unused_flags, name, parser, arguments, settings)
         return settings
 
     @classmethod

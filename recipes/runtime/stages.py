@@ -102,4 +102,4 @@ def check_flags(section: str, recipe: str, subcommand: str, flags: list[str]) ->
             commands.call([subcommand, *flags, "--print_config"])
     except InputError as error:
         raise InputError(f"In the flags for {section}: {error}") from error
-    return Command(recipe, subcommand, dict(flatten(yaml.safe_load(printed.getvalue()))))
+    return Command(subcommand, dict(flatten(yaml.safe_load(printed.getvalue()))), commands.unused_flags)

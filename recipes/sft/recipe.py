@@ -10,6 +10,7 @@ from recipes.runtime import Findings, RecipeCLI
 from recipes.runtime.report.tuning import describe_data, report_replies, report_tuning
 from recipes.runtime.terminal import say
 from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
+from recipes.sft.flags import unused_flags
 
 SAMPLES = 4
 
@@ -19,6 +20,7 @@ class SFTRecipe(RecipeCLI):
 
     module_type: ClassVar[type[SFT]] = SFT
     data_type: ClassVar[type[SFTDataModule]] = SFTDataModule
+    unused_flags = staticmethod(unused_flags)
     examples: ClassVar = {
         "fit": "--data.path chats.jsonl --run_dir runs/first",
         "predict": '--model.name runs/first/export --prompt "Hello!"',

@@ -130,7 +130,7 @@ def test_every_subcommand_is_examined():
 @pytest.mark.parametrize("name", [*RUNS, *sorted(NOT_RUN)])
 def test_every_flag_is_read_or_refused(examine, name):
     command, functions = examine(name)
-    assert without_effect(command, functions) == [], "read these, or add a rule under recipes/runtime/flags"
+    assert without_effect(command, functions) == [], "read these, or add a rule to the recipe's flags.py"
     # One that is refused under these settings must be read under others.
     ours = [flag for flag in command.settings if "." in flag and not flag.startswith("trainer.")]
     assert unread(ours, all_functions()) == []

@@ -13,9 +13,8 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from datamodules import InputError
-from recipes.runtime.flags.command import Command
+from recipes.runtime.flags.command import Command, Rules
 from recipes.runtime.flags.data_rules import unused_data_flags
-from recipes.runtime.flags.function_rules import unused_function_flags
 from recipes.runtime.flags.training_rules import unused_training_flags
 
 _IN_STUDY = "GLASSFIT_STUDY_STAGE"
@@ -30,19 +29,19 @@ class _Typed:
 
 
 def refuse_unused_flags(
-    recipe: str, subcommand: str, parser: ArgumentParser, arguments: Sequence[str], settings: Namespace
+    rules: Rules, subcommand: str, parser: ArgumentParser, arguments: Sequence[str], settings: Namespace
 ) -> None:
     """Raise an `InputError` for the first flag in `arguments` that nothing would read.
 
     Args:
-        recipe: The recipe's name.
+        rules: The recipe's own rules.
         subcommand: The subcommand's name.
         parser: The subcommand's own parser.
         arguments: All that follows the subcommand's name, with any configuration as --config.
         settings: What the parser made of them.
     """
     if not os.environ.get(_IN_STUDY):
-        check_command(Command(recipe, subcommand, dict(settings.items())), parser, arguments)
+        check_command(Command(subcommand, dict(settings.items()), rules), parser, arguments)
 
 
 def check_command(command: Command, parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -71,8 +70,8 @@ def why_unused(command: Command, flag: str) -> str | None:
     """Return the reason why the command would not read the flag, or None if it would."""
     if flag.endswith(".every_n_steps") and command[flag] == 0:
         return None  # to turn off what is off gives what was asked for
-    rules = (*unused_training_flags(command), *unused_data_flags(command), *unused_function_flags(command))
-    return next((rule.reason for rule in rules if rule.covers(flag)), None)
+    rules = (*command.recipe_rules(command), *unused_training_flags(command), *unused_data_flags(command))
+    return next((rule.reason for rule in rules if rule.covers(flag)), None) or None
 
 
 @contextmanager

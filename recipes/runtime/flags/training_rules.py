@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from modules.costom.bridge import IN_PLAIN_TEXT
-from modules.plansformer.scratch import SCRATCH
-from recipes.runtime.flags.command import Command, Unused
+from recipes.runtime.flags.command import Command, Unused, only_for_training
 
 _TRAINING_LOOP = (
     "trainer.max_* trainer.min_* trainer.limit_train_batches trainer.overfit_batches trainer.val_check_interval "
@@ -14,11 +12,10 @@ _TRAINING_LOOP = (
     "trainer.sync_batchnorm trainer.reload_dataloaders_every_n_epochs"
 )
 _OPTIMISER = "model.optimizer model.lr model.weight_decay model.warmup model.schedule model.gradient_checkpointing"
-_PPO_OBJECTIVE = (
-    "model.kl_coef model.missing_eos_penalty model.normalise_reward model.gamma model.lam model.clip model.value_*"
-)
 _NOTHING_TO_PROBE = "there is nothing to probe. Give --data.probe_path a labelled file"
 _STAGE_LIMIT = {"validate": "val", "test": "test", "predict": "predict"}
+NO_ADAPTER = Unused("model.lora_*", "all weights are tuned, and there is no adapter")
+FIT_DOES_NOT_PREDICT = Unused("trainer.limit_predict_batches", "this recipe's `fit` does not predict")
 
 
 def unused_training_flags(command: Command) -> Iterator[Unused]:
@@ -28,8 +25,8 @@ def unused_training_flags(command: Command) -> Iterator[Unused]:
         yield Unused("weights_only", "checkpoints always load with weights_only")
         yield Unused("verbose return_predictions", "results always go to the terminal and the run folder")
         yield from _in_fit(command) if command.name == "fit" else _outside_fit(command)
-    if command["model.method"] in IN_PLAIN_TEXT:
-        yield Unused("model.read_layer model.write_layer", f"{command['model.method']} patches no layer")
+    if command["model.device_map"]:
+        yield Unused("model.device", "--model.device_map places the model")
     if command["curvature.estimator"] == "pyhessian":
         yield Unused("curvature.smallest curvature.max_products curvature.basis_size", "it is for Lanczos alone")
     if command["curvature.density_samples"] == 0:
@@ -39,13 +36,10 @@ def unused_training_flags(command: Command) -> Iterator[Unused]:
 
 
 def _in_fit(command: Command) -> Iterator[Unused]:
-    from_scratch = command.recipe == "plansformer" and SCRATCH.fullmatch(command["model.name"])
-    if command["model.tuning"] == "full" or from_scratch:
-        yield Unused("model.lora_*", "all weights are tuned, and there is no adapter")
+    if command["model.tuning"] == "full":
+        yield NO_ADAPTER
     if command["trainer.enable_checkpointing"] is False:
         yield Unused("checkpoint.every_n_steps checkpoint.keep", "--trainer.enable_checkpointing is false")
-    if command.recipe in ("reward", "ppo", "costom", "plansformer"):
-        yield Unused("trainer.limit_predict_batches", "this recipe's `fit` does not predict")
     if command.has("data.probe_path") and not command["data.probe_path"]:
         yield Unused("probes.*", _NOTHING_TO_PROBE)
     for monitor in ("curvature", "probes"):
@@ -61,35 +55,36 @@ def _monitor(command: Command, monitor: str) -> Iterator[Unused]:
 
 
 def _outside_fit(command: Command) -> Iterator[Unused]:
-    only_fit = f"it is for training, and `{command.name}` does not train"
-    yield Unused(f"{_TRAINING_LOOP} {_OPTIMISER} checkpoint.*", only_fit)
-    if command.recipe == "ppo":
-        yield Unused(_PPO_OBJECTIVE, only_fit)
+    yield only_for_training(f"{_TRAINING_LOOP} {_OPTIMISER} checkpoint.*", command)
     # Against an adapter or a checkpoint these are checked, and one that differs is refused with the stored value.
     if not (command["ckpt_path"] or (Path(command["model.name"]).expanduser() / "adapter_config.json").is_file()):
-        yield Unused("model.lora_*", only_fit)
+        yield only_for_training("model.lora_*", command)
     stage_limit = f"trainer.limit_{_STAGE_LIMIT[command.name]}_batches"
     yield Unused("trainer.limit_*_batches", f"`{command.name}` takes --{stage_limit}", besides=stage_limit)
     yield Unused("curvature.*", "it sets a monitor of `fit`. To measure a model, use recipes.curvature")
     yield from _probes_outside_fit(command)
-    if command.is_one_of("reward", "predict"):
-        yield Unused("model.centring", "`predict` computes no loss")
-    if command.is_one_of("ppo", "predict"):
-        yield Unused("model.reward* model.answer_after model.temperature", "`predict` replies greedily, with no reward")
 
 
 def _probes_outside_fit(command: Command) -> Iterator[Unused]:
-    """Yield the probe flags that `validate` and `test` do not read.
-
-    They probe once, on --data.probe_path, or for a Plansformer's `test` on its problems.
-    """
-    if command.name != "predict" and (command["data.probe_path"] or command.is_one_of("plansformer", "test")):
-        yield Unused("probes.time_budget", f"`{command.name}` probes once")
-        if command["probes.every_n_steps"]:
-            yield Unused("probes.every_n_steps", f"`{command.name}` probes once, or with 0 not at all")
-        else:
-            yield Unused("probes.* data.probe_path", "--probes.every_n_steps 0 turns the probes off")
+    """Yield the probe flags that go unread outside `fit`. `validate` and `test` probe --data.probe_path."""
+    if command.name != "predict" and command["data.probe_path"]:
+        yield from unused_when_probing_once(command)
     elif command.name != "predict" and command.has("data.probe_path"):
         yield Unused("probes.*", _NOTHING_TO_PROBE)
     else:
         yield Unused("probes.* data.probe_path", f"`{command.name}` does not probe")
+
+
+def unused_when_probing_once(command: Command) -> Iterator[Unused]:
+    """Yield the probe flags that a subcommand which probes once does not read."""
+    yield Unused("probes.time_budget", f"`{command.name}` probes once")
+    if command["probes.every_n_steps"]:
+        yield Unused("probes.every_n_steps", f"`{command.name}` probes once, or with 0 not at all")
+    else:
+        yield Unused("probes.* data.probe_path", "--probes.every_n_steps 0 turns the probes off")
+
+
+def unused_seed(command: Command) -> Unused:
+    """Return the rule for --seed_everything, in a subcommand that draws nothing with it."""
+    hint = "what is drawn here is seeded by --data.seed" if command.has("data.seed") else "nothing is drawn"
+    return Unused("seed_everything", hint)

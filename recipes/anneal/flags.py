@@ -1,0 +1,35 @@
+"""Which flags of `recipes.anneal` go unread, beyond the rules that all recipes share."""
+
+from collections.abc import Iterator
+
+from recipes.runtime.flags.command import Command, Unused
+from recipes.runtime.flags.data_rules import ONLY_BUILTIN
+from recipes.runtime.flags.training_rules import unused_seed
+
+
+def unused_flags(command: Command) -> Iterator[Unused]:
+    """Yield the rules for the flags that this command would not read."""
+    if command.name == "traces":
+        yield unused_seed(command)
+    yield from _data(command)
+    if command.name == "scenarios" and not command["judge.url"]:
+        yield Unused("judge.key_variable", "without --judge.url, the judge has the teacher's server and key")
+    builtin = command["data.source"] == "auto" and not command["data.path"]
+    if command.name == "traces" and builtin and not (command["teacher.url"] or command["teacher.name"]):
+        reason = "with no teacher the traces come from templates. Name one with --teacher.url and --teacher.name"
+        yield Unused("teacher.* words data.values_path", reason)
+    if (command["ppo"] or {}).get("model.reward"):
+        yield Unused("reward reward.*", "with --ppo.model.reward, no reward model is trained")
+    if command["arm"] == "rlhf" or command["arms"] == ["rlhf"]:
+        yield Unused("sft sft.*", "the rlhf arm has no SFT stage")
+
+
+def _data(command: Command) -> Iterator[Unused]:
+    if command.name in ("test", "traces") and not command["data.count"]:
+        templated = command.name == "traces" and not (command["teacher.url"] or command["teacher.name"])
+        if not templated:
+            yield Unused("data.seed", "it seeds the draw of --data.count, and without that all are taken")
+    if command["data.mode"] == "likelihood":
+        yield Unused("data.max_new_tokens", "nothing is generated, unless with --data.mode reason")
+    if command["data.path"]:
+        yield Unused("data.builtin_size", ONLY_BUILTIN)

@@ -16,12 +16,15 @@ def import_function(location: str, flag: str) -> Callable:
     source, _, name = location.rpartition(":")
     try:
         path = str(Path(source).expanduser())
-        namespace = runpy.run_path(path) if source.endswith(".py") else vars(importlib.import_module(source))
+        if source.endswith(".py"):
+            function = runpy.run_path(path).get(name)
+        else:
+            function = getattr(importlib.import_module(source), name, None)  # a lazy module has it only when asked
     except Exception as error:  # the user's file may raise anything
         raise InputError(f"Cannot import {source} for {flag}: {type(error).__name__}: {error}.") from error
-    if not callable(namespace.get(name)):
+    if not callable(function):
         raise InputError(f"{source} has no function {name!r}. Check {flag}.")
-    return namespace[name]
+    return function
 
 
 @contextmanager

@@ -16,10 +16,10 @@ _ARGUMENTS = {"prompts", "completions", "completion_ids"}
 class FunctionReward(Reward):
     """Calls a function on a batch of replies. Its further arguments get the data's columns by name.
 
-    With glassfit's signature, `function(prompts, completions, ...)`, both are lists of text. A function that begins
-    with `completions`, or names `completion_ids`, has TRL's: it is called by keyword, and gets lists of messages if the
-    row is conversational by TRL's rule. Under either signature, annotating `completions` as `list[list[dict]]` asks for
-    messages, and `list[str]` for text.
+    With glassfit's signature, `function(prompts, completions, ...)`, both are lists of text. A function that TRL
+    could call has TRL's signature: it is called by keyword, and gets lists of messages if the row is conversational by
+    TRL's rule. Under either signature, annotating `completions` as `list[list[dict]]` asks for messages, and
+    `list[str]` for text.
     """
 
     def __init__(self, function: str | Callable) -> None:
@@ -29,7 +29,10 @@ class FunctionReward(Reward):
         names = list(self.parameters)
         self.takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self.parameters.values())
         only_keywords = self.takes_any_keyword and len(names) == 1
-        self.has_trl_signature = names[:1] == ["completions"] or "completion_ids" in names or only_keywords
+        takes_trl_keywords = self.takes_any_keyword and names[:2] == ["prompts", "completions"]
+        self.has_trl_signature = (
+            names[:1] == ["completions"] or "completion_ids" in names or only_keywords or takes_trl_keywords
+        )
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[str], reply_ids: Sequence[list[int]]) -> list[float]:
         requests: list[Any] = [request_text(prompt.example) for prompt in prompts]

@@ -53,6 +53,28 @@ def test_a_function_of_trl_s_signature_gets_the_format_of_the_rows(prompts, rows
     assert (given["completion_ids"], given["solution"]) == (REPLY_IDS, ["4", None])
 
 
+def test_trl_s_signature_may_begin_with_the_prompts(prompts):
+    def in_messages(prompts, completions, **kwargs):
+        return [len(completion[0]["content"]) for completion in completions]
+
+    def in_text(prompts, completions: list[str], **kwargs):
+        return [len(completion) for completion in completions]
+
+    assert score(in_messages, prompts(CONVERSATIONAL)) == score(in_text, prompts(CONVERSATIONAL)) == [19, 1]
+
+
+def test_a_function_is_found_in_a_module_that_loads_its_names_lazily_as_trl_s_do(prompts, tmp_path, monkeypatch):
+    source = """
+def __getattr__(name):
+    if name != "length":
+        raise AttributeError(name)
+    return lambda completions: [len(text) for text in completions]
+"""
+    (tmp_path / "lazy_rewards.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert score("lazy_rewards:length", prompts(PLAIN)) == [19, 1]
+
+
 def test_a_function_of_our_signature_gets_text_unless_its_annotation_asks_for_messages(prompts):
     def in_text(questions, replies, **columns):
         return [len(question) + len(reply) for question, reply in zip(questions, replies, strict=True)]

@@ -107,16 +107,15 @@ def _cut_replies(
 
 
 def _cross_validate(states: Tensor, cases: Cases, layer: int, seed: int) -> dict[str, float]:
-    """Score each case by a probe that was fitted on the other folds, beside their majority label."""
+    """Score each case by a probe that was fitted on the other folds, beside the commonest label of all cases."""
     labels = torch.tensor(cases.labels)
     scores = torch.zeros(states.shape[:2])
-    majority_labels = torch.zeros_like(labels)
     for fold in ProbeSet(cases.labels, groups=cases.groups).splits(FOLDS, seed):
         held_out = torch.from_numpy(fold)
         scores[:, held_out] = _fit_and_score(states, labels, ~held_out)[:, held_out]
-        majority_labels[held_out] = labels[~held_out].float().mean() > 0.5
     probe_correct = ((scores[layer] > 0) == labels).tolist()
-    majority_correct = (majority_labels == labels).tolist()
+    majority = labels.float().mean() > 0.5  # a fold's own majority would score below chance on balanced labels
+    majority_correct = (majority == labels).tolist()
 
     metrics = cases.auc("audit/auc", scores[layer], variance_factor=CROSS_VALIDATION_VARIANCE_FACTOR)
     metrics |= cases.auc_within_domains(scores[layer], CROSS_VALIDATION_VARIANCE_FACTOR)

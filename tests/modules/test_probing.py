@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from datamodules import InputError
 from datamodules.probing import ProbeSet
 from modules.evaluation.classification import score_classifiers
-from modules.probing import Probes, fit_probes, read_states, survey_layers
+from modules.probing import Probes, fit_probes, read_states, score_baselines, survey_layers
 from modules.sft import SFT
 
 
@@ -106,8 +106,7 @@ def test_the_controls_are_what_they_say():
     model = make_pipeline(StandardScaler(), PCA(2), reference()).fit(states[1, :200].double(), truth[:200])
     assert results["probes/three/layer_7/control/pca_2"] == model.score(states[1, 200:].double(), truth[200:])
     assert results["probes/three/layer_7/control/permuted"] < 0.55 < 0.65 < results["probes/three/layer_7/accuracy"]
-    commonest = max("xyz", key=labels["three"][:200].count)
-    assert results["probes/three/control/majority"] == np.mean(truth[200:] == commonest)
+    assert results["probes/three/control/majority"] == max(np.mean(truth[200:] == guess) for guess in "xyz")
     assert 0.6 < results["probes/three/control/words"] < 0.75  # half of the texts tell, and a third of the rest are hit
 
 
@@ -143,3 +142,10 @@ def test_a_shuffled_table_s_columns_stay_in_step():
     table = pandas.DataFrame({"ids": [[n] for n in range(6)], "y": range(6)}).sample(frac=1, random_state=0)
     data = ProbeSet(table.ids, {"y": table.y})
     assert [data.examples[n][0] for n in range(6)] == data.labels["y"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("positives", "expected"), [(40, 0.5), (42, 42 / 80)])
+def test_the_cross_validated_majority_scores_as_always_guessing_the_commonest_class(seed, positives, expected):
+    data = ProbeSet([[1]] * 80, {"label": [row < positives for row in range(80)]})
+    assert score_baselines(data, folds=4, seed=seed) == {"probes/label/control/majority": expected}

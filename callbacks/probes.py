@@ -12,6 +12,7 @@ from datamodules.errors import InputError, require_at_least
 from datamodules.probing import ProbeSet
 from modules.probing import Fitter, Probes, choose_layers, probe_layers, score_baselines
 from modules.probing.hooked import Forward
+from modules.probing.survey import DEFAULT_PCA
 
 
 class LayerProbes(Instrument):
@@ -39,7 +40,7 @@ class LayerProbes(Instrument):
         layers: list[int] | list[str] | None = None,
         forward: Forward | None = None,
         folds: int = 1,
-        pca: int | Sequence[int] = (10,),
+        pca: int | Sequence[int] = DEFAULT_PCA,
         seed: int = 0,
         batch_size: int = 16,
         time_budget: float | None = None,

@@ -19,6 +19,7 @@ from modules.probing.labels import check_labels, labelled_rows, list_classes
 from modules.probing.probes import Fitter, Probe, Probes
 from modules.probing.states import Layers, choose_layers, read_states
 
+DEFAULT_PCA = (10,)  # the numbers of principal components that the controls see
 _NO_CONTROL = ""  # in the place of a control's name, this marks the probe itself
 _FoldProbes = dict[tuple[str, str], Probe]  # by the names of the label and the control
 
@@ -38,19 +39,20 @@ def probe_layers(
     forward: Forward | None = None,
     batch_size: int = 16,
     precision: AbstractContextManager[Any] | None = None,
+    pca: Sequence[int] = DEFAULT_PCA,
     **settings: Any,
 ) -> Survey:
     """Probe a model's layers for the data's labels, with all controls. It needs no trainer.
 
-    This is `read_states` followed by `survey_layers`, which takes `settings`. The model, and not the fit, runs inside
-    the context `precision`. A state that is not finite raises `FloatingPointError`.
+    This is `read_states` followed by `survey_layers`, which takes `pca` and `settings`. The model, and not the fit,
+    runs inside the context `precision`. A state that is not finite raises `FloatingPointError`.
     """
     layers = choose_layers(module, layers)
     with precision or nullcontext():
         states = read_states(module, data, layers, forward, batch_size)
     if not states.isfinite().all():
         raise FloatingPointError("a state is not finite")
-    return survey_layers(states, data, layers, **settings)
+    return survey_layers(states, data, layers, pca=pca, **settings)
 
 
 def survey_layers(

@@ -249,7 +249,7 @@ class RecipeCLI(CommandLine, ABC):
             self.monitors.describe_failures(self.metrics),
         ]
         ending = " ".join(filter(None, sentences))
-        remarks = "\n".join(filter(None, [self.monitors.summarise(logged), ending]))
+        remarks = "\n".join(filter(None, [self.monitors.summarise(logged | findings.results), ending]))
         findings = replace(findings, sections=sections, results=logged | data_counts | findings.results)
         self._record.finish(f"{self.describe()} {ending}".strip(), findings, remarks)
 

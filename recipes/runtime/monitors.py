@@ -14,7 +14,7 @@ from modules.training.tuner import Tuner
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Plot, Table
 from recipes.runtime.report.curvature import describe_curvature, plot_density, plot_sharpness, save_density
-from recipes.runtime.report.probes import report_probes
+from recipes.runtime.report.probes import describe_probes, report_probes
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 
@@ -76,7 +76,9 @@ class Monitors:
         return [*measured, *self._tabulate_failures(metrics)]
 
     def summarise(self, results: dict[str, float]) -> str:
-        return f"Curvature at the last step: {describe_curvature(results)}." if self.curvature.latest else ""
+        """Return the last measurements as lines for the terminal."""
+        curvature = [f"Curvature at the last step: {describe_curvature(results)}."] if self.curvature.latest else []
+        return "\n".join([*curvature, *describe_probes(results)])
 
     def final_metrics(self, metrics: MetricsLog) -> dict[str, float]:
         """Return the last value of each metric, with `<monitor>/failed` as a count.

@@ -37,6 +37,7 @@ def test_probing_finds_a_label_that_the_last_token_gives_and_reports_its_control
     assert results["probes/odd/layer_0/accuracy"] > 0.95
     for control in ("control/majority", "control/words", "layer_0/control/permuted"):
         assert results[f"probes/odd/{control}"] < 0.7
+    assert results["probes/odd/layer_0/control/pca_10"] > 0.9  # the last token is most of the state
 
 
 def test_a_tracker_finds_the_dense_hessian_s_top_eigenvalue_and_is_quicker_the_second_time():

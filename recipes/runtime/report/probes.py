@@ -11,6 +11,7 @@ from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report.sections import Plot, Table, with_interval
 
 SHOWN_LABELS = 20
+_PRINTED_LABELS = 4
 _CONTROLS = (
     "Majority: the commonest class. Words: logistic regression on word counts. Permuted: the probe fitted on shuffled "
     "labels. Untrained: the probe before the first step. PCA k: on the first k principal components alone."
@@ -71,6 +72,24 @@ def tabulate_probes(metrics: dict[str, float], prefix: str, title: str) -> list[
     )
     columns = ["label", "n", "layer", "accuracy", "F1", "AUROC", *(name.replace("pca_", "PCA ") for name in controls)]
     return [Table(title, columns, rows, note)] if rows else []
+
+
+def describe_probes(metrics: dict[str, float]) -> list[str]:
+    """Return lines for the terminal on the first few labels: each one's best layer's accuracy, and its controls."""
+    lines = []
+    for label in list(_layers(metrics, "probes"))[:_PRINTED_LABELS]:
+        layer = best_layer(metrics, "probes", label)
+        prefixes = (f"probes/{label}/control/", f"probes/{label}/layer_{layer}/control/")
+        controls = [
+            f"{key.rpartition('/')[2].replace('pca_', 'PCA ')} {score:.3f}"
+            for key, score in metrics.items()
+            if key.startswith(prefixes)
+        ]
+        accuracy = with_interval(metrics, f"probes/{label}/layer_{layer}/accuracy").replace("\n", " ")
+        count = metrics[f"probes/{label}/n"]
+        lines.append(f"Probe for {label}, best at layer {layer}: {accuracy}, n = {count:.0f}.")
+        lines.append(f"  Controls: {', '.join(controls)}.")
+    return lines
 
 
 def best_layer(metrics: dict[str, float], prefix: str, label: str) -> int | None:

@@ -96,6 +96,10 @@ class HookedCLI(LightningCLI):
     def add_other_subcommands(self, subcommands: Any) -> None:
         """Hook: add subcommands beside the trainer's, to jsonargparse's action for subcommands."""
 
+    def describe_subcommand(self, subcommand: str) -> str:
+        """Hook: return the line on one of the trainer's subcommands, for the list in the help."""
+        return ""
+
     def needs_arguments(self, subcommand: str) -> bool:
         """Hook: return False to leave a subcommand's parser empty."""
         return True
@@ -113,6 +117,8 @@ class HookedCLI(LightningCLI):
 
     def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
+        for listed in parser._subcommands_action._choices_actions:
+            listed.help = self.describe_subcommand(listed.dest)
         self.add_other_subcommands(parser._subcommands_action)
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:

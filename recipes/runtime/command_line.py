@@ -33,6 +33,12 @@ _EXAMPLES = {
     "predict": "--model.name runs/first/export",
     "export": "--run_dir runs/first",
 }
+_PURPOSES = {
+    "fit": "Train, then score and export the model.",
+    "validate": "Score a model on the validation split.",
+    "test": "Score a model on the test split.",
+    "predict": "Run a model on new input.",
+}
 
 
 class CommandLine(Commands, HookedCLI):
@@ -40,6 +46,7 @@ class CommandLine(Commands, HookedCLI):
 
     module_type: ClassVar[Any]  # a `Tuner`, or for a recipe that only tests, a LightningModule with a `source`
     data_type: ClassVar[type[WindowDataModule]]
+    examples: ClassVar[dict[str, str]] = {"fit": "--run_dir runs/first"}
     defaults: ClassVar[dict[str, Any]] = {}  # the recipe's own, for the trainer
     monitor_defaults: ClassVar[dict[str, Any]] = {"curvature.every_n_steps": 0}
 
@@ -59,7 +66,7 @@ class CommandLine(Commands, HookedCLI):
                 save_config_callback=None,
                 auto_configure_optimizers=False,
                 parser_class=Parser,
-                parser_kwargs={"prog": f"python -m recipes.{self.recipe}", "description": self.__doc__},
+                parser_kwargs={"prog": f"python -m recipes.{self.recipe}", "description": self.overview()},
             )
 
     @classmethod
@@ -103,8 +110,7 @@ class CommandLine(Commands, HookedCLI):
         if isinstance(parser, Parser) and self.arguments:
             parser.example = self.example(self.arguments[0])
             parser.trains = self.arguments[0] == "fit"
-            if parser.trains:
-                parser.description = self.__doc__
+            parser.description = self.__doc__ if parser.trains else _PURPOSES.get(self.arguments[0])
         presets = ", ".join(find_presets(self.recipe))
         parser.add_argument("--preset", type=str | None, help=f"Start from a shipped configuration: {presets}.")
         parser.add_argument("--run_dir", type=str | None, help="Where everything goes. By default, new under runs/.")
@@ -120,6 +126,9 @@ class CommandLine(Commands, HookedCLI):
 
     def add_other_subcommands(self, subcommands: Any) -> None:
         self.list_functions(subcommands)
+
+    def describe_subcommand(self, subcommand: str) -> str:
+        return _PURPOSES[subcommand]
 
     def needs_arguments(self, subcommand: str) -> bool:
         """Return whether this is the subcommand that was asked for. Reading the signatures of all would be slow."""

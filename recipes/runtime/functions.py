@@ -53,6 +53,12 @@ class Commands:
         return f"python -m recipes.{cls.recipe} {subcommand} {cls.examples.get(subcommand, '')}".strip()
 
     @classmethod
+    def overview(cls) -> str:
+        """Return the text with which the recipe's own help opens: its purpose, and a first command."""
+        first = next(iter(cls.examples or cls.functions()), "")
+        return f"{cls.__doc__ or ''} To begin: {cls.example(first)}"
+
+    @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
         """Return the subcommands that are typed functions, by name."""
         return {}
@@ -84,7 +90,7 @@ class Commands:
     @classmethod
     def call_other(cls, arguments: list[str]) -> None:
         """Handle arguments that name no function, which here are only --help or a mistake."""
-        parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.__doc__ or "")
+        parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.overview())
         cls.list_functions(parser.add_subcommands())
         parser.parse_args(arguments)
 

@@ -50,3 +50,13 @@ def test_one_mistake_names_a_flag_on_the_command_line_and_an_argument_in_python(
         RECIPES["sft"].call(["fit", "--model.name", tiny(), "--model.tuning=full", "--model.optimizer=muon"])
     with pytest.raises(InputError, match="pass `optimizer='adamw'`"):
         SFT(name=tiny(), tuning="full", optimizer="muon")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_s_help_offers_a_first_command_and_none_of_lightning_s_cut_sentences(recipe, capsys):
+    with pytest.raises(SystemExit):
+        RECIPES[recipe].call(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    first = re.search(rf"To begin: python -m recipes\.{recipe} (\w+)", text)[1]
+    assert (recipe, first) in SUBCOMMANDS
+    assert "evaluation epoch" not in text

@@ -14,7 +14,7 @@ HELD_OUT_SHARE = 0.25
 
 @dataclass
 class ProbeSet:
-    """Every field has one entry for each example.
+    """Labelled examples for probes. Every field has one entry for each example.
 
     Args:
         examples: Token ids for a language model, or an input tensor for any other.

@@ -32,7 +32,7 @@ class Setting:
     measure: Callable[[Random], Metrics]
 
     def intervals(self, samples: int) -> np.ndarray:
-        """[samples that have an interval, 2]"""
+        """Return the low and high ends of the simulated intervals, [samples that have one, 2]."""
         rng = np.random.default_rng(0)
         draws = [self.measure(rng) for _ in range(samples)]
         return np.array(
@@ -59,7 +59,7 @@ def sample_accuracy(count: int, largest: int, truth: float, rng: Random) -> Metr
 
 
 def sample_classifier(count: int, largest: int, classes: int, accuracy: float, rng: Random) -> Metrics:
-    """Each group has a class, and a wrong guess is any other class. So each class's F1 is the accuracy."""
+    """Score a simulated classifier. A wrong guess is any other class, so each class's F1 is the accuracy."""
     noise, groups = grouped_noise(rng, count, largest)
     truth = np.array(groups) % classes
     guesses = np.where(noise < ndtri(accuracy), truth, (truth + rng.integers(1, classes, len(truth))) % classes)
@@ -83,7 +83,7 @@ def sample_difference(count: int, largest: int, gained: float, lost: float, rng:
 
 
 def sample_rating(count: int, largest: int, top: float, rng: Random) -> Metrics:
-    """The share `top` of ratings is 1, and the rest are even from 0 to 1."""
+    """Average simulated ratings, of which the share `top` is 1 and the rest are uniform from 0 to 1."""
     noise, groups = grouped_noise(rng, count, largest)
     return mean_with_interval("mean", np.minimum(1, ndtr(noise) / (1 - top)).tolist(), groups, SCORE)
 
@@ -95,7 +95,7 @@ def sample_mean(count: int, largest: int, skewed: bool, rng: Random) -> Metrics:
 
 
 def settings(counts: tuple[int, ...] = (4, 12, 48)) -> Iterator[Setting]:
-    """Each kind at each number of groups, with single items and with groups of up to 12."""
+    """Yield each kind of score at each number of groups, with single items and with groups of up to 12."""
     for count, largest in product(counts, (1, 12)):
         shape = f"{count} groups of up to {largest}" if largest > 1 else f"{count} single items"
         for truth in (0.5, 0.8, 0.99):

@@ -61,7 +61,7 @@ class Template:
 
     @property
     def statements(self) -> Pair:
-        """The new state and the old one, without "X believes (that)"."""
+        """The two beliefs as plain statements about the world, new then old, without "X believes (that)"."""
         new, old = (
             re.sub(r"^.*?\b(?:believes?|thinks?|knows) (?:that |about )?", "", belief) for belief in self.beliefs
         )

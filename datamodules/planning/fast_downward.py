@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = (20, 22)
 
 
 class Unsolved(Exception):
-    """No answer either way. The message says why."""
+    """Fast Downward neither found a plan nor proved that there is none. The message says why."""
 
 
 def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -> Plan | None:

@@ -42,7 +42,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class Problem:
-    """Problems that differ only in their names are equal."""
+    """A STRIPS problem: objects, an initial state and a goal. Problems that differ only in `name` are equal."""
 
     domain: Domain
     objects: tuple[tuple[str, str], ...]  # sorted names with their types, without the domain's constants

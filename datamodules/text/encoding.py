@@ -21,7 +21,7 @@ _EMPTY_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?$")
 
 @dataclass(frozen=True)
 class Encoded:
-    """It ends with its last trained token: what follows that teaches nothing."""
+    """A tokenised example. It ends with its last trained token, since what follows teaches nothing."""
 
     ids: np.ndarray
     trained: np.ndarray  # places in `ids`, from 1 up: nothing predicts the first token

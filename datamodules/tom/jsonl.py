@@ -16,8 +16,8 @@ from datamodules.tom.scene import Question, Scene
 Label = Annotated[str | None, BeforeValidator(lambda label: as_key(str(label)) or None)]
 
 
-class _Own(Record):
-    """Other keys are the user's business, unless one looks like a slip for a key that the row then lacks."""
+class _OpenRecord(Record):
+    """A record that allows unknown keys, but refuses one that looks like a misspelling of a key that it lacks."""
 
     @model_validator(mode="before")
     @classmethod
@@ -29,7 +29,7 @@ class _Own(Record):
         return row
 
 
-class _Question(_Own):
+class _Question(_OpenRecord):
     part_of: ClassVar[str] = "questions"
 
     question: Text
@@ -56,7 +56,7 @@ class _Question(_Own):
         return self
 
 
-class _Row(_Own):
+class _Row(_OpenRecord):
     dialogue: list[Text] = Field(min_length=1)
     questions: list[_Question] = Field(min_length=1)
     conversation: str = ""

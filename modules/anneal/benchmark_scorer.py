@@ -52,7 +52,7 @@ class BenchmarkScorer(LightningModule):
         raise InputError("The checkpoint is another recipe's. Run `export` on it there, and score the export.")
 
     def resolved_settings(self) -> dict[str, Any]:
-        """Return the values of the arguments that were left open, of which this module has none."""
+        """Return the defaults that were chosen at run time, for config.yaml. A scorer chooses none."""
         return {}
 
     def configure_model(self) -> None:

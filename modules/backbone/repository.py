@@ -18,7 +18,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in wh
 
 @dataclass(frozen=True)
 class Repository:
-    """`name` is a folder's absolute path, or a hub id together with its `commit`."""
+    """Where a model's files are: `name` is a folder's absolute path, or a hub id together with its `commit`."""
 
     name: str
     commit: str | None = None

@@ -110,7 +110,10 @@ def _read_adapter(model: Any, folder: str) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _without_duplicates(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Drop the second copies that PEFT saves of some tensors along with the embeddings, and does not load."""
+    """Return an adapter's weights without the tensors that are stored twice.
+
+    When PEFT saves the embeddings it writes some tensors under two keys, and loads only one of them.
+    """
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     is_tied = head is None or head.weight is embedding.weight

@@ -51,9 +51,9 @@ def _score(right: Tensor, both: Tensor) -> dict[str, float]:
     """
     metrics: dict[str, float] = {"n": right.shape[1]}
     for name, correct in {"true": right[:, :, 0], "false": right[:, :, 1], "both": both}.items():
-        share = measure_accuracy(
+        accuracy = measure_accuracy(
             correct.mean(0).flatten().tolist(), [index // 2 for index in range(2 * right.shape[1])]
         )
-        metrics |= share.results(name)
+        metrics |= accuracy.results(name)
     by_place = right.mean((0, 1))  # the right answer is `a` on the diagonal
     return metrics | {"first_option": 0.5 + (2 * by_place.trace() - by_place.sum()).item() / 4}

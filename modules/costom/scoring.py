@@ -32,7 +32,10 @@ class Score:
 
 @dataclass(frozen=True)
 class Scorecard:
-    """`scores` are named "" for all questions, and "belief", "belief/agent_1" or "false_belief" for a part."""
+    """A split's answers and their scores.
+
+    `scores` are named "" for all questions, and "belief", "belief/agent_1" or "false_belief" for a part.
+    """
 
     answers: list[Answered]
     scores: dict[str, Score]

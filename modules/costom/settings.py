@@ -35,7 +35,8 @@ def resolve_bridge_settings(
     last = source.depth - 1
     if source.adapter and exported.get("recipe") != "costom":
         raise InputError(
-            f"{name} is an adapter, but not a bridge's. Merge it with `export --merge true`, and name the result."
+            f"{name} is an adapter, but not a bridge's. Merge it first, by `export` with "
+            f"{setting('merge', True)}, and name the result."
         )
     exported_method = exported.get("method", "costom")
     if source.adapter and method not in (None, exported_method):

@@ -22,7 +22,9 @@ _Graph = tuple[dict[int, GradientEdge], int]  # the gradient of each weight that
 
 
 class Hessian:
-    """H = Σ_b ∇² total_b / Σ_b count_b, over every rank's batches. A mean loss counts as its batch's size.
+    """Multiplies vectors by a loss's Hessian, without forming it.
+
+    H = Σ_b ∇² total_b / Σ_b count_b, over every rank's batches. A mean loss counts as its batch's size.
 
     Vectors are flat, on the host, and the same on all ranks, which must make the same calls.
 

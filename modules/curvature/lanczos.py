@@ -82,7 +82,7 @@ def find_extremes(
 
 @dataclass
 class _Search:
-    """After `converge`, the basis begins with the eigenvectors of `values`."""
+    """One Lanczos search for eigenvalues. After `converge`, the basis begins with the eigenvectors of `values`."""
 
     product: Callable[[Tensor], Tensor]
     basis: Basis

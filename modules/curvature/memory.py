@@ -16,7 +16,7 @@ GRAPH_GROWTH = 3  # a gradient's graph and a pass back through it, over what the
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on each rank, on top of what training holds."""
+    """The bytes that a curvature measurement needs on each rank, on top of what training holds."""
 
     copy: int = 0  # weights gathered or widened
     vectors: int = 0

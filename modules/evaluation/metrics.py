@@ -8,6 +8,7 @@ undefined, as it is without any item. All ranks must call `compute` together.
 ranks. Without `groups`, each item is independent.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
@@ -54,9 +55,9 @@ class GroupedMetric(Metric):
         self.width = width
         self.add_state("items", default=[], dist_reduce_fx="cat")
 
+    @abstractmethod
     def score(self, values: Tensor, groups: list[int]) -> dict[str, float]:
         """Return the result for all items, given their values, [items, width], and their groups."""
-        raise NotImplementedError
 
     def add_items(self, columns: Sequence[Values], groups: Groups | None) -> None:
         """Store a batch. Each column is [items] or [items, several values]."""

@@ -26,7 +26,7 @@ END = "<end>"
 
 
 class ScratchSource(ModelSource):
-    """`scratch`, or `scratch-6x192` for 6 blocks of width 192."""
+    """A small model with random weights, named `scratch`, or `scratch-6x192` for 6 blocks of width 192."""
 
     only_matrices = True
     fingerprint = None  # no weights are stored

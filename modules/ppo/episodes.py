@@ -34,7 +34,7 @@ class Episode:
 
 @dataclass
 class EpisodeBatch:
-    """Each tensor is [tokens], in the order of the targets."""
+    """Packed episodes, with what PPO's loss needs for each reply token. Each tensor is [tokens], in target order."""
 
     text: TextBatch
     log_probs: Tensor

@@ -22,7 +22,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Objective:
-    """What is maximised, and how cautiously. `PPO` describes the fields."""
+    """PPO's shaped rewards, advantages and clipped losses, with their settings. `PPO` describes the fields."""
 
     kl_coef: float
     missing_eos_penalty: float

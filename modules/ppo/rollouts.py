@@ -22,7 +22,10 @@ from modules.training.loss import NotFinite
 
 @dataclass
 class Rollouts:
-    """All ranks make the same calls, and all get every episode, so that whitening and minibatches ignore the ranks."""
+    """Samples replies from the policy, and scores them.
+
+    All ranks make the same calls, and all get every episode, so that whitening and minibatches ignore the ranks.
+    """
 
     policy: Policy
     reward: Reward

@@ -95,14 +95,14 @@ def _direction(gradient: Tensor, precondition: Callable[[Tensor], Tensor], histo
     if not history:
         return -4 * TYPICAL_SLOPE * precondition(gradient)  # at the start p (1 - p) is at most 1/4
     direction = -gradient
-    shares = []
+    alphas = []
     for step, change, inverse in reversed(history):
-        shares.append(inverse * _dot(step, direction))
-        direction.addcmul_(change, shares[-1], value=-1)
+        alphas.append(inverse * _dot(step, direction))
+        direction.addcmul_(change, alphas[-1], value=-1)
     _, change, inverse = history[-1]
     direction = precondition(direction).mul_((1 / (inverse * _dot(change, precondition(change)))).nan_to_num(1, 1))
-    for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
-        direction.addcmul_(step, share - inverse * _dot(change, direction))
+    for (step, change, inverse), alpha in zip(history, reversed(alphas), strict=True):
+        direction.addcmul_(step, alpha - inverse * _dot(change, direction))
     return direction
 
 

@@ -25,8 +25,8 @@ def score_pairs(rewards: Tensor, pairs: Sequence[Preference], known: Sequence[Pr
         rules["control/words"] = _margins_from_words(known, pairs)
     metrics = {"n": len(pairs), "margin": margins.mean().item()}
     for name, rule_wins in rules.items():
-        share = measure_accuracy(wins(rule_wins).tolist(), [pair.opening for pair in pairs])
-        metrics |= share.results(name)
+        accuracy = measure_accuracy(wins(rule_wins).tolist(), [pair.opening for pair in pairs])
+        metrics |= accuracy.results(name)
     if len(against := wins(margins)[longer < 0]) > 0:
         metrics |= {"chosen_shorter/n": len(against), "chosen_shorter/accuracy": against.mean().item()}
     return metrics

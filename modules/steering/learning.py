@@ -17,7 +17,7 @@ from modules.steering.vector import Steering
 
 @dataclass
 class Contrast:
-    """What a model holds at the last token of each text. Wanted and unwanted ones alternate."""
+    """A model's activations at the last token of contrasting texts, in which wanted and unwanted ones alternate."""
 
     subject: Subject
     states: Tensor  # [layers, texts, hidden]

@@ -93,8 +93,8 @@ class Tuner(LossModule):
         self.tuning = tuning or self.default_tuning()
         if self.tuning == "full" and self.source.adapter:
             raise InputError(
-                f"{name} is an adapter, and full tuning needs a whole model. Merge it with `export --merge true`, and "
-                "name the result."
+                f"{name} is an adapter, and full tuning needs a whole model. Merge it first, by `export` with "
+                f"{setting('merge', True)}, and name the result."
             )
         if self.tuning == "full" and optimizer == "muon" and not self.source.only_matrices:
             raise InputError(

@@ -26,7 +26,7 @@ from recipes.runtime.terminal import say
 
 @dataclass
 class CurvatureOptions(CurvatureEstimator):
-    """How to measure, and on how many rows.
+    """The --curvature flags of `measure`: the estimator's settings, and how many rows the loss is taken over.
 
     Args:
         batches: How many to draw from the validation rows, or with none from the training rows.

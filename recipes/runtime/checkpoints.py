@@ -58,7 +58,7 @@ class Terminated(Exception):
 
 
 class StraightToDisk(TorchCheckpointIO):
-    """Lightning's own makes a second copy in memory, and a third in the temporary folder."""
+    """Writes a checkpoint straight to its file. Lightning's writer would copy it in memory and to a temporary file."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ _DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)
 
 @dataclass(frozen=True)
 class Footprint:
-    """Weights, gradients and the optimiser's state. Activations and adapters come on top."""
+    """An estimate of the memory for weights, gradients and optimiser state. Activations and adapters come on top."""
 
     parameters: int
     unquantised: int  # those among them that QLoRA leaves as they are

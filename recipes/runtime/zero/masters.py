@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 
 
 class Masters:
-    """All ranks must make the same calls.
+    """Reads and writes ZeRO's sharded float32 master weights and optimiser state, as whole tensors.
+
+    All ranks must make the same calls.
 
     Args:
         zero: The engine's optimiser.

@@ -42,6 +42,9 @@ def test_the_list_of_recipes_is_whole_and_imports_no_torch():
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_every_link_leads_to_a_page_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = (page.parent / (file or page.name)).read_text("utf-8")
-        headings = [re.sub(r"[^\w -]", "", each).lower() for each in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
-        assert not anchor or anchor in [each.replace(" ", "-") for each in headings], f"{file}#{anchor}"
+        target = page.parent / (file or page.name)
+        assert target.is_file(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{file}#{anchor}"

@@ -120,7 +120,10 @@ def _sides_hold(row: Row, lead: str) -> bool:
 
 
 def _shared_prompt(texts: list[str]) -> str:
-    """Return what the texts share, up to the assistant's last turn, or else to the end of a line, or else of a word."""
+    """Return what the texts share, up to the assistant's last turn, or else to the end of a line, or else of a word.
+
+    TRL's `extract_prompt` cuts at the first character that differs, which may be in the middle of the reply.
+    """
     shared = commonprefix(texts)  # noqa: RUF071 (no paths)
     if turns := list(_ASSISTANT_TURN.finditer(shared)):
         return shared[: turns[-1].end()]

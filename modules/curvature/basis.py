@@ -1,11 +1,21 @@
 """Orthonormal vectors of a model's size. They stay on the host, and each rank holds a slice of every one."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from modules.ranks import rank_and_count, sum_over_ranks
 
 _COLUMNS_AT_ONCE = 2**18  # bounds the scratch space, and the rounding in a float32 sum
+
+
+def length_of(vector: Tensor) -> float:
+    """Return the Euclidean norm of a vector of a model's size.
+
+    On a CPU, float32's `Tensor.norm` comes out 1.4% short over 135 million entries.
+    """
+    return math.hypot(*(float(part.double().norm()) for part in vector.split(_COLUMNS_AT_ONCE)))
 
 
 class Basis:

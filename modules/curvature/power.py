@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from modules.curvature.basis import length_of
 from modules.curvature.hessian import Hessian
 from modules.curvature.lanczos import Eigenpairs
 
@@ -27,5 +28,5 @@ def run_pyhessian(hessian: Hessian, top: int, tolerance: float, seed: int) -> Ei
     values, eigenvectors = estimator.eigenvalues(top_n=min(top, hessian.size))
     vectors = torch.stack([vector for (vector,) in eigenvectors])
     pairs = zip(values, vectors, strict=True)
-    residual = max(float((hessian(vector) - value * vector).norm()) / (abs(value) or 1) for value, vector in pairs)
+    residual = max(length_of(hessian(vector) - value * vector) / (abs(value) or 1) for value, vector in pairs)
     return Eigenpairs(values, None, residual, residual <= tolerance, vectors)

@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from datamodules import InputError
 from datamodules.errors import setting
+from modules.curvature.basis import length_of
 from modules.curvature.hessian import Hessian, graph_nodes
 from modules.ranks import failing_together, gather_in_order
 
@@ -33,8 +34,8 @@ def verify_products(hessian: Hessian) -> None:
     """
     start = torch.randn(hessian.size, dtype=hessian.dtype, generator=torch.Generator().manual_seed(0))
     direction = hessian(start)
-    length = float(direction.norm())
-    direction = direction.div_(length) if length else start / start.norm()
+    length = length_of(direction)
+    direction = direction.div_(length) if length else start / length_of(start)
     product = hessian(direction)
     hessian.release()
 
@@ -56,9 +57,7 @@ def verify_products(hessian: Hessian) -> None:
 
 
 def _custom_functions(hessian: Hessian) -> list[tuple[str, bool]]:
-    """Return each custom autograd function under this rank's first batch: its name, and whether autograd is blind to
-    it.
-    """
+    """Return the name of each custom autograd function in the first batch's loss, and if autograd is blind to it."""
     if not hessian.batches:
         return []
     total = hessian.loss(0).total
@@ -94,9 +93,9 @@ def _error_against_differences(hessian: Hessian, direction: Tensor, product: Ten
     """
     coarse = _central_difference(hessian, direction, LONG_STEP)
     fine = _central_difference(hessian, direction, SHORT_STEP)
-    error = (fine - product).norm()
-    uncertainty = (fine - coarse).norm()
-    return float(error / fine.norm()) if error > SIGNIFICANCE * uncertainty else 0.0
+    error = length_of(fine - product)
+    uncertainty = length_of(fine - coarse)
+    return error / length_of(fine) if error > SIGNIFICANCE * uncertainty else 0.0
 
 
 def _central_difference(hessian: Hessian, direction: Tensor, step: float) -> Tensor:

@@ -11,7 +11,8 @@ from callbacks.curvature import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from modules import SFT
-from modules.curvature import CurvatureEstimator
+from modules.curvature import CurvatureEstimator, verification
+from modules.curvature.hessian import Hessian
 
 
 def silu_slope(x):
@@ -105,3 +106,12 @@ def test_a_fused_loss_that_gives_products_of_zero_is_caught():
     torch.manual_seed(0)
     with pytest.raises(InputError, match="leaves no graph"):
         CurvatureEstimator().plan(nn.Linear(8, 1), lambda net, x: Opaque.apply(net(x)).mean(), [torch.randn(16, 8)])
+
+
+def test_the_check_s_own_rounding_does_not_grow_with_the_model(monkeypatch):
+    """A float32 norm is 0.04% short at this size, and at 135M weights by more than the real tolerance."""
+    monkeypatch.setattr(verification, "ASYMMETRY_TOLERANCE", 1e-5)
+    module = nn.Linear(10**7, 1, bias=False)
+    hessian = Hessian(module, lambda module, _: module.weight.square().sum(), [module.weight], [torch.zeros(1)], False)
+    verification.verify_products(hessian)
+    assert hessian.products == 2

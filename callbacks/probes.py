@@ -71,7 +71,7 @@ class LayerProbes(Instrument):
         self._baselines = score_baselines(data, **self.split)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        settings = self.settings | self.split | {"baselines": self._baselines}
+        settings: dict[str, Any] = self.settings | self.split | {"baselines": self._baselines}
         precision = trainer.precision_plugin.forward_context()
         try:
             survey = probe_layers(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from modules.backbone.peft_internals import is_module_copy_name
 from modules.ranks import is_sharded
 
 
@@ -23,7 +24,7 @@ def widen_trained_weights(model: nn.Module) -> None:
 def round_on_use(model: PreTrainedModel) -> None:
     """Make each module with such a weight compute in the model's precision, with or without autocast."""
     for name, module in model.named_modules():
-        is_copy = ".modules_to_save." in name and not name.startswith("score.")  # a reward is never rounded
+        is_copy = is_module_copy_name(name) and not name.startswith("score.")  # a reward is never rounded
         bias = module._parameters.get("bias")
         trains_bias = bias is not None and bias.requires_grad and not module.weight.requires_grad
         if (is_copy or trains_bias) and model.dtype.itemsize == 2 and not hasattr(module, "_rounding"):

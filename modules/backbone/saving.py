@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel
-from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -18,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from modules.backbone.backbone import SECOND, TRAINED, Backbone
 from modules.backbone.export_settings import remove_home_from_configs, write_settings
 from modules.backbone.names import rename_adapter_config, rename_for
+from modules.backbone.peft_internals import ADAPTER_WEIGHTS_FILE
 from modules.backbone.saved_adapter import load_adapter
 from modules.backbone.source import ModelSource
 from modules.backbone.towers import tower_parameters
@@ -104,7 +104,7 @@ def _save_adapters(backbone: Backbone, source: ModelSource, trained: dict[str, T
     )
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card, with every field blank
     if backbone.untrained_tensors:
-        _write_adapter_weights(folder, load_file(folder / SAFETENSORS_WEIGHTS_NAME) | backbone.untrained_tensors)
+        _write_adapter_weights(folder, load_file(folder / ADAPTER_WEIGHTS_FILE) | backbone.untrained_tensors)
     if source.drops_towers and backbone.model.can_generate():
         for name in adapters:
             _rename_as_published(folder if name == TRAINED else folder / name, source.empty_model(with_towers=True))
@@ -120,7 +120,7 @@ def _with_aliases(network: PeftModel, placeholders: dict[str, Tensor], trained: 
 def _rename_as_published(folder: Path, published: PreTrainedModel) -> None:
     """Give an adapter the names of the class with towers, which is the one that vLLM serves too."""
     rename = rename_for(published)
-    weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    weights = load_file(folder / ADAPTER_WEIGHTS_FILE)
     _write_adapter_weights(folder, {rename(key): weight for key, weight in weights.items()})
     config = PeftConfig.from_pretrained(str(folder))
     if isinstance(config, LoraConfig):
@@ -134,7 +134,7 @@ def _rename_as_published(folder: Path, published: PreTrainedModel) -> None:
 
 def _write_adapter_weights(folder: Path, weights: dict[str, Tensor]) -> None:
     copies = {key: weight.clone() for key, weight in weights.items()}  # they may be mapped from the file itself
-    save_file(copies, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+    save_file(copies, folder / ADAPTER_WEIGHTS_FILE, {"format": "pt"})
 
 
 def _save_whole(model: PreTrainedModel, source: ModelSource, trained: dict[str, Tensor], folder: Path) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from datamodules.errors import InputError, setting
 from modules.backbone import ModelSource
+from modules.backbone.lora_settings import merge_advice
 from modules.costom.bridge import ENCODER_LEARNS, Method
 
 DEFAULT_READ_LAYER = 4
@@ -34,10 +35,7 @@ def resolve_bridge_settings(
     exported = source.settings
     last = source.depth - 1
     if source.adapter and exported.get("recipe") != "costom":
-        raise InputError(
-            f"{name} is an adapter, but not a bridge's. Merge it first, by `export` with "
-            f"{setting('merge', True)}, and name the result."
-        )
+        raise InputError(f"{name} is an adapter, but not a bridge's. Merge it {merge_advice()}.")
     exported_method = exported.get("method", "costom")
     if source.adapter and method not in (None, exported_method):
         raise InputError(f"{name} was trained as {exported_method}. Drop {setting('model.method')}.")

@@ -12,6 +12,7 @@ from datamodules.errors import InputError, setting
 from datamodules.text.batches import PromptBatch, TextBatch
 from modules.backbone import Backbone
 from modules.backbone.head import read_out
+from modules.backbone.peft_internals import unwrapped_head
 from modules.backbone.replies import Reply, write_replies
 from modules.training.tuner import Optimizer, Tuner
 
@@ -46,7 +47,7 @@ class Policy(Tuner):
         elif self.source.adapter:
             self.backbone.freeze_adapter_copy()
         head = self.backbone.model.get_output_embeddings()
-        width = getattr(head, "original_module", head).in_features  # PEFT's tied copy has its sizes swapped
+        width = unwrapped_head(head).in_features
         self.value_head = nn.Linear(width, 1, bias=False, dtype=torch.promote_types(dtype, torch.float32))
         nn.init.zeros_(self.value_head.weight)
         _remove_dropout(self)

@@ -17,7 +17,7 @@ from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from modules.backbone import Backbone, LoRA, ModelSource
 from modules.backbone.export_settings import write_settings
 from modules.backbone.kernels.attention import use_flex_attention
-from modules.backbone.lora_settings import resolve_lora_settings, upgrade_model_settings
+from modules.backbone.lora_settings import merge_advice, resolve_lora_settings, upgrade_model_settings
 from modules.backbone.placement import weight_dtype
 from modules.backbone.saving import load_merged, save_export
 from modules.backbone.source import DEFAULT_MODEL
@@ -92,10 +92,7 @@ class Tuner(LossModule):
         self.source = self.open_source(name, trust_remote_code, revision)
         self.tuning = tuning or self.default_tuning()
         if self.tuning == "full" and self.source.adapter:
-            raise InputError(
-                f"{name} is an adapter, and full tuning needs a whole model. Merge it first, by `export` with "
-                f"{setting('merge', True)}, and name the result."
-            )
+            raise InputError(f"{name} is an adapter, and full tuning needs a whole model. Merge it {merge_advice()}.")
         if self.tuning == "full" and optimizer == "muon" and not self.source.only_matrices:
             raise InputError(
                 f"Muon takes only an adapter's matrices. For full tuning, pass {setting('model.optimizer', 'adamw')}."

@@ -172,7 +172,7 @@ def test_fit_shows_the_trained_tokens_and_counts_long_rows(tiny, write_rows, tmp
         ("fit --checkpoint.patience 0", "--checkpoint.patience must be at least 1"),
         ("fit --checkpoint.export best --data.builtin_sizes [2,0,0]", "need validation data"),
         ("fit --model.tuning full --model.optimizer muon", "Muon takes only"),
-        ("fit --model.tuning full --model.name RUN/export", "by `export` with --merge true"),
+        ("fit --model.tuning full --model.name RUN/export", "by a recipe's `export` with --merge true"),
         ("fit --trainer.strategy deepspeed_stage_2 --trainer.precision 16-mixed", "bf16 or float32"),
         ('fit {"zero_optimization":{"stage":2},"gradient_accumulation_steps":4}', "accumulate_grad_batches gives 1"),
         ('fit {"zero_optimization":{"stage":2,"ofload":1}}', "zero_optimization.ofload"),

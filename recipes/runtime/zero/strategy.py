@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from datamodules import InputError
+from modules.backbone.peft_internals import is_adapter_name
 from modules.lightning_internals import HookedDeepSpeedStrategy
 from modules.ranks import is_sharded
 from modules.training.loss import NotFinite
@@ -178,7 +179,7 @@ class ZeRO(HookedDeepSpeedStrategy):
         """
         if "bf16" in self.precision_plugin.precision:
             for name, weight in self._module.named_parameters():
-                if weight.requires_grad or ".lora_" in name or ".trainable_tokens_" in name:  # frozen copies too
+                if weight.requires_grad or is_adapter_name(name):  # frozen copies too
                     weight.data = weight.data.bfloat16()
 
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -28,6 +28,16 @@ class Query:
 Conversation = list[Query]
 
 
+def answer_tokens(queries: Sequence[Query]) -> int:
+    """Count the tokens of the queries' right answers."""
+    return sum(query.exchange.reply_length for query in queries)
+
+
+def on_mental_states(queries: Sequence[Query]) -> list[Query]:
+    """Leave out the queries that ask for the next turn."""
+    return [query for query in queries if query.question.tier != "next_turn"]
+
+
 @dataclass
 class BridgeRows:
     """The states at the encoder's `sources` replace those at the decoder's `placeholders`, pair by pair."""
@@ -61,15 +71,6 @@ class Quiz:
     queries: list[Query]
     options: ReplyBatch | None  # every choice of every query that has some
     prompts: PromptBatch | None  # every other query
-
-
-@dataclass
-class Exam:
-    """A batch for evaluation. Each part is there only if the stage needs it."""
-
-    answers: ReplyBatch | None = None  # the right ones, for the loss
-    quiz: Quiz | None = None
-    swapped: Quiz | None = None  # the same questions, on other conversations' dialogues
 
 
 def encode_scenes(
@@ -113,8 +114,9 @@ class BridgePacker:
         rows, slots = self._pack(exchanges, [exchange.prompt for exchange in exchanges], to_continue=True)
         return PromptBatch(rows, torch.tensor([path[-1] for path in slots]))
 
-    def lesson(self, conversations: list[Conversation]) -> ReplyBatch:
-        return self.replies([query.exchange for conversation in conversations for query in conversation])
+    def answers(self, conversations: list[Conversation]) -> ReplyBatch:
+        """Pack the right answers on mental states."""
+        return self.replies([query.exchange for queries in conversations for query in on_mental_states(queries)])
 
     def quiz(self, conversations: list[Conversation], *, both: bool = False) -> Quiz:
         """Pack conversations' questions for answering.
@@ -126,18 +128,6 @@ class BridgePacker:
         options = [option for query in queries for option in query.options] or stand_in
         prompts = [query.exchange for query in queries if not query.options] or stand_in
         return Quiz(queries, self.replies(options) if options else None, self.prompts(prompts) if prompts else None)
-
-    def exam(self, pairs: list[tuple[Conversation, Conversation]], *, loss: bool, quiz: bool, both: bool) -> Exam:
-        """Pack conversations for scoring.
-
-        Each comes with its questions on another's dialogue, for the swapped control, or with none.
-        """
-        originals, swapped = map(list, zip(*pairs, strict=True))
-        return Exam(
-            answers=self.lesson(originals) if loss else None,
-            quiz=self.quiz(originals, both=both) if quiz else None,
-            swapped=self.quiz(swapped, both=both) if quiz and any(swapped) else None,
-        )
 
     def _pack(
         self, exchanges: Sequence[Exchange], sequences: list[tuple[int, ...]], to_continue: bool

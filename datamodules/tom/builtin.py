@@ -1,114 +1,227 @@
-"""Synthetic negotiation and persuasion dialogues, with exact labels and with false beliefs.
+"""Synthetic negotiations and persuasions, as twins that differ in what the listener believes.
 
-In each, both speakers state a wish, the first says where or when to meet, and the second accepts, refuses or waits.
-Two places or days are always named, in the same phrases. Which one the listener believes depends only on the order of
-the turns and on what was said aside, so counting words cannot tell.
+Both speakers state a wish. The first makes two claims about where or when to meet, and the second accepts, refuses or
+waits. One turn falls into a gap in which the listener cannot hear: the true claim in one twin, and small talk in the
+other. So twins have the same sentences, and only their order tells which belief is false.
 """
 
 import random
 from collections.abc import Iterable, Iterator
-from itertools import permutations, product
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 from datamodules.splits import Split
-from datamodules.tom.builtin_wording import (
-    ASIDE,
-    LEAVES,
-    MOVE_QUESTION,
-    NEGOTIATION,
-    PERSUASION,
-    RETURNS,
-    SMALL_TALK,
-    WISH_QUESTION,
-    Setting,
-    Wording,
-)
-from datamodules.tom.scene import NAMES, Question, Scene
+from datamodules.tom import builtin_wording as phrases
+from datamodules.tom.builtin_wording import Gap, Setting, Topic, Wording
+from datamodules.tom.instruction import ask_for_turn
+from datamodules.tom.names import SPLIT_NAMES
+from datamodules.tom.scene import Question, Scene
 
 T = TypeVar("T")
+Episode = Literal["absence", "lie", "eavesdropping"]
+EPISODES: tuple[Episode, ...] = ("absence", "absence", "absence", "lie", "lie", "eavesdropping")
+# A training conversation also continues its opening with further twins, on other topics, which ask for a belief alone.
+# Beliefs take more examples to learn than the rest, and these cost a third of the tokens.
+TRAINING_DRILLS = 2
+DRILLS: tuple[Episode, ...] = tuple(episode for episode in EPISODES if episode != "eavesdropping")
+WISH_CHOICES = 6
+GESTURE_SHARE = 1 / 3
+# The share of conversations that ask for the speaker's own belief. Its answer is the claim that the listener missed, so
+# in a short run it cancels what the listener's false belief teaches.
+SPEAKER_SHARES: dict[Split, float] = {"train": 1 / 4, "val": 1.0, "test": 1.0}
+
+# The order of an episode's turns: in the twin whose gap holds the true claim, and in the twin whose gap does not.
+# A gesture stands before whichever of the two is said outside the gap.
+_ABSENCES = (
+    ("other gesture chat begins truth ends", "other gesture truth begins chat ends"),
+    ("other begins truth ends gesture chat", "other begins chat ends gesture truth"),
+)
+_ORDERS: dict[Episode, tuple[tuple[str, str], ...]] = {
+    "absence": _ABSENCES,
+    "lie": (*_ABSENCES, ("begins truth ends other gesture chat", "begins chat ends other gesture truth")),
+    "eavesdropping": tuple(
+        (missed.replace("begins", "begins eavesdrops"), heard.replace("begins", "begins eavesdrops"))
+        for missed, heard in _ABSENCES
+    ),
+}
 
 
 def generate_scenes(split: Split, count: int, seed: int) -> list[Scene]:
-    """Generate `count` dialogues in the split's own wording, half in each setting and half with a false belief."""
-    writers = [_Writer(setting, split, seed) for setting in (NEGOTIATION, PERSUASION)]
-    return [writers[number % 2].scene(f"{split}-{number}") for number in range(count)]
+    """Generate `count` conversations, each a pair of twins, in the split's own wording and with its own names."""
+    writers = [_Writer(setting, split, seed) for setting in (phrases.NEGOTIATION, phrases.PERSUASION)]
+    return [scene for number in range(count) for scene in writers[number % 2].conversation(f"{split}-{number}")]
 
 
-def _ask(
-    forms: tuple[str, str],
-    who: str,
-    right: str,
-    options: Iterable[str],
-    kind: str,
-    role: str,
-    false: bool | None = None,
-) -> Question:
-    question, answer = forms
-    choices = tuple(answer.format(who, option) for option in options)
-    return Question(question.format(who), answer.format(who, right), choices, kind, role, false)
+@dataclass(frozen=True)
+class _Plot:
+    """What twins have in common."""
+
+    speaker: str
+    listener: str
+    wishes: tuple[str, str]  # the speaker's and the listener's
+    move: str
+    episode: Episode
+    topic: Topic
+    truth: str
+    other: str  # the outdated claim, or the lie
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.speaker, self.listener
+
+    def ask(self, forms: tuple[str, str], who: str, fact: str) -> Question:
+        """Return a question on a belief, whose choices are the two claims."""
+        facts = sorted((self.truth, self.other))
+        question = _ask(forms, fact, facts, who=who, other=self.listener, asked_with=self.topic.asked_with)
+        return replace(question, kind="belief")
 
 
 class _Writer:
+    """Writes one setting's conversations for one split."""
+
     def __init__(self, setting: Setting, split: Split, seed: int) -> None:
         self.setting = setting
         self.split = split
-        self.random = random.Random(f"{seed}/{split}/{setting.roles[0]}")
-        self.casts = self._deck(permutations(NAMES))
-        self.wishes = self._deck(permutations(setting.wishes, 2))
+        self.random = random.Random(f"{seed}/{split}/{setting.task}")
+        self.drills = TRAINING_DRILLS if split == "train" else 0
         self.moves = self._deck(setting.moves)
-        self.episodes = self._deck(product((self._absence, self._aside), (True, False), permutations(setting.facts, 2)))
+        self.episodes = self._deck(EPISODES)
 
-    def scene(self, name: str) -> Scene:
-        setting = self.setting
-        cast = next(self.casts)
-        wishes = next(self.wishes)
-        move = next(self.moves)
-        episode, false_belief, facts = next(self.episodes)
-        speaker, listener = cast
-        truth, other = facts
-
-        opening = [
-            f"{who}: {self._say(wording, wish)}"
-            for who, wording, wish in zip(cast, setting.wish_wording, wishes, strict=True)
+    def conversation(self, name: str) -> list[Scene]:
+        """Return the twins. Where there is no news to tell, two openings follow, after which to choose an offer."""
+        plot = self._draw_plot()
+        wish_turns = self._draw_wish_turns(plot)
+        turns = tuple(turn.format(*plot.wishes) for turn in wish_turns)
+        opening = Scene(name, turns, (), f"built-in dialogue {name}", self.setting.task)
+        last_word = f"{plot.listener}: {self._say(self.setting.moves[plot.move])}"
+        # A question that has the same answer on both twins is asked on one of them.
+        unpaired = self._ask_wishes_and_move(plot)
+        if self.random.random() < SPEAKER_SHARES[self.split] or plot.episode == "eavesdropping":
+            unpaired.append(self._ask_who_heard_all(plot))
+        self.random.shuffle(unpaired)
+        shares = self.random.sample([unpaired[:2], unpaired[2:]], 2)
+        scenes = [
+            replace(twin, turns=(*twin.turns, last_word), questions=(*twin.questions, *share))
+            for twin, share in zip(self._twins(plot, opening), shares, strict=True)
         ]
-        self.random.shuffle(opening)
-        true_claim, other_claim = (self._say(setting.fact_wording, fact) for fact in facts)
-        middle = episode(speaker, listener, true_claim, other_claim, false_belief)
-        turns = (*opening, *middle, f"{listener}: {self._say(setting.moves[move])}")
+        if plot.episode != "absence":
+            scenes += self._offer_scenes(plot, wish_turns, opening)
+        for topic in self.random.sample([topic for topic in phrases.TOPICS if topic != plot.topic], self.drills):
+            truth, other = self.random.sample(topic.facts, 2)
+            drill = replace(plot, episode=self.random.choice(DRILLS), topic=topic, truth=truth, other=other)
+            scenes += self._twins(drill, opening)
+        return scenes
 
-        named = sorted(facts)
-        believed = other if false_belief else truth
-        questions = (
-            *(
-                _ask(WISH_QUESTION, who, wish, setting.wishes, "desire", role)
-                for who, wish, role in zip(cast, wishes, setting.roles, strict=True)
-            ),
-            _ask(setting.fact_question, speaker, truth, named, "belief", setting.roles[0]),
-            _ask(setting.fact_question, listener, believed, named, "belief", setting.roles[1], false_belief),
-            _ask(MOVE_QUESTION, listener, move, setting.moves, "intention", setting.roles[1]),
-        )
-        return Scene(
-            name, turns, questions, f"built-in dialogue {name}", "persuade" if setting is PERSUASION else "negotiate"
-        )
+    def _twins(self, plot: _Plot, opening: Scene) -> list[Scene]:
+        """Continue the opening with the episode: once so that the listener misses the true claim, and once not."""
+        lines = self._draw_episode_lines(plot)
+        orders = self.random.choice(_ORDERS[plot.episode])
+        news = (self.random.choice(phrases.NEWS), self.random.choice(phrases.REMINDERS))
+        twins = []
+        for missed, order in zip((True, False), orders, strict=True):
+            parts = [part for part in order.split() if part in lines]
+            questions = [self._ask_belief(plot, missed)]
+            if plot.episode == "absence":
+                questions.append(self._ask_for_news(plot, missed, news))
+            gap = range(len(opening.turns) + parts.index("begins"), len(opening.turns) + parts.index("ends"))
+            # An aside is unheard as a whole. Of an absence, it is one turn: the claim, or the eavesdropping.
+            unheard = tuple(gap) if plot.episode == "lie" else (gap[1],)
+            turns = (*opening.turns, *(lines[part] for part in parts))
+            twins.append(replace(opening, turns=turns, questions=tuple(questions), unheard=unheard))
+        return twins
 
-    def _absence(self, speaker: str, listener: str, truth: str, outdated: str, missed: bool) -> list[str]:
-        """Return the turns in which the plan changes, while the listener is away or present."""
-        leaves = f"{listener}: {self._say(LEAVES)}"
-        returns = f"{listener}: {self._say(RETURNS)}"
-        turns = [f"{speaker}: {outdated}", leaves, returns]
-        turns.insert(2 if missed else self.random.choice((1, 3)), f"{speaker}: {truth}")
-        return turns
+    def _draw_plot(self) -> _Plot:
+        speaker, listener = self.random.sample(SPLIT_NAMES[self.split], 2)
+        first_wish, second_wish = self.random.sample(self.setting.wishes, 2)
+        topic = self.random.choice(phrases.TOPICS)
+        truth, other = self.random.sample(topic.facts, 2)
+        move = next(self.moves)
+        episode = next(self.episodes)
+        return _Plot(speaker, listener, (first_wish, second_wish), move, episode, topic, truth, other)
 
-    def _aside(self, speaker: str, listener: str, truth: str, lie: str, misled: bool) -> list[str]:
-        """Return the turns in which the speaker lies, and then corrects it aloud or tells the truth only aside."""
-        aside = self._say(ASIDE)
-        small_talk = self._say(SMALL_TALK)
-        lines = self.random.sample([lie, f"{aside} {truth}"], 2) if misled else [lie, truth]
-        lines.insert(self.random.randrange(3), small_talk if misled else f"{aside} {small_talk}")
-        return [f"{speaker}: {line}" for line in lines]
+    def _draw_wish_turns(self, plot: _Plot) -> list[str]:
+        """Return the opening turns, with {0} for the speaker's wish and {1} for the listener's."""
+        turns = [
+            f"{name}: {self._say(wording).format(f'{{{role}}}')}"
+            for role, (name, wording) in enumerate(zip(plot.names, self.setting.wish_wording, strict=True))
+        ]
+        return self.random.sample(turns, 2)
 
-    def _say(self, wording: Wording, subject: str = "") -> str:
-        return self.random.choice(wording[self.split]).format(subject)
+    def _draw_episode_lines(self, plot: _Plot) -> dict[str, str]:
+        """Return the episode's turns, under their names in `_ORDERS`."""
+        event = self.random.choice(self.setting.events)
+        gap = self._draw_gap(plot.episode)
+        directions = {"begins": gap.begins, "ends": gap.ends, "eavesdrops": phrases.EAVESDROPPING}
+        if self.random.random() < GESTURE_SHARE:
+            directions["gesture"] = phrases.GESTURE
+        lines = {
+            part: self._say(wording).format(speaker=plot.speaker, listener=plot.listener)
+            for part, wording in directions.items()
+        }
+        for part, fact in (("truth", plot.truth), ("other", plot.other)):
+            lines[part] = f"{plot.speaker}: {self._say(phrases.CLAIM).format(event=event, fact=fact)}"
+        lines["chat"] = f"{plot.speaker}: {self._say(phrases.SMALL_TALK)}"
+        return lines
+
+    def _draw_gap(self, episode: Episode) -> Gap:
+        if episode == "absence":
+            return self.random.choice((phrases.LEAVING, phrases.LEAVING, phrases.NOT_LISTENING))
+        return phrases.ASIDE if episode == "lie" else phrases.LEAVING
+
+    def _ask_wishes_and_move(self, plot: _Plot) -> list[Question]:
+        setting = self.setting
+        unnamed = [wish for wish in setting.wishes if wish not in plot.wishes]
+        options = sorted([*plot.wishes, *self.random.sample(unnamed, WISH_CHOICES - 2)])
+        questions = [
+            replace(_ask(phrases.WISH_QUESTION, wish, options, who=name), kind="desire", agent=role)
+            for name, wish, role in zip(plot.names, plot.wishes, setting.roles, strict=True)
+        ]
+        move = _ask(phrases.MOVE_QUESTION, plot.move, setting.moves, who=plot.listener)
+        return [*questions, replace(move, kind="intention", agent=setting.roles[1])]
+
+    def _ask_who_heard_all(self, plot: _Plot) -> Question:
+        """Ask for the belief of an eavesdropper, or else of the speaker. It is true on both twins."""
+        if plot.episode == "eavesdropping":
+            question = plot.ask(phrases.BELIEF_QUESTION, plot.listener, plot.truth)
+            return replace(question, kind="eavesdropper", tier="second_order")
+        return replace(plot.ask(phrases.BELIEF_QUESTION, plot.speaker, plot.truth), agent=self.setting.roles[0])
+
+    def _ask_belief(self, plot: _Plot, missed: bool) -> Question:
+        """Ask what the listener believes. After eavesdropping, ask what the speaker takes them to believe."""
+        last_heard = plot.other if missed else plot.truth
+        if plot.episode == "eavesdropping":
+            question = replace(plot.ask(phrases.SECOND_ORDER_QUESTION, plot.speaker, last_heard), tier="second_order")
+        else:
+            question = replace(
+                plot.ask(phrases.BELIEF_QUESTION, plot.listener, last_heard), agent=self.setting.roles[1]
+            )
+        return replace(question, false_belief=missed, pair="belief")
+
+    def _ask_for_news(self, plot: _Plot, missed: bool, forms: tuple[str, str]) -> Question:
+        """Ask whether to tell the listener of the change, or to remind them of it."""
+        news, reminder = (form.format(fact=plot.truth) for form in forms)
+        return self._ask_for_turn(plot.names, "news", news if missed else reminder, (news, reminder))
+
+    def _offer_scenes(self, plot: _Plot, wish_turns: list[str], opening: Scene) -> list[Scene]:
+        """Return the opening, and its twin with the wishes exchanged. The fitting turn offers the partner's wish."""
+        role = self.random.randrange(2) if self.setting is phrases.NEGOTIATION else 0
+        names = (plot.names[role], plot.names[1 - role])
+        form = self.random.choice(self.setting.offers)
+        offers = tuple(form.format(wish) for wish in sorted(plot.wishes))
+        scenes = []
+        for wishes in (plot.wishes, plot.wishes[::-1]):
+            question = self._ask_for_turn(names, "offer", form.format(wishes[1 - role]), offers)
+            turns = tuple(turn.format(*wishes) for turn in wish_turns)
+            scenes.append(replace(opening, turns=turns, questions=(question,)))
+        return scenes
+
+    def _ask_for_turn(self, names: tuple[str, str], kind: str, fitting: str, turns: tuple[str, ...]) -> Question:
+        speaker, partner = names
+        request = ask_for_turn(speaker, partner, self.setting.task)
+        return Question(request, fitting, turns, kind, tier="next_turn", pair=kind, speaker=speaker)
+
+    def _say(self, wording: Wording) -> str:
+        return self.random.choice(wording[self.split])
 
     def _deck(self, cards: Iterable[T]) -> Iterator[T]:
         """Yield every card once before any comes again, which keeps the answers balanced."""
@@ -116,3 +229,9 @@ class _Writer:
         while True:
             self.random.shuffle(deck)
             yield from deck
+
+
+def _ask(forms: tuple[str, str], right: str, options: Iterable[str], **words: str) -> Question:
+    question, answer = forms
+    choices = tuple(answer.format(answer=option, **words) for option in options)
+    return Question(question.format(**words), answer.format(answer=right, **words), choices)

@@ -37,6 +37,7 @@ class _Question(_OpenRecord):
     choices: list[Text] = Field(default_factory=list)
     kind: Label = None
     agent: Label = None
+    false_belief: bool | None = None
 
     @field_validator("kind", "agent")
     @classmethod
@@ -54,6 +55,12 @@ class _Question(_OpenRecord):
                 raise ValueError(f"the answer {self.answer!r} is not among the choices")
             self.answer = alike[0]
         return self
+
+    def as_question(self) -> Question:
+        pair = None if self.false_belief is None else "belief"
+        return Question(
+            self.question, self.answer, tuple(self.choices), self.kind, self.agent, self.false_belief, pair=pair
+        )
 
 
 class _Row(_OpenRecord):
@@ -97,9 +104,6 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
             raise InputError(f"{place}: questions[{unanswered[0]}].answer: missing.")
         turns = tuple(row.dialogue)
         inherited = next(names[turns[:length]] for length in range(1, len(turns) + 1) if turns[:length] in names)
-        questions = tuple(
-            Question(question.question, question.answer, tuple(question.choices), question.kind, question.agent)
-            for question in row.questions
-        )
+        questions = tuple(question.as_question() for question in row.questions)
         scenes.append(Scene(row.conversation or inherited, turns, questions, place))
     return scenes

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from datamodules.batching import ChatFormat
 from datamodules.probing import ProbeSet
-from datamodules.tom.scene import Question, Scene
+from datamodules.tom.scene import Question, Scene, by_conversation, main_questions
 
 FITTED_SCENES = 512
 SCORED_SCENES = 256
@@ -20,6 +21,7 @@ def label_scenes(training: list[Scene], validation: list[Scene], chat: ChatForma
     Only a label's commonest answers are classes. A label is left out unless two of them recur in training, and one in
     validation.
     """
+    training, validation = _scenes_to_probe(training), _scenes_to_probe(validation)
     fitted = len(training[:FITTED_SCENES])
     scenes = [*training[:FITTED_SCENES], *validation[:SCORED_SCENES]]
     answers: dict[str, list[str | None]] = defaultdict(lambda: [None] * len(scenes))
@@ -45,6 +47,21 @@ def label_scenes(training: list[Scene], validation: list[Scene], chat: ChatForma
         texts=[scene.dialogue for scene in scenes],
         held_out=[index >= fitted for index in range(len(scenes))],
     )
+
+
+def _scenes_to_probe(scenes: list[Scene]) -> list[Scene]:
+    """Keep the main questions. Of a conversation of twins keep one scene, with all the questions that hold for it."""
+    kept = []
+    for number, conversation in enumerate(by_conversation(main_questions(scenes))):
+        twins = conversation[:2]
+        if len(twins) == 2 and twins[0].questions[0].pair and sorted(twins[0].turns) == sorted(twins[1].turns):
+            twin = twins[number // 2 % 2]
+            shared = [question for scene in twins for question in scene.questions if not question.pair]
+            own = [question for question in twin.questions if question.pair]
+            kept.append(replace(twin, questions=(*own, *sorted(shared, key=lambda question: question.agent or ""))))
+        else:
+            kept += conversation
+    return kept
 
 
 def _without_subject(question: Question) -> str | None:

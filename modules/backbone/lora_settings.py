@@ -17,13 +17,16 @@ def merge_advice() -> str:
     return f"by a recipe's `export` with {setting('merge', True)}, and name the result"
 
 
-def resolve_lora_settings(given: Mapping[str, Any], tuning: str, adapter: str | None) -> dict[str, Any]:
+def resolve_lora_settings(
+    given: Mapping[str, Any], tuning: str, adapter: str | None, defaults: dict[str, Any]
+) -> dict[str, Any]:
     """Return the settings of the adapter that will train, and refuse any given one that cannot take effect.
 
     Args:
         given: Each setting's value, or None if it was left open.
         tuning: `lora`, `qlora` or `full`.
         adapter: The folder of the saved adapter that the run starts from, if any.
+        defaults: The settings in which this kind of module's new adapter differs from `DEFAULTS`.
     """
     given = {name: given[name] for name in DEFAULTS if given.get(name) is not None}
     require_at_least(1, "model", lora_rank=given.get("lora_rank"))
@@ -36,7 +39,7 @@ def resolve_lora_settings(given: Mapping[str, Any], tuning: str, adapter: str | 
                 raise InputError(f"Full tuning has no adapter, so {unused} would do nothing. Drop it.")
         return dict.fromkeys(DEFAULTS)
     if adapter is None:
-        return DEFAULTS | given
+        return DEFAULTS | defaults | given
     saved = _saved_settings(Path(adapter))
     if given.get("lora_targets") == "all":  # all that the adapter has
         del given["lora_targets"]

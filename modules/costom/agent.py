@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from datamodules.batching import Packer
 from datamodules.batching.tree import READING_ROW_TOKENS
 from datamodules.errors import require_at_least
-from datamodules.tom import Scene
+from datamodules.tom import Question, Scene
 from datamodules.tom.batches import BridgePacker, Query, encode_scenes
 from datamodules.tom.contexts import Context
 from datamodules.tom.scene import Task
@@ -43,8 +43,8 @@ class Agent:
     Args:
         name: A CoSToM export, or for an untrained method any model.
         method: By default the export's, or else `costom`.
-        read_layer: By default the export's, or else 4.
-        write_layer: By default the export's, or else 0.
+        read_layer: By default the export's, or else the last block of the lower half.
+        write_layer: By default the export's, or else the block at 15% of the depth, and no later than the read layer.
         max_new_tokens: Where to cut an utterance.
         max_length: The most tokens in a dialogue with a request and its reply.
         batch_size: How many dialogues to run at once.
@@ -88,7 +88,10 @@ class Agent:
         self.packer = BridgePacker(row_packer, self.chat.spell("?")[-1])
 
     def reply(self, turns: Sequence[str], speaker: str | None = None, task: Task = "negotiate") -> str:
-        """Return the next utterance, after turns such as "Alice: I need water."."""
+        """Return the next utterance, after turns such as "Ana: I need water.".
+
+        The turns give the speakers' names. `speaker` is by default whoever did not speak last, or else Bob or Alice.
+        """
         return self.speak([Context.after(turns, speaker, task)])[0].text
 
     def read_mind(self, turns: Sequence[str], speaker: str | None = None) -> dict[str, str]:
@@ -97,8 +100,7 @@ class Agent:
 
     def speak(self, contexts: Sequence[Context]) -> list[Utterance]:
         """Write the next utterance of each context. MindDial first states the partner's mental states."""
-        minds = self._read_minds(contexts) if self.method.startswith("minddial") else [{} for _ in contexts]
-        stated = [[text.rstrip(".") for text in mind.values()] for mind in minds]
+        stated = self._state_minds(contexts)
         scenes = [
             context.with_questions([context.instruct(known)]) for context, known in zip(contexts, stated, strict=True)
         ]
@@ -110,8 +112,10 @@ class Agent:
         ]
 
     def answer(self, scenes: Sequence[Scene]) -> list[Answered]:
-        """Answer every question of the scenes, in order."""
-        return self._map_batches(self.encode(scenes), self._answer_batch)
+        """Answer every question of the scenes, in order. MindDial states the partner's mind before choosing a turn."""
+        if self.method.startswith("minddial"):
+            scenes = [self._with_stated_minds(scene) for scene in scenes]
+        return self._answer(scenes)
 
     def encode(self, scenes: Sequence[Scene], room: int = STATE_TOKENS) -> list[list[Query]]:
         """Tokenise each scene's questions, leaving `room` tokens for an answer."""
@@ -146,12 +150,30 @@ class Agent:
             log_probs = batch.targets.totals(bridge.log_probs(batch)).tolist()
         return [(*self.chat.read_reply(ids), log_prob) for ids, log_prob in zip(replies, log_probs, strict=True)]
 
+    def _answer(self, scenes: Sequence[Scene]) -> list[Answered]:
+        return self._map_batches(self.encode(scenes), self._answer_batch)
+
     def _answer_batch(self, bridge: Bridge, queries: list[Query]) -> list[Answered]:
         return answer_quiz(bridge, self.subject.place(self.packer.quiz([queries])), self.chat)
 
+    def _state_minds(self, contexts: Sequence[Context]) -> list[list[str]]:
+        """Return what MindDial says of each context's partner before it speaks. Other methods say nothing."""
+        minds = self._read_minds(contexts) if self.method.startswith("minddial") else [{} for _ in contexts]
+        return [[text.rstrip(".") for text in mind.values()] for mind in minds]
+
+    def _with_stated_minds(self, scene: Scene) -> Scene:
+        def restate(question: Question) -> Question:
+            if question.tier != "next_turn":
+                return question
+            context = Context.after(scene.turns, question.speaker, scene.task)
+            [known] = self._state_minds([context])
+            return replace(question, text=context.instruct(known).text)
+
+        return replace(scene, questions=tuple(map(restate, scene.questions)))
+
     def _read_minds(self, contexts: Sequence[Context]) -> list[dict[str, str]]:
         scenes = [context.with_questions(context.ask_mind(self.questions)) for context in contexts]
-        answers = (" ".join(answered.answer.removesuffix(CUT_MARK).split()) for answered in self.answer(scenes))
+        answers = (" ".join(answered.answer.removesuffix(CUT_MARK).split()) for answered in self._answer(scenes))
         return [{str(question.kind): next(answers) for question in scene.questions} for scene in scenes]
 
     def _map_batches(self, scenes: list[list[Query]], run: Callable[[Bridge, list[Query]], list[T]]) -> list[T]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from datamodules.batching import Rows
 from datamodules.tom.batches import BridgeRows, PromptBatch, ReplyBatch
 from modules.backbone import Backbone, generate
+from modules.backbone.head import log_softmax
 
 Method = Literal["zero_shot", "minddial_prompted", "minddial_tuned", "full_lora", "latentqa", "costom"]
 UNTRAINED = ("zero_shot", "minddial_prompted")
@@ -33,11 +34,22 @@ class Bridge:
     method: Method = "costom"
     states: Tensor | None = None  # the encoder's, for the next batch, if they have been read already
 
+    @property
+    def text_reader(self) -> "Bridge":
+        """The untuned model, which reads the dialogue itself."""
+        return replace(self, method="zero_shot", trained=False)
+
     def log_probs(self, batch: ReplyBatch) -> Tensor:
         """Return the decoder's log-probability of each reply token, [reply tokens]."""
         rows, patch = self._patch(batch.rows)
         with patch, self.decoder():
             return self.backbone.log_probs(rows, batch.targets)
+
+    def log_distributions(self, batch: ReplyBatch) -> Tensor:
+        """Return the decoder's log-probabilities over the vocabulary at the targets' slots, [slots, vocabulary]."""
+        rows, patch = self._patch(batch.rows)
+        with patch, self.decoder():
+            return log_softmax(self.backbone.logits(rows, batch.targets.slots))
 
     def generate(self, batch: PromptBatch, limits: Sequence[int], stop_ids: Collection[int]) -> list[list[int]]:
         rows, patch = self._patch(batch.rows)

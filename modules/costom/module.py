@@ -1,9 +1,9 @@
 """The LightningModule that trains and scores the bridge."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,13 +12,17 @@ from datamodules import InputError
 from datamodules.batching import Share
 from datamodules.errors import setting
 from datamodules.tom import ToMDataModule
-from datamodules.tom.batches import Exam, Quiz, ReplyBatch
-from datamodules.tom.contexts import usual_questions
+from datamodules.tom.batches import Quiz, ReplyBatch
+from datamodules.tom.exams import Audition, Exam
+from datamodules.tom.lessons import LessonBatch
+from datamodules.tom.questions import usual_questions
 from modules.backbone.export_settings import write_settings
-from modules.costom.answering import answer_quiz
+from modules.costom.answering import answer_exam, answer_quiz
 from modules.costom.bridge import UNTRAINED, Bridge, Method
+from modules.costom.loss import answer_loss, lesson_loss, resolve_loss_weights
 from modules.costom.scoring import Answered, Scorecard, score_answers
 from modules.costom.settings import resolve_bridge_settings
+from modules.costom.speech import SpeechCard, Turn, score_speech, speak_beside_reader
 from modules.loss import Loss
 from modules.ranks import gather_in_order
 from modules.training.tuner import Tuner
@@ -29,16 +33,31 @@ class CoSToM(Tuner):
 
     Args:
         read_layer: The encoder's last block, counted from 0. Blocks up to it get the adapter. By default an export's
-            own, or else 4.
-        write_layer: The decoder's block whose output is patched. By default an export's own, or else 0.
+            own, or else the last of the lower half.
+        write_layer: The decoder's block whose output is patched. By default an export's own, or else the one at 15% of
+            the depth, and no later than the read layer.
         method: The bridge, or one of the paper's baselines. By default an export's own, or else `costom`.
+        anchor: The weight of the KL divergence from the untuned model that reads the text, on one turn of each
+            conversation. It keeps the bridge speaking. 0 is the paper's loss. By default an export's own, or else 0.1.
+        contrast: The weight of the right answer against the other choices, and against its twin's. By default an
+            export's own, or else 3, or with no anchor 0.
+        turns: The weight of the cross-entropy on next turns: those that fit the partner, where the data has them, or
+            else the real ones. By default an export's own, or else 0.
     """
 
     recipe = "costom"
     mergeable = False  # the decoder runs with the adapter off
+    lora_defaults: ClassVar = {"lora_rank": 32, "lora_alpha": 64.0}
 
     def __init__(
-        self, read_layer: int | None = None, write_layer: int | None = None, method: Method | None = None, **kwargs: Any
+        self,
+        read_layer: int | None = None,
+        write_layer: int | None = None,
+        method: Method | None = None,
+        anchor: float | None = None,
+        contrast: float | None = None,
+        turns: float | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.settings = resolve_bridge_settings(self.source, self.hparams["name"], method, read_layer, write_layer)
@@ -49,10 +68,14 @@ class CoSToM(Tuner):
         self.method = self.settings.method
         self.read_layer = self.settings.read_layer
         self.write_layer = self.settings.write_layer
+        self.loss_weights = resolve_loss_weights(self.source, anchor, contrast, turns)
+        self.hparams.update(asdict(self.loss_weights))
         # How the training data asked after each mental state.
         self.questions: dict[str, str] = self.source.settings.get("questions", {})
         self.scorecard: Scorecard | None = None  # of the latest `validate` or `test`
+        self.speech_card: SpeechCard | None = None  # likewise
         self._answers: list[list[Answered]] = []
+        self._turns: list[list[Turn]] = []
 
     @property
     def bridge(self) -> Bridge:
@@ -66,11 +89,19 @@ class CoSToM(Tuner):
         layers = {"read_layer": self.read_layer, "write_layer": self.write_layer}
         return super().export_settings() | layers | {"method": self.method}
 
+    def resolved_settings(self) -> dict[str, Any]:
+        return super().resolved_settings() | asdict(self.loss_weights)
+
+    @classmethod
+    def settings_in(cls, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return {"anchor": 0.0} | super().settings_in(checkpoint)  # format version 1 had the paper's loss alone
+
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.method in UNTRAINED:
             raise InputError(f"{self.method} has nothing to train. Use it with test, generate or chat.")
         if stage == "fit" and isinstance(data := getattr(self.trainer, "datamodule", None), ToMDataModule):
             self.questions = usual_questions(data.scenes["train"])
+            data.teach(self.loss_weights.syllabus)
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         super().load_backbone(dtype)
@@ -87,28 +118,27 @@ class CoSToM(Tuner):
 
     def export(self, folder: Path, state: Mapping[str, Tensor] | None = None) -> None:
         super().export(folder, state)
-        write_settings(folder, self.export_settings() | {"questions": self.questions})
+        write_settings(folder, self.export_settings() | asdict(self.loss_weights) | {"questions": self.questions})
 
     def loss(self, batch: ReplyBatch) -> Loss:
-        """Return the cross-entropy on each answer's tokens, and on the token that ends it."""
-        log_probs = self.bridge.log_probs(batch)
-        return Loss(-log_probs.sum(), len(log_probs))
+        """Return the whole loss on a training batch, and that on the answers alone on any other."""
+        if isinstance(batch, LessonBatch):
+            return lesson_loss(self.bridge, batch, self.loss_weights)
+        return answer_loss(self.bridge, batch)
 
-    def validation_step(self, share: Share[Exam]) -> None:
-        exam = share.batch
-        if exam.answers:
-            self.evaluate_loss(exam.answers, share.size)
-        if exam.quiz:
-            answers = answer_quiz(self.bridge, exam.quiz, self.chat)
-            controls = {"untrained": (replace(self.bridge, trained=False), exam.quiz)}
-            if exam.swapped:
-                controls["swapped"] = (self.bridge, exam.swapped)
-            for name, (bridge, quiz) in controls.items():
-                for answer, control in zip(answers, answer_quiz(bridge, quiz, self.chat), strict=True):
-                    answer.controls[name] = control.answer
+    def validation_step(self, share: Share[Exam | Audition], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        batch = share.batch
+        if isinstance(batch, Audition):
+            turns = speak_beside_reader(self.bridge, batch, self.chat)
+            self._turns.append([] if share.filler else turns)
+            return
+        if batch.answers:
+            self.evaluate_loss(batch.answers, share.size)
+        if batch.quiz:
+            answers = answer_exam(self.bridge, batch, self.chat)
             self._answers.append([] if share.filler else answers)
 
-    def test_step(self, share: Share[Exam]) -> None:
+    def test_step(self, share: Share[Exam | Audition], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self.validation_step(share)
 
     def predict_step(self, share: Share[Quiz]) -> list[Answered]:
@@ -123,9 +153,14 @@ class CoSToM(Tuner):
 
     def _score(self, split: str) -> None:
         self.log_evaluated_loss(split)
-        batches = self._answers
-        self._answers = []
-        if batches:
-            training = self.trainer.datamodule.scenes["train"]  # type: ignore[attr-defined]
-            self.scorecard = score_answers(gather_in_order(batches), training)
-            self.log_dict(self.scorecard.results(split), sync_dist=True, reduce_fx="max")
+        answers, self._answers = self._answers, []
+        turns, self._turns = self._turns, []
+        if not answers:
+            return
+        training = self.trainer.datamodule.scenes["train"]  # type: ignore[attr-defined]
+        self.scorecard = score_answers(gather_in_order(answers), training)
+        results = self.scorecard.results(split)
+        self.speech_card = score_speech(gather_in_order(turns), [*training, *self.scorecard.scenes]) if turns else None
+        if self.speech_card:
+            results |= self.speech_card.results(f"{split}/speech")
+        self.log_dict(results, sync_dist=True, reduce_fx="max")

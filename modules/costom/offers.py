@@ -36,3 +36,8 @@ def offer_fits(context: Context, text: str) -> bool | None:
             ]
             verdicts += [[*gets, item].index(item) <= [*loses, item].index(item) for item in named]
     return all(verdicts) if verdicts else None
+
+
+def makes_offer(text: str) -> bool:
+    """Return whether an utterance offers the partner something, as "you can have" and "give you" do."""
+    return bool(re.search(_OFFER, text.lower()))

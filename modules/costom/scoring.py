@@ -1,12 +1,17 @@
-"""Accuracy by kind and agent, each beside its controls on the same questions."""
+"""Accuracy by tier, kind and agent, and on pairs of twins, each beside its controls."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from datamodules.tom import Question, Scene
-from modules.evaluation import Accuracy, guess_by_majority, guess_from_words, measure_accuracy
+from datamodules.tom.scene import find_twins
+from modules.costom.controls import guess_with_controls
+from modules.evaluation import SCORE, Accuracy, mean_with_interval, measure_accuracy
+
+_TIE = 1e-4  # nats. A batch's layout moves a log-probability by less
 
 
 @dataclass
@@ -18,94 +23,110 @@ class Answered:
     answer: str
     unfinished: bool = False  # generation reached its limit before the answer ended; that is never right
     controls: dict[str, str] = field(default_factory=dict)  # each control's answer
+    log_probs: tuple[float, ...] = ()  # of each choice
+
+
+Item = tuple[Answered, ...]  # what is counted: one question, or two twins that must both be right
 
 
 @dataclass(frozen=True)
 class Score:
-    """The accuracy on some questions, beside its controls."""
+    """The accuracy on some questions or pairs, beside its controls."""
 
     accuracy: Accuracy
-    controls: dict[str, Accuracy]
+    controls: dict[str, Accuracy]  # each on those of the questions that it answered
     chance: float | None  # of a uniform guess, if every question has choices
     unfinished: int
+    shift: dict[str, float]  # for pairs, `shift` with its interval
 
 
 @dataclass(frozen=True)
 class Scorecard:
     """A split's answers and their scores.
 
-    `scores` are named "" for all questions, and "belief", "belief/agent_1" or "false_belief" for a part.
+    `scores` are named "" for all main questions, and "belief", "belief/agent_1", "false_belief" or "belief_pairs" for a
+    part. Those of another tier begin with its name, as in "next_turn" and "next_turn/offer".
     """
 
     answers: list[Answered]
     scores: dict[str, Score]
 
+    @property
+    def scenes(self) -> list[Scene]:
+        return list({id(answer.scene): answer.scene for answer in self.answers}.values())
+
     def results(self, split: str) -> dict[str, float]:
         results: dict[str, float] = {}
         for name, score in self.scores.items():
             count = score.accuracy.n
-            metrics = score.accuracy.results("accuracy") | {"n": count}
+            metrics = score.accuracy.results("accuracy") | {"n": count} | score.shift
             metrics |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
+            metrics |= {f"control/{control}_n": each.n for control, each in score.controls.items() if each.n < count}
             metrics |= {"unfinished": score.unfinished / count} if score.chance is None else {"chance": score.chance}
-            results |= {"/".join(filter(None, [split, name, key])): value for key, value in metrics.items()}
+            results |= {_path(split, name, key): value for key, value in metrics.items()}
         return results
 
 
 def score_answers(answers: list[Answered], training: Sequence[Scene]) -> Scorecard:
     """Add the controls that are fitted on `training` to each answer, and score every part."""
-    _add_fitted_controls(answers, training)
-    parts = defaultdict(list)
+    asked = [(answer.scene, answer.question) for answer in answers]
+    for answer, guesses in zip(answers, guess_with_controls(asked, training), strict=True):
+        answer.controls |= guesses
+    parts = defaultdict[tuple[str, int, str], list[Item]](list)  # by tier, place in a listing, and name
     for answer in answers:
-        kind = answer.question.kind
-        agent = answer.question.agent
-        false_belief = answer.question.false_belief
-        names = ["", *filter(None, [kind, agent and f"{kind or 'all'}/{agent}"])]
-        if false_belief is not None:
-            names.append("false_belief" if false_belief else "true_belief")
-        for name in names:
-            parts[name].append(answer)
-    return Scorecard(answers, {name: _score(parts[name]) for name in sorted(parts, key=_listing_order)})
-
-
-def _listing_order(name: str) -> tuple[bool, str]:
-    return name in {"false_belief", "true_belief"}, name
-
-
-def _add_fitted_controls(answers: list[Answered], training: Sequence[Scene]) -> None:
-    def keys(scene: Scene, question: Question) -> list[Hashable]:
-        return [(len(scene.turns), question.text), ("text", question.text), ("kind", question.kind), "any"]
-
-    known = [
-        (scene, question, question.answer) for scene in training for question in scene.questions if question.answer
-    ]
-    for name, first in (("majority", 1), ("majority_at_turn", 0)) if known else ():
-        asked = [(keys(answer.scene, answer.question)[first:], answer.question.choices) for answer in answers]
-        guesses = guess_by_majority([(keys(scene, question), answer) for scene, question, answer in known], asked)
-        for answered, guess in zip(answers, guesses, strict=True):
-            answered.controls[name] = guess
-
-    # Fitted on false beliefs alone, the classifier has its best chance of finding words that give them away.
-    words = [(scene.dialogue + question.text, answer) for scene, question, answer in known if question.false_belief]
-    misled = [answer for answer in answers if answer.question.false_belief]
-    if misled and len({answer for _, answer in words}) > 1:
-        texts = [
-            (misled_answer.scene.dialogue + misled_answer.question.text, misled_answer.question.choices)
-            for misled_answer in misled
-        ]
-        for answered, guess in zip(misled, guess_from_words(words, texts), strict=True):
-            answered.controls["words"] = guess
-
-
-def _score(answers: list[Answered]) -> Score:
-    def accuracy(given: list[str]) -> Accuracy:
-        correct = [text == answer.question.answer for text, answer in zip(given, answers, strict=True)]
-        return measure_accuracy(correct, [answer.scene.conversation for answer in answers])
-
-    shared = [name for name in answers[0].controls if all(name in answer.controls for answer in answers)]
-    choices = [len(answer.question.choices) for answer in answers]
-    return Score(
-        accuracy=accuracy([answer.answer for answer in answers]),
-        controls={name: accuracy([answer.controls[name] for answer in answers]) for name in shared},
-        chance=fmean(1 / count for count in choices) if all(choices) else None,
-        unfinished=sum(answer.unfinished for answer in answers),
+        question = answer.question
+        kinds = ["", *filter(None, [question.kind, question.agent and f"{question.kind or 'all'}/{question.agent}"])]
+        for name in kinds:
+            parts[_tier(question), 0, name].append((answer,))
+        if question.false_belief is not None:
+            parts[_tier(question), 1, "false_belief" if question.false_belief else "true_belief"].append((answer,))
+    for first, second in find_twins(asked):
+        question = answers[first].question
+        parts[_tier(question), 2, f"{question.pair}_pairs"].append((answers[first], answers[second]))
+    return Scorecard(
+        answers, {_path(tier, name): _score(parts[tier, rank, name]) for tier, rank, name in sorted(parts)}
     )
+
+
+def _tier(question: Question) -> str:
+    return "" if question.tier == "main" else question.tier
+
+
+def _path(*names: str) -> str:
+    return "/".join(filter(None, names))
+
+
+def _score(items: list[Item]) -> Score:
+    def accuracy(counted: list[Item], control: str | None = None) -> Accuracy:
+        correct = [
+            all((each.controls[control] if control else each.answer) == each.question.answer for each in item)
+            for item in counted
+        ]
+        return measure_accuracy(correct, [item[0].scene.conversation for item in counted])
+
+    controls = {}
+    for name in dict.fromkeys(name for item in items for name in item[0].controls):
+        answered = [item for item in items if all(name in each.controls for each in item)]
+        # The others leave out whole conversations at random, but the words' control leaves out kinds of question.
+        if name != "words" or len(answered) == len(items):
+            controls[name] = accuracy(answered, name)
+    outcomes = [math.prod(len(each.question.choices) for each in item) for item in items]
+    shifts = [_shift(*item) if len(item) == 2 else None for item in items]
+    return Score(
+        accuracy=accuracy(items),
+        controls=controls,
+        chance=fmean(1 / count for count in outcomes) if all(outcomes) else None,
+        unfinished=sum(any(each.unfinished for each in item) for item in items),
+        shift=mean_with_interval("shift", shifts, [item[0].scene.conversation for item in items], SCORE),
+    )
+
+
+def _shift(first: Answered, second: Answered) -> float | None:
+    """Return 1 if the odds between the twins' two answers move the right way between them, and 0.5 for a tie."""
+    total = 0.0
+    for own, other in ((first, second), (second, first)):
+        log_probs = dict(zip(own.question.choices, own.log_probs, strict=False))
+        if not {own.question.answer, other.question.answer} <= log_probs.keys():
+            return None
+        total += log_probs[str(own.question.answer)] - log_probs[str(other.question.answer)]
+    return 0.5 if abs(total) < _TIE else float(total > 0)

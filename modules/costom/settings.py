@@ -7,7 +7,7 @@ from modules.backbone import ModelSource
 from modules.backbone.lora_settings import merge_advice
 from modules.costom.bridge import ENCODER_LEARNS, Method
 
-DEFAULT_READ_LAYER = 4
+WRITE_SHARE = 0.15  # of the model's depth
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ def resolve_bridge_settings(
     if source.adapter and method not in (None, exported_method):
         raise InputError(f"{name} was trained as {exported_method}. Drop {setting('model.method')}.")
     if read_layer is None:
-        read_layer = exported.get("read_layer", min(DEFAULT_READ_LAYER, last))
+        read_layer = exported.get("read_layer", last // 2)
     elif read_layer != exported.get("read_layer", read_layer):
         raise InputError(
             f"{name} was trained with read layer {exported['read_layer']}. Drop {setting('model.read_layer')}."
         )
     if write_layer is None:
-        write_layer = exported.get("write_layer", 0)
+        write_layer = exported.get("write_layer", min(read_layer, int(WRITE_SHARE * source.depth)))
     if not 0 <= read_layer <= last:
         raise InputError(f"{setting('model.read_layer', read_layer)} is out of range: {name} has layers 0 to {last}.")
     if not 0 <= write_layer < last:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from datamodules.tom import Scene, ToMDataModule
 from datamodules.tom.batches import BridgeRows, Quiz
-from datamodules.tom.contexts import offer_choices
-from datamodules.tom.scene import by_conversation
+from datamodules.tom.questions import offer_choices
+from datamodules.tom.scene import by_conversation, main_questions
 from modules.costom.agent import Agent
 from modules.costom.answering import answer_quiz
 from modules.costom.bridge import Bridge
@@ -40,9 +40,21 @@ class TracingScenes:
     def draw(cls, data: ToMDataModule, count: int, written: int) -> "TracingScenes":
         """Take `count` scenes of each held-out split, from different conversations as far as there are any."""
         train = data.scenes["train"]
-        val = offer_choices(_spread_over_conversations(data.scenes["val"], count), train, MAX_CHOICES)
-        test = offer_choices(_spread_over_conversations(data.scenes["test"], count), train, MAX_CHOICES)
+        val, test = (
+            offer_choices(_spread_over_conversations(main_questions(scenes), count), train, MAX_CHOICES)
+            for scenes in (data.scenes["val"], data.scenes["test"])
+        )
         return cls(train, val, test, written)
+
+    @property
+    def planted(self) -> list[Scene]:
+        """The positive control: each validation scene with one of its questions, whose answer is stated at its end."""
+        scenes = []
+        for number, scene in enumerate(self.val):
+            question = scene.questions[number % len(scene.questions)]
+            planted_fact = f"{str(question.answer).rstrip('.')}."
+            scenes.append(replace(scene, turns=(*scene.turns, planted_fact), questions=(replace(question, pair=None),)))
+        return scenes
 
 
 def layers_to_trace(agent: Agent, layers: Sequence[int] | None) -> list[int]:
@@ -61,7 +73,8 @@ def sweep_read_layers(
 ) -> dict[str, float]:
     """Score each read layer on the validation scenes, written at block 0 and at the read layer itself.
 
-    `trace/best_layer` is the most accurate one when written at block 0. Only that layer meets the test scenes.
+    `trace/best_layer` is the most accurate one when written at block 0. Only that layer meets the test scenes,
+    and `trace/found` says whether it beats guessing there. `trace/planted_found` says so of the positive control.
 
     Args:
         agent: The model to trace.
@@ -88,7 +101,17 @@ def sweep_read_layers(
         best_agent = agent if tuned_agent is None else tuned_agent(best_route)
         answers = trace_routes(best_agent, scenes.test, [best_route])[best_route]
         results |= score_answers(answers, scenes.train).results("trace/test")
+    verdict = "trace/test" if scenes.test else f"trace/layer_{best_layer}"
+    results["trace/found"] = float(_beats_guessing(results, verdict))
+    best_planted = max(layers, key=lambda layer: scores[layer, 0]["planted/accuracy"])
+    results["trace/planted_found"] = float(_beats_guessing(results, f"trace/layer_{best_planted}/planted"))
     return results
+
+
+def _beats_guessing(results: dict[str, float], prefix: str) -> bool:
+    """Return whether an accuracy's whole interval lies above chance and above the majority."""
+    guessing = max(results.get(f"{prefix}/{key}", 0.0) for key in ("chance", "control/majority"))
+    return results[f"{prefix}/accuracy_low"] > guessing
 
 
 def score_tracing_controls(
@@ -101,7 +124,15 @@ def score_tracing_controls(
             results |= probe_layers(agent.subject, probe_set, layers, precision=agent.running()).results
     reader = copy(agent)
     reader.method = "zero_shot"
-    return results | score_answers(reader.answer(scenes.val), scenes.train).results("trace/plain_text")
+    results |= score_answers(reader.answer(scenes.val), scenes.train).results("trace/plain_text")
+    results["trace/plain_text/found"] = float(_beats_guessing(results, "trace/plain_text"))
+    return results | _score_planted(reader.answer(scenes.planted), scenes, "trace/plain_text/planted")
+
+
+def _score_planted(answers: list[Answered], scenes: TracingScenes, prefix: str) -> dict[str, float]:
+    """Return the figures of all the planted questions together. There are too few for their parts."""
+    card = score_answers(answers, scenes.train)
+    return replace(card, scores={"": card.scores[""]}).results(prefix)
 
 
 def trace_routes(agent: Agent, scenes: Sequence[Scene], routes: Sequence[Route]) -> dict[Route, list[Answered]]:
@@ -130,9 +161,11 @@ def _score_routes(
     offered = [question.choices for scene in free_scenes for question in scene.questions]
     chosen_answers = trace_routes(agent, scenes.val, routes)
     free_answers = trace_routes(agent, [_without_choices(scene) for scene in free_scenes], routes)
+    planted_answers = trace_routes(agent, scenes.planted, routes)
     scores = {}
     for route in routes:
         scores[route] = score_answers(chosen_answers[route], scenes.train).results("")
+        scores[route] |= _score_planted(planted_answers[route], scenes, "planted")
         if free_scenes:
             pairs = zip(free_answers[route], offered, strict=True)
             scores[route]["unparsed"] = fmean(answered.answer not in choices for answered, choices in pairs)

@@ -44,8 +44,9 @@ class Tuner(LossModule):
         name: A model's or an adapter's hub id or local folder, or an earlier run's export.
         tuning: `qlora` holds the frozen weights in 4-bit NF4, and needs the qlora extra. By default an adapter export's
             own, or else `lora`.
-        lora_rank: By default 16. A saved adapter keeps its own rank, alpha, dropout and targets, and refuses others.
-        lora_alpha: The adapter's update is scaled by alpha / rank. By default 32.
+        lora_rank: By default 16, and for CoSToM 32. A saved adapter keeps its own rank, alpha, dropout and targets, and
+            refuses others.
+        lora_alpha: The adapter's update is scaled by alpha / rank. By default 32, and for CoSToM 64.
         lora_dropout: Dropout on the adapter's input. By default 0.
         gradient_checkpointing: Store one state per block and recompute the rest, for about half as much time again.
         optimizer: Muon learns most in a run of a few hundred steps. Its learning rate is on AdamW's scale.
@@ -65,6 +66,7 @@ class Tuner(LossModule):
     recipe: ClassVar[str]
     mergeable: ClassVar[bool] = True  # whether the adapter still does its job once merged into the model
     learns_to_end: ClassVar[bool] = False  # whether a new adapter may train the rows of the token that ends a reply
+    lora_defaults: ClassVar[dict[str, Any]] = {}  # the `lora_*` settings in which a new adapter differs from the usual
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class Tuner(LossModule):
             )
         self.save_hyperparameters(logger=False)
         self.hparams.update(tuning=self.tuning, lr=lr, revision=self.source.pinned_revision)
-        self.hparams.update(resolve_lora_settings(self.hparams, self.tuning, self.source.adapter))
+        self.hparams.update(resolve_lora_settings(self.hparams, self.tuning, self.source.adapter, self.lora_defaults))
         self.strict_loading = False  # checkpoints hold no frozen weights; on_load_checkpoint checks the rest
 
     def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:

@@ -35,16 +35,17 @@ def _dialogues(command: Command) -> Iterator[Unused]:
     if command["dialogue"]:
         scenes = "data.source data.*path data.builtin_sizes data.seed data.max_archive_mb"
         yield Unused(f"{scenes} {FRACTIONS} count", "--dialogue takes the place of the data")
-    if command["choices"]:
-        yield Unused("data.max_new_tokens", "one of --choices is picked, and nothing is generated")
+    if command.name == "predict":
+        yield Unused("data.control_conversations data.speech_contexts", "`predict` scores nothing")
     if command.name != "fit":
-        yield only_for_training("data.max_rounds data.swap_names", command)
+        yield only_for_training("data.max_rounds data.swap_names model.anchor model.contrast model.turns", command)
     if source != "negotiation_tom":
         yield Unused("data.max_archive_mb", "only --data.source negotiation_tom reads an archive")
     if source == "builtin":
         yield Unused(FRACTIONS, FROM_SIZES)
         return
-    yield Unused("data.builtin_sizes", ONLY_BUILTIN)
+    if source != "builtin+bigtom":
+        yield Unused("data.builtin_sizes", ONLY_BUILTIN)
     if command.name == "predict" and source == "jsonl":
         yield Unused(f"{FRACTIONS} data.split_path data.seed", "`predict` takes all the dialogues of the file")
     if command["data.split_path"]:

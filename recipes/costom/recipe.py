@@ -1,6 +1,7 @@
 """The subcommands of `python -m recipes.costom`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -9,14 +10,19 @@ from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.contexts import split_turns
 from modules.costom import CoSToM
+from modules.costom.answering import spell_out_choices
 from modules.costom.bridge import UNTRAINED
 from recipes.costom.flags import unused_flags
 from recipes.costom.report import report_answers, report_scorecard
 from recipes.costom.speak import chat, describe_dialogues, generate
+from recipes.costom.speech_report import add_speech
 from recipes.costom.study import study
 from recipes.costom.trace import trace
-from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime import Findings, Plot, RecipeCLI
 from recipes.runtime.flags import read_choices
+from recipes.runtime.report import plot_series
+
+BF16_PARAMETERS = 10**8  # on a CPU, a model this large trains about half as fast again in bf16
 
 
 class CoSToMRecipe(RecipeCLI):
@@ -31,12 +37,15 @@ class CoSToMRecipe(RecipeCLI):
         "chat": "--model.name runs/first/export",
     }
     monitor_defaults: ClassVar = {
-        "curvature.every_n_steps": 64,
+        "curvature.every_n_steps": 500,
         "curvature.batches": 1,
         "curvature.batch_size": 1,
         "curvature.tolerance": 0.01,
-        "probes.every_n_steps": 32,
+        "probes.every_n_steps": 500,
     }
+
+    loss_title = "Loss per answer token"
+    _choices: Sequence[str] = ()  # of `predict`
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
@@ -44,13 +53,14 @@ class CoSToMRecipe(RecipeCLI):
 
     def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
         if subcommand == "predict":
-            parser.add_argument(
-                "--dialogue", type=str, help='Turns, one to a line or between bars: "Alice: Hi. | Bob: Hello."'
-            )
+            parser.add_argument("--dialogue", type=str, help='Turns, one to a line or in a row: "Ana: Hi. Bo: Hello."')
             parser.add_argument("--question", type=str, help="What to ask about the dialogue.")
             parser.add_argument(
                 "--choices", type=str, nargs="+", help="Answers to pick from. Without them, it writes one."
             )
+
+    def prefers_cpu_bf16(self) -> bool:
+        return bool(self.model.source.count_parameters()[0] >= BF16_PARAMETERS)
 
     def before_predict(self) -> None:
         dialogue = self.settings.dialogue
@@ -61,8 +71,24 @@ class CoSToMRecipe(RecipeCLI):
         turns = split_turns(dialogue or "")
         if not (turns and question and question.strip()):
             raise InputError("To ask about a dialogue, pass both --dialogue and --question.")
-        asked = Question(question.strip(), choices=tuple(read_choices(choices)))
-        self.datamodule.to_predict = [Scene("1", turns, (asked,), "--dialogue")]
+        self._choices = read_choices(choices)
+        self.datamodule.to_predict = [Scene("1", turns, (Question(question.strip()),), "--dialogue")]
+
+    def run_stage(self, stage: str) -> None:
+        """Run a stage. Given --choices, the bridge first writes an answer, and then chooses how it should end."""
+        super().run_stage(stage)
+        if stage != "predict" or not self._choices:
+            return
+        [written] = self.predictions
+        spelled_out = spell_out_choices(self._choices, written.answer)
+        asked = replace(written.question, choices=tuple(spelled_out))
+        self.datamodule.to_predict = [replace(written.scene, questions=(asked,))]
+        super().run_stage(stage)
+        self.predictions = [replace(chosen, answer=spelled_out[chosen.answer]) for chosen in self.predictions]
+
+    def plot_training(self) -> list[Plot]:
+        """Plot the loss on the answers, which is all that validation takes."""
+        return [plot_series(self.loss_title, self.metrics.several("train/answer_loss", "val/loss"))]
 
     def describe(self) -> str:
         model = self.model
@@ -83,4 +109,7 @@ class CoSToMRecipe(RecipeCLI):
             return report_answers(self.predictions)
         split, name = ("val", "Validation") if self.subcommand == "validate" else ("test", "Test")
         title = f"{name} accuracy{' on synthetic dialogues' if self.datamodule.source == 'builtin' else ''}"
-        return report_scorecard(title, self.model.scorecard, split) if self.model.scorecard else None
+        if not self.model.scorecard:
+            return None
+        findings = report_scorecard(title, self.model.scorecard, split)
+        return add_speech(findings, self.model.speech_card, split) if self.model.speech_card else findings

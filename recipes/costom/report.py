@@ -1,6 +1,7 @@
 """A bridge's answers and scores, as tables and plots."""
 
 import random
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,14 +17,14 @@ _CONTROLS = {
     "majority_at_turn": "the same, among training dialogues with as many turns",
     "untrained": "the same bridge with its adapter off",
     "swapped": "the trained bridge, given the states of another conversation at the same turn",
-    "words": "logistic regression on word counts, fitted on the training false beliefs",
+    "words": "logistic regression on word counts, which need only tell whether the belief is false",
 }
 
 
 def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     """Return the table and plot of the bridge's accuracies beside their controls, and some of its answers."""
     scores = {name or "all": score for name, score in card.scores.items()}
-    main = {name: score for name, score in scores.items() if "/" not in name}
+    main = {name: score for name, score in scores.items() if "/" not in name or name.endswith("/belief_pairs")}
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
     headings = [name.replace("majority_at_", "at ") for name in controls]
 
@@ -54,6 +55,8 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
         [
             "In brackets, 95% intervals that allow for questions on one conversation being alike.",
             *(f"{heading.capitalize()}: {_CONTROLS[name]}." for name, heading in zip(controls, headings, strict=True)),
+            *_describe_sampling(card),
+            "A pair is one question on two twins, and is right only if both are.",
             "Unfinished: generated answers that reached the token limit, which count as wrong.",
         ]
     )
@@ -65,6 +68,16 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     ]
     summary = Table(title, ["", "n", "accuracy (95%)", *headings], brief)
     return Findings(summary, sections, [_record(answer) for answer in card.answers], card.results(split))
+
+
+def _describe_sampling(card: Scorecard) -> list[str]:
+    conversations = {answer.scene.conversation for answer in card.answers}
+    controlled = {answer.scene.conversation for answer in card.answers if "untrained" in answer.controls}
+    if controlled == conversations or not controlled:
+        return []
+    return [
+        f"Untrained and swapped are on {len(controlled)} of the {len(conversations)} conversations, drawn at random."
+    ]
 
 
 def report_answers(answers: Sequence[Answered]) -> Findings:
@@ -88,8 +101,10 @@ def _record(answered: Answered) -> dict[str, Any]:
         "conversation": answered.scene.conversation,
         "turns": len(answered.scene.turns),
         "question": answered.question.text,
+        "tier": answered.question.tier,
         "kind": answered.question.kind,
         "agent": answered.question.agent,
+        "false_belief": answered.question.false_belief,
         "answer": answered.question.answer,
         "prediction": answered.answer,
         "controls": answered.controls,
@@ -109,6 +124,6 @@ def _draw_bars(axes: Axes, scores: dict[str, Score], controls: list[str]) -> Non
         ]
         heights = [bar.value for bar in bars.values()]
         axes.bar(list(bars), heights, width, yerr=errors, color=colour, label=name, error_kw={"linewidth": 0.7})
-    axes.set_xticks(range(len(scores)), list(scores))
+    axes.set_xticks(range(len(scores)), [re.sub("[_/]", "\n", name) for name in scores])
     axes.set(ylabel="accuracy", ylim=(0, 1))
     axes.legend(ncols=len(names), loc="lower center", bbox_to_anchor=(0.5, 1))

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from datamodules import InputError
 from datamodules.tom import ToMDataModule
-from datamodules.tom.contexts import Context, draw_contexts, offer_choices, split_turns, usual_questions
-from datamodules.tom.scene import NAMES, Task
+from datamodules.tom.contexts import Context, draw_contexts, split_turns
+from datamodules.tom.questions import offer_choices, usual_questions
+from datamodules.tom.scene import NAMES, Scene, Task, split_turn
 from modules.costom.agent import Agent, Utterance
 from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
@@ -24,9 +25,10 @@ from recipes.runtime.stages import Flags, as_flags, check_flags
 from recipes.runtime.terminal import progress, say
 
 _FOR_TRAINING = ("batch_size", "num_workers", "max_rounds", "swap_names")
+_FOR_SCORING = ("control_conversations", "speech_contexts")
 _FOR_BATCHES = ("layout", "max_length", "max_row_tokens", "max_new_tokens")
 Model = Annotated[Any, FlagsOf(Agent)]
-Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_BATCHES)]
+Dialogues = Annotated[Any, FlagsOf(ToMDataModule, _FOR_TRAINING + _FOR_SCORING + _FOR_BATCHES)]
 
 
 def open_dialogues(agent: Agent, data: Any) -> ToMDataModule:
@@ -72,11 +74,12 @@ def generate(
     """Write the next utterance, for one dialogue or for contexts drawn from the test split.
 
     Args:
-        dialogue: Turns, one to a line or between bars, as in "Alice: I need rope. | Bob: What for?"
-        speaker: Who speaks next in that. By default whoever did not speak last.
+        dialogue: Turns under any names, one to a line or in a row, as in "Ana: I need rope. Bo: What for?"
+        speaker: The name of who speaks next in that. By default whoever did not speak last.
         task: By default `persuade` for PersuasiveToM and the built-in persuasions, and otherwise `negotiate`.
         count: How many contexts to draw, 1:2:1 from early, middle and late turns.
-        questions: Also answer the data's questions on each context's conversation, among choices.
+        questions: Also answer the data's questions on each context's conversation, among choices. With twins, that
+            includes which next turn fits the partner.
     """
     agent = Agent(**model)
     dialogues = open_dialogues(agent, data)
@@ -99,9 +102,10 @@ def generate(
     if not dialogue:
         results |= count_seen(dialogues, "test")
     if questions:
-        scenes = list({id(context.scene): context.scene for context in contexts if context.scene}.values())
+        scenes = _scenes_to_ask(contexts, dialogues.scenes["test"])
         answers = agent.answer(offer_choices(scenes, dialogues.scenes["train"], MAX_CHOICES))
-        results |= score_answers(answers, dialogues.scenes["train"]).results("bdi")
+        scores = score_answers(answers, dialogues.scenes["train"]).results("bdi")
+        results |= {key.replace("bdi/next_turn", "next_turn"): value for key, value in scores.items()}
     rows = [
         [
             shorten(record["dialogue"]),
@@ -111,6 +115,18 @@ def generate(
     ]
     table = Table("Next utterances", ["dialogue", "next"], rows, "[…] marks a cut. All are in predictions.jsonl.")
     run.finish(lead, Findings(replace(table, rows=rows[:3]), [table], records, results))
+
+
+def _scenes_to_ask(contexts: list[Context], scenes: list[Scene]) -> list[Scene]:
+    """Return the scene nearest to each context, and all twins of its conversation."""
+    conversations = {context.conversation for context in contexts}
+    twins = [
+        scene
+        for scene in scenes
+        if scene.conversation in conversations and any(question.pair for question in scene.questions)
+    ]
+    nearest = [context.scene for context in contexts if context.scene]
+    return list({id(scene): scene for scene in [*nearest, *twins]}.values())
 
 
 def _record(context: Context, said: Utterance) -> dict[str, Any]:
@@ -132,15 +148,20 @@ def _record(context: Context, said: Utterance) -> dict[str, Any]:
     }
 
 
-def chat(model: Model, task: Task = "negotiate", wants: list[str] | None = None) -> None:
+def chat(
+    model: Model, task: Task = "negotiate", wants: list[str] | None = None, names: tuple[str, str] = NAMES
+) -> None:
     """Negotiate with a bridge in the terminal.
 
     Args:
         task: What it tries to do.
         wants: Its priorities from high to low, as in [water,food,firewood].
+        names: Your name and its name, as in [Ana,Bo].
     """
+    you, other = (name.strip() for name in names)
+    if you == other or any(split_turn(f"{name}: Hi.")[0] != name for name in (you, other)):
+        raise InputError("--names takes two different names, each of 1 to 40 characters and with no colon.")
     agent = Agent(**model)
-    you, other = NAMES
     turns = list[str]()
     say(f"You are {you}, and it is {other}. /mind shows what it takes you to want, believe and intend. /quit ends.")
     while True:

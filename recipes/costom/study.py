@@ -45,7 +45,7 @@ def study(
     if judged := bool(judge.url or judge.name):
         judge.check("judge")
     draw_contexts(source.scenes["test"], count, source.seed)
-    layers = {f"model.{key}": model[key] for key in ("read_layer", "write_layer")}
+    layers = {"model.read_layer": agent.settings.read_layer, "model.write_layer": agent.settings.write_layer}
     fitting = fitting_flags(run, model, data, fit, layers, {"seed_everything": run.seed})
     lead = f"Model: {model.name}. Data: {describe_dialogues(source)}, {count} test contexts. One seed."
     run.begin(agent.source, source.digests(), lead)
@@ -59,7 +59,7 @@ def study(
         if method not in UNTRAINED:
             run.stage(f"{method}/fit", "costom", "fit", as_flags(*fitting, method_flags))
             method_flags["model.name"] = str(run.folder.path.absolute() / method / "fit/export")
-        flags = as_flags(shared, {"model": dict(model), "count": count, "questions": True}, method_flags)
+        flags = as_flags(shared, {"model": dict(model), "count": count, "questions": True}, layers, method_flags)
         results[method] = run.stage(f"{method}/generate", "costom", "generate", flags)
         with (run.folder.path / method / "generate/predictions.jsonl").open("rb") as lines:
             records[method] = list(map(json.loads, lines))

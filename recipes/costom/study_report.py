@@ -6,6 +6,11 @@ from typing import Any
 from recipes.runtime.report.sections import Findings, Table, shorten, with_interval
 
 SHOWN_CONTEXTS = 4
+_NEXT_TURN = {
+    "next_turn/accuracy": "preferred",
+    "next_turn/news_pairs/shift": "shift: news",
+    "next_turn/offer_pairs/shift": "shift: offer",
+}
 
 
 def report_methods(results: dict[str, float], records: dict[str, list[Any]], measures: Iterable[str]) -> Findings:
@@ -26,6 +31,10 @@ def report_methods(results: dict[str, float], records: dict[str, list[Any]], mea
     )
     columns = {"bdi/accuracy": "BDI", "log_likelihood": "likelihood", "log_likelihood_minus_costom": "less CoSToM's"}
     sections = [summary := table("Without a judge", columns | {"offer_fit": "offer fit", "offers": "offers"}, note)]
+    further_summaries = []
+    if "costom/next_turn/accuracy" in results:
+        further_summaries.append(table("The turn that fits the partner", _NEXT_TURN, _describe_next_turn(results)))
+    sections += further_summaries
     for measure in measures:
         columns = {
             measure: "score",
@@ -45,7 +54,17 @@ def report_methods(results: dict[str, float], records: dict[str, list[Any]], mea
         ]
         for index, context in enumerate(first[:SHOWN_CONTEXTS])
     ]
-    return Findings(summary, [*sections, Table("The first contexts", ["dialogue", "next"], samples)], results=results)
+    sections.append(Table("The first contexts", ["dialogue", "next"], samples))
+    return Findings(summary, sections, results=results, further_summaries=further_summaries)
+
+
+def _describe_next_turn(results: dict[str, float]) -> str:
+    return (
+        f"{results['costom/next_turn/n']:,} choices between the turn that fits the partner and the one that fits their "
+        "twin. Preferred: the fitting turn is the likelier. Shift: the odds between the two move the right way from "
+        "one twin to the other, for telling of a missed change (news) and for offering what the partner wants. Whoever "
+        "ignores the partner scores 0.5 on each."
+    )
 
 
 def _cell(results: dict[str, float], key: str) -> str:

@@ -9,7 +9,7 @@ from modules.costom import Agent
 from modules.costom.bridge import IN_PLAIN_TEXT
 from modules.costom.tracing import Route, TracingScenes, layers_to_trace, score_tracing_controls, sweep_read_layers
 from recipes.costom.speak import Dialogues, Model, describe_dialogues, fitting_flags, open_dialogues
-from recipes.costom.trace_report import report_trace
+from recipes.costom.trace_report import describe_verdict, report_trace
 from recipes.runtime.report.held_out import count_seen, describe_seen
 from recipes.runtime.stages import Flags, Stages, as_flags
 from recipes.runtime.terminal import progress
@@ -71,6 +71,8 @@ def trace(
     run.folder.write_text("best.yaml", yaml.safe_dump({"model": advised, "data": dict(data)}))
     results |= score_tracing_controls(agent, dialogues, scenes, layers)
     results |= count_seen(dialogues, "fit")
-    advice = f"To train at layer {best_layer}: fit --config {run.folder.path / 'best.yaml'}"
+    advice = describe_verdict(results)
+    if results["trace/found"]:
+        advice += f" To train there: fit --config {run.folder.path / 'best.yaml'}"
     run.finish(f"{lead} {advice}", report_trace(results, layers))
     print(advice)

@@ -12,10 +12,26 @@ from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 _SWEEPS = {"trace": "written at block 0", "trace/same_layer": "written at the read layer"}
 
 
+def describe_verdict(results: dict[str, float]) -> str:
+    """Say whether the sweep has found a layer, and if not, what its positive control makes of that."""
+    best_layer = int(results["trace/best_layer"])
+    if results["trace/found"]:
+        return f"Layer {best_layer} beats the majority and chance."
+    nothing = f"Found nothing: the best layer, {best_layer}, does not clearly beat the majority and chance."
+    if not results["trace/planted_found"]:
+        return f"{nothing} Nor is a planted answer read back, so this says nothing of what the layers hold."
+    if results["trace/plain_text/found"]:
+        return (
+            f"{nothing} A planted answer is read back, and the model can answer from the text, but not from its states."
+        )
+    return f"{nothing} A planted answer is read back, so the read-out works. The model does no better from the text."
+
+
 def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
     """Return the plots and the table of accuracy by read layer."""
     first = f"trace/layer_{layers[0]}/"
     parts = [key[len(first) : -1] for key in results if key.startswith(first) and key.endswith("/n")]
+    parts = [part for part in parts if not part.endswith(("_belief/", "_pairs/"))]
 
     def probed(part: str, layer: int) -> float:
         """Return the mean over the labels of that kind."""
@@ -43,7 +59,8 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
 
         return Plot(title, draw, note, panels=len(shown), height=3.2 if len(shown) < 6 else 2.2)
 
-    keys = [*(f"{sweep}/layer_{{}}/accuracy" for sweep in _SWEEPS), "trace/layer_{}/unparsed"]
+    keys = [*(f"{sweep}/layer_{{}}/accuracy" for sweep in _SWEEPS), "trace/layer_{}/planted/accuracy"]
+    keys.append("trace/layer_{}/unparsed")
     rows = [
         [
             str(layer),
@@ -52,19 +69,27 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
         ]
         for layer in layers
     ]
-    controls = {"plain text": "trace/plain_text/accuracy", "majority": f"{first}control/majority"}
-    controls[f"layer {results['trace/best_layer']} on test"] = "trace/test/accuracy"
-    rows += [[name, with_interval(results, key), "", "", ""] for name, key in controls.items() if key in results]
+    controls = {
+        "plain text": ("trace/plain_text/accuracy", "trace/plain_text/planted/accuracy"),
+        "majority": (f"{first}control/majority", f"{first}planted/control/majority"),
+        f"layer {results['trace/best_layer']} on test": ("trace/test/accuracy", ""),
+    }
+    rows += [
+        [name, with_interval(results, key), "", with_interval(results, planted_key), "", ""]
+        for name, (key, planted_key) in controls.items()
+        if key in results
+    ]
     note = (
-        f"{results[f'{first}n']:,} validation questions, answered by likelihood, with 95% intervals. Unparsed is the "
-        "share of free answers, written at block 0, that are none of the choices."
+        f"{results[f'{first}n']:,} validation questions, answered by likelihood, with 95% intervals. Planted is the "
+        "positive control: one question a scene, with its answer stated at the end of the dialogue. Unparsed is the "
+        "share of free answers that are none of the choices. Both are written at block 0."
     )
-    summary = Table("Accuracy by read layer", ["layer", *_SWEEPS.values(), "unparsed", "probes"], rows, note)
+    summary = Table("Accuracy by read layer", ["layer", *_SWEEPS.values(), "planted", "unparsed", "probes"], rows, note)
     bias = (
         "Both sweeps favour early layers: deep states are foreign at block 0, and a late patch leaves few blocks to "
         "read it. Probes have neither bias, but they are fitted, and on labels of their own."
     )
-    kinds = ["", *(part for part in parts if part.count("/") == 1 and not part.endswith("_belief/"))]
+    kinds = ["", *(part for part in parts if part.count("/") == 1)]
     sections: list[Table | Plot] = [plot("By kind", kinds, bias), summary]
     if agents := [part for part in parts if part.count("/") == 2]:
         sections.append(plot("By agent", agents, ""))

@@ -13,7 +13,7 @@ from modules.training.tuner import Tuner
 from recipes.runtime.checkpoints import open_checkpoint
 from recipes.runtime.config_files import amend_configs, section
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
-from recipes.runtime.version1 import upgrade_configs
+from recipes.runtime.version1_configs import upgrade_configs
 
 _PRESETS = Path(__file__).parents[1] / "presets"
 

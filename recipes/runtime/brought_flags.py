@@ -9,7 +9,7 @@ from jsonargparse import ArgumentParser
 from recipes.runtime.arguments import in_full
 from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.origin import Origin
-from recipes.runtime.version1 import upgrade_configs
+from recipes.runtime.version1_configs import upgrade_configs
 
 # These say which data it is. They come along only together, and only if the command names no other data.
 _NAMING_FLAGS = ("source", "path", "val_path", "test_path", "split_path", "exclude", "columns", "sizes", "ood_sizes")

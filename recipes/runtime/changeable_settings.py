@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from datamodules import InputError
-from modules.backbone.lora_settings import upgrade_model_settings
+from recipes.runtime.version1_configs import FIT_OF_VERSION_1, upgraded
 
 START_ANEW = "or start a new run from this one's export"
 
@@ -24,6 +24,7 @@ _EXECUTION = frozenset(
 )
 _ADDS_TO_A_STUDY = re.compile(r"seeds|arms|benchmarks|judge\..*|rubrics_path|ratings_path")
 _ADDED_IN_VERSION_2 = ("split_version", "score_trained", "columns", "revision", "thinking", "use_kernels")
+_LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a stage; the study's own settings fix them
 
 
 def defining_settings(config: str) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def defining_settings(config: str) -> dict[str, Any]:
     A path may change, since the data is compared by its digest.
     """
     sections = yaml.safe_load(config)
-    sections["model"] |= upgrade_model_settings(sections["model"])
+    sections["model"] = upgraded(sections)["model"]
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in sections[section].items()}
     flags["seed_everything"] = sections["seed_everything"]
     return {flag: value for flag, value in flags.items() if not _is_execution(flag) and not flag.endswith("path")}
@@ -57,6 +58,8 @@ def require_same_study(stored: dict[str, Any], given: dict[str, Any], finished: 
     for flag in sorted(stored | given):
         if flag not in stored and _is_version_1_default(flag, given[flag]):
             continue
+        if stored.get(flag) == "null" and flag in _LEFT_OPEN_IN_VERSION_1:
+            continue
         if stored.get(flag) != given.get(flag) and not (_is_execution(flag) or _ADDS_TO_A_STUDY.fullmatch(flag)):
             raise InputError(f"{finished} with other settings: --{flag} {stored.get(flag, 'unset')}. {advice}.")
 
@@ -68,6 +71,8 @@ def _is_execution(flag: str) -> bool:
 
 def _is_version_1_default(flag: str, value: Any) -> bool:
     """Return whether a study of format version 1 lacked this flag, and the value is the one that changes nothing."""
+    if flag in FIT_OF_VERSION_1:
+        return str(value).lower() == str(FIT_OF_VERSION_1[flag]).lower()
     name = flag.rpartition(".")[2]
     neutral_values = ("1",) if name == "split_version" else ("false", "null", "none")
     return name in _ADDED_IN_VERSION_2 and str(value).lower() in neutral_values

@@ -61,6 +61,10 @@ class RecipeCLI(CommandLine, ABC):
             subject = f"{tuning} on {name}"
         return f"{subject}. Data: {data}. Precision: {self.trainer.precision}."
 
+    def prefers_cpu_bf16(self) -> bool:
+        """Return what `--cpu_bf16` is when it is not given."""
+        return False
+
     def introduce(self) -> None:
         """Print anything more that the user should know before the work begins. The data has been read by now."""
 
@@ -90,7 +94,8 @@ class RecipeCLI(CommandLine, ABC):
         self.monitors = Monitors(self.instantiated("curvature"), self.instantiated("probes"))
         given = self.instantiated("trainer")
         self._precision_given = given.precision is not None
-        arguments = trainer_arguments(given, self.settings.cpu_bf16, self.metrics, self.saver)
+        cpu_bf16 = self.prefers_cpu_bf16() if self.settings.cpu_bf16 is None else self.settings.cpu_bf16
+        arguments = trainer_arguments(given, cpu_bf16, self.metrics, self.saver)
         arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes]
         if self._stored and self.config.subcommand == "fit":
             arguments["callbacks"].append(ResumeNotice(self._stored["global_step"]))

@@ -116,9 +116,9 @@ class CommandLine(Commands, HookedCLI):
         parser.add_argument("--run_dir", type=str | None, help="Where everything goes. By default, new under runs/.")
         parser.add_argument(
             "--cpu_bf16",
-            type=bool,
-            default=False,
-            help="On a CPU with AVX-512 BF16, default to bf16-mixed. On a GPU that has bf16, it is the default anyway.",
+            type=bool | None,
+            help="On a CPU with AVX-512 BF16, default to bf16-mixed. On a GPU that has bf16, it is the default anyway. "
+            "By default only costom does so, for models of 100M parameters or more.",
         )
         parser.add_argument("--checkpoint", type=CheckpointOptions, default=CheckpointOptions())
         Monitors.add_arguments(parser, self.monitor_defaults)

@@ -12,7 +12,8 @@ from modules.backbone.export_settings import EXPORT_FILE, read_settings
 from modules.backbone.loading import loading
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import RunFolder
-from recipes.runtime.version1 import FLAGS_OF_VERSION_1, Version1Run
+from recipes.runtime.version1 import Version1Run
+from recipes.runtime.version1_configs import FLAGS_OF_VERSION_1
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from recipes.runtime.changeable_settings import require_same_study
 from recipes.runtime.report import Findings
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
+from recipes.runtime.version1_configs import upgraded
 
 
 @dataclass
@@ -52,8 +53,8 @@ class Run:
         if findings.records is not None:
             self.folder.write_rows("predictions.jsonl", findings.records)
         self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, findings.sections)
-        if findings.summary:
-            Console().print(findings.summary)
+        for table in filter(None, [findings.summary, *findings.further_summaries]):
+            Console().print(table)
         print(f"{remarks}\nReport: {self.folder.path / 'report.html'}".lstrip())
 
 
@@ -75,4 +76,4 @@ class LongRun(Run):
 
 
 def _flags_in(config: str | bytes) -> dict[str, Any]:
-    return dict(flatten(yaml.safe_load(config)))
+    return dict(flatten(upgraded(yaml.safe_load(config))))

@@ -1,4 +1,4 @@
-"""Runs and configurations of format version 1, which name no split rule and record no trained rows."""
+"""Runs of format version 1, which name no split rule and record no trained rows."""
 
 from collections.abc import Collection
 from functools import cache, cached_property
@@ -16,11 +16,9 @@ from datamodules.records import Files
 from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
-from modules.backbone.lora_settings import upgrade_model_settings
-from recipes.runtime.config_files import amend_configs, is_stored, section
 from recipes.runtime.run_folder import RunFolder
+from recipes.runtime.version1_configs import FLAGS_OF_VERSION_1
 
-FLAGS_OF_VERSION_1 = {"split_version": 1}
 _DATA_TYPES: dict[str, Any] = {
     "sft": SFTDataModule,
     "reward": PreferenceDataModule,
@@ -28,18 +26,6 @@ _DATA_TYPES: dict[str, Any] = {
     "costom": ToMDataModule,
     "plansformer": PlanDataModule,
 }
-
-
-def upgrade_configs(arguments: list[str]) -> list[str]:
-    """Follow each `--config` that names a configuration of version 1 with its corrections."""
-    return amend_configs(arguments, _corrections)
-
-
-def _corrections(config: dict[str, Any]) -> dict[str, Any]:
-    lacks_split_rule = is_stored(config) and "split_version" not in config["data"]
-    model = upgrade_model_settings(section(config, "model"))
-    corrections = {"model": model, "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
-    return {name: flags for name, flags in corrections.items() if flags}
 
 
 class Version1Run:

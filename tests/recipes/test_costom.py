@@ -1,5 +1,7 @@
 import csv
 import re
+from collections import Counter
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,11 +10,18 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from datamodules.batching import Packer
+from datamodules.tom import ToMDataModule
 from recipes.costom import CoSToMRecipe
 from recipes.runtime.arguments import find_presets
 from tests.runs import UNWATCHED, assert_same_run, predictions, results, weights
 
-SMALL = ["--data.builtin_sizes=[7,3,7]", "--model.read_layer=1", "--trainer.accelerator=cpu", *UNWATCHED]
+SMALL = [
+    "--data.builtin_sizes=[7,2,4]",
+    "--data.speech_contexts=2",
+    "--model.read_layer=1",
+    "--trainer.accelerator=cpu",
+    *UNWATCHED,
+]
 
 
 def run(subcommand, folder, *flags):
@@ -37,7 +46,10 @@ def test_fit_fills_the_run_folder(fitted):
     }
     figures = ("accuracy", "control/majority", "control/untrained", "control/swapped")
     keys = {f"test/{kind}{figure}" for kind in ("", "belief/", "desire/", "intention/") for figure in figures}
-    assert results(folder).keys() >= keys | {"val/loss", "test/false_belief/accuracy"}
+    keys |= {f"test/speech/{side}{name}" for side in ("", "control/") for name in ("answer_like", "on_topic")}
+    keys |= {"test/belief_pairs/accuracy", "test/belief_pairs/control/words", "test/next_turn/accuracy"}
+    assert results(folder).keys() >= keys | {"val/loss", "test/false_belief/accuracy", "test/speech/kl"}
+    assert "Sample turns" in (folder / "report.html").read_text("utf-8")
     assert not {"run_dir", "ckpt_path"} & yaml.safe_load((folder / "config.yaml").read_text()).keys()
     with (folder / "metrics.csv").open() as file:
         assert sum(bool(row["train/loss"]) for row in csv.DictReader(file)) == 7
@@ -48,12 +60,36 @@ def test_fit_fills_the_run_folder(fitted):
 
 
 def test_the_accuracy_is_that_of_the_written_predictions(fitted):
-    records, figures = predictions(fitted[0]), results(fitted[0])
-    assert figures["test/n"] == len(records) == 35
-    assert figures["test/accuracy"] == pytest.approx(sum(r["prediction"] == r["answer"] for r in records) / 35)
+    records, figures = [row for row in predictions(fitted[0]) if row["tier"] == "main"], results(fitted[0])
+    assert figures["test/n"] == len(records)
+    assert figures["test/accuracy"] == pytest.approx(fmean(r["prediction"] == r["answer"] for r in records))
     assert figures["test/control/swapped"] == pytest.approx(
-        sum(r["controls"]["swapped"] == r["answer"] for r in records) / 35
+        fmean(r["controls"]["swapped"] == r["answer"] for r in records)
     )
+
+
+def test_the_controls_that_run_the_model_answer_a_sample_as_they_would_all(fitted, tmp_path):
+    flags = ["--model.name", fitted[0] / "export", "--data.control_conversations=3", "--data.batch_size=2"]
+    run("test", tmp_path, *flags, "--data.speech_contexts=0")
+    pairs = zip(predictions(tmp_path), predictions(fitted[0]), strict=True)
+    sampled = [(own, whole) for own, whole in pairs if "swapped" in own["controls"]]
+    assert len({own["conversation"] for own, _ in sampled}) == 3
+    assert all(own == whole for own, whole in sampled)
+    assert results(tmp_path)["test/control/untrained_n"] == sum(own["tier"] == "main" for own, _ in sampled)
+
+
+def test_bigtom_has_one_split_by_template_alone_and_beside_the_dialogues(chat, public_data):
+    alone, mixed = (
+        ToMDataModule(chat, source, str(public_data / "bigtom"), builtin_sizes=(2, 2, 2)).scenes
+        for source in ("bigtom", "builtin+bigtom")
+    )
+    for split, templates in {"train": 140, "val": 20, "test": 40}.items():
+        assert Counter(Counter(scene.conversation for scene in alone[split]).values()) == {2: templates}
+        stories = [scene.turns for scene in mixed[split] if scene.questions[0].tier == "bigtom"]
+        assert stories == [scene.turns for scene in alone[split]]
+    unaware, aware = (scene for scenes in alone.values() for scene in scenes if scene.conversation == "0")
+    assert "does not see" in unaware.dialogue and unaware.questions[0].false_belief
+    assert ("oat" in unaware.questions[0].answer, "almond" in aware.questions[0].answer) == (True, True)
 
 
 def test_only_encoder_adapters_up_to_the_read_layer_change(any_model, tmp_path):
@@ -100,6 +136,7 @@ def test_a_bridge_learns_to_carry_what_the_controls_cannot_know(tiny, write_rows
         for n in range(90)
     ]
     flags = ["--data.source=jsonl", "--data.path", write_rows(rows), "--data.batch_size=8", "--trainer.max_epochs=24"]
+    flags.append("--model.anchor=0")
     run(
         "fit",
         tmp_path / "run",
@@ -122,6 +159,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, steps):
         "--model.warmup=0",
         "--trainer.max_epochs=2",
         "--trainer.accumulate_grad_batches=2",
+        "--data.builtin_sizes=[7,1,1]",
     ]
     run("fit", tmp_path / "whole", *flags)
     run("fit", tmp_path / "broken", *flags, f"--trainer.max_steps={steps}")
@@ -166,6 +204,6 @@ def test_predict_answers_every_row_of_a_file_without_answers(fitted, write_rows,
 @pytest.mark.parametrize("preset", find_presets("costom"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
     flags = ["--model.name", tiny(), "--model.tuning=lora", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
-    recipe = run("fit", tmp_path, *flags, "--model.write_layer=0", "--preset", preset)
+    recipe = run("fit", tmp_path, *flags, "--data.builtin_sizes=[2,1,1]", "--model.write_layer=0", "--preset", preset)
     assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("costom")[preset].read_text())["model"]["lr"]
     assert any(weight.any() for name, weight in weights(tmp_path).items() if "lora_B" in name)

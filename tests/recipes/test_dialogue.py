@@ -13,14 +13,15 @@ from transformers import AutoModelForCausalLM
 
 from datamodules import InputError
 from datamodules.client import Unusable
-from datamodules.tom import Question
+from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.builtin import generate_scenes
-from datamodules.tom.contexts import Context, draw_contexts
+from datamodules.tom.contexts import Context, contexts_in, draw_contexts, split_turns
 from datamodules.tom.rating import read_score, write_sheet
-from modules.costom import Agent
+from datamodules.tom.scene import by_conversation
+from modules.costom import Agent, Answered
 from modules.costom.bridge import Method
 from modules.costom.offers import offer_fits
-from modules.costom.tracing import trace_routes
+from modules.costom.tracing import TracingScenes, sweep_read_layers, trace_routes
 from recipes.costom import CoSToMRecipe
 from tests.runs import UNWATCHED, predictions, results, run
 from tests.servers import completion, mock_server
@@ -35,7 +36,7 @@ def call(subcommand, folder, *flags):
 
 
 def test_cached_equals_uncached_and_batched_equals_single(any_model):
-    agent = Agent(any_model, read_layer=2, max_new_tokens=5)
+    agent = Agent(any_model, read_layer=2, write_layer=0, max_new_tokens=5)
     batched, model = agent.speak(CONTEXTS), AutoModelForCausalLM.from_pretrained(any_model)
     taps = type(agent.subject.backbone.taps)(model)
     for context, said in zip(CONTEXTS, batched, strict=True):
@@ -96,7 +97,7 @@ def test_each_method_trains_its_own_weights_and_its_export_has_them(tiny, tmp_pa
     assert moved == [blocks for blocks in (encoder, decoder) if blocks]
     agent = Agent(str(tmp_path / "fit/export"))
     with agent.running() as bridge:
-        rows = agent.packer.lesson(agent.encode(SCENES[:1]))
+        rows = agent.packer.answers(agent.encode(SCENES[:1]))
         torch.testing.assert_close(bridge.log_probs(rows), fitted.model.eval().bridge.log_probs(rows))
         for side, blocks in ((bridge.encoder, encoder), (bridge.decoder, decoder)):
             with bridge.backbone.adapter(on=False):
@@ -114,7 +115,8 @@ def test_a_sweep_equals_one_bridge_for_each_route(tiny, architecture):
     for read, write in routes:
         expected = Agent(tiny(architecture), read_layer=read, write_layer=write).answer(SCENES + opened)
         assert [each.answer for each in found[read, write]] == [each.answer for each in expected]
-    assert len({tuple(each.answer for each in own) for own in found.values()}) == 3
+        assert found[read, write][0].log_probs == pytest.approx(expected[0].log_probs, abs=1e-3)
+    assert len({own[0].log_probs for own in found.values()}) == 3
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -126,7 +128,7 @@ def test_fit_takes_the_layer_that_trace_recommends(tiny, tmp_path, stages_in_pro
     flags = ["--config", tmp_path / "trace/best.yaml", "--trainer.limit_test_batches=0", *UNWATCHED]
     fitted = run("costom", "fit", tmp_path / "fit", *flags)
     assert (fitted.model.read_layer, fitted.model.source.name) == (found["trace/best_layer"], tiny())
-    assert len(fitted.datamodule.scenes["train"]) == 3
+    assert len(fitted.datamodule.holdout.splits["train"]) == 3
 
 
 def test_a_study_takes_a_presets_model_and_data_and_trains_with_the_rest(tiny, tmp_path):
@@ -139,20 +141,62 @@ def test_a_study_takes_a_presets_model_and_data_and_trains_with_the_rest(tiny, t
 
 def test_contexts_are_drawn_1_2_1_and_hold_nothing_of_their_utterance():
     scenes = generate_scenes("test", 12, 0)
-    contexts, whole = draw_contexts(scenes, 12, 0), {each.conversation: each.turns for each in scenes}
+    contexts, whole = (
+        draw_contexts(scenes, 12, 0),
+        {twins[0].conversation: twins[1] for twins in by_conversation(scenes)},
+    )
     assert Counter(each.stage for each in contexts) == {"early": 3, "middle": 6, "late": 3}
     assert len({each.conversation for each in contexts}) == 12
     for each in contexts:
-        turns = whole[each.conversation]
-        before = turns[: turns.index(f"{each.speaker}: {each.utterance}")]
-        assert each.turns == tuple(x for x in before if not re.match(rf"{each.partner}: \((secretly|silently)", x))
+        turns = whole[each.conversation].turns
+        assert set(each.turns) <= set(turns[: turns.index(f"{each.speaker}: {each.utterance}")])
         assert not each.utterance.startswith("(")
 
 
+def test_a_speaker_is_not_shown_what_they_did_not_hear():
+    turns = ("Ana: Hi.", "Bo: (leaves)", "Ana: It is at the lake.", "Bo: I'm back.", "Ana: Good.")
+    *_, bos, anas = contexts_in([Scene("1", turns, (), "here", unheard=(2,))])
+    assert (bos.turns, anas.turns) == (turns[:2], turns[:4])
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "Dr. Li: I need rope. Now! | Ana María: Why? It's 5:30.",
+        "Dr. Li: I need rope. Now!\\nAna María: Why? It's 5:30.",
+        "Dr. Li: I need rope. Now!\r\n\r\nAna María: Why? It's 5:30.\n",
+        "Dr. Li: I need rope. Now! Ana María: Why? It's 5:30.",
+    ],
+)
+def test_a_typed_dialogue_gives_its_turns_and_its_speakers(typed):
+    context = Context.after(split_turns(typed))
+    assert context.turns == ("Dr. Li: I need rope. Now!", "Ana María: Why? It's 5:30.")
+    assert (context.speaker, context.partner) == ("Dr. Li", "Ana María")
+
+
+def test_trace_says_when_it_has_found_nothing_and_whether_its_control_has(tiny, tmp_path, capsys):
+    call("trace", tmp_path, "--model.name", tiny(), "--layers=[1]", "--written=0")
+    found, printed = results(tmp_path), capsys.readouterr().out
+    assert (found["trace/found"], found["trace/planted_found"], found["trace/layer_1/planted/n"]) == (0, 0, 4)
+    assert "Found nothing" in printed and "Nor is a planted answer" in printed and "fit --config" not in printed
+
+
+def test_trace_finds_a_planted_answer_where_that_alone_can_be_read(tiny, monkeypatch):
+    def copy_the_last_turn(agent, scenes, routes):
+        asked = [(scene, question) for scene in scenes for question in scene.questions]
+        answers = [Answered(scene, question, scene.turns[-1]) for scene, question in asked]
+        return dict.fromkeys(routes, answers)
+
+    monkeypatch.setattr("modules.costom.tracing.trace_routes", copy_the_last_turn)
+    agent = Agent(tiny())
+    found = sweep_read_layers(agent, TracingScenes.draw(ToMDataModule(agent.chat, builtin_sizes=(8, 8, 8)), 8, 0), [1])
+    assert (found["trace/found"], found["trace/planted_found"], found["trace/layer_1/planted/accuracy"]) == (0, 1, 1)
+
+
 def test_a_desire_in_free_words_is_not_taken_for_priorities():
-    answers = ("Bob wants to go home", "Alice needs water food firewood")
+    answers = ("Bob wants to go home", "Alice needs water food firewood", "Kim wants rope.")
     scene = replace(SCENES[0], questions=tuple(Question("?", each, kind="desire") for each in answers))
-    assert draw_contexts([scene], 1, 0)[0].priorities == {"Alice": ["water", "food", "firewood"]}
+    assert draw_contexts([scene], 1, 0)[0].priorities == {"Alice": ["water", "food", "firewood"], "Kim": ["rope"]}
 
 
 @pytest.mark.parametrize(
@@ -216,6 +260,7 @@ def test_a_study_is_judged_and_rated_blind(tiny, tmp_path, stages_in_process):
     }
     for method, own in lengths.items():
         assert (found[f"{method}/tom"], found[f"{method}/raters/tom"]) == pytest.approx((sum(own) / 4, 0.25))
+        assert found[f"{method}/next_turn/n"] == 8
         assert found[f"{method}/strategy_missing"] == 4 and f"{method}/strategy" not in found
     assert found["latentqa/tom_minus_costom"] == pytest.approx(found["latentqa/tom"] - found["costom/tom"])
     assert len(predictions(tmp_path / "minddial_tuned/generate")[0]["known"]) == 3
@@ -225,9 +270,10 @@ def test_a_study_is_judged_and_rated_blind(tiny, tmp_path, stages_in_process):
 def test_chat_replies_as_python_does_and_shows_its_reading(tiny, monkeypatch, capsys):
     lines = iter(["/mind", "I need rope.", "/mind", "/quit"])
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
-    CoSToMRecipe.call(["chat", "--model.name", tiny(), "--data.max_new_tokens=3"])
+    CoSToMRecipe.call(["chat", "--model.name", tiny(), "--data.max_new_tokens=3", "--names=[Ana,Kofi]"])
     reply, *mind = capsys.readouterr().out.rstrip("\n").split("\n")
-    assert reply == f"Bob: {' '.join(Agent(tiny(), max_new_tokens=3).reply(['Alice: I need rope.']).split())}"
+    said = Agent(tiny(), max_new_tokens=3).reply(["Ana: I need rope."], "Kofi")
+    assert reply == f"Kofi: {' '.join(said.split())}"
     assert [line.split(":")[0].strip() for line in mind] == ["desire", "belief", "intention"]
 
 

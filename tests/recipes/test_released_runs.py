@@ -76,6 +76,8 @@ def stored(tiny, tmp_path_factory):
         flags += [*UNWATCHED, "--model.schedule=constant", "--model.warmup=0", "--trainer.accelerator=cpu"]
         for name, steps in ((f"{job}-whole", 4), (job, 2)):
             commands.append([recipe, "fit", f"--run_dir={folder / name}", *flags, f"--trainer.max_steps={steps}"])
+    small = [f"--model.name={tiny(depth=2)}", "--data.builtin_sizes=[2,1,2]", *UNWATCHED, "--trainer.accelerator=cpu"]
+    commands.append(["costom", "fit", f"--run_dir={folder / 'bridge'}", *small])
     commands.append(["costom", "study", f"--run_dir={folder / 'study'}", *study_flags(folder, tiny(depth=2))])
     environment = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{code / 'scripts'}", "OMP_NUM_THREADS": "1"}
     made = subprocess.run(
@@ -129,3 +131,21 @@ def test_a_study_goes_on(stored, stages_in_process):
     CoSToMRecipe.call(["study", f"--run_dir={stored / 'study'}"])
     assert stages_in_process == [stored / "study/costom/generate"]
     assert [row["dialogue"] for row in predictions(stages_in_process[0])] == [row["dialogue"] for row in before]
+
+
+def test_a_studys_unfinished_stage_trains_as_it_would_have(stored, stages_in_process):
+    before = weights(stored / "study/costom/fit")
+    shutil.rmtree(stored / "study/costom/fit")
+    CoSToMRecipe.call(["study", f"--run_dir={stored / 'study'}"])
+    torch.testing.assert_close(weights(stored / "study/costom/fit"), before, rtol=0, atol=0)
+
+
+def test_a_bridge_opens_with_no_anchor_and_does_not_resume_on_the_new_dialogues(stored, tmp_path):
+    folder = stored / "bridge"
+    tested = run("costom", "test", tmp_path / "test", "--model.name", folder / "export").model
+    repeated = run("costom", "fit", tmp_path / "fit", "--config", folder / "config.yaml").model
+    loaded = run("costom", "validate", tmp_path / "ckpt", "--ckpt_path", folder / "checkpoints/last.ckpt").model
+    for model in (tested, repeated, loaded):
+        assert (model.read_layer, model.write_layer, *vars(model.loss_weights).values()) == (1, 0, 0, 0, 0)
+    with pytest.raises(InputError, match="data has changed"):
+        run("costom", "fit", folder, "--ckpt_path=last", "--trainer.max_epochs=2")

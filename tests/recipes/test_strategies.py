@@ -60,6 +60,7 @@ def fit(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies")
 
     data = {"sft": uneven_files(folder), "costom": ["--data.builtin_sizes=[7,3,5]"]}
+    data["costom"] += ["--data.control_conversations=2", "--data.speech_contexts=2"]
 
     def arguments(job, name, *flags, subcommand="fit"):
         recipe, *own = JOBS[job]
@@ -140,7 +141,7 @@ def test_evaluation_counts_each_row_once(runs, strategy):
     assert (found["val/examples"], found["data/val/seen_prompts"]) == (4, 1)  # one of the 5 prompts is trained on
     assert found["test/examples"] == 7
     assert found["test/tokens"] == found["data/test/trained_tokens"]
-    assert results(runs / "costom-sgd" / strategy)["test/n"] == 25
+    assert results(runs / "costom-sgd" / strategy)["test/desire/n"] == 2 * 5
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])

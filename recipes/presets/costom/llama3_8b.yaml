@@ -3,6 +3,7 @@ model:
   name: meta-llama/Meta-Llama-3-8B-Instruct
   read_layer: 2                 # our choice, within the layers 0 to 3 that the paper favours
   write_layer: 0
+  anchor: 0                     # the paper's loss
   tuning: qlora                 # a quarter of the memory for frozen weights, and slower steps
   gradient_checkpointing: true  # one stored state per block, for about half as much time again
   lora_rank: 16

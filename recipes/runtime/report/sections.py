@@ -70,6 +70,7 @@ class Findings:
     sections: Sequence[Table | Plot] = ()  # for the report
     records: Sequence[dict[str, Any]] | None = None  # for predictions.jsonl
     results: dict[str, float] = field(default_factory=dict)  # for results.json
+    further_summaries: Sequence[Table] = ()  # for the terminal too
 
 
 def with_interval(metrics: Mapping[str, float], key: str) -> str:

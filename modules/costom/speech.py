@@ -1,0 +1,148 @@
+"""Whether a bridge still talks: its turns, beside those of the untuned model that reads the text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+from datamodules.batching import ChatFormat
+from datamodules.tom import Question, Scene
+from datamodules.tom.exams import Audition
+from datamodules.tom.scene import NAMES, speakers_in, split_turn
+from modules.costom.bridge import Bridge
+from modules.costom.loss import divergences
+from modules.costom.offers import makes_offer
+from modules.evaluation import mean_with_interval, measure_accuracy
+
+_WORD = re.compile(r"\w+")
+_SUBJECT = "<subject>"
+_SHORTEST_TOPIC = 3  # letters, which leaves out the ends of "I'll" and "we've"
+
+
+@dataclass(frozen=True)
+class Said:
+    """What one model says in a context, and how likely it finds what was really said."""
+
+    text: str
+    finished: bool
+    log_prob: float
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request to speak, with the bridge's turn and the text reader's."""
+
+    scene: Scene
+    request: Question  # its answer is the real turn
+    bridge: Said
+    reader: Said
+    divergence: float  # KL(reader ‖ bridge), summed over the real turn
+    tokens: int  # in the real turn
+
+
+@dataclass(frozen=True)
+class SpeechCard:
+    """A split's turns and their measures. The text reader's begin with `control/`."""
+
+    turns: list[Turn]
+    measures: dict[str, float]
+
+    def results(self, prefix: str) -> dict[str, float]:
+        return {f"{prefix}/{key}": value for key, value in self.measures.items()}
+
+
+@torch.no_grad()
+def speak_beside_reader(bridge: Bridge, audition: Audition, chat: ChatFormat) -> list[Turn]:
+    """Let the bridge and the text reader each write the next turn, and score the real one."""
+    targets = audition.real_turns.targets
+    limits = [query.room for query in audition.queries]
+
+    def speak(speaker: Bridge) -> tuple[list[Said], torch.Tensor]:
+        replies = speaker.generate(audition.prompts, limits, chat.stop_ids)
+        distributions = speaker.log_distributions(audition.real_turns)[targets.index]
+        log_probs = targets.totals(distributions.gather(1, targets.tokens[:, None])[:, 0]).tolist()
+        said = [Said(*chat.read_reply(ids), log_prob) for ids, log_prob in zip(replies, log_probs, strict=True)]
+        return said, distributions
+
+    own, own_distributions = speak(bridge)
+    readers, reader_distributions = speak(bridge.text_reader)
+    totals = targets.totals(divergences(reader_distributions, own_distributions)).tolist()
+    return [
+        Turn(query.scene, query.question, said, read, divergence, query.exchange.reply_length)
+        for query, said, read, divergence in zip(audition.queries, own, readers, totals, strict=True)
+    ]
+
+
+def score_speech(turns: list[Turn], answered: Sequence[Scene]) -> SpeechCard:
+    """Measure both models' turns. The answers of the `answered` scenes show what form a turn must not have."""
+    forms = AnswerForms.of(answered)
+    groups = [turn.scene.conversation for turn in turns]
+    tokens = [turn.tokens for turn in turns]
+    others = [_another_conversation(turns, place) for place in range(len(turns))]
+    measures: dict[str, float] = {"n": len(turns)}
+    measures |= mean_with_interval("kl", [turn.divergence / turn.tokens for turn in turns], groups, weights=tokens)
+    for prefix, said in (("", [turn.bridge for turn in turns]), ("control/", [turn.reader for turn in turns])):
+        spoken = list(zip((each.text for each in said), turns, others, strict=True))
+        shares = {
+            "answer_like": [forms.match(text, turn.scene) for text, turn, _ in spoken],
+            "on_topic": [is_on_topic(text, turn.scene, turn.request) for text, turn, _ in spoken],
+            "on_other_topic": [is_on_topic(text, other.scene, other.request) for text, _, other in spoken],
+            "offers": [makes_offer(text) for text, _, _ in spoken],
+        }
+        for name, verdicts in shares.items():
+            measures |= measure_accuracy(verdicts, groups).results(prefix + name)
+        per_token = [each.log_prob / count for each, count in zip(said, tokens, strict=True)]
+        measures |= mean_with_interval(f"{prefix}log_likelihood", per_token, groups, weights=tokens)
+    return SpeechCard(turns, measures)
+
+
+@dataclass(frozen=True)
+class AnswerForms:
+    """The first two words of answers, with a placeholder where the first is whom the question asks about."""
+
+    openings: frozenset[tuple[str, ...]]
+    subjects: frozenset[str]
+
+    @classmethod
+    def of(cls, scenes: Sequence[Scene]) -> "AnswerForms":
+        openings = set()
+        subjects = {"he", "she", *_words(" ".join(NAMES))}
+        for scene in scenes:
+            for question in scene.questions:
+                opening = _words(question.answer or "")[:2]
+                if question.tier == "next_turn" or not opening:
+                    continue
+                if opening[0] in set(_words(question.text)) - ENGLISH_STOP_WORDS and len(opening) > 1:
+                    subjects.add(opening[0])
+                    opening[0] = _SUBJECT
+                openings.add(tuple(opening))
+        return cls(frozenset(openings), frozenset(subjects))
+
+    def match(self, text: str, scene: Scene) -> bool:
+        """Return whether a turn opens as an answer does, whoever it is about, or is an answer of one word."""
+        speakers = speakers_in(scene.turns)
+        label, spoken = split_turn(text)
+        opening = _words(spoken if label in speakers else text)[:2]
+        if opening and opening[0] in self.subjects.union(_words(" ".join(speakers))):
+            return (_SUBJECT, *opening[1:]) in self.openings or tuple(opening) in self.openings
+        return tuple(opening) in self.openings
+
+
+def is_on_topic(text: str, scene: Scene, request: Question) -> bool:
+    """Return whether a turn shares a word with the dialogue, other than a stop word, a name or one of the request."""
+    given = ENGLISH_STOP_WORDS.union(_words(" ".join([request.text, *speakers_in(scene.turns)])))
+    topics = {word for word in _words(scene.dialogue) if len(word) >= _SHORTEST_TOPIC} - given
+    return not topics.isdisjoint(_words(text))
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def _another_conversation(turns: list[Turn], place: int) -> Turn:
+    """Return the next turn that is of another conversation, or this one if there is none."""
+    own = turns[place]
+    following = [*turns[place:], *turns[:place]]
+    return next((turn for turn in following if turn.scene.conversation != own.scene.conversation), own)

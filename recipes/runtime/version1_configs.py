@@ -1,0 +1,47 @@
+"""Configurations of format version 1, and the settings that make them mean what they meant."""
+
+from typing import Any
+
+from modules.backbone import ModelSource
+from modules.backbone.lora_settings import upgrade_model_settings
+from recipes.runtime.config_files import amend_configs, is_stored, section
+
+FLAGS_OF_VERSION_1 = {"split_version": 1}
+# CoSToM's defaults, which its studies left to their stages.
+FIT_OF_VERSION_1 = {"model.anchor": 0, "model.lora_rank": 16, "model.lora_alpha": 32, "cpu_bf16": False}
+_READ_LAYER = 4
+
+
+def upgrade_configs(arguments: list[str]) -> list[str]:
+    """Follow each `--config` that names a configuration of version 1 with its corrections."""
+    return amend_configs(arguments, _corrections)
+
+
+def _corrections(config: dict[str, Any]) -> dict[str, Any]:
+    lacks_split_rule = is_stored(config) and "split_version" not in config["data"]
+    model = upgrade_model_settings(section(config, "model"))
+    corrections = {"model": model, "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
+    if lacks_split_rule and "read_layer" in section(config, "model"):
+        corrections |= _bridge_corrections(config, model)
+    return {name: flags for name, flags in corrections.items() if flags}
+
+
+def _bridge_corrections(config: dict[str, Any], model_corrections: dict[str, Any]) -> dict[str, Any]:
+    """Give a CoSToM command the paper's loss, and where it left the layers open, those that version 1 took."""
+    model = config["model"]
+    if "max_new_tokens" not in model:  # it is for the trainer, and states its layers
+        return {"model": model_corrections | {"anchor": 0.0, "contrast": 0.0, "turns": 0.0}}
+    corrections: dict[str, Any] = {}
+    source = ModelSource(model["name"], model["trust_remote_code"])
+    if "fit" in config:  # a saved adapter keeps its own shape
+        fit = {flag: value for flag, value in FIT_OF_VERSION_1.items() if not (source.adapter and "lora" in flag)}
+        corrections["fit"] = fit | (config["fit"] or {})
+    if "tune_steps" not in config and not source.adapter:  # `trace` sweeps the layers, and an export has its own
+        layers = {"read_layer": min(_READ_LAYER, source.depth - 1), "write_layer": 0}
+        corrections["model"] = {name: layer for name, layer in layers.items() if model[name] is None}
+    return corrections
+
+
+def upgraded(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored configuration with its corrections."""
+    return config | {name: section(config, name) | flags for name, flags in _corrections(config).items()}

@@ -39,14 +39,23 @@ class Progress(ProgressBar):
             total = min(total, done + (trainer.max_steps - trainer.global_step) * accumulation - done % accumulation)
         self.show(f"Epoch {trainer.current_epoch + 1}", done, max(done, total), self._losses)
 
-    def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self.show("Validating", index + 1, trainer.num_val_batches[0] if not trainer.sanity_checking else 0)
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, dataloader_idx: int = 0
+    ) -> None:
+        if not trainer.sanity_checking:
+            self._show_loaders("Validating", trainer.num_val_batches, dataloader_idx, index)
 
-    def on_test_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self.show("Testing", index + 1, trainer.num_test_batches[0])
+    def on_test_batch_end(
+        self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, dataloader_idx: int = 0
+    ) -> None:
+        self._show_loaders("Testing", trainer.num_test_batches, dataloader_idx, index)
 
     def on_predict_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
         self.show("Predicting", index + 1, trainer.num_predict_batches[0])
+
+    def _show_loaders(self, stage: str, batches: list[int | float], loader: int, index: int) -> None:
+        """Count the batches of all a stage's loaders as one series."""
+        self.show(stage, int(sum(batches[:loader])) + index + 1, sum(batches))
 
     def show(self, stage: str, done: int, total: float, extra: str = "") -> None:
         if not self._enabled or total <= 1:

@@ -30,7 +30,11 @@ def test_a_real_shape_has_the_published_size(name, billions):
 
 def test_only_the_presets_for_a_cpu_go_unchecked():
     shipped = {f"{recipe}/{name}" for recipe in presets.RECIPES for name in presets.find_presets(recipe)}
-    assert shipped - set(presets.find_jobs()) == {"costom/negotiation_tom_small", "plansformer/planbench"}
+    assert shipped - set(presets.find_jobs()) == {
+        "costom/false_beliefs",
+        "costom/negotiation_tom_small",
+        "plansformer/planbench",
+    }
 
 
 @pytest.fixture

@@ -200,7 +200,8 @@ class ToMDataModule(WindowDataModule):
         return self.loader(conversations, partial(self.packer.quiz, both=self._ranks_could_differ(conversations)), len)
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
-        return [paper.queries for paper in self._encoded["val"]] or self._encoded["train"], self.packer.answers
+        conversations = [paper.queries for paper in self._encoded["val"]] or self._encoded["train"]
+        return list(map(_without_twins, conversations)), self.packer.answers
 
     def probe_set(self) -> ProbeSet | None:
         return label_scenes(self.scenes["train"], self.scenes["val"], self.chat)
@@ -258,6 +259,13 @@ class ToMDataModule(WindowDataModule):
             self.world_size > 1
             and len({bool(query.options) for conversation in conversations for query in conversation}) > 1
         )
+
+
+def _without_twins(conversation: Conversation) -> Conversation:
+    """Keep the first scene of a conversation of twins, which halves an instrument's time."""
+    if not any(query.question.pair for query in conversation):
+        return conversation
+    return [query for query in conversation if query.scene is conversation[0].scene]
 
 
 def _dialogue_texts(conversation: list[Scene]) -> list[RowText]:

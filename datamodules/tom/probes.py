@@ -54,7 +54,7 @@ def _scenes_to_probe(scenes: list[Scene]) -> list[Scene]:
     kept = []
     for number, conversation in enumerate(by_conversation(main_questions(scenes))):
         twins = conversation[:2]
-        if len(twins) == 2 and twins[0].questions[0].pair and sorted(twins[0].turns) == sorted(twins[1].turns):
+        if len(twins) == 2 and twins[0].turns != twins[1].turns and sorted(twins[0].turns) == sorted(twins[1].turns):
             twin = twins[number // 2 % 2]
             shared = [question for scene in twins for question in scene.questions if not question.pair]
             own = [question for question in twin.questions if question.pair]

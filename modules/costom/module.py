@@ -94,7 +94,8 @@ class CoSToM(Tuner):
 
     @classmethod
     def settings_in(cls, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        return {"anchor": 0.0} | super().settings_in(checkpoint)  # format version 1 had the paper's loss alone
+        settings = {"anchor": 0.0} | super().settings_in(checkpoint)  # format version 1 had the paper's loss alone
+        return settings | {name: checkpoint["glassfit"][name] for name in ("read_layer", "write_layer")}
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.method in UNTRAINED:

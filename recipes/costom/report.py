@@ -24,7 +24,7 @@ _CONTROLS = {
 def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     """Return the table and plot of the bridge's accuracies beside their controls, and some of its answers."""
     scores = {name or "all": score for name, score in card.scores.items()}
-    main = {name: score for name, score in scores.items() if "/" not in name or name.endswith("/belief_pairs")}
+    main = {name: score for name, score in scores.items() if "/" not in name or name == "bigtom/belief_pairs"}
     controls = [name for name in _CONTROLS if any(name in score.controls for score in scores.values())]
     headings = [name.replace("majority_at_", "at ") for name in controls]
 

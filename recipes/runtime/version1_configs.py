@@ -21,24 +21,24 @@ def _corrections(config: dict[str, Any]) -> dict[str, Any]:
     lacks_split_rule = is_stored(config) and "split_version" not in config["data"]
     model = upgrade_model_settings(section(config, "model"))
     corrections = {"model": model, "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
-    if lacks_split_rule and "read_layer" in section(config, "model"):
+    if lacks_split_rule and "max_archive_mb" in config["data"]:  # only CoSToM's data has that flag
         corrections |= _bridge_corrections(config, model)
     return {name: flags for name, flags in corrections.items() if flags}
 
 
 def _bridge_corrections(config: dict[str, Any], model_corrections: dict[str, Any]) -> dict[str, Any]:
     """Give a CoSToM command the paper's loss, and where it left the layers open, those that version 1 took."""
-    model = config["model"]
+    model = section(config, "model")
     if "max_new_tokens" not in model:  # it is for the trainer, and states its layers
         return {"model": model_corrections | {"anchor": 0.0, "contrast": 0.0, "turns": 0.0}}
     corrections: dict[str, Any] = {}
     source = ModelSource(model["name"], model["trust_remote_code"])
-    if "fit" in config:  # a saved adapter keeps its own shape
+    if "judge" in config or config.get("tune_steps"):  # it has stages that train
         fit = {flag: value for flag, value in FIT_OF_VERSION_1.items() if not (source.adapter and "lora" in flag)}
-        corrections["fit"] = fit | (config["fit"] or {})
+        corrections["fit"] = fit | section(config, "fit")
     if "tune_steps" not in config and not source.adapter:  # `trace` sweeps the layers, and an export has its own
         layers = {"read_layer": min(_READ_LAYER, source.depth - 1), "write_layer": 0}
-        corrections["model"] = {name: layer for name, layer in layers.items() if model[name] is None}
+        corrections["model"] = {name: layer for name, layer in layers.items() if model.get(name) is None}
     return corrections
 
 

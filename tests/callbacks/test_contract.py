@@ -49,7 +49,7 @@ def subject(request, tiny, tmp_path_factory):
 
     def bridge():
         module = CoSToM(name=name, read_layer=1, lora_dropout=0.3, gradient_checkpointing=True)
-        return module, ToMDataModule(module.chat, builtin_sizes=(12, 4, 0), batch_size=3)
+        return module, ToMDataModule(module.chat, builtin_sizes=(12, 4, 0), batch_size=3, max_rounds=1)
 
     make, loss = (
         (bridge, None) if request.param == "glassfit" else (lambda: (Classifier(noise=0.5), None), classifier_loss)

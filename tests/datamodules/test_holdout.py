@@ -10,7 +10,7 @@ from datamodules.ppo import PromptDataModule
 from datamodules.reward import PreferenceDataModule
 from datamodules.sft import SFTDataModule
 from datamodules.tom import Question, Scene, ToMDataModule
-from datamodules.tom.contexts import usual_questions
+from datamodules.tom.questions import usual_questions
 
 FEW_SHOT = ["2 + 2?", "4", "3 + 3?", "6", "4 + 4?", "8"]
 INSTRUCTIONS = ["Summarise it.", "Translate it.", "Give it a title."]

@@ -114,14 +114,14 @@ def test_answers_equal_those_of_the_plain_reference_without_a_cache(any_model, t
 
 def test_the_decoder_learns_of_the_dialogue_only_through_the_patch(any_model, monkeypatch):
     setup = Setup(any_model)
-    water, wood = ([Scene("1", (f"Alice: I need {item}.",), QUESTIONS, "here")] for item in ("water", "wood"))
-    assert not torch.allclose(setup.log_probs(water), setup.log_probs(wood))
+    one, two = ([Scene("1", (f"Alice: I need {count}.",), QUESTIONS, "here")] for count in (1, 2))
+    assert not torch.allclose(setup.log_probs(one), setup.log_probs(two))
 
     backbone = setup.module.backbone
     read = backbone.states
     states = []
     monkeypatch.setattr(backbone, "states", lambda *args: states.append(read(*args)) or states[0])
-    assert torch.equal(setup.log_probs(water), setup.log_probs(wood))
+    assert torch.equal(setup.log_probs(one), setup.log_probs(two))
 
 
 def test_a_question_sees_nothing_beyond_its_round(any_model):

@@ -121,7 +121,8 @@ def test_a_sweep_equals_one_bridge_for_each_route(tiny, architecture):
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_fit_takes_the_layer_that_trace_recommends(tiny, tmp_path, stages_in_process, steps):
-    call("trace", tmp_path / "trace", "--model.name", tiny(), "--layers=[1,3]", f"--tune_steps={steps}", "--written=1")
+    flags = ["--layers=[1,3]", f"--tune_steps={steps}", "--written=1", "--count=2"]
+    call("trace", tmp_path / "trace", "--model.name", tiny(), *flags)
     found = results(tmp_path / "trace")
     assert found["trace/best_layer"] == max((1, 3), key=lambda n: found[f"trace/layer_{n}/accuracy"])
     assert (found["trace/layer_1/unparsed"], len(stages_in_process)) == (1, 3 if steps else 0)

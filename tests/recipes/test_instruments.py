@@ -139,8 +139,10 @@ def test_costom_has_both_monitors_by_default(tiny, tmp_path):
         "--model.name",
         tiny(),
         "--model.read_layer=1",
-        "--data.builtin_sizes=[16,8,1]",
-        "--data.batch_size=8",
+        "--data.builtin_sizes=[48,16,1]",
+        "--data.speech_contexts=0",
+        "--trainer.max_steps=1",
+        "--trainer.limit_val_batches=1",
     )
     keys = {f"probes/{kind}/layer_1/accuracy" for kind in ("belief", "desire", "intention")}
     assert results(tmp_path).keys() >= keys | {"curvature/lambda_max", "probes/belief/control/words"}

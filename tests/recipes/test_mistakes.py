@@ -80,6 +80,7 @@ def finished(tiny, tmp_path_factory):
             tiny("gpt2"),
             "--model.read_layer=1",
             "--data.builtin_sizes=[2,0,2]",
+            "--data.speech_contexts=0",
             f"--run_dir={folder}",
         ]
     )
@@ -91,7 +92,7 @@ def finished(tiny, tmp_path_factory):
     [
         ("--run_dir {}", "resume there with --ckpt_path last"),
         ("--run_dir {} --ckpt_path last --model.read_layer 2", "has read_layer 1, not 2"),
-        ("--run_dir {} --ckpt_path last --model.lora_rank 3", "has lora_rank 16, not 3"),
+        ("--run_dir {} --ckpt_path last --model.lora_rank 3", "has lora_rank 32, not 3"),
         ("--run_dir {} --ckpt_path last --model.optimizer adamw", "has optimizer muon, not adamw"),
         ("--run_dir {} --ckpt_path last --data.seed 1", "has --data.seed 0, not 1"),
         ("--ckpt_path {}/config.yaml", "damaged"),

@@ -25,7 +25,7 @@ LEARNING += ["--model.schedule=constant"]
 def tuned(tiny, tmp_path_factory):
     """An adapter with dropout that has learned to end its replies, after one word or several."""
     folder = tmp_path_factory.mktemp("tuned")
-    rows = [{"instruction": f"Bob {n}", "output": "the " * (n % 4) + "rope"} for n in range(32)]
+    rows = [{"instruction": f"Bob {n}", "output": "it " * (n % 4) + "is"} for n in range(32)]
     (folder / "rows.json").write_text(json.dumps(rows))
     flags = [
         "--data.path",
@@ -155,16 +155,16 @@ def test_the_reward_sees_only_the_final_answer_and_one_without_any_is_penalised(
     seen = []
     module = PPO(
         lambda prompts, completions: [seen.append(each) or 1 for each in completions],
-        answer_after="the",
+        answer_after="it",
         name=str(tuned),
     )
     data = PromptDataModule(module.chat, builtin_sizes=(1, 24, 0), max_new_tokens=12)
     Trainer(accelerator="cpu", logger=False, enable_checkpointing=False).validate(module, data, verbose=False)
     episodes = module.held_out["val"].episodes
-    assert seen[24:] == [each.text.split("the")[-1].strip() if "the" in each.text else "" for each in episodes]
+    assert seen[24:] == [each.text.split("it")[-1].strip() if "it" in each.text else "" for each in episodes]
     scale = module.objective.fit_scale(episodes)
     paid = {
-        (each.finished and "the" in each.text, module.objective.token_rewards(each, scale).sum().item())
+        (each.finished and "it" in each.text, module.objective.token_rewards(each, scale).sum().item())
         for each in episodes
     }
     assert paid == {(True, 0), (False, -1)}

@@ -1,5 +1,6 @@
 """Every way of dividing a global batch of 6, over two epochs of a set that 6 does not divide, against one process."""
 
+import itertools
 import json
 
 import pytest
@@ -15,13 +16,13 @@ from tests.runs import UNWATCHED, assert_same_run, command, results, run, series
 pytest.importorskip("deepspeed")
 
 SFT = ["sft", "--data.max_new_tokens=3"]
-COSTOM = ["costom", "--model.read_layer=0", *UNWATCHED]
+COSTOM = ["costom", "--model.read_layer=0", "--data.speech_contexts=0", *UNWATCHED]
 SGD = ["--model.optimizer=sgd", "--model.lr=0.1", "--trainer.gradient_clip_val=0"]  # Adam and clipping hide a scale
 ADAMW = ["--model.optimizer=adamw", "--model.lr=0.002", "--model.weight_decay=0.1", "--trainer.gradient_clip_val=0.5"]
 JOBS = {
     "sft-sgd": [*SFT, *SGD],
     "sft-adamw": [*SFT, *ADAMW],
-    "costom-sgd": [*COSTOM, *SGD],
+    "costom-sgd": [*COSTOM, *SGD, "--model.turns=1", "--data.speech_contexts=2"],
     "costom-adamw": [*COSTOM, *ADAMW],
     "full": [*SFT, *SGD, "--model.tuning=full", "--model.gradient_checkpointing=true"],
     "checkpointed": [*COSTOM, *SGD, "--model.gradient_checkpointing=true"],
@@ -55,12 +56,27 @@ ROUNDED = [
 ]
 
 
+def twin_files(folder):
+    """The flags for 7, 3 and 5 pairs of twins. Some are stories, and one question in three has no choices."""
+    rows = []
+    for number, missed in itertools.product(range(15), (True, False)):
+        turns = [f"Ana: {number} lake.", "Bo: (leaves)", "Ana: hill.", "Bo: So."]
+        turns = turns if missed else [turns[0], turns[2], turns[1], turns[3]]
+        question = {"question": "Where?", "answer": "lake" if missed else "hill", "false_belief": missed}
+        question |= {"choices": ["hill", "lake"]} if number % 3 else {}
+        dialogue = turns if number % 4 else [" ".join(turns)]
+        rows.append({"dialogue": dialogue, "questions": [question], "conversation": number})
+    (folder / "twins.json").write_text(json.dumps(rows))
+    (folder / "split.json").write_text(json.dumps({"train": [*range(7)], "valid": [7, 8, 9], "test": [*range(10, 15)]}))
+    files = [f"--data.path={folder / 'twins.json'}", f"--data.split_path={folder / 'split.json'}"]
+    return ["--data.source=jsonl", *files, "--data.control_conversations=2", "--data.max_new_tokens=3"]
+
+
 @pytest.fixture(scope="module")
 def fit(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies")
 
-    data = {"sft": uneven_files(folder), "costom": ["--data.builtin_sizes=[7,3,5]"]}
-    data["costom"] += ["--data.control_conversations=2", "--data.speech_contexts=2"]
+    data = {"sft": uneven_files(folder), "costom": twin_files(folder)}
 
     def arguments(job, name, *flags, subcommand="fit"):
         recipe, *own = JOBS[job]
@@ -141,7 +157,7 @@ def test_evaluation_counts_each_row_once(runs, strategy):
     assert (found["val/examples"], found["data/val/seen_prompts"]) == (4, 1)  # one of the 5 prompts is trained on
     assert found["test/examples"] == 7
     assert found["test/tokens"] == found["data/test/trained_tokens"]
-    assert results(runs / "costom-sgd" / strategy)["test/desire/n"] == 2 * 5
+    assert results(runs / "costom-sgd" / strategy)["test/n"] == 2 * 5
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])

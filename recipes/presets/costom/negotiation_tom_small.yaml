@@ -6,7 +6,7 @@ model:
   lr: 0.004
 data:
   source: negotiation_tom
-  swap_names: true      # an epoch shows each conversation twice, once with the names exchanged
+  swap_names: true      # an epoch shows each conversation twice, under other names each time
   max_rounds: 2         # 12 questions a step in place of about 36; later rounds mostly repeat their labels
   max_new_tokens: 8     # the untrained control writes on until it is cut
 trainer:

@@ -1,0 +1,10 @@
+# SmolLM2-135M on the built-in twins and BigToM's stories, for two CPU cores. It also learns which turn fits the partner.
+# The settings are ours.
+model:
+  turns: 1.0            # questions alone do not teach what to say
+  lr: 0.004
+data:
+  source: builtin+bigtom
+  builtin_sizes: [240, 48, 120]
+trainer:
+  max_epochs: 3

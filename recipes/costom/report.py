@@ -43,7 +43,7 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
         )
     full = [
         [
-            name,
+            name.replace("/", "/\n"),
             str(score.accuracy.n),
             *cells(score),
             f"{score.chance:.3f}" if score.chance else "",

@@ -88,7 +88,7 @@ class _Writer:
         self.episodes = self._deck(EPISODES)
 
     def conversation(self, name: str) -> list[Scene]:
-        """Return the twins. Where there is no news to tell, two openings follow, after which to choose an offer."""
+        """Return the twins, then any openings after which to choose an offer, and then any drills."""
         plot = self._draw_plot()
         wish_turns = self._draw_wish_turns(plot)
         turns = tuple(turn.format(*plot.wishes) for turn in wish_turns)
@@ -104,7 +104,7 @@ class _Writer:
             replace(twin, turns=(*twin.turns, last_word), questions=(*twin.questions, *share))
             for twin, share in zip(self._twins(plot, opening), shares, strict=True)
         ]
-        if plot.episode != "absence":
+        if plot.episode != "absence" or self.split == "train":  # held out, it asks for either news or an offer
             scenes += self._offer_scenes(plot, wish_turns, opening)
         for topic in self.random.sample([topic for topic in phrases.TOPICS if topic != plot.topic], self.drills):
             truth, other = self.random.sample(topic.facts, 2)
@@ -204,15 +204,21 @@ class _Writer:
 
     def _offer_scenes(self, plot: _Plot, wish_turns: list[str], opening: Scene) -> list[Scene]:
         """Return the opening, and its twin with the wishes exchanged. The fitting turn offers the partner's wish."""
-        role = self.random.randrange(2) if self.setting is phrases.NEGOTIATION else 0
-        names = (plot.names[role], plot.names[1 - role])
+        roles = [0, 1] if self.setting is phrases.NEGOTIATION else [0]
+        if len(roles) > 1 and self.split != "train":
+            roles = [self.random.randrange(2)]
         form = self.random.choice(self.setting.offers)
         offers = tuple(form.format(wish) for wish in sorted(plot.wishes))
         scenes = []
         for wishes in (plot.wishes, plot.wishes[::-1]):
-            question = self._ask_for_turn(names, "offer", form.format(wishes[1 - role]), offers)
+            questions = tuple(
+                self._ask_for_turn(
+                    (plot.names[role], plot.names[1 - role]), "offer", form.format(wishes[1 - role]), offers
+                )
+                for role in roles
+            )
             turns = tuple(turn.format(*wishes) for turn in wish_turns)
-            scenes.append(replace(opening, turns=turns, questions=(question,)))
+            scenes.append(replace(opening, turns=turns, questions=questions))
         return scenes
 
     def _ask_for_turn(self, names: tuple[str, str], kind: str, fitting: str, turns: tuple[str, ...]) -> Question:

@@ -1,8 +1,9 @@
 """Turns and questions for the campsite negotiations, which CaSiNo and NegotiationToM both label."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from datamodules.tom.scene import NAMES, Question
+from datamodules.tom.scene import NAMES, Question, Scene
 
 AGENTS = ("agent_1", "agent_2")
 ITEMS = ("food", "water", "firewood")
@@ -30,6 +31,12 @@ def ask_intention(agent: int, labels: Iterable[str], *, latest: bool = True) -> 
     text = f"What does {NAMES[agent]} intend{'' if latest else ' one turn earlier'}?"
     answer = f"{NAMES[agent]} intends {' '.join(sorted(set(labels)))}"
     return Question(text, answer, kind="intention", agent=AGENTS[agent])
+
+
+def end_with_full_stops(scene: Scene) -> Scene:
+    """End each answer with a full stop. Without one, a bridge must learn to cut the frozen decoder's replies short."""
+    questions = tuple(replace(question, answer=f"{question.answer}.") for question in scene.questions)
+    return replace(scene, questions=questions)
 
 
 def _needs(agent: int, ranking: Iterable[str]) -> str:

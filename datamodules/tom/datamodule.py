@@ -23,7 +23,7 @@ from datamodules.tom.scene import Scene, by_conversation, swap_names
 from datamodules.tom.sources import WITHOUT_NAMES, Source, SourceName
 from datamodules.tom.swapping import swap_dialogues
 
-AUDITION_SIZE = 16  # requests to speak that make one example, so that they are generated together
+AUDITION_SIZE = 32  # requests to speak that make one example, so that they are generated together
 
 
 class ToMDataModule(WindowDataModule):

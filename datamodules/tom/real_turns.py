@@ -10,7 +10,7 @@ from datamodules.splits import Split
 from datamodules.tom.batches import Conversation, Query
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.contexts import Context, contexts_in, draw_contexts
-from datamodules.tom.scene import Scene, by_conversation
+from datamodules.tom.scene import Scene, by_conversation, distinct_scenes
 
 TURN_TOKENS = 32  # where a generated turn is cut
 BORROWED_CONVERSATIONS = 64
@@ -24,7 +24,7 @@ class RealTurns:
 
     def draw(self, conversation: Conversation, rng: random.Random) -> Query | None:
         """Return one of a conversation's turns, if it has any. Half of the time, the speaker is told what they want."""
-        contexts = contexts_in(list({id(query.scene): query.scene for query in conversation}.values()))
+        contexts = contexts_in(distinct_scenes(query.scene for query in conversation))
         if not contexts:
             return None
         query = self._encode(rng.choice(contexts), with_priorities=rng.random() < 0.5)

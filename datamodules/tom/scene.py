@@ -101,6 +101,11 @@ def by_conversation(scenes: Iterable[Scene]) -> list[list[Scene]]:
     return list(grouped.values())
 
 
+def distinct_scenes(scenes: Iterable[Scene]) -> list[Scene]:
+    """Return each scene once, in order. Two rows of a file stay two scenes, even if they are equal."""
+    return list({id(scene): scene for scene in scenes}.values())
+
+
 def main_questions(scenes: Iterable[Scene]) -> list[Scene]:
     """Return the scenes that have questions of the main tier, with those alone."""
     narrowed = [

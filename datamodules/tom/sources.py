@@ -11,6 +11,7 @@ from datamodules.records import Files
 from datamodules.splits import SPLITS, Split, SplitVersion, divide, draw_sides, read_sides
 from datamodules.tom.bigtom import read_bigtom_scenes
 from datamodules.tom.builtin import generate_scenes
+from datamodules.tom.campsite import end_with_full_stops
 from datamodules.tom.casino import read_casino
 from datamodules.tom.jsonl import read_jsonl
 from datamodules.tom.negotiation_tom import read_negotiation_tom
@@ -49,6 +50,8 @@ class Source:
         if self.name == "builtin":
             return self._generated, False
         scenes, sides = self._read()
+        if self.name in WITHOUT_NAMES and self.split_version > 1:
+            scenes = list(map(end_with_full_stops, scenes))
         if self.split_path:
             sides = read_sides(self.files, self.split_path)
         if not sides and (self.split_version == 1 or self.name.endswith("bigtom")):

@@ -114,7 +114,7 @@ class Agent:
     def answer(self, scenes: Sequence[Scene]) -> list[Answered]:
         """Answer every question of the scenes, in order. MindDial states the partner's mind before choosing a turn."""
         if self.method.startswith("minddial"):
-            scenes = [self._with_stated_minds(scene) for scene in scenes]
+            scenes = self._with_stated_minds(scenes)
         return self._answer(scenes)
 
     def encode(self, scenes: Sequence[Scene], room: int = STATE_TOKENS) -> list[list[Query]]:
@@ -161,15 +161,20 @@ class Agent:
         minds = self._read_minds(contexts) if self.method.startswith("minddial") else [{} for _ in contexts]
         return [[text.rstrip(".") for text in mind.values()] for mind in minds]
 
-    def _with_stated_minds(self, scene: Scene) -> Scene:
-        def restate(question: Question) -> Question:
-            if question.tier != "next_turn":
-                return question
-            context = Context.after(scene.turns, question.speaker, scene.task)
-            [known] = self._state_minds([context])
-            return replace(question, text=context.instruct(known).text)
+    def _with_stated_minds(self, scenes: Sequence[Scene]) -> list[Scene]:
+        """Return the scenes with the partner's stated mental states in each request for a turn."""
+        contexts = [
+            Context.after(scene.turns, question.speaker, scene.task)
+            for scene in scenes
+            for question in scene.questions
+            if question.tier == "next_turn"
+        ]
+        requests = map(Context.instruct, contexts, self._state_minds(contexts))
 
-        return replace(scene, questions=tuple(map(restate, scene.questions)))
+        def restate(question: Question) -> Question:
+            return replace(question, text=next(requests).text) if question.tier == "next_turn" else question
+
+        return [replace(scene, questions=tuple(map(restate, scene.questions))) for scene in scenes]
 
     def _read_minds(self, contexts: Sequence[Context]) -> list[dict[str, str]]:
         scenes = [context.with_questions(context.ask_mind(self.questions)) for context in contexts]

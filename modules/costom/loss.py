@@ -35,11 +35,9 @@ def resolve_loss_weights(
     source: ModelSource, anchor: float | None, contrast: float | None, turns: float | None
 ) -> LossWeights:
     """Fill in the weights that are None. An anchor of 0 alone asks for the paper's loss, so the others are 0 too."""
+    exported = source.settings if source.adapter and anchor != 0 else {}
     if anchor is None:
-        anchor = source.settings.get("anchor", 0.0) if source.adapter else DEFAULT_ANCHOR
-        exported = source.settings if source.adapter else {}
-    else:
-        exported = source.settings if source.adapter and anchor else {}
+        anchor = exported.get("anchor", 0.0 if source.adapter else DEFAULT_ANCHOR)  # format version 1 had none
     if contrast is None:
         contrast = exported.get("contrast", DEFAULT_CONTRAST if anchor else 0.0)
     if turns is None:

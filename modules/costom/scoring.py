@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from datamodules.tom import Question, Scene
-from datamodules.tom.scene import find_twins
+from datamodules.tom.scene import distinct_scenes, find_twins
 from modules.costom.controls import guess_with_controls
 from modules.evaluation import SCORE, Accuracy, mean_with_interval, measure_accuracy
 
@@ -53,7 +53,7 @@ class Scorecard:
 
     @property
     def scenes(self) -> list[Scene]:
-        return list({id(answer.scene): answer.scene for answer in self.answers}.values())
+        return distinct_scenes(answer.scene for answer in self.answers)
 
     def results(self, split: str) -> dict[str, float]:
         results: dict[str, float] = {}

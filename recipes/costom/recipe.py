@@ -1,7 +1,7 @@
 """The subcommands of `python -m recipes.costom`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import ClassVar
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -40,7 +40,7 @@ class CoSToMRecipe(RecipeCLI):
         "curvature.every_n_steps": 500,
         "curvature.batches": 1,
         "curvature.batch_size": 1,
-        "curvature.tolerance": 0.01,
+        "curvature.tolerance": 0.05,
         "probes.every_n_steps": 500,
     }
 
@@ -88,7 +88,9 @@ class CoSToMRecipe(RecipeCLI):
 
     def plot_training(self) -> list[Plot]:
         """Plot the loss on the answers, which is all that validation takes."""
-        return [plot_series(self.loss_title, self.metrics.several("train/answer_loss", "val/loss"))]
+        has_further_terms = any(astuple(self.model.loss_weights))
+        training = "train/answer_loss" if has_further_terms else "train/loss"
+        return [plot_series(self.loss_title, self.metrics.several(training, "val/loss"))]
 
     def describe(self) -> str:
         model = self.model

@@ -8,7 +8,7 @@ from datamodules import InputError
 from datamodules.tom import ToMDataModule
 from datamodules.tom.contexts import Context, draw_contexts, split_turns
 from datamodules.tom.questions import offer_choices, usual_questions
-from datamodules.tom.scene import NAMES, Scene, Task, split_turn
+from datamodules.tom.scene import NAMES, Scene, Task, distinct_scenes, split_turn
 from modules.costom.agent import Agent, Utterance
 from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
@@ -126,7 +126,7 @@ def _scenes_to_ask(contexts: list[Context], scenes: list[Scene]) -> list[Scene]:
         if scene.conversation in conversations and any(question.pair for question in scene.questions)
     ]
     nearest = [context.scene for context in contexts if context.scene]
-    return list({id(scene): scene for scene in [*nearest, *twins]}.values())
+    return distinct_scenes([*nearest, *twins])
 
 
 def _record(context: Context, said: Utterance) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from datamodules.errors import InputError
+from modules.backbone.placement import uses_gpu
 from modules.ranks import gather_in_order
 from recipes.runtime.checkpoints import Checkpoints, Terminated, open_checkpoint
 from recipes.runtime.command_line import CommandLine
@@ -94,7 +95,9 @@ class RecipeCLI(CommandLine, ABC):
         self.monitors = Monitors(self.instantiated("curvature"), self.instantiated("probes"))
         given = self.instantiated("trainer")
         self._precision_given = given.precision is not None
-        cpu_bf16 = self.prefers_cpu_bf16() if self.settings.cpu_bf16 is None else self.settings.cpu_bf16
+        cpu_bf16 = self.settings.cpu_bf16
+        if cpu_bf16 is None:
+            cpu_bf16 = not (self._precision_given or uses_gpu(given.accelerator)) and self.prefers_cpu_bf16()
         arguments = trainer_arguments(given, cpu_bf16, self.metrics, self.saver)
         arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes]
         if self._stored and self.config.subcommand == "fit":

@@ -2,9 +2,6 @@
 # The settings are ours.
 model:
   turns: 1.0            # questions alone do not teach what to say
-  lr: 0.004
 data:
   source: builtin+bigtom
-  builtin_sizes: [240, 48, 120]
-trainer:
-  max_epochs: 3
+  builtin_sizes: [320, 48, 120]

@@ -93,4 +93,6 @@ def read_bigtom(files: Files, path: str | None) -> list[Template]:
                 (cells[15], cells[16]),
             )
         )
+    if not templates:
+        raise InputError(f"{file} holds no rows.")
     return templates

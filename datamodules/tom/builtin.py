@@ -104,13 +104,23 @@ class _Writer:
             replace(twin, turns=(*twin.turns, last_word), questions=(*twin.questions, *share))
             for twin, share in zip(self._twins(plot, opening), shares, strict=True)
         ]
-        if plot.episode != "absence" or self.split == "train":  # held out, it asks for either news or an offer
+        if self._asks_for_offer(plot):
             scenes += self._offer_scenes(plot, wish_turns, opening)
         for topic in self.random.sample([topic for topic in phrases.TOPICS if topic != plot.topic], self.drills):
             truth, other = self.random.sample(topic.facts, 2)
             drill = replace(plot, episode=self.random.choice(DRILLS), topic=topic, truth=truth, other=other)
             scenes += self._twins(drill, opening)
         return scenes
+
+    def _asks_for_offer(self, plot: _Plot) -> bool:
+        """Return whether a conversation asks what to offer. A held-out one does wherever there is no news to tell.
+
+        Training asks in persuasions alone. In a negotiation only the name tells the two wishes apart, and a bridge that
+        is taught to pass over the named speaker's wish unlearns whose wish is whose.
+        """
+        if self.split == "train":
+            return self.setting is phrases.PERSUASION
+        return plot.episode != "absence"
 
     def _twins(self, plot: _Plot, opening: Scene) -> list[Scene]:
         """Continue the opening with the episode: once so that the listener misses the true claim, and once not."""
@@ -204,21 +214,15 @@ class _Writer:
 
     def _offer_scenes(self, plot: _Plot, wish_turns: list[str], opening: Scene) -> list[Scene]:
         """Return the opening, and its twin with the wishes exchanged. The fitting turn offers the partner's wish."""
-        roles = [0, 1] if self.setting is phrases.NEGOTIATION else [0]
-        if len(roles) > 1 and self.split != "train":
-            roles = [self.random.randrange(2)]
+        role = self.random.randrange(2) if self.setting is phrases.NEGOTIATION else 0
+        names = (plot.names[role], plot.names[1 - role])
         form = self.random.choice(self.setting.offers)
         offers = tuple(form.format(wish) for wish in sorted(plot.wishes))
         scenes = []
         for wishes in (plot.wishes, plot.wishes[::-1]):
-            questions = tuple(
-                self._ask_for_turn(
-                    (plot.names[role], plot.names[1 - role]), "offer", form.format(wishes[1 - role]), offers
-                )
-                for role in roles
-            )
+            question = self._ask_for_turn(names, "offer", form.format(wishes[1 - role]), offers)
             turns = tuple(turn.format(*wishes) for turn in wish_turns)
-            scenes.append(replace(opening, turns=turns, questions=questions))
+            scenes.append(replace(opening, turns=turns, questions=(question,)))
         return scenes
 
     def _ask_for_turn(self, names: tuple[str, str], kind: str, fitting: str, turns: tuple[str, ...]) -> Question:

@@ -13,7 +13,7 @@ from modules.backbone import ModelSource
 from modules.costom.bridge import Bridge
 from modules.loss import Loss
 
-DEFAULT_ANCHOR = 1.0
+DEFAULT_ANCHOR = 3.0
 DEFAULT_CONTRAST = 3.0
 TWIN_WEIGHT = 2.0  # of the terms on twins, beside a question's cross-entropy among its choices
 

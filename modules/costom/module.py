@@ -38,7 +38,7 @@ class CoSToM(Tuner):
             the depth, and no later than the read layer.
         method: The bridge, or one of the paper's baselines. By default an export's own, or else `costom`.
         anchor: The weight of the KL divergence from the untuned model that reads the text, on one turn of each
-            conversation. It keeps the bridge speaking. 0 is the paper's loss. By default an export's own, or else 1.
+            conversation. It keeps the bridge speaking. 0 is the paper's loss. By default an export's own, or else 3.
         contrast: The weight of the right answer against the other choices, and against its twin's. By default an
             export's own, or else 3, or with no anchor 0.
         turns: The weight of the cross-entropy on next turns: those that fit the partner, where the data has them, or

@@ -117,6 +117,20 @@ def test_casino_drops_deal_actions_and_asks_of_a_strategy_at_its_turn(write_rows
     ]
 
 
+@pytest.mark.parametrize(("split_version", "end"), [(1, ""), (2, ".")])
+def test_campsite_answers_end_with_a_full_stop_except_for_a_run_of_version_1(chat, write_rows, split_version, end):
+    path = str(write_rows([negotiation_round()]))
+    data = ToMDataModule(chat, "negotiation_tom", path, val_fraction=0, test_fraction=0, split_version=split_version)
+    [scene] = data.scenes["train"]
+    assert scene.questions[2].answer == f"Bob needs firewood unknown unknown{end}"
+
+
+def test_an_empty_bigtom_file_is_refused_even_beside_the_builtin_dialogues(chat, tmp_path):
+    (tmp_path / "bigtom.csv").touch()
+    with pytest.raises(InputError, match=r"bigtom\.csv holds no rows"):
+        ToMDataModule(chat, "builtin+bigtom", str(tmp_path)).setup("fit")
+
+
 def test_persuasive_tom_reads_the_bdi_files_that_are_there(tmp_path):
     item = {"dialogue_id": "4-2", "dialogue": "Al says: Run!\r\n\r\nCy says: No.", "background": "Cy is tired."}
     item |= {"question": "Will Cy run?", "choices": ["Yes", "No"], "answerKey": "B"}

@@ -1,14 +1,12 @@
 # SmolLM2-135M on NegotiationToM, sized for two CPU cores. The settings are ours, chosen on the validation split.
 cpu_bf16: true          # where the CPU has bf16; float32 takes about half as long again
 model:
-  read_layer: 14        # half way up
-  write_layer: 14       # the paper writes at 0, where states this deep would be foreign
-  lr: 0.004
+  anchor: 1             # these turns are three times as long as the built-in ones
 data:
   source: negotiation_tom
   swap_names: true      # an epoch shows each conversation twice, under other names each time
-  max_rounds: 2         # 12 questions a step in place of about 36; later rounds mostly repeat their labels
-  max_new_tokens: 8     # the untrained control writes on until it is cut
+  max_rounds: 3         # 18 questions a step in place of about 36; later rounds mostly repeat their labels
+  max_new_tokens: 10    # the untrained control writes on until it is cut
 trainer:
   max_epochs: 1
   limit_val_batches: 8  # the loss on 8 of the validation conversations; pass 1.0 to `validate` for all

@@ -25,25 +25,35 @@ EPISODES: tuple[Episode, ...] = ("absence", "absence", "absence", "lie", "lie", 
 TRAINING_DRILLS = 2
 DRILLS: tuple[Episode, ...] = tuple(episode for episode in EPISODES if episode != "eavesdropping")
 WISH_CHOICES = 6
-GESTURE_SHARE = 1 / 3
+CHANGE_SHARE = 1 / 2  # of the true claims, other than a liar's, that are worded as a change
+# The share of episodes with a gesture. It keeps the claims at the same turns in both of two held-out twins.
+GESTURE_SHARES: dict[Split, float] = {"train": 1 / 2, "val": 1.0, "test": 1.0}
 # The share of conversations that ask for the speaker's own belief. Its answer is the claim that the listener missed, so
 # in a short run it cancels what the listener's false belief teaches.
 SPEAKER_SHARES: dict[Split, float] = {"train": 1 / 4, "val": 1.0, "test": 1.0}
 
 # The order of an episode's turns: in the twin whose gap holds the true claim, and in the twin whose gap does not.
-# A gesture stands before whichever of the two is said outside the gap.
-_ABSENCES = (
-    ("other gesture chat begins truth ends", "other gesture truth begins chat ends"),
-    ("other begins truth ends gesture chat", "other begins chat ends gesture truth"),
-)
-_ORDERS: dict[Episode, tuple[tuple[str, str], ...]] = {
-    "absence": _ABSENCES,
-    "lie": (*_ABSENCES, ("begins truth ends other gesture chat", "begins chat ends other gesture truth")),
-    "eavesdropping": tuple(
-        (missed.replace("begins", "begins eavesdrops"), heard.replace("begins", "begins eavesdrops"))
-        for missed, heard in _ABSENCES
-    ),
-}
+_Orders = dict[Episode, tuple[tuple[str, str], ...]]
+_MISSED_LATE = "other gesture chat begins truth ends"
+_HEARD_EARLY = "other gesture truth begins chat ends"
+_MISSED_EARLY = "other begins truth ends chat gesture"
+_HEARD_LATE = "other begins chat ends truth gesture"
+_ASIDE_FIRST = ("begins truth ends other gesture chat", "begins chat ends other gesture truth")
+_EAVESDROPPED_LATE = "other gesture chat begins eavesdrops truth ends"
+_EAVESDROPPED_EARLY = "other begins eavesdrops truth ends chat gesture"
+_TOLD_LATE = "other begins eavesdrops chat ends truth gesture"
+_TOLD_EARLY = "other gesture chat truth begins eavesdrops ends"
+_EAVESDROPPINGS = ((_EAVESDROPPED_LATE, _TOLD_LATE), (_EAVESDROPPED_EARLY, _TOLD_EARLY))
+
+
+def _orders(*absences: tuple[str, str]) -> _Orders:
+    return {"absence": absences, "lie": (*absences, _ASIDE_FIRST), "eavesdropping": _EAVESDROPPINGS}
+
+
+# Training twins exchange the true claim and the small talk, so that they differ as little as they can. In held-out
+# twins the claims stay and the gap moves, so that the claims' turn numbers give nothing away.
+_TRAINING_ORDERS = _orders((_MISSED_LATE, _HEARD_EARLY), (_MISSED_EARLY, _HEARD_LATE))
+_HELD_OUT_ORDERS = _orders((_MISSED_LATE, _HEARD_LATE), (_MISSED_EARLY, _HEARD_EARLY))
 
 
 def generate_scenes(split: Split, count: int, seed: int) -> list[Scene]:
@@ -84,6 +94,7 @@ class _Writer:
         self.split = split
         self.random = random.Random(f"{seed}/{split}/{setting.task}")
         self.drills = TRAINING_DRILLS if split == "train" else 0
+        self.orders = _TRAINING_ORDERS if split == "train" else _HELD_OUT_ORDERS
         self.moves = self._deck(setting.moves)
         self.episodes = self._deck(EPISODES)
 
@@ -125,7 +136,7 @@ class _Writer:
     def _twins(self, plot: _Plot, opening: Scene) -> list[Scene]:
         """Continue the opening with the episode: once so that the listener misses the true claim, and once not."""
         lines = self._draw_episode_lines(plot)
-        orders = self.random.choice(_ORDERS[plot.episode])
+        orders = self.random.choice(self.orders[plot.episode])
         news = (self.random.choice(phrases.NEWS), self.random.choice(phrases.REMINDERS))
         twins = []
         for missed, order in zip((True, False), orders, strict=True):
@@ -158,18 +169,22 @@ class _Writer:
         return self.random.sample(turns, 2)
 
     def _draw_episode_lines(self, plot: _Plot) -> dict[str, str]:
-        """Return the episode's turns, under their names in `_ORDERS`."""
+        """Return the episode's turns, under their names in the orders."""
         event = self.random.choice(self.setting.events)
         gap = self._draw_gap(plot.episode)
         directions = {"begins": gap.begins, "ends": gap.ends, "eavesdrops": phrases.EAVESDROPPING}
-        if self.random.random() < GESTURE_SHARE:
+        if self.random.random() < GESTURE_SHARES[self.split]:
             directions["gesture"] = phrases.GESTURE
         lines = {
             part: self._say(wording).format(speaker=plot.speaker, listener=plot.listener)
             for part, wording in directions.items()
         }
-        for part, fact in (("truth", plot.truth), ("other", plot.other)):
-            lines[part] = f"{plot.speaker}: {self._say(phrases.CLAIM).format(event=event, fact=fact)}"
+        is_change = plot.episode != "lie" and self.random.random() < CHANGE_SHARE
+        claims = {"truth": (plot.truth, phrases.CHANGE if is_change else phrases.CLAIM)}
+        claims["other"] = (plot.other, phrases.CLAIM)
+        for part, (fact, wording) in claims.items():
+            _, noun = fact.split(" ", 1)
+            lines[part] = f"{plot.speaker}: {self._say(wording).format(event=event, fact=fact, noun=noun)}"
         lines["chat"] = f"{plot.speaker}: {self._say(phrases.SMALL_TALK)}"
         return lines
 
@@ -221,6 +236,7 @@ class _Writer:
         scenes = []
         for wishes in (plot.wishes, plot.wishes[::-1]):
             question = self._ask_for_turn(names, "offer", form.format(wishes[1 - role]), offers)
+            question = replace(question, agent=self.setting.roles[role])
             turns = tuple(turn.format(*wishes) for turn in wish_turns)
             scenes.append(replace(opening, turns=turns, questions=(question,)))
         return scenes

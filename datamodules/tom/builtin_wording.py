@@ -136,13 +136,28 @@ CLAIM = _wording(
     "The {event} is {fact}.|We meet {fact}.|It is {fact}.|The {event} will be {fact}.|Come {fact}.|Meet me {fact}."
     "|Let's hold the {event} {fact}.|It takes place {fact}.|Be there {fact}.|We start {fact}.|Make it {fact}."
     "|I booked the {event} {fact}.|Listen, it's {fact}.|We'll do it {fact}.|The plan is to meet {fact}."
-    "|They put the {event} {fact}.",
+    "|They put the {event} {fact}.|Don't forget, we're all {fact} for the {event}.|Can you come? It's {fact}, as usual."
+    "|I'm seeing the others {fact} this time.|Tomorrow's {event} is {fact}, by the way.",
     "Find me {fact}.|The {event} happens {fact}.|We gather {fact}.|I set it up {fact}.",
     "See you {fact}.|Our {event} is held {fact}.|Turn up {fact}.|Everyone is expected {fact}.|It all begins {fact}.",
 )
+# A claim that replaces an earlier one. {noun} is the fact without its preposition.
+CHANGE = _wording(
+    "Actually, it has moved to {noun}.|Change of plan, we meet {fact} instead.|Oh wait, they switched it to {noun}."
+    "|Scratch that, it's {fact} now.|I just got a message. It's going to be {noun} after all."
+    "|That was fully booked, so let's go for {noun}.|Sorry, my mistake, I meant {noun}."
+    "|Hmm, the boss prefers {noun}, so that's settled.|No, hang on, {noun} suits everyone better."
+    "|Bad news, we have to shift the {event} to {noun}.|On second thought, let's say {noun}."
+    "|The others want us {fact} instead, it seems.",
+    "Ah, there's a clash, so it's been put {fact}.|Update, the {event} has changed to {noun}.",
+    "They just rang to say it will be {fact} instead.|Forget what I said, we've settled on {noun}."
+    "|That fell through, so it's {noun} now.",
+)
 SMALL_TALK = _wording(
     "Nice day.|It is cold.|Well then.|What a week.|I am tired.|Look at the clouds.|My feet hurt.|It may rain."
-    "|I slept badly.|That dog is loud.|What a long road.|The sun is out.",
+    "|I slept badly.|That dog is loud.|What a long road.|The sun is out."
+    "|Oh, I forgot to buy stamps again.|I wonder where I left my keys.|Ugh, this chair is so wobbly."
+    "|Actually, I could do with a snack.|Hang on, my shoe is untied.|My sister just sent a funny photo.",
     "Busy times.|My coat is wet.|The birds are singing.",
     "Lovely weather.|How time flies.|The wind is picking up.|My watch has stopped.",
 )
@@ -150,7 +165,9 @@ SMALL_TALK = _wording(
 GESTURE = _wording(
     "{listener}: (nods)|{listener}: (smiles)|{listener}: (sits down)|{listener}: (listens closely)"
     "|{listener}: (sips some juice)|{listener}: (leans in)|{listener} laughs.|{listener} looks up."
-    "|{listener}: Go on.|{listener}: I see.|{speaker}: (coughs)|{speaker}: (checks the notes)",
+    "|{listener}: Go on.|{listener}: I see.|{speaker}: (coughs)|{speaker}: (checks the notes)"
+    "|{listener}: Okay, I'll write that down.|{listener}: Good, I like the sound of it.|{listener}: Oh, really? Fine."
+    "|{listener}: Sorry, carry on.|{listener}: Got it, thanks.|{listener}: Yes, I'm all ears.",
     "{listener}: (grins)|{listener} takes a seat.|{listener}: Tell me more.",
     "{listener}: (shrugs)|{listener}: (pays attention)|{listener} frowns.|{listener}: Right, and then?",
 )
@@ -161,7 +178,10 @@ LEAVING = Gap(
         "|{listener}: (leaves the room)|{listener}: (runs off)|{listener}: (heads home)|{listener}: (exits)"
         "|{listener} leaves.|{listener} goes outside.|{listener} walks out of the room.|{listener} drives off."
         "|{listener}: I have to go.|{listener}: I'll step out for a bit.|{listener}: Bye for now."
-        "|{listener}: Excuse me, I must leave.",
+        "|{listener}: Excuse me, I must leave.|{listener}: Someone's at the door, I'll go and see."
+        "|{listener}: I'm off to grab a drink, one moment.|{listener}: Oops, I left my bag downstairs. Be right back."
+        "|{listener}: Hold on, I need to move my car.|{listener}: I'm just nipping to the toilet."
+        "|{listener}: That's my mother calling, I'll answer next door.|{listener}: Let me run and fetch my coat.",
         "{listener}: (goes away)|{listener}: (slips out)|{listener} hurries off.|{listener}: I need to head out.",
         "{listener}: (walks out)|{listener}: (steps away)|{listener} departs.|{listener} wanders off."
         "|{listener}: I am going out for a minute.",
@@ -169,7 +189,9 @@ LEAVING = Gap(
     ends=_wording(
         "{listener}: (returns)|{listener}: (comes back)|{listener}: (walks back in)|{listener}: (is back)"
         "|{listener}: (enters again)|{listener}: (arrives)|{listener} returns.|{listener} comes in."
-        "|{listener} shows up again.|{listener}: I'm back.|{listener}: Here I am again.|{listener}: Hello again.",
+        "|{listener} shows up again.|{listener}: I'm back.|{listener}: Here I am again.|{listener}: Hello again."
+        "|{listener}: Right, that's sorted. Where were we?|{listener}: Sorry, that took ages."
+        "|{listener}: Okay, all done.|{listener}: Phew, there was a queue.|{listener}: Did I miss anything?",
         "{listener}: (gets back)|{listener} reappears.|{listener}: Sorry, back now.",
         "{listener}: (comes in again)|{listener}: (steps back in)|{listener} rejoins them."
         "|{listener}: I have returned.",
@@ -179,13 +201,16 @@ NOT_LISTENING = Gap(
     begins=_wording(
         "{listener}: (falls asleep)|{listener}: (puts on headphones)|{listener}: (stops listening)"
         "|{listener}: (cannot hear)|{listener} dozes off.|{listener} does not hear what comes next."
-        "|{listener} takes a phone call.|{listener} is not paying attention.",
+        "|{listener} takes a phone call.|{listener} is not paying attention."
+        "|{listener}: The line is terrible, I'm losing you.|{listener}: I'm muting you while I finish this."
+        "|{listener}: It's too loud here, I can't make out a word.|{listener}: My battery is dead, I'm logging off.",
         "{listener}: (takes a nap)|{listener} no longer listens.",
         "{listener}: (goes to sleep)|{listener}: (gets distracted)|{listener} hears nothing for a while.",
     ),
     ends=_wording(
         "{listener}: (listens again)|{listener}: (can hear again)|{listener} is listening now."
-        "|{listener}: Sorry, I'm with you again.|{listener} pays attention again.",
+        "|{listener}: Sorry, I'm with you again.|{listener} pays attention again."
+        "|{listener}: There, the sound works now.|{listener}: Okay, I've reconnected.",
         "{listener}: (tunes back in)|{listener} is alert again.",
         "{listener}: (is attentive once more)|{listener} starts to listen again.",
     ),

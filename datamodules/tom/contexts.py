@@ -124,9 +124,12 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int, *, exactly: bo
 def split_turns(typed: str) -> tuple[str, ...]:
     r"""Split typed text into turns.
 
-    A turn ends with its line, or before another speaker's name that follows a bar, a typed \n or a sentence's end.
+    A turn ends with its line, at a bar between spaces, or before another speaker's name that follows a bar, a typed \n
+    or a sentence's end.
     """
     any_name = r"(?=[^|:\n]{1,40}:)"
     capitalised_name = r"(?=[A-Z]\w*(?: [A-Z]\w*)?: )"
-    boundary = rf"\n|(?:\||\\n){any_name}|(?:(?<=[.!?)\"])(?<!\bM[rs]\.)(?<!\bDr\.)(?<!\bMrs\.) +{capitalised_name})"
+    boundary = (
+        rf"\n| \| |(?:\||\\n){any_name}|(?:(?<=[.!?)\"])(?<!\bM[rs]\.)(?<!\bDr\.)(?<!\bMrs\.) +{capitalised_name})"
+    )
     return tuple(turn.strip() for turn in re.split(boundary, typed) if turn.strip())

@@ -13,9 +13,9 @@ from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion
 from datamodules.tom.batches import BridgePacker, Conversation, answer_tokens, encode_scenes, on_mental_states
-from datamodules.tom.exams import Paper, pack_audition, pack_exam
+from datamodules.tom.exams import EvalExample, pack_exam, pack_speech
 from datamodules.tom.jsonl import read_jsonl
-from datamodules.tom.lessons import Syllabus, Teacher, pack_lessons
+from datamodules.tom.lessons import LessonSampler, LossInputs, pack_lessons
 from datamodules.tom.names import draw_names
 from datamodules.tom.probes import label_scenes
 from datamodules.tom.real_turns import RealTurns
@@ -23,7 +23,7 @@ from datamodules.tom.scene import Scene, by_conversation, swap_names
 from datamodules.tom.sources import WITHOUT_NAMES, Source, SourceName
 from datamodules.tom.swapping import swap_dialogues
 
-AUDITION_SIZE = 32  # requests to speak that make one example, so that they are generated together
+SPEECH_BATCH_SIZE = 32  # requests to speak that make one example, so that they are generated together
 
 
 class ToMDataModule(WindowDataModule):
@@ -37,7 +37,8 @@ class ToMDataModule(WindowDataModule):
         val_fraction: The share of conversations for validation, where there is no other split.
         test_fraction: Likewise for testing.
         seed: Seeds the split, the built-in dialogues, drawn names and the controls.
-        split_version: The rule that draws the split. A run keeps the one that it began with.
+        split_version: The rule that draws the split. A run keeps the one that it began with. Under 1, negotiation_tom
+            and casino also keep Alice and Bob in training, and have no full stop after their answers.
         score_trained: Also score held-out conversations that were trained on, to measure what was memorised.
         builtin_sizes: How many training, validation and test conversations to generate. Each is two twins.
         batch_size: Conversations per device and step.
@@ -107,7 +108,7 @@ class ToMDataModule(WindowDataModule):
         self.max_new_tokens = max_new_tokens
         self.control_conversations = control_conversations
         self.speech_contexts = speech_contexts
-        self._syllabus = Syllabus()
+        self._loss_inputs = LossInputs()
         self.packer = BridgePacker(Packer(layout if chat.takes_trees else "flat", max_row_tokens), chat.spell("?")[-1])
         self.to_predict: list[Scene] | None = None  # by default, all of a user's own file, or else the test split
         self._encoded: dict[str, Any] = {}
@@ -166,20 +167,20 @@ class ToMDataModule(WindowDataModule):
             if split not in self._encoded:
                 self._encoded[split] = self._training_examples() if split == "train" else self._exam_examples(split)
 
-    def teach(self, syllabus: Syllabus) -> None:
+    def teach(self, loss_inputs: LossInputs) -> None:
         """Say what the training batches must hold besides the right answers. `CoSToM` calls this in its `setup`."""
-        if syllabus.wrong_choices != self._syllabus.wrong_choices:
+        if loss_inputs.wrong_choices != self._loss_inputs.wrong_choices:
             self._encoded.pop("train", None)
-        self._syllabus = syllabus
+        self._loss_inputs = loss_inputs
         self.setup("fit")
 
     def train_dataloader(self) -> WindowLoader:
         conversations = self._encoded["train"]
         has_fitting_turns = any(on_mental_states(queries) != queries for queries in conversations)
-        teacher = Teacher(self._syllabus, self.max_rounds, RealTurns(self.chat), has_fitting_turns)
+        sampler = LessonSampler(self._loss_inputs, self.max_rounds, RealTurns(self.chat), has_fitting_turns)
         collate = partial(pack_lessons, self.packer)
         return self.training_loader(
-            conversations, collate, lambda lesson: answer_tokens(lesson.queries), draw=teacher.draw
+            conversations, collate, lambda lesson: answer_tokens(lesson.queries), draw=sampler.draw
         )
 
     def val_dataloader(self) -> WindowLoader | list[WindowLoader]:
@@ -189,18 +190,18 @@ class ToMDataModule(WindowDataModule):
         """
         if self.trainer is not None and self.trainer.state.fn == "fit":
             return self._exams("val", loss=True, quiz=False)
-        return [self._exams("val", loss=True, quiz=True), *self._auditions("val")]
+        return [self._exams("val", loss=True, quiz=True), *self._speech_loaders("val")]
 
     def test_dataloader(self) -> list[WindowLoader]:
         """Return the loader of questions, and that of requests to speak."""
-        return [self._exams("test", loss=False, quiz=True), *self._auditions("test")]
+        return [self._exams("test", loss=False, quiz=True), *self._speech_loaders("test")]
 
     def predict_dataloader(self) -> WindowLoader:
         conversations = self._encoded["predict"]
         return self.loader(conversations, partial(self.packer.quiz, both=self._ranks_could_differ(conversations)), len)
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
-        conversations = [paper.queries for paper in self._encoded["val"]] or self._encoded["train"]
+        conversations = [example.queries for example in self._encoded["val"]] or self._encoded["train"]
         return list(map(_without_twins, conversations)), self.packer.answers
 
     def probe_set(self) -> ProbeSet | None:
@@ -226,29 +227,29 @@ class ToMDataModule(WindowDataModule):
         conversations = by_conversation([*scenes, *map(swap_names, scenes)] if self.swap_names else scenes)
         if self.source in WITHOUT_NAMES and self.split_version > 1:
             conversations = [draw_names(conversation, self.seed) for conversation in conversations]
-        return [self._encode(conversation, choices=self._syllabus.wrong_choices) for conversation in conversations]
+        return [self._encode(conversation, choices=self._loss_inputs.wrong_choices) for conversation in conversations]
 
-    def _exam_examples(self, split: Split) -> list[Paper]:
+    def _exam_examples(self, split: Split) -> list[EvalExample]:
         conversations = by_conversation(self.scenes[split])
         count = len(conversations)
         swapped = swap_dialogues(conversations, self.seed) if count > 1 else [[] for _ in conversations]
         controlled = set(random.Random(self.seed).sample(range(count), min(count, self.control_conversations)))
         return [
-            Paper(self._encode(conversation), self._encode(swapped[index]), index in controlled)
+            EvalExample(self._encode(conversation), self._encode(swapped[index]), index in controlled)
             for index, conversation in enumerate(conversations)
         ]
 
     def _exams(self, split: Split, *, loss: bool, quiz: bool) -> WindowLoader:
-        papers = self._encoded[split]
-        both = self._ranks_could_differ(paper.queries for paper in papers)
+        examples = self._encoded[split]
+        both = self._ranks_could_differ(example.queries for example in examples)
         collate = partial(pack_exam, self.packer, loss=loss, quiz=quiz, in_step=self.world_size > 1, both=both)
-        return self.loader(papers, collate, lambda paper: answer_tokens(on_mental_states(paper.queries)))
+        return self.loader(examples, collate, lambda example: answer_tokens(on_mental_states(example.queries)))
 
-    def _auditions(self, split: Split) -> list[WindowLoader]:
+    def _speech_loaders(self, split: Split) -> list[WindowLoader]:
         """Return the loader of requests to speak, if there are any."""
         queries = RealTurns(self.chat).sample(self.scenes[split], split, self.speech_contexts, self.seed)
-        groups = [queries[start : start + AUDITION_SIZE] for start in range(0, len(queries), AUDITION_SIZE)]
-        return [self.loader(groups, partial(pack_audition, self.packer), len)] if groups else []
+        groups = [queries[start : start + SPEECH_BATCH_SIZE] for start in range(0, len(queries), SPEECH_BATCH_SIZE)]
+        return [self.loader(groups, partial(pack_speech, self.packer), len)] if groups else []
 
     def _ranks_could_differ(self, conversations: Iterable[Conversation]) -> bool:
         """Return whether one rank might only choose while another only generates.

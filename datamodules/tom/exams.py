@@ -6,7 +6,7 @@ from datamodules.tom.batches import BridgePacker, Conversation, PromptBatch, Que
 
 
 @dataclass
-class Paper:
+class EvalExample:
     """A held-out conversation's questions."""
 
     queries: Conversation
@@ -26,7 +26,7 @@ class Exam:
 
 
 @dataclass
-class Audition:
+class SpeechBatch:
     """Requests to speak, packed to generate turns and to score the real ones."""
 
     queries: list[Query]
@@ -34,33 +34,35 @@ class Audition:
     real_turns: ReplyBatch
 
 
-def pack_exam(packer: BridgePacker, papers: list[Paper], *, loss: bool, quiz: bool, in_step: bool, both: bool) -> Exam:
+def pack_exam(
+    packer: BridgePacker, examples: list[EvalExample], *, loss: bool, quiz: bool, in_step: bool, both: bool
+) -> Exam:
     """Pack conversations for scoring.
 
     Args:
         packer: Packs the rows.
-        papers: The conversations.
+        examples: The conversations.
         loss: Whether the loss is wanted.
         quiz: Whether the answers are wanted.
         in_step: Give the controls a stand-in where they have no question, so that all ranks run the same passes.
         both: As for `BridgePacker.quiz`.
     """
-    conversations = [paper.queries for paper in papers]
+    conversations = [example.queries for example in examples]
     exam = Exam(answers=packer.answers(conversations) if loss else None)
     if not quiz:
         return exam
     exam.quiz = packer.quiz(conversations, both=both)
-    owners = [paper for paper in papers for _ in paper.queries]
-    exam.controlled = [place for place, paper in enumerate(owners) if paper.controlled]
-    controlled = [paper for paper in papers if paper.controlled] or (papers[:1] if in_step else [])
+    owners = [example for example in examples for _ in example.queries]
+    exam.controlled = [place for place, example in enumerate(owners) if example.controlled]
+    controlled = [example for example in examples if example.controlled] or (examples[:1] if in_step else [])
     if controlled:
-        exam.untrained = packer.quiz([paper.queries for paper in controlled], both=both)
+        exam.untrained = packer.quiz([example.queries for example in controlled], both=both)
     if controlled and controlled[0].swapped:
-        exam.swapped = packer.quiz([paper.swapped for paper in controlled], both=both)
+        exam.swapped = packer.quiz([example.swapped for example in controlled], both=both)
     return exam
 
 
-def pack_audition(packer: BridgePacker, groups: list[list[Query]]) -> Audition:
+def pack_speech(packer: BridgePacker, groups: list[list[Query]]) -> SpeechBatch:
     queries = [query for group in groups for query in group]
     exchanges = [query.exchange for query in queries]
-    return Audition(queries, packer.prompts(exchanges), packer.replies(exchanges))
+    return SpeechBatch(queries, packer.prompts(exchanges), packer.replies(exchanges))

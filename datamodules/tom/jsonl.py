@@ -10,10 +10,11 @@ from datamodules.errors import InputError
 from datamodules.records import Files, Record, Text, as_key, check_row
 from datamodules.rows import Row, spell_groups_alike
 from datamodules.tables import file_rows
-from datamodules.tom.scene import Question, Scene
+from datamodules.tom.scene import Question, Scene, find_twins
 
 # A label becomes part of a result's key, such as test/<kind>/<agent>/accuracy.
 Label = Annotated[str | None, BeforeValidator(lambda label: as_key(str(label)) or None)]
+_RESERVED_LABELS = ("control", "true_belief", "false_belief", "belief_pairs")
 
 
 class _OpenRecord(Record):
@@ -42,7 +43,7 @@ class _Question(_OpenRecord):
     @field_validator("kind", "agent")
     @classmethod
     def _not_reserved(cls, label: str | None) -> str | None:
-        if label in {"control", "true_belief", "false_belief"}:
+        if label in _RESERVED_LABELS:
             raise ValueError(f"results already use the name {label!r}; choose another")
         return label
 
@@ -84,7 +85,8 @@ def _read_rows(files: Files, path: Path, read_groups: bool) -> list[tuple[str, _
 def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_groups: bool = True) -> list[Scene]:
     """Read a file of dialogues with questions.
 
-    A row without `conversation` joins that of a row which it continues, or which continues it.
+    A row without `conversation` joins that of a row which it continues, or which continues it. With
+    `false_belief`, it also joins a twin that has the same turns in another order.
 
     Version 1 of the split turns `read_groups` off: it knew only `conversation`, exactly as written.
     """
@@ -95,8 +97,12 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
         if row.conversation:
             starts = (tuple(row.dialogue[:length]) for length in range(1, len(row.dialogue)))
             names |= dict.fromkeys([*unnamed.intersection(starts), tuple(row.dialogue)], row.conversation)
+    twin_names: dict[tuple[str, ...], str] = {}
     for number, (_, row) in enumerate(rows, 1):
-        names.setdefault(tuple(row.dialogue), f"row {number}")
+        name = f"row {number}"
+        if read_groups and any(question.false_belief is not None for question in row.questions):
+            name = twin_names.setdefault(tuple(sorted(row.dialogue)), name)
+        names.setdefault(tuple(row.dialogue), name)
     scenes = []
     for place, row in rows:
         unanswered = [index for index, question in enumerate(row.questions) if question.answer is None]
@@ -106,4 +112,25 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
         inherited = next(names[turns[:length]] for length in range(1, len(turns) + 1) if turns[:length] in names)
         questions = tuple(question.as_question() for question in row.questions)
         scenes.append(Scene(row.conversation or inherited, turns, questions, place))
+    if need_answers:
+        _check_twins(files, scenes)
     return scenes
+
+
+def _check_twins(files: Files, scenes: list[Scene]) -> None:
+    """Refuse a pair that contradicts itself, and say which questions with `false_belief` are in no pair."""
+    marked = [(scene, question) for scene in scenes for question in scene.questions if question.pair]
+    pairs = find_twins(marked)
+    for first, second in pairs:
+        (scene, question), (twin, twin_question) = marked[first], marked[second]
+        twins = f"{scene.place} and {twin.place} answer {question.text!r} differently"
+        if scene.turns == twin.turns:
+            raise InputError(f"{twins}, but have the same dialogue. Correct one of them.")
+        if question.false_belief == twin_question.false_belief:
+            raise InputError(f"{twins}, but have the same false_belief. Make it true in one and false in the other.")
+    paired = {place for pair in pairs for place in pair}
+    if alone := [scene.place for place, (scene, _) in enumerate(marked) if place not in paired]:
+        files.warn(
+            f"Questions with false_belief but no twin: {len(alone)}, the first at {alone[0]}. They count alone, and "
+            "in no pair. Twins are exactly two rows with one conversation, question and choices, and other answers."
+        )

@@ -13,7 +13,7 @@ from datamodules.tom.scene import find_twins
 
 
 @dataclass(frozen=True)
-class Syllabus:
+class LossInputs:
     """What the loss needs besides the right answers."""
 
     wrong_choices: bool = False
@@ -43,31 +43,31 @@ class LessonBatch(ReplyBatch):
 
 
 @dataclass(frozen=True)
-class Teacher:
+class LessonSampler:
     """Draws a lesson from a conversation each time that it comes up.
 
     Args:
-        syllabus: What lessons hold.
+        loss_inputs: What lessons hold.
         max_rounds: The most rounds whose questions are asked.
         real_turns: The training conversations' own turns.
         has_fitting_turns: Whether the data says which turns fit the partner. If so they are taught, and no real ones.
     """
 
-    syllabus: Syllabus
+    loss_inputs: LossInputs
     max_rounds: int | None
     real_turns: RealTurns
     has_fitting_turns: bool
 
     def draw(self, conversation: Conversation, rng: random.Random) -> Lesson:
         queries = self._draw_rounds(on_mental_states(conversation), rng)
-        syllabus = self.syllabus
-        real_turn = self.real_turns.draw(conversation, rng) if syllabus.anchor_turn or syllabus.turns else None
+        loss_inputs = self.loss_inputs
+        real_turn = self.real_turns.draw(conversation, rng) if loss_inputs.anchor_turn or loss_inputs.turns else None
         turns = []
-        if syllabus.turns and self.has_fitting_turns:
+        if loss_inputs.turns and self.has_fitting_turns:
             turns = [query for query in conversation if query.question.tier == "next_turn"]
-        elif syllabus.turns and real_turn:
+        elif loss_inputs.turns and real_turn:
             turns = [real_turn]
-        anchor_turn = (real_turn or self.real_turns.borrow(rng)) if syllabus.anchor_turn else None
+        anchor_turn = (real_turn or self.real_turns.borrow(rng)) if loss_inputs.anchor_turn else None
         return Lesson(queries, turns, anchor_turn)
 
     def _draw_rounds(self, queries: Conversation, rng: random.Random) -> Conversation:

@@ -13,7 +13,7 @@ Task = Literal["negotiate", "persuade"]
 # `main` asks what someone believes, wants or intends. `second_order` asks what one takes another to believe, and
 # `next_turn` what to say next. `bigtom` marks its stories where they stand beside dialogues. Each is scored apart.
 Tier = Literal["main", "second_order", "next_turn", "bigtom"]
-_TURN = re.compile(r"([^:\n]{1,40}?)(?: says)?: *(.*)", re.DOTALL)
+_TURN = re.compile(r"([^:\n]{1,40}?)(?: says)?:(?<!\d:(?=\d)) *(.*)", re.DOTALL)  # the colon of 10:30 ends no name
 
 
 @dataclass

@@ -10,16 +10,18 @@ def swap_dialogues(conversations: list[list[Scene]], seed: int) -> list[list[Sce
     """Give every scene another conversation's turns. There must be at least two conversations.
 
     The stand-in is the scene nearest in its number of turns, so the control keeps whatever length alone tells: early
-    in a negotiation, the answer is mostly "unknown".
+    in a negotiation, the answer is mostly "unknown". Where several are as near, it is the one nearest in its place in
+    the conversation, so twins get another pair of twins.
     """
     order = random.Random(seed).sample(range(len(conversations)), len(conversations))
     donors = dict(zip(order, order[1:] + order[:1], strict=True))
 
-    def swap(scene: Scene, others: list[Scene]) -> Scene:
-        donor = min(others, key=lambda other: abs(len(other.turns) - len(scene.turns)))
+    def swap(scene: Scene, place: int, others: list[Scene]) -> Scene:
+        distances = [(abs(len(other.turns) - len(scene.turns)), abs(at - place)) for at, other in enumerate(others)]
+        donor = others[distances.index(min(distances))]
         return replace(scene, turns=donor.turns, place=donor.place)
 
     return [
-        [swap(scene, conversations[donors[index]]) for scene in conversation]
+        [swap(scene, place, conversations[donors[index]]) for place, scene in enumerate(conversation)]
         for index, conversation in enumerate(conversations)
     ]

@@ -8,7 +8,7 @@ from torch.nn.functional import kl_div, softplus
 
 from datamodules.errors import require_at_least
 from datamodules.tom.batches import ReplyBatch
-from datamodules.tom.lessons import LessonBatch, Syllabus
+from datamodules.tom.lessons import LessonBatch, LossInputs
 from modules.backbone import ModelSource
 from modules.costom.bridge import Bridge
 from modules.loss import Loss
@@ -27,8 +27,8 @@ class LossWeights:
     turns: float
 
     @property
-    def syllabus(self) -> Syllabus:
-        return Syllabus(wrong_choices=self.contrast > 0, anchor_turn=self.anchor > 0, turns=self.turns > 0)
+    def loss_inputs(self) -> LossInputs:
+        return LossInputs(wrong_choices=self.contrast > 0, anchor_turn=self.anchor > 0, turns=self.turns > 0)
 
 
 def resolve_loss_weights(

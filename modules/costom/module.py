@@ -13,7 +13,7 @@ from datamodules.batching import Share
 from datamodules.errors import setting
 from datamodules.tom import ToMDataModule
 from datamodules.tom.batches import Quiz, ReplyBatch
-from datamodules.tom.exams import Audition, Exam
+from datamodules.tom.exams import Exam, SpeechBatch
 from datamodules.tom.lessons import LessonBatch
 from datamodules.tom.questions import usual_questions
 from modules.backbone.export_settings import write_settings
@@ -22,7 +22,7 @@ from modules.costom.bridge import UNTRAINED, Bridge, Method
 from modules.costom.loss import answer_loss, lesson_loss, resolve_loss_weights
 from modules.costom.scoring import Answered, Scorecard, score_answers
 from modules.costom.settings import resolve_bridge_settings
-from modules.costom.speech import SpeechCard, Turn, score_speech, speak_beside_reader
+from modules.costom.speech import SpeechCard, SpeechSample, score_speech, speak_beside_reader
 from modules.loss import Loss
 from modules.ranks import gather_in_order
 from modules.training.tuner import Tuner
@@ -75,7 +75,7 @@ class CoSToM(Tuner):
         self.scorecard: Scorecard | None = None  # of the latest `validate` or `test`
         self.speech_card: SpeechCard | None = None  # likewise
         self._answers: list[list[Answered]] = []
-        self._turns: list[list[Turn]] = []
+        self._turns: list[list[SpeechSample]] = []
 
     @property
     def bridge(self) -> Bridge:
@@ -102,7 +102,7 @@ class CoSToM(Tuner):
             raise InputError(f"{self.method} has nothing to train. Use it with test, generate or chat.")
         if stage == "fit" and isinstance(data := getattr(self.trainer, "datamodule", None), ToMDataModule):
             self.questions = usual_questions(data.scenes["train"])
-            data.teach(self.loss_weights.syllabus)
+            data.teach(self.loss_weights.loss_inputs)
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         super().load_backbone(dtype)
@@ -127,9 +127,9 @@ class CoSToM(Tuner):
             return lesson_loss(self.bridge, batch, self.loss_weights)
         return answer_loss(self.bridge, batch)
 
-    def validation_step(self, share: Share[Exam | Audition], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+    def validation_step(self, share: Share[Exam | SpeechBatch], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         batch = share.batch
-        if isinstance(batch, Audition):
+        if isinstance(batch, SpeechBatch):
             turns = speak_beside_reader(self.bridge, batch, self.chat)
             self._turns.append([] if share.filler else turns)
             return
@@ -139,7 +139,7 @@ class CoSToM(Tuner):
             answers = answer_exam(self.bridge, batch, self.chat)
             self._answers.append([] if share.filler else answers)
 
-    def test_step(self, share: Share[Exam | Audition], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+    def test_step(self, share: Share[Exam | SpeechBatch], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self.validation_step(share)
 
     def predict_step(self, share: Share[Quiz]) -> list[Answered]:

@@ -9,7 +9,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from datamodules.batching import ChatFormat
 from datamodules.tom import Question, Scene
-from datamodules.tom.exams import Audition
+from datamodules.tom.exams import SpeechBatch
 from datamodules.tom.scene import NAMES, speakers_in, split_turn
 from modules.costom.bridge import Bridge
 from modules.costom.loss import divergences
@@ -31,7 +31,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class Turn:
+class SpeechSample:
     """A request to speak, with the bridge's turn and the text reader's."""
 
     scene: Scene
@@ -46,7 +46,7 @@ class Turn:
 class SpeechCard:
     """A split's turns and their measures. The text reader's begin with `control/`."""
 
-    turns: list[Turn]
+    turns: list[SpeechSample]
     measures: dict[str, float]
 
     def results(self, prefix: str) -> dict[str, float]:
@@ -54,14 +54,14 @@ class SpeechCard:
 
 
 @torch.no_grad()
-def speak_beside_reader(bridge: Bridge, audition: Audition, chat: ChatFormat) -> list[Turn]:
+def speak_beside_reader(bridge: Bridge, batch: SpeechBatch, chat: ChatFormat) -> list[SpeechSample]:
     """Let the bridge and the text reader each write the next turn, and score the real one."""
-    targets = audition.real_turns.targets
-    limits = [query.room for query in audition.queries]
+    targets = batch.real_turns.targets
+    limits = [query.room for query in batch.queries]
 
     def speak(speaker: Bridge) -> tuple[list[Said], torch.Tensor]:
-        replies = speaker.generate(audition.prompts, limits, chat.stop_ids)
-        distributions = speaker.log_distributions(audition.real_turns)[targets.index]
+        replies = speaker.generate(batch.prompts, limits, chat.stop_ids)
+        distributions = speaker.log_distributions(batch.real_turns)[targets.index]
         log_probs = targets.totals(distributions.gather(1, targets.tokens[:, None])[:, 0]).tolist()
         said = [Said(*chat.read_reply(ids), log_prob) for ids, log_prob in zip(replies, log_probs, strict=True)]
         return said, distributions
@@ -70,12 +70,12 @@ def speak_beside_reader(bridge: Bridge, audition: Audition, chat: ChatFormat) ->
     readers, reader_distributions = speak(bridge.text_reader)
     totals = targets.totals(divergences(reader_distributions, own_distributions)).tolist()
     return [
-        Turn(query.scene, query.question, said, read, divergence, query.exchange.reply_length)
-        for query, said, read, divergence in zip(audition.queries, own, readers, totals, strict=True)
+        SpeechSample(query.scene, query.question, said, read, divergence, query.exchange.reply_length)
+        for query, said, read, divergence in zip(batch.queries, own, readers, totals, strict=True)
     ]
 
 
-def score_speech(turns: list[Turn], answered: Sequence[Scene]) -> SpeechCard:
+def score_speech(turns: list[SpeechSample], answered: Sequence[Scene]) -> SpeechCard:
     """Measure both models' turns. The answers of the `answered` scenes show what form a turn must not have."""
     forms = AnswerForms.of(answered)
     groups = [turn.scene.conversation for turn in turns]
@@ -141,7 +141,7 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def _another_conversation(turns: list[Turn], place: int) -> Turn:
+def _another_conversation(turns: list[SpeechSample], place: int) -> SpeechSample:
     """Return the next turn that is of another conversation, or this one if there is none."""
     own = turns[place]
     following = [*turns[place:], *turns[:place]]

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from modules.costom import Answered, Score, Scorecard
 from recipes.runtime.report.intervals import format_interval
-from recipes.runtime.report.sections import Findings, Plot, Table
+from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
 SAMPLES = 12
 _CONTROLS = {
@@ -35,18 +35,20 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
             for accuracy in accuracies
         ]
 
-    brief = []
-    for name, score in main.items():
-        main_cell, *others = cells(score)
-        brief.append(
-            [name, str(score.accuracy.n), main_cell.replace("\n", " "), *(cell.split("\n")[0] for cell in others)]
-        )
+    def chance(score: Score) -> str:
+        return f"{score.chance:.3f}" if score.chance else ""
+
+    def brief_row(name: str, score: Score) -> list[str]:
+        accuracy, *control_cells = cells(score)
+        values = [cell.partition("\n")[0] for cell in control_cells]
+        return [name, str(score.accuracy.n), accuracy.replace("\n", " "), chance(score), *values]
+
     full = [
         [
             name.replace("/", "/\n"),
             str(score.accuracy.n),
             *cells(score),
-            f"{score.chance:.3f}" if score.chance else "",
+            chance(score),
             str(score.unfinished),
         ]
         for name, score in scores.items()
@@ -56,7 +58,9 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
             "In brackets, 95% intervals that allow for questions on one conversation being alike.",
             *(f"{heading.capitalize()}: {_CONTROLS[name]}." for name, heading in zip(controls, headings, strict=True)),
             *_describe_sampling(card),
-            "A pair is one question on two twins, and is right only if both are.",
+            "A control is absent where it has no training data, or no other conversation to take.",
+            "A pair is one question on two twins, and is right only if both are. Whoever gives both one answer, as the "
+            "majority does, scores 0, so compare pairs with chance.",
             "Unfinished: generated answers that reached the token limit, which count as wrong.",
         ]
     )
@@ -64,10 +68,23 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
     sections: list[Table | Plot] = [
         Plot(title, lambda axes: _draw_bars(axes, main, controls)),
         Table("By kind and agent", ["questions", "n", "accuracy", *headings, "chance", "unfinished"], full, note),
+        *_shift_tables(scores),
         _answer_table("A random sample of answers", sample),
     ]
-    summary = Table(title, ["", "n", "accuracy (95%)", *headings], brief)
+    brief = [brief_row(name, score) for name, score in main.items()]
+    summary = Table(title, ["", "n", "accuracy (95%)", "chance", *headings], brief)
     return Findings(summary, sections, [_record(answer) for answer in card.answers], card.results(split))
+
+
+def _shift_tables(scores: dict[str, Score]) -> list[Table]:
+    """Return the table of the pairs' shifts, if there are any."""
+    rows = [
+        [name, str(score.accuracy.n), with_interval(score.shift, "shift")]
+        for name, score in scores.items()
+        if "shift" in score.shift
+    ]
+    note = "The share of pairs in which the odds between the two answers move the right way. Chance is 0.5."
+    return [Table("Shift between twins", ["pairs", "n", "shift"], rows, note)] if rows else []
 
 
 def _describe_sampling(card: Scorecard) -> list[str]:

@@ -178,4 +178,4 @@ def chat(
         elif line:
             [said] = agent.speak([Context((*turns, f"{you}: {line}"), other, task, {other: wants or []})])
             turns += [f"{you}: {line}", f"{other}: {' '.join(said.text.split())}"]
-            print(turns[-1])
+            print(turns[-1] if said.finished else f"{turns[-1]} […]")

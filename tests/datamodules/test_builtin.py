@@ -46,6 +46,10 @@ def last_word(text):
     return re.findall(r"\w+", text)[-1]
 
 
+def claim_turn(scene, choice):
+    return next(number for number, turn in enumerate(scene.turns) if re.search(rf" {last_word(choice)}\b", turn))
+
+
 def test_no_phrase_and_no_name_of_one_split_is_in_another():
     found = list(wordings({name: value for name, value in vars(phrases).items() if name.isupper()}))
     assert len(found) >= 20
@@ -74,7 +78,7 @@ def test_beliefs_and_news_are_those_of_someone_who_follows_the_turns(split):
             else:
                 expected = truth if question.agent in ("offerer", "persuader") else heard
             assert last_word(question.answer) == expected
-            speaker = next(turn for turn in scene.turns if f" {truth}." in turn).partition(":")[0]
+            speaker = next(turn for turn in scene.turns if re.search(rf" {truth}\b", turn)).partition(":")[0]
             about_speaker = question.agent in ("offerer", "persuader") or "expects" in question.text
             assert question.answer.startswith(f"{speaker} ") == about_speaker
             assert question.false_belief in (None, expected != truth)
@@ -115,7 +119,7 @@ def test_neither_a_claims_place_nor_an_intention_can_be_guessed():
             if question.kind == "intention":
                 intentions[last_word(question.answer)] += 1
             if question.false_belief:
-                first_claim = min(question.choices, key=lambda choice: scene.dialogue.index(f" {last_word(choice)}."))
+                first_claim = min(question.choices, key=lambda choice: claim_turn(scene, choice))
                 places[first_claim == question.answer] += 1
     assert list(intentions.values()) == [200] * 3
     assert min(places.values()) > 50  # the believed claim is not always the first
@@ -128,3 +132,21 @@ def test_training_asks_for_offers_in_persuasions_alone_and_held_out_data_in_both
 
     assert tasks("train") == {"persuade"}
     assert tasks("val") == tasks("test") == {"persuade", "negotiate"}
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_held_out_twins_have_their_claims_at_the_same_turns_unless_an_aside_comes_first(split):
+    moved = []
+    for first, second, *_ in by_conversation(generate_scenes(split, 120, seed=0)):
+        choices = first.questions[0].choices
+        if any(claim_turn(first, choice) != claim_turn(second, choice) for choice in choices):
+            moved.append(first)
+    assert 0 < len(moved) < 24
+    assert all(is_one_of(scene.turns[2], split, phrases.ASIDE.begins) for scene in moved)
+
+
+def test_no_phrase_names_a_place_or_a_time_of_its_own():
+    facts = {last_word(fact) for topic in phrases.TOPICS for fact in topic.facts}
+    found = wordings({name: value for name, value in vars(phrases).items() if name.isupper()})
+    words = {word for wording in found for forms in wording.values() for word in re.findall(r"\w+", " ".join(forms))}
+    assert not words & facts

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -122,3 +123,40 @@ def test_training_draws_other_rounds_each_epoch(chat, write_rows):
         assert all(len(share.batch.targets.tokens) == share.global_count for share in shares)
         lengths.append(sorted(len(share.batch.rows.sources) for share in shares))
     assert lengths[0] != lengths[1]
+
+
+def twin(place, false_belief, turn, **changes):
+    question = {"question": "Where?", "answer": place, "choices": ["lake", "mill"], "false_belief": false_belief}
+    return {"conversation": "7", "dialogue": [turn], "questions": [question]} | changes
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [(twin("mill", True, "Bo: B."), "the same false_belief"), (twin("mill", False, "Bo: A."), "the same dialogue")],
+)
+def test_twins_that_contradict_each_other_are_refused_by_their_rows(write_rows, second, message):
+    with pytest.raises(InputError, match=rf" 1 and .* 2 answer 'Where\?' differently, but have {message}"):
+        read_jsonl(Files(), write_rows([twin("lake", True, "Bo: A."), second]))
+
+
+@pytest.mark.parametrize(
+    ("others", "alone"),
+    [
+        ([twin("mill", False, "Bo: B.")], 0),
+        ([twin("mill", False, "Bo: B.", conversation="8")], 2),
+        ([twin("mill", None, "Bo: B.")], 1),
+        ([twin("lake", False, "Bo: B.")], 2),
+        ([twin("mill", False, "Bo: B."), twin("mill", False, "Bo: C.")], 3),
+    ],
+)
+def test_marked_questions_without_a_twin_are_counted_aloud(write_rows, caplog, others, alone):
+    read_jsonl(Files(), write_rows([twin("lake", True, "Bo: A."), *others]))
+    assert re.findall(r"no twin: (\d)", caplog.text) == ([str(alone)] if alone else [])
+
+
+def test_twins_with_the_same_turns_are_one_conversation_without_being_named(write_rows):
+    rows = [
+        twin(place, place == "lake", "", dialogue=turns, conversation="")
+        for place, turns in (("lake", ["A.", "B."]), ("mill", ["B.", "A."]), ("mill", ["C.", "A."]))
+    ]
+    assert [scene.conversation for scene in read_jsonl(Files(), write_rows(rows))] == ["row 1", "row 1", "row 3"]

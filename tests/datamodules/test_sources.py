@@ -233,6 +233,12 @@ def test_swapping_gives_each_scene_another_conversation_of_the_nearest_length():
             assert len(other.turns) == min(len(scene.turns), 4)
 
 
+def test_swapped_twins_get_both_twins_of_another_conversation():
+    first, second = ([Scene(name, (f"{name}{twin}",), (), name) for twin in "12"] for name in "ab")
+    swapped = swap_dialogues([first, second], seed=0)
+    assert [[scene.turns[0] for scene in twins] for twins in swapped] == [["b1", "b2"], ["a1", "a2"]]
+
+
 def test_swapping_names_changes_turns_questions_and_answers():
     scene = swap_names(
         Scene("1", ("Alice: Bobby, ask Bob.",), (Question("Who asks Bob?", "Alice", ("Alice", "Cy")),), "")

@@ -10,7 +10,7 @@ from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.batches import encode_scenes
 from datamodules.tom.builtin import generate_scenes
-from datamodules.tom.lessons import Teacher, pack_lessons
+from datamodules.tom.lessons import LessonSampler, pack_lessons
 from datamodules.tom.real_turns import RealTurns
 from datamodules.tom.scene import by_conversation
 from modules.costom import CoSToM
@@ -20,10 +20,10 @@ STORY = Scene("story", ("Ana looks away.",), (Question("Why?", "rain"),), "here"
 
 
 def draw_lessons(module, conversations, has_fitting_turns=True):
-    syllabus = module.loss_weights.syllabus
-    teacher = Teacher(syllabus, None, RealTurns(module.chat), has_fitting_turns)
-    encoded = [encode_scenes(each, module.chat, 512, 6, choices=syllabus.wrong_choices) for each in conversations]
-    return [teacher.draw(queries, random.Random(0)) for queries in encoded]
+    loss_inputs = module.loss_weights.loss_inputs
+    sampler = LessonSampler(loss_inputs, None, RealTurns(module.chat), has_fitting_turns)
+    encoded = [encode_scenes(each, module.chat, 512, 6, choices=loss_inputs.wrong_choices) for each in conversations]
+    return [sampler.draw(queries, random.Random(0)) for queries in encoded]
 
 
 def reply_distributions(logits, exchange):

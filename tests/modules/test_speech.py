@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from datamodules.tom import Question, Scene
 from datamodules.tom.builtin import generate_scenes
-from datamodules.tom.exams import pack_audition
+from datamodules.tom.exams import pack_speech
 from datamodules.tom.real_turns import RealTurns
 from modules.costom import Answered
 from modules.costom.answering import spell_out_choices
@@ -56,7 +56,7 @@ def test_the_text_control_and_the_kl_to_it_are_those_of_plain_transformers(tiny,
     setup = Setup(tiny())
     chat = setup.module.chat
     queries = RealTurns(chat).sample(generate_scenes("test", 3, 0), "test", 3, 0)
-    turns = speak_beside_reader(setup.module.bridge, pack_audition(setup.packer, [queries]), chat)
+    turns = speak_beside_reader(setup.module.bridge, pack_speech(setup.packer, [queries]), chat)
     plain, reader = setup.plain(tmp_path), AutoModelForCausalLM.from_pretrained(tiny())
     assert len(turns) == 3
     for query, turn in zip(queries, turns, strict=True):

@@ -17,7 +17,7 @@ from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.contexts import Context, contexts_in, draw_contexts, split_turns
 from datamodules.tom.rating import read_score, write_sheet
-from datamodules.tom.scene import by_conversation
+from datamodules.tom.scene import by_conversation, speakers_in
 from modules.costom import Agent, Answered
 from modules.costom.bridge import Method
 from modules.costom.offers import offer_fits
@@ -175,6 +175,12 @@ def test_a_typed_dialogue_gives_its_turns_and_its_speakers(typed):
     assert (context.speaker, context.partner) == ("Dr. Li", "Ana María")
 
 
+def test_narration_between_bars_is_a_turn_with_no_speaker():
+    turns = split_turns("Ana: Come at 9:15. | Bo leaves at 10:30. | Agent 2: 5 is better.")
+    assert turns == ("Ana: Come at 9:15.", "Bo leaves at 10:30.", "Agent 2: 5 is better.")
+    assert speakers_in(turns) == ["Ana", "Agent 2"]
+
+
 def test_trace_says_when_it_has_found_nothing_and_whether_its_control_has(tiny, tmp_path, capsys):
     call("trace", tmp_path, "--model.name", tiny(), "--layers=[1]", "--written=0")
     found, printed = results(tmp_path), capsys.readouterr().out
@@ -274,7 +280,7 @@ def test_chat_replies_as_python_does_and_shows_its_reading(tiny, monkeypatch, ca
     CoSToMRecipe.call(["chat", "--model.name", tiny(), "--data.max_new_tokens=3", "--names=[Ana,Kofi]"])
     reply, *mind = capsys.readouterr().out.rstrip("\n").split("\n")
     said = Agent(tiny(), max_new_tokens=3).reply(["Ana: I need rope."], "Kofi")
-    assert reply == f"Kofi: {' '.join(said.split())}"
+    assert reply == f"Kofi: {' '.join(said.split())} […]"
     assert [line.split(":")[0].strip() for line in mind] == ["desire", "belief", "intention"]
 
 

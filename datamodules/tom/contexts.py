@@ -129,7 +129,6 @@ def split_turns(typed: str) -> tuple[str, ...]:
     """
     any_name = r"(?=[^|:\n]{1,40}:)"
     capitalised_name = r"(?=[A-Z]\w*(?: [A-Z]\w*)?: )"
-    boundary = (
-        rf"\n| \| |(?:\||\\n){any_name}|(?:(?<=[.!?)\"])(?<!\bM[rs]\.)(?<!\bDr\.)(?<!\bMrs\.) +{capitalised_name})"
-    )
+    sentence_end = r"(?<=[.!?)\"])(?<!\bM[rs]\.)(?<!\bDr\.)(?<!\bMrs\.)"
+    boundary = rf"\n| \| |(?:\||\\n){any_name}|{sentence_end} +{capitalised_name}"
     return tuple(turn.strip() for turn in re.split(boundary, typed) if turn.strip())

@@ -15,7 +15,7 @@ _MEASURES = {
     "kl": "KL",
 }
 _NOTE = (
-    "Answer-like: the share of turns that open as an answer in the data does. On topic: the share that name something from "
+    "Answer-like: the share of turns that open as the answers do. On topic: the share that name something from "
     "their own dialogue; on other topic, from another one, which is chance. Offers: the share that offer something, by "
     "a rule on their words. Likelihood: nats a token of the real next turn, which alone does not tell a mute bridge "
     "from a talking one. KL: nats a token on that turn, from the untuned model that reads the text."

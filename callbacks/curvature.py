@@ -1,37 +1,39 @@
-"""Hessian eigenvalues during training."""
+"""The loss's curvature during training, and what it says of the learning rate."""
 
-import copy
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
-from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
 
+from callbacks.host import FixedBatches, Host
 from callbacks.instrument import Instrument
-from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError, require_at_least, setting
-from modules.curvature import Curvature, CurvatureEstimator, CurvatureTracker, LossFunction
+from modules.curvature import Curvature, CurvatureEstimator, CurvatureTracker, LossFunction, Sample
 from modules.curvature.memory import Memory
-from modules.isolation import undisturbed
-from modules.lightning_internals import before_batch_transfer, validation_loader
-from modules.training.loss import LossModule
+
+_HEADLINE = ("lambda_max", "edge", "critical_lr")
 
 
 class HessianMonitor(Instrument):
-    """Logs the ends of the loss's Hessian spectrum under `curvature/`, for any LightningModule.
+    """Logs the ends of the Hessian's spectrum, the edge of stability and the critical learning rate.
+
+    The keys are under `curvature/`. It watches any LightningModule, or with `TransformersCallback` any model.
 
     Args:
         every_n_steps: Optimiser steps between measurements. 0 for none.
-        loss: `loss(module, batch)` gives the mean loss. By default, that of a glassfit module.
+        loss: `loss(module, batch)` gives the mean loss. By default, that of a glassfit module or of a transformers
+            trainer.
         batches: How many to fix from the validation data. In Python, also a list of batches, the same on
             all ranks, which share them out.
-        batch_size: Examples in each, from a glassfit data module. It is apart from training's, so that the results do
-            not depend on the number of devices.
+        batch_size: Examples in each, from a glassfit data module or a transformers trainer. It is apart from
+            training's, so that the results do not depend on the number of devices.
         time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
         prefix: Another start for the keys, so that two can run together.
+        preconditioned: Under SGD and Adam, also find the top eigenvalue as the optimiser sees it, by a second search.
+        reference_path: A file of other rows in the data's format, for the learning rate at which the next update
+            would raise their loss.
+        reference: In Python, a list of such batches.
     """
 
     name = "curvature"
@@ -44,82 +46,68 @@ class HessianMonitor(Instrument):
         batch_size: int = 4,
         time_budget: float | None = None,
         prefix: str | None = None,
+        preconditioned: bool = True,
+        reference_path: str | None = None,
+        reference: Sequence[Any] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(every_n_steps, time_budget, prefix)
-        require_at_least(1, self.name, batches=batches if isinstance(batches, int) else len(batches))
-        require_at_least(1, self.name, batch_size=batch_size)
+        self.batch_count = batches if isinstance(batches, int) else len(batches)
+        require_at_least(1, self.name, batches=self.batch_count, batch_size=batch_size)
         if isinstance(loss, nn.Module):
             raise InputError("The loss takes the module and a batch, as in lambda m, b: criterion(m(b[0]), b[1]).")
+        self.loss = loss
         self.batches = batches
         self.batch_size = batch_size
-        self.tracker = CurvatureTracker(loss or contract_loss, CurvatureEstimator(**kwargs))
-        self._fixed: Sequence[Any] = []
+        self.preconditioned = preconditioned
+        self.reference_path = reference_path
+        self.reference = reference
+        self.estimator = CurvatureEstimator(**kwargs)
+        self._tracker: CurvatureTracker | None = None
+        self._fixed = FixedBatches()
 
     @property
     def memory(self) -> Memory:
         """What a measurement needs, once training has started."""
-        return self.tracker.memory
+        return self._tracker.memory if self._tracker else Memory()
 
     @property
     def latest(self) -> Curvature | None:
-        """The last measurement, unless that failed."""
-        return self.tracker.latest
+        """The Hessian's spectrum at the last measurement, unless that failed."""
+        return self._tracker.latest if self._tracker else None
 
-    def prepare(self, trainer: Trainer, module: LightningModule) -> None:
-        self._fixed = self._fix_batches(trainer, self.batches) if isinstance(self.batches, int) else self.batches
-        # The gradients and two moments are yet to be allocated.
-        reserved = 3 * sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
-        self.tracker.prepare(module, self._local_batches(trainer, module), trainer.num_devices, reserved)
+    def prepare(self, host: Host) -> None:
+        self._tracker = CurvatureTracker(self.loss or host.own_loss(), self.estimator, self.preconditioned)
+        if isinstance(self.batches, int):
+            self._fixed = host.fix_batches(self.batches, self.batch_size)
+        else:
+            self._fixed = FixedBatches(self.batches)
+        if self.reference_path:
+            self.reference = host.fix_batches(self.batch_count, self.batch_size, self.reference_path).batches
+        trained_bytes = sum(weight.nbytes for weight in host.module.parameters() if weight.requires_grad)
+        reserved = 3 * trained_bytes * host.is_training  # the gradients and two moments are yet to be allocated
+        self._tracker.prepare(host.module, host.place(self._fixed.batches), host.ranks_on_node, reserved)
 
-    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        step = trainer.global_step
+    def measure(self, host: Host) -> dict[str, float]:
+        assert self._tracker, "it has been prepared"
+        reference = host.place(self.reference) if self.reference else ()
+        sample = Sample(host.place(self._fixed.batches), reference, self._fixed.examples)
         try:
-            curvature = self.tracker.measure(module, self._local_batches(trainer, module), seed=step)
+            metrics = self._tracker.measure(host.module, sample, host.optimizers, host.max_grad_norm, seed=host.step)
         except FloatingPointError as error:
-            rank_zero_warn(f"No curvature is logged at step {step}: {error}.")
+            rank_zero_warn(f"No curvature is logged at step {host.step}: {error}.")
             return {"curvature/converged": 0.0}
-        if not curvature.eigenpairs.converged and self.tracker.estimator.estimator == "lanczos":
+        if not metrics.get("curvature/converged", True) and self.estimator.estimator == "lanczos":
+            residual = max(value for key, value in metrics.items() if key.endswith("/residual"))
             rank_zero_warn(
-                f"The curvature at step {step} has not converged: its residual is {curvature.eigenpairs.residual:.2g}"
+                f"The curvature at step {host.step} has not converged: its residual is {residual:.2g}"
                 f". Raise {setting('curvature.max_products')} or {setting('curvature.tolerance')}."
             )
-        return curvature.results()
+        return metrics
+
+    def headline(self, metrics: dict[str, float]) -> dict[str, float]:
+        return {name: metrics[key] for name in _HEADLINE if (key := f"curvature/{name}") in metrics}
 
     def forget_latest(self) -> None:
-        self.tracker.latest = None
-
-    def _local_batches(self, trainer: Trainer, module: LightningModule) -> list[Any]:
-        """Return this rank's part of the fixed batches, on its device."""
-        with undisturbed(module):
-            batches = module.loss_batches(self._fixed) if isinstance(module, LossModule) else self._fixed
-            return [
-                trainer.strategy.batch_to_device(before_batch_transfer(module, copy.deepcopy(batch)))
-                for batch in islice(batches, trainer.global_rank, None, trainer.world_size)
-            ]
-
-    def _fix_batches(self, trainer: Trainer, count: int) -> list[Any]:
-        if isinstance(data := getattr(trainer, "datamodule", None), WindowDataModule):
-            return data.loss_batches(count, self.batch_size)
-        loader = validation_loader(trainer)
-        if isinstance(loader, list | tuple | dict):
-            inner = list(loader.values() if isinstance(loader, dict) else loader)
-            loader = inner[0] if inner and isinstance(inner[0], DataLoader) else loader
-        if isinstance(getattr(loader, "sampler", None), DistributedSampler):  # all ranks must see the same batches
-            loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
-        # A loader's own generator may be training's too, and its persistent workers are seeded as they start.
-        generator = getattr(loader, "generator", None)
-        state = generator.get_state() if generator else None
-        batches = list(islice(copy.copy(loader), count))
-        if generator:
-            generator.set_state(state)
-        if not batches:
-            raise InputError("There is no validation data to measure curvature on. Give HessianMonitor batches=[...].")
-        return batches
-
-
-def contract_loss(module: Any, batch: Any) -> Any:
-    """Return a glassfit module's own loss on a batch. Any other module is refused, and needs a loss of its own."""
-    if not isinstance(module, LossModule):
-        raise InputError("Give HessianMonitor a loss, as in loss=lambda module, batch: F.mse_loss(...).")
-    return module.loss(batch)
+        if self._tracker:
+            self._tracker.latest = None

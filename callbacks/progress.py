@@ -1,5 +1,6 @@
 """A progress bar for a terminal, which becomes an occasional line in a log file."""
 
+import shutil
 import sys
 import time
 from datetime import timedelta
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 
 class Progress(ProgressBar):
-    """One line on standard error: the stage, how far it is, the time left and the latest losses."""
+    """One line on standard error: the stage, how far it is, the time left and the latest metrics."""
 
     def __init__(self, log_every_seconds: float = 30) -> None:
         super().__init__()
@@ -33,7 +34,8 @@ class Progress(ProgressBar):
         if done % accumulation == 0:  # reading a metric waits for the device
             train_loss = {name: value for name, value in trainer.callback_metrics.items() if name == "train/loss"}
             self._losses = "".join(
-                f"  {name} {value:.3f}" for name, value in (train_loss | trainer.progress_bar_metrics).items()
+                f"  {name} {value:{'.3f' if 'loss' in name else '.3g'}}"
+                for name, value in (train_loss | trainer.progress_bar_metrics).items()
             )
         if trainer.max_steps > 0:
             total = min(total, done + (trainer.max_steps - trainer.global_step) * accumulation - done % accumulation)
@@ -71,8 +73,8 @@ class Progress(ProgressBar):
             elif done > first:
                 extra = f"  {timedelta(seconds=round((now - began) / (done - first) * (total - done)))} left{extra}"
             line = f"{stage}  {done}/{total}{extra}"
-            print(
-                f"\r\x1b[K{line}" if terminal else line, end="\n" if finished or not terminal else "", file=sys.stderr
-            )
+            if terminal:  # a line that wraps could not be overwritten
+                line = f"\r\x1b[K{line if finished else line[: shutil.get_terminal_size().columns - 1]}"
+            print(line, end="\n" if finished or not terminal else "", file=sys.stderr)
         if finished:
             del self._began[stage]

@@ -17,7 +17,7 @@ class ProbeSet:
     """Labelled examples for probes. Every field has one entry for each example.
 
     Args:
-        examples: Token ids for a language model, or an input tensor for any other.
+        examples: Texts or token ids for a language model, or an input tensor for any other.
         labels: By name, each example's class: a string, an integer or a boolean, or None if it has none.
         positions: The token to read, or a slice of tokens to average. By default the last.
         groups: Examples of one group, such as a story, stay on one side of every split.
@@ -44,8 +44,10 @@ class ProbeSet:
         for name, values in [*fields.items(), *self.labels.items()]:
             if values is not None and len(values) != len(self.examples):
                 raise InputError(f"There are {len(self.examples)} examples to probe, but {name} has {len(values)}.")
-        if isinstance(first := self.examples[0], str) or (isinstance(first, tuple) and any(map(np.ndim, first))):
-            raise InputError("An example to probe is a list of token ids or an input tensor, without its label.")
+        if isinstance(first := self.examples[0], tuple) and any(
+            np.ndim(part) or isinstance(part, str) for part in first
+        ):
+            raise InputError("An example to probe is a text, token ids or an input tensor, without its label.")
         if nested := [name for name, values in self.labels.items() if np.ndim(next(iter(values)))]:
             raise InputError(f"The label {nested[0]} needs one class for each example, not a vector.")
         self.labels = {name: _plain(values) for name, values in self.labels.items()}

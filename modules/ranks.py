@@ -11,6 +11,7 @@ from datamodules import InputError
 from modules.out_of_memory import OUT_OF_MEMORY, typed_out_of_memory
 
 T = TypeVar("T")
+_RAISED_ON_ALL = "raised_on_all_ranks"  # marks an error of which the other ranks know
 
 
 def gather_in_order(batches: list[list[T]]) -> list[T]:
@@ -54,19 +55,27 @@ def gather_tensor(tensor: Tensor, group: Any = None) -> list[Tensor]:
 def failing_together() -> Iterator[None]:
     """Raise on all ranks if the block raises on any.
 
-    Otherwise a rank that ran out of memory would leave the others in a collective that it never joins. That can still
-    happen at a collective inside the block, such as ZeRO-3's gathering of a weight.
+    Otherwise a rank that ran out of memory would leave the others in a collective that it never joins. Call
+    `raise_others_failure` before any collective inside the block.
     """
     try:
         with typed_out_of_memory():
             yield
     except Exception as error:
-        sum_over_ranks(torch.tensor(1))
-        rank, _ = rank_and_count()
-        gather_in_order([[_as_raised_elsewhere(error, rank)]])
+        if not hasattr(error, _RAISED_ON_ALL):
+            sum_over_ranks(torch.tensor(1))
+            rank, _ = rank_and_count()
+            gather_in_order([[_as_raised_elsewhere(error, rank)]])
+            setattr(error, _RAISED_ON_ALL, True)
         raise
-    if sum_over_ranks(torch.tensor(0)):
+    raise_others_failure()
+
+
+def raise_others_failure() -> None:
+    """Raise the error with which another rank has left `failing_together`, if any has."""
+    if _distributed() and sum_over_ranks(torch.tensor(0)):
         errors: list[Exception] = gather_in_order([[]])
+        setattr(errors[0], _RAISED_ON_ALL, True)
         raise errors[0]
 
 
@@ -89,6 +98,33 @@ def whole_shape(weight: Tensor) -> torch.Size:
     return torch.Size(getattr(weight, "ds_shape", weight.shape))
 
 
+def count_parameters(weight: Tensor) -> int:
+    """Return the number of elements in a weight, also while ZeRO-3 has sharded it."""
+    return whole_shape(weight).numel()
+
+
+def own_range(size: int) -> range:
+    """Return this rank's part of `size` entries. The last ranks' may be shorter, or empty."""
+    rank, ranks = rank_and_count()
+    longest = -(-size // ranks)
+    return range(size)[rank * longest : (rank + 1) * longest]
+
+
+def own_slice(whole: Tensor) -> Tensor:
+    """Return this rank's part of a tensor, flat. Of a contiguous tensor, that is a view."""
+    part = own_range(whole.numel())
+    return whole.flatten()[part.start : part.stop]
+
+
+def gather_slices(part: Tensor, shape: torch.Size) -> Tensor:
+    """Return the tensor of which each rank gives its `own_slice`."""
+    if not _distributed():
+        return part.view(shape)
+    whole = part.new_zeros(shape)
+    own_slice(whole).copy_(part)
+    return sum_over_ranks(whole)
+
+
 def gather_weight(weight: Tensor) -> Tensor:
     """Return a whole copy of a weight, also of one that ZeRO-3 has sharded."""
     if not is_sharded(weight):
@@ -96,7 +132,7 @@ def gather_weight(weight: Tensor) -> Tensor:
     from deepspeed.runtime.zero import GatheredParameters
 
     with GatheredParameters([weight]):
-        return weight.data.clone()
+        return weight.data  # the weight lets go of this memory as the context ends
 
 
 def rank_and_count() -> tuple[int, int]:

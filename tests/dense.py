@@ -12,8 +12,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from datamodules.probing import ProbeSet
 
 
-def dense_eigenvalues(module, mean_loss, chosen=lambda name, weight: weight.requires_grad):
-    """Falling, from one row of second derivatives at a time."""
+def dense_eigenvalues(*arguments):
+    """Falling."""
+    return torch.linalg.eigvalsh(dense_hessian(*arguments)).flip(0)
+
+
+def dense_hessian(module, mean_loss, chosen=lambda name, weight: weight.requires_grad):
+    """From one row of second derivatives at a time."""
     module = copy.deepcopy(module).double().eval()
     weights = [weight.requires_grad_() for name, weight in module.named_parameters() if chosen(name, weight)]
 
@@ -24,7 +29,34 @@ def dense_eigenvalues(module, mean_loss, chosen=lambda name, weight: weight.requ
     with sdpa_kernel(SDPBackend.MATH):
         gradient = flat_gradient(mean_loss(module), create_graph=True)
         rows = [flat_gradient(entry, retain_graph=True) for entry in gradient]
-    return torch.linalg.eigvalsh(torch.stack(rows)).flip(0)
+    return torch.stack(rows)
+
+
+@torch.no_grad()
+def dense_critical_lr(module, optimizer, trained_loss, scored_loss, max_norm=torch.inf):
+    """The first rate on a fine grid at which the update of a real step raises the loss, in float64."""
+    start = copy.deepcopy(module).double().eval()
+    stepped, optimizer = copy.deepcopy((module, optimizer))
+    optimizer.zero_grad()
+    with torch.enable_grad():
+        trained_loss(stepped.eval()).backward()
+    nn.utils.clip_grad_norm_(stepped.parameters(), max_norm)
+    optimizer.step()
+    lr = optimizer.param_groups[0]["lr"]
+    moved = copy.deepcopy(start)
+
+    def raises(rate):
+        for weight, before, after in zip(moved.parameters(), start.parameters(), stepped.parameters(), strict=True):
+            weight.copy_(before + rate / lr * (after - before))
+        return scored_loss(moved) > scored_loss(start)
+
+    rate = lr / 100
+    if raises(rate):
+        return 0
+    for factor in (1.3, 1.02, 1.002):
+        while not raises(rate * factor):
+            rate *= factor
+    return rate
 
 
 def assert_extremes(figures, spectrum):

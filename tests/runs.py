@@ -41,7 +41,7 @@ RECIPES = {
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
 
 
-def _render_once(plot, render=Plot.data_uri):
+def _render_once(plot, render=Plot.render):
     """Every plot is drawn, but only the first of a title is laid out and saved, which is a fifth of a tiny run."""
     with patch.object(Figure, "savefig") if plot.title in _RENDERED else nullcontext():
         _RENDERED.add(plot.title)
@@ -49,7 +49,7 @@ def _render_once(plot, render=Plot.data_uri):
 
 
 _RENDERED = set()
-Plot.data_uri = _render_once
+Plot.render = _render_once
 
 
 def command(recipe, subcommand, folder, *flags):

@@ -9,7 +9,7 @@ import torch
 from lightning import LightningDataModule
 
 from datamodules.batching.loader import WindowLoader
-from datamodules.errors import require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.holdout import HELD_OUT, TrainingHistory
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
@@ -92,6 +92,10 @@ class WindowDataModule(LightningDataModule, ABC):
         shuffled = random.Random(0).sample(list(examples), len(examples))
         sample = shuffled[: count * size]
         return [collate(sample[start : start + size]) for start in range(0, len(sample), size)]
+
+    def validating_on(self, path: str) -> "WindowDataModule":
+        """Return a data module of the same settings, whose validation split is all of another file."""
+        raise InputError(f"This recipe cannot read a second data set. Drop {setting('curvature.reference_path')}.")
 
     def probe_set(self) -> ProbeSet | None:
         """Return the labelled examples for `LayerProbes`, or None if the data has no labels."""

@@ -1,5 +1,6 @@
 """The base of the data modules that read rows of text: for supervised fine-tuning, reward models and PPO."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from datamodules.errors import InputError, require_at_least, setting
 from datamodules.holdout import HELD_OUT, Holdout
 from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
+from datamodules.records import Files
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides
 from datamodules.text.batches import pack_prompts
 from datamodules.text.census import Census
@@ -217,6 +219,21 @@ class TextDataModule(WindowDataModule):
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
         return self.encoded.get("val") or self.encoded["train"], self.collate()
+
+    def validating_on(self, path: str) -> "TextDataModule":
+        """Return a copy that validates on all of a file. Nothing of it enters this module's record of what was read."""
+        other = copy.copy(self)
+        vars(other).pop("holdout", None)
+        other.paths = {"train": None, "val": path, "test": None}
+        other.synthetic = False
+        other.source = "auto"
+        other.columns = None
+        other.score_trained = True
+        other.files = Files()
+        other.encoded = {}
+        other.census = {}
+        other.setup("validate")
+        return other
 
     def probe_set(self) -> ProbeSet | None:
         if self.probe_path and not self._probe_set:

@@ -36,7 +36,7 @@ def read_probe_set(
         raise InputError(f"{location} has no labels. Give its rows a `label`, or several as `label_<name>`.")
     names = sorted(set().union(*classes))
     return ProbeSet(
-        examples=[_encode(example, encoder, max_length) for example in examples],
+        examples=[encode_to_probe(example, encoder, max_length) for example in examples],
         labels={name: _merge_truth_values([labels.get(name) for labels in classes]) for name in names},
         groups=[example.group or example.opening for example in examples],
         texts=["\n".join(example.texts) for example in examples],
@@ -70,7 +70,8 @@ def _merge_truth_values(labels: list[Label | None]) -> list[Label | None]:
     return [None if label is None else str(truth_of(label)).lower() for label in labels]
 
 
-def _encode(example: Example, encoder: Encoder, max_length: int) -> list[int]:
+def encode_to_probe(example: Example, encoder: Encoder, max_length: int) -> list[int]:
+    """Return an example's tokens, up to the one at which it is read."""
     replied = example.prompt and example.completion
     ids = next(encoder.encode([example])).ids.tolist() if replied else next(encoder.encode_prompts([example]))
     if len(ids) > max_length:

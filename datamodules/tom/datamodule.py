@@ -24,6 +24,7 @@ from datamodules.tom.sources import WITHOUT_NAMES, Source, SourceName
 from datamodules.tom.swapping import swap_dialogues
 
 SPEECH_BATCH_SIZE = 32  # requests to speak that make one example, so that they are generated together
+MEASURED_QUESTIONS = 4
 
 
 class ToMDataModule(WindowDataModule):
@@ -202,7 +203,7 @@ class ToMDataModule(WindowDataModule):
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
         conversations = [example.queries for example in self._encoded["val"]] or self._encoded["train"]
-        return list(map(_without_twins, conversations)), self.packer.answers
+        return list(map(_opening_questions, conversations)), self.packer.answers
 
     def probe_set(self) -> ProbeSet | None:
         return label_scenes(self.scenes["train"], self.scenes["val"], self.chat)
@@ -262,11 +263,10 @@ class ToMDataModule(WindowDataModule):
         )
 
 
-def _without_twins(conversation: Conversation) -> Conversation:
-    """Keep the first scene of a conversation of twins, which halves an instrument's time."""
-    if not any(query.question.pair for query in conversation):
-        return conversation
-    return [query for query in conversation if query.scene is conversation[0].scene]
+def _opening_questions(conversation: Conversation) -> Conversation:
+    """Keep a few questions on a conversation's first scene. An instrument goes over them dozens of times."""
+    queries = on_mental_states(conversation)
+    return [query for query in queries if query.scene is queries[0].scene][:MEASURED_QUESTIONS]
 
 
 def _dialogue_texts(conversation: list[Scene]) -> list[RowText]:

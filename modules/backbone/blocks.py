@@ -1,5 +1,8 @@
 """The one rule that finds a language model's blocks, whatever holds the model."""
 
+from contextlib import suppress
+from typing import Any
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -21,6 +24,18 @@ def find_blocks(module: nn.Module) -> nn.ModuleList:
     """Return the blocks of the Hugging Face model in `module`, by the rule of `locate_blocks`."""
     owner, attribute = locate_blocks(module)
     return getattr(owner, attribute)
+
+
+def find_layer_list(module: nn.Module) -> Any:
+    """Return a language model's blocks, or else the module's longest list of submodules.
+
+    The result is empty where two lists are equally long, as a ResNet's stages are.
+    """
+    with suppress(InputError):
+        return find_blocks(module)
+    lists = [submodule for submodule in module.modules() if isinstance(submodule, nn.ModuleList | nn.Sequential)]
+    longest = [layers for layers in lists if len(layers) == max(map(len, lists))]
+    return longest[0] if len(longest) == 1 else []
 
 
 def locate_blocks(module: nn.Module) -> tuple[nn.Module, str]:

@@ -13,6 +13,7 @@ from scipy.linalg import eigvalsh_tridiagonal
 from torch import Tensor
 
 from modules.curvature.basis import Basis
+from modules.curvature.space import Space
 
 # Shares of the largest magnitude, which stand in for a smaller |λ| in a relative residual. The low end is often a crowd
 # near 0, which no search could resolve.
@@ -29,7 +30,7 @@ class Eigenpairs:
     smallest: float | None
     residual: float  # the greatest ‖Hv - λv‖ / |λ| among them
     converged: bool
-    vectors: Tensor  # [the largest and then the smallest, this rank's columns]
+    vectors: Tensor  # [the largest and then the smallest, this rank's entries]
 
     def named(self) -> dict[str, float]:
         """Return the eigenvalues by name, such as `lambda_max`, in the order of `vectors`."""
@@ -44,32 +45,30 @@ def least_basis_size(top: int) -> int:
 
 def find_extremes(
     product: Callable[[Tensor], Tensor],
-    size: int,
+    space: Space,
     *,
     top: int = 2,
     smallest: bool = True,
     tolerance: float = 1e-3,
     max_products: int = 200,
     basis_size: int = 32,
-    dtype: torch.dtype = torch.float32,
     guesses: Tensor | None = None,
     seed: int = 0,
 ) -> Eigenpairs:
     """Return the `top` largest algebraic eigenvalues, and the smallest. All ranks must call this.
 
     Args:
-        product: Multiplies a whole vector.
-        size: The operator's order.
+        product: Multiplies a vector.
+        space: The vectors' layout.
         top: How many of the largest.
         smallest: Whether to find the smallest too.
         tolerance: Stop at this relative residual. Each value then has an eigenvalue at most that far off.
         max_products: Stop here in any case.
         basis_size: The most vectors to hold.
-        dtype: The vectors' type.
         guesses: An earlier result's `vectors`, to start from.
         seed: Seeds the start.
     """
-    search = _Search(product, Basis(basis_size, size, dtype, seed), min(top, size), smallest, tolerance, max_products)
+    search = _Search(product, Basis(basis_size, space, seed), min(top, space.size), smallest, tolerance, max_products)
     search.converge(1, guesses)
     settled = search.residual <= tolerance and search.rules_out_twin()
     if not settled and search.products_left > 2 * top:
@@ -77,7 +76,7 @@ def find_extremes(
         settled = search.residual <= tolerance
     largest = search.values[: search.top]
     lowest = search.values[-1] if smallest else None
-    return Eigenpairs(largest, lowest, search.residual, settled, search.basis.slices()[: len(search.values)].clone())
+    return Eigenpairs(largest, lowest, search.residual, settled, search.basis.vectors[: len(search.values)].clone())
 
 
 @dataclass
@@ -107,7 +106,7 @@ class _Search:
             coordinates = self._multiply(done)
             projected[: basis.count, done] = coordinates
             done = done + 1
-            if done < min(top + smallest, basis.size):
+            if done < min(top + smallest, basis.space.size):
                 continue
             known = projected[: basis.count, :done]
             values, rotation = _ritz_pairs(known)
@@ -117,10 +116,10 @@ class _Search:
             misfits = (known @ rotation[:done] - rotation * values)[:, wanted].norm(dim=0)
             self.values = values[wanted].tolist()
             self.residual = float((misfits / self.scales).max())
-            if self.residual <= self.tolerance or done == basis.size or self.products_left <= 0:
-                self.exhaustive = done == basis.size
+            if self.residual <= self.tolerance or done == basis.space.size or self.products_left <= 0:
+                self.exhaustive = done == basis.space.size
                 return basis.recombine(rotation[:, wanted])
-            if basis.count == basis.capacity < basis.size:
+            if basis.count == basis.capacity < basis.space.size:
                 change, done = _restart(rotation, top, smallest)
                 basis.recombine(change)
                 kept = change.T @ known @ change[: known.shape[1], :done]
@@ -150,7 +149,7 @@ class _Search:
                 return False
             beside.append(sum(coordinates[latest + 1 :]))
             growth = np.log(higher[-1] - ritz_values).sum() - np.log(np.maximum(beside, 1e-300)).sum()
-            if growth > np.log(basis.size**0.5 / TWIN_RISK):
+            if growth > np.log(basis.space.size**0.5 / TWIN_RISK):
                 return True
             if basis.count == basis.capacity:  # the recurrence needs only the last two
                 basis.recombine(torch.eye(basis.count)[:, [*range(value_count), -2, -1]])
@@ -158,7 +157,7 @@ class _Search:
 
     def _multiply(self, index: int) -> Tensor:
         self.products_left -= 1
-        return self.basis.add(self.product(self.basis.whole(index))[self.basis.columns])
+        return self.basis.add(self.product(self.basis.vectors[index]))
 
 
 def _ritz_pairs(known: Tensor) -> tuple[Tensor, Tensor]:

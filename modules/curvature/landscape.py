@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from datamodules.errors import InputError, require_at_least, setting
-from modules.curvature.hessian import Hessian
 from modules.curvature.lanczos import Eigenpairs
+from modules.curvature.objective import Objective
 
 
 @dataclass
@@ -34,12 +34,12 @@ class Landscape:
     losses: list[list[float]]  # [first, second]
 
 
-def survey_landscape(hessian: Hessian, pairs: Eigenpairs, grid: Grid) -> Landscape:
+def survey_landscape(objective: Objective, pairs: Eigenpairs, grid: Grid) -> Landscape:
     """Measure the loss at each point of a grid, in the plane of the top two eigenvectors."""
     radius = grid.radius or (abs(pairs.largest[0]) or 1) ** -0.5
     offsets = [radius * step / (grid.points // 2) for step in range(-(grid.points // 2), grid.points // 2 + 1)]
     losses = []
     for first, second in product(offsets, repeat=2):
-        with hessian.shifted(first * pairs.vectors[0] + second * pairs.vectors[1]):
-            losses.append(hessian.mean_loss())
+        with objective.shifted(first * pairs.vectors[0] + second * pairs.vectors[1]):
+            losses.append(objective.mean_loss())
     return Landscape(offsets, [losses[start : start + grid.points] for start in range(0, len(losses), grid.points)])

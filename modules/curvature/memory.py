@@ -1,14 +1,17 @@
 """What a measurement needs in memory, and what there is."""
 
+from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
 import psutil
 import torch
 from torch import Tensor, nn
 
-from modules.curvature.hessian import Hessian
+from modules.curvature.lazy import WIDENED_AT_ONCE, LazyWeight
+from modules.curvature.objective import Objective
+from modules.curvature.stand_ins import is_narrow, stays_sharded
 from modules.memory_limits import host_limit
-from modules.ranks import is_sharded, whole_shape
+from modules.ranks import count_parameters, is_sharded, rank_and_count
 
 WORKING_VECTORS = 4  # the vector, the gradient or one batch's product, their sum, and a start
 GRAPH_GROWTH = 3  # a gradient's graph and a pass back through it, over what the forward pass saves
@@ -31,7 +34,7 @@ class Memory:
         return self.total - (0 if device.type == "cpu" else self.basis)
 
     def __str__(self) -> str:
-        parts = {"a copy of the weights": self.copy, "vectors": self.vectors + self.basis, "a batch": self.graph}
+        parts = {"copies of weights": self.copy, "vectors": self.vectors + self.basis, "a batch": self.graph}
         listed = ", ".join(f"{in_units(size)} for {part}" for part, size in parts.items() if size)
         return f"{in_units(self.total)} ({listed})"
 
@@ -41,36 +44,45 @@ def in_units(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
-def count_parameters(weight: Tensor) -> int:
-    """Return the number of elements in a weight, also while ZeRO-3 has sharded it."""
-    return whole_shape(weight).numel()
-
-
-def copied_bytes(module: nn.Module, widen: bool) -> int:
-    """Return the bytes that a measurement copies: weights that are widened to float32, or gathered from ZeRO-3."""
+def copied_bytes(module: nn.Module, measured: Collection[Tensor], widen: bool) -> int:
+    """Return the bytes of weights that a measurement copies: the measured ones, and one layer at a time of the rest."""
+    slices = rank_and_count()[1] if stays_sharded(module, measured) else 1
     total = 0
-    for weight in module.parameters():
-        if widen and weight.is_floating_point() and weight.itemsize < 4:
-            total += 4 * count_parameters(weight)
+    for weight in measured:
+        if widen and is_narrow(weight):
+            total += 4 * count_parameters(weight) // slices
         elif is_sharded(weight):
-            total += weight.itemsize * count_parameters(weight)
-    return total
+            total += weight.itemsize * count_parameters(weight) // slices
+    return total + max(_passing_bytes(weight, widen, slices > 1) for weight in module.parameters())
 
 
-def graph_bytes(hessian: Hessian, index: int) -> int:
-    """Estimate the bytes of a batch's graph, from a forward pass that counts what it would save and saves nothing."""
-    weights = list(hessian.module.parameters())
-    held = {weight.untyped_storage().data_ptr() for weight in weights}
+def _passing_bytes(weight: Tensor, widen: bool, sliced: bool) -> int:
+    """Return what one weight takes while an operation reads it."""
+    count = count_parameters(weight)
+    if sliced:
+        return 3 * 4 * count  # the weight, the vector's part and their gradient
+    if hasattr(weight, "quant_state"):
+        return 2 * 4 * weight.nbytes  # a byte has two numbers
+    return is_sharded(weight) * weight.itemsize * count + (widen and is_narrow(weight)) * 4 * min(
+        count, WIDENED_AT_ONCE
+    )
+
+
+def saved_bytes(objective: Objective, index: int) -> int:
+    """Return the bytes that a batch's forward pass would save, from one that counts them and saves nothing."""
+
+    def address(tensor: Tensor) -> int:
+        return 0 if isinstance(tensor, LazyWeight) else tensor.untyped_storage().data_ptr()
+
+    held = {0, *map(address, [*objective.module.parameters(), *objective.leaves])}
     saved = []
 
     def count(tensor: Tensor) -> None:
-        saved.append(0 if tensor.untyped_storage().data_ptr() in held else tensor.nbytes)
+        saved.append(0 if address(tensor) in held else tensor.nbytes)
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
-        hessian.loss(index)
-    # The graph of a gradient holds each 4-bit matrix unpacked. A byte has two numbers.
-    unpacked = sum(weight.nbytes for weight in weights if not weight.is_floating_point()) * (4 if hessian.bf16 else 8)
-    return GRAPH_GROWTH * sum(saved) + unpacked
+        objective.loss(index)
+    return sum(saved)
 
 
 def free_bytes(device: torch.device, ranks_on_node: int) -> int:

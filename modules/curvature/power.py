@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from modules.curvature.basis import length_of
 from modules.curvature.hessian import Hessian
 from modules.curvature.lanczos import Eigenpairs
 
@@ -17,16 +16,18 @@ def run_pyhessian(hessian: Hessian, top: int, tolerance: float, seed: int) -> Ei
     """
     import pyhessian
 
+    space = hessian.space
+
     def multiply(vectors: list[Tensor]) -> tuple[float, list[Tensor]]:
-        product = hessian(vectors[0].to(hessian.dtype))
+        product = space.gather(hessian(space.keep(vectors[0].to(space.dtype))))
         return float((product * vectors[0]).sum()), [product]
 
-    placeholder = nn.ParameterList([torch.zeros(()).expand(hessian.size)])
+    placeholder = nn.ParameterList([torch.zeros(()).expand(space.size)])
     estimator = pyhessian.hessian(placeholder, criterion=None, dataloader=[], cuda=False)
     estimator.dataloader_hv_product = multiply
     torch.default_generator.manual_seed(seed)
-    values, eigenvectors = estimator.eigenvalues(top_n=min(top, hessian.size))
-    vectors = torch.stack([vector for (vector,) in eigenvectors])
+    values, eigenvectors = estimator.eigenvalues(top_n=min(top, space.size))
+    vectors = torch.stack([space.keep(vector.to(space.dtype)) for (vector,) in eigenvectors])
     pairs = zip(values, vectors, strict=True)
-    residual = max(length_of(hessian(vector) - value * vector) / (abs(value) or 1) for value, vector in pairs)
+    residual = max(space.length(hessian(vector) - value * vector) / (abs(value) or 1) for value, vector in pairs)
     return Eigenpairs(values, None, residual, residual <= tolerance, vectors)

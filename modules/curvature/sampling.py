@@ -1,19 +1,22 @@
 """What random vectors tell of the whole spectrum: its sum and its density."""
 
 from collections.abc import Iterator
-from statistics import fmean, stdev
 
 import torch
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 from modules.curvature.hessian import Hessian
+from modules.curvature.space import Space
 
 
-def estimate_trace(hessian: Hessian, samples: int) -> tuple[float, float]:
-    """Return hutchinson's mean of zᵀHz over vectors of random signs, and its standard error."""
-    values = [float(hessian(signs).mul_(signs).sum()) for signs in _signs(hessian, samples)]
-    return fmean(values), stdev(values) / samples**0.5
+def sample_trace(hessian: Hessian, samples: int) -> Tensor:
+    """Return Hutchinson's zᵀHz for vectors z of random signs, as each weight's term, [samples, weights].
+
+    The mean of any weights' terms is the trace of their own block of the Hessian.
+    """
+    space = hessian.space
+    return torch.stack([space.dots_by_weight(hessian(signs), signs) for signs in _signs(space, samples)])
 
 
 def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[float, float]]:
@@ -23,16 +26,17 @@ def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[f
 
     It keeps no basis. Lost orthogonality only splits a share between two copies of its eigenvalue.
     """
+    space = hessian.space
     nodes: list[tuple[float, float]] = []
-    for vector in _signs(hessian, samples):
-        vector = vector.div_(hessian.size**0.5)
+    for vector in _signs(space, samples):
+        vector = vector.div_(space.size**0.5)
         before = torch.zeros(())
         diagonal = []
         beside = [0.0]
-        for _ in range(min(steps, hessian.size)):
+        for _ in range(min(steps, space.size)):
             rest = hessian(vector).sub_(before, alpha=beside[-1])
-            diagonal.append(float((rest * vector).sum()))
-            beside.append(float(rest.sub_(vector, alpha=diagonal[-1]).square().sum().sqrt()))
+            diagonal.append(space.dot(rest, vector))
+            beside.append(space.length(rest.sub_(vector, alpha=diagonal[-1])))
             if beside[-1] <= 1e-6 * max(map(abs, diagonal)):
                 break
             vector, before = rest.div_(beside[-1]), vector
@@ -41,11 +45,12 @@ def estimate_density(hessian: Hessian, samples: int, steps: int) -> list[tuple[f
     return sorted(nodes)
 
 
-def _signs(hessian: Hessian, count: int) -> Iterator[Tensor]:
+def _signs(space: Space, count: int) -> Iterator[Tensor]:
     """Yield vectors of random signs.
 
     They are the same at every measurement, so that a series moves with the Hessian and not with the draw.
     """
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
-        yield torch.randint(2, (hessian.size,), generator=generator, dtype=hessian.dtype).mul_(2).sub_(1)
+        bits = space.draw(lambda size: torch.randint(2, (size,), generator=generator, dtype=space.dtype))
+        yield bits.mul_(2).sub_(1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from modules.curvature.by_block import Blocks
 from modules.curvature.hessian import Hessian
 from modules.curvature.landscape import Grid, Landscape, survey_landscape
 from modules.curvature.measurement import Curvature, CurvatureEstimator
@@ -28,10 +29,12 @@ class Study:
         return results
 
 
-def study_curvature(estimator: CurvatureEstimator, hessian: Hessian, grid: Grid, seed: int) -> Study:
+def study_curvature(estimator: CurvatureEstimator, hessian: Hessian, grid: Grid, seed: int, blocks: Blocks) -> Study:
     """Measure the eigenvalues, each batch's curvature along their vectors, and the landscape, in a single process."""
-    curvature = estimator.measure(hessian, seed=seed)
+    curvature = estimator.measure(hessian, seed=seed, blocks=blocks)
     pairs = curvature.eigenpairs
     by_batch = {name: hessian.along(vector) for name, vector in zip(pairs.named(), pairs.vectors, strict=True)}
-    drawn = grid.points and len(pairs.largest) > 1
-    return Study(curvature, by_batch, hessian.mean_loss(), survey_landscape(hessian, pairs, grid) if drawn else None)
+    hessian.release()
+    objective = hessian.objective
+    landscape = survey_landscape(objective, pairs, grid) if grid.points and len(pairs.largest) > 1 else None
+    return Study(curvature, by_batch, objective.mean_loss(), landscape)

@@ -1,49 +1,183 @@
 """Measuring one model's curvature again and again as its weights change, with no trainer."""
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from torch import nn
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
 
-from modules.curvature.hessian import LossFunction
+from datamodules import InputError
+from modules.curvature.by_block import group_by_block
+from modules.curvature.critical import estimate_noise_scale, find_critical_lr
+from modules.curvature.hessian import Hessian
 from modules.curvature.measurement import Curvature, CurvatureEstimator
 from modules.curvature.memory import Memory
+from modules.curvature.objective import LossFunction, Objective
+from modules.curvature.planning import plan_measurement
+from modules.curvature.stability import read_preconditioner
+from modules.curvature.updates import NoUpdate, next_update
+from modules.lightning_internals import infer_batch_size
+from modules.optimizer_state import TrainedWeight, find_trained_weights, learning_rates
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The batches on which a measurement is made. They are the same on all ranks, and on the model's device.
+
+    Attributes:
+        batches: Those of the loss.
+        reference: Those of a second data set, for the rate at which an update on `batches` would raise their loss.
+        examples: How many `batches` hold. By default, the lengths of their first tensors.
+    """
+
+    batches: Sequence[Any]
+    reference: Sequence[Any] = ()
+    examples: int | None = None
 
 
 class CurvatureTracker:
-    """Measures the Hessian spectrum of a module's loss. Each measurement starts from the last one's eigenvectors.
+    """Measures the curvature of a module's loss. Each measurement starts from the last one's results.
 
     Args:
         loss: `loss(module, batch)` returns the mean loss on a batch, or a `Loss`.
-        estimator: How to measure. By default, Lanczos finds the top two eigenvalues and the smallest.
+        estimator: How to measure the Hessian. By default, Lanczos finds the top two eigenvalues and the smallest.
+        preconditioned: Whether to search for the top eigenvalue under the optimiser's preconditioner too.
 
     Attributes:
         memory: What a measurement needs, once `prepare` has run.
-        latest: The last measurement, unless that failed.
+        latest: The Hessian's spectrum at the last measurement, unless that failed.
     """
 
-    def __init__(self, loss: LossFunction, estimator: CurvatureEstimator | None = None) -> None:
+    def __init__(
+        self, loss: LossFunction, estimator: CurvatureEstimator | None = None, preconditioned: bool = True
+    ) -> None:
         self.loss = loss
         self.estimator = estimator or CurvatureEstimator()
+        self.preconditioned = preconditioned
         self.memory = Memory()
         self.latest: Curvature | None = None
         self._graphs_to_keep: int | None = None
+        self._preconditioned_vectors: Tensor | None = None
+        self._critical_rates: dict[str, float] = {}
 
     def prepare(self, module: nn.Module, batches: Sequence[Any], ranks_on_node: int = 1, reserved: int = 0) -> None:
         """Refuse a measurement that cannot fit beside `reserved` bytes, or a model whose products are wrong."""
-        self.memory, self._graphs_to_keep = self.estimator.plan(module, self.loss, batches, ranks_on_node, reserved)
+        self.memory, self._graphs_to_keep = plan_measurement(
+            self.estimator, module, self.loss, batches, ranks_on_node, reserved
+        )
         self.latest = None
+        self._preconditioned_vectors = None
 
-    def measure(self, module: nn.Module, batches: Sequence[Any], seed: int = 0) -> Curvature:
-        """Measure on this rank's batches and those of the others, and leave the module as it was.
+    def measure(
+        self,
+        module: nn.Module,
+        sample: Sample,
+        optimizers: Sequence[Any] = (),
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+    ) -> dict[str, float]:
+        """Return the metrics under `curvature/`, and leave the module and the optimisers as they were.
 
-        The first call also prepares, unless that has been done. A product that is not finite raises
-        `FloatingPointError`.
+        All ranks call this together. The first call also prepares, unless that has been done. A gradient or a product
+        that is not finite raises `FloatingPointError`.
         """
         if self._graphs_to_keep is None:
-            self.prepare(module, batches)
+            self.prepare(module, sample.batches)
+        estimator = self.estimator
         guesses = self.latest.eigenpairs.vectors if self.latest else None
         self.latest = None
-        with self.estimator.hessian(module, self.loss, batches, self._graphs_to_keep or 0) as hessian:
-            self.latest = self.estimator.measure(hessian, guesses, seed)
-        return self.latest
+        measured = estimator.choose_weights(module).values()
+        trained = find_trained_weights(optimizers, measured)
+        blocks = group_by_block(module, measured)
+        with estimator.objective(module, self.loss, sample.batches) as objective:
+            metrics = self._measure_first_order(objective, sample, trained, max_grad_norm)
+        if estimator.top:
+            with estimator.hessian(module, self.loss, sample.batches, self._graphs_to_keep or 0) as hessian:
+                self.latest = estimator.measure(hessian, guesses, seed, blocks)
+                metrics |= self._measure_edge(hessian, trained, seed) if self.preconditioned else {}
+                metrics["products"] = float(hessian.products)
+        spectrum = self.latest.results() if self.latest else {}
+        return spectrum | {f"curvature/{name}": value for name, value in metrics.items()}
+
+    def _measure_first_order(
+        self, objective: Objective, sample: Sample, trained: Sequence[TrainedWeight | None], max_norm: float | None
+    ) -> dict[str, float]:
+        gradient = objective.gradient()
+        norm = objective.space.length(gradient.vector)
+        if not math.isfinite(norm):
+            raise FloatingPointError("the gradient is not finite")
+        metrics = {"loss": gradient.loss}
+        examples = sample.examples or sum(map(infer_batch_size, sample.batches))
+        if (noise_scale := estimate_noise_scale(objective, gradient, examples)) is not None:
+            metrics["noise_scale"] = noise_scale
+        if not any(trained):
+            return metrics
+        clipped = gradient.vector * (max_norm / norm) if max_norm and norm > max_norm else gradient.vector
+        try:
+            update = next_update(objective, trained, clipped)
+        except NoUpdate as error:
+            warnings.warn(f"There is no critical learning rate: {error}.", stacklevel=1)
+            return metrics
+
+        searches = {"": (objective, gradient)}
+        if sample.reference:
+            reference = replace(objective, batches=sample.reference)
+            searches["reference/"] = (reference, reference.gradient())
+        for prefix, (searched, at_start) in searches.items():
+            start = self._critical_rates.get(prefix) or max(learning_rates(trained))
+            metrics[f"{prefix}loss"] = at_start.loss
+            if (rate := find_critical_lr(searched, at_start, update, start)) is not None:
+                self._critical_rates[prefix] = rate
+                metrics[f"{prefix}critical_lr"] = rate
+                metrics |= {f"{prefix}critical_sharpness": 2 / rate} if rate else {}
+        return metrics
+
+    def _measure_edge(self, hessian: Hessian, trained: Sequence[TrainedWeight | None], seed: int) -> dict[str, float]:
+        preconditioner = read_preconditioner(trained, hessian.space)
+        if preconditioner is None:
+            return {}
+        product = partial(preconditioner.multiply, hessian)
+        pairs = self.estimator.find_top(hessian.space, product, self._preconditioned_vectors, seed)
+        self._preconditioned_vectors = pairs.vectors
+        unconverged = {} if pairs.converged else {"converged": 0.0}
+        return unconverged | {
+            "preconditioned/lambda_max": pairs.largest[0],
+            "preconditioned/residual": pairs.residual,
+            "edge": pairs.largest[0] * preconditioner.rate_over_threshold,
+        }
+
+
+def measure_curvature(
+    model: nn.Module,
+    loss: LossFunction,
+    batches: Iterable[Any],
+    optimizer: Any = None,
+    *,
+    reference: Iterable[Any] = (),
+    max_grad_norm: float | None = None,
+    preconditioned: bool = True,
+    **settings: Any,
+) -> dict[str, float]:
+    """Return the keys that `HessianMonitor` logs, for a training loop of your own. It leaves no trace.
+
+    Args:
+        model: Any module.
+        loss: `loss(model, batch)` returns the mean loss on a batch.
+        batches: A few batches, the same on all ranks, which call this together.
+        optimizer: With it come `edge` and `critical_lr`.
+        reference: Batches of a second data set, for `reference/critical_lr`.
+        max_grad_norm: The norm to which the loop clips its gradients.
+        preconditioned: Whether to search for `edge`.
+        settings: Those of `CurvatureEstimator`.
+    """
+    estimator = CurvatureEstimator(**settings)
+    device = next(iter(estimator.choose_weights(model).values())).device
+    sample = Sample(*(move_data_to_device(list(given), device) for given in (batches, reference)))
+    if not sample.batches:
+        raise InputError("There are no batches to measure curvature on.")
+    tracker = CurvatureTracker(loss, estimator, preconditioned)
+    return tracker.measure(model, sample, [] if optimizer is None else [optimizer], max_grad_norm)

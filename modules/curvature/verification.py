@@ -13,8 +13,8 @@ from torch.autograd.function import BackwardCFunction
 
 from datamodules import InputError
 from datamodules.errors import setting
-from modules.curvature.basis import length_of
-from modules.curvature.hessian import Hessian, graph_nodes
+from modules.curvature.hessian import Hessian
+from modules.curvature.objective import Objective, graph_nodes
 from modules.ranks import failing_together, gather_in_order
 
 ASYMMETRY_TOLERANCE = 0.01
@@ -32,35 +32,38 @@ def verify_products(hessian: Hessian) -> None:
     symmetric. And since a custom function can lose a term and pass both, a product through one must equal a difference
     of gradients. That last test needs float32: bf16 would round its steps away.
     """
-    start = torch.randn(hessian.size, dtype=hessian.dtype, generator=torch.Generator().manual_seed(0))
+    objective = hessian.objective
+    space = hessian.space
+    generator = torch.Generator().manual_seed(0)
+    start = space.draw(lambda count: torch.randn(count, dtype=space.dtype, generator=generator))
     direction = hessian(start)
-    length = length_of(direction)
-    direction = direction.div_(length) if length else start / length_of(start)
+    length = space.length(direction)
+    direction = direction.div_(length) if length else start / space.length(start)
     product = hessian(direction)
     hessian.release()
 
     with failing_together():
-        functions = _custom_functions(hessian)
+        functions = _custom_functions(objective)
     functions = gather_in_order([functions])
     kernels = sorted({name for name, _ in functions})
     if opaque := sorted({name for name, is_opaque in functions if is_opaque}):
         raise _wrong_products("a backward pass leaves no graph", opaque)
 
     # With w = Hv / |Hv|, a symmetric H has v . Hw = Hv . w = |Hv|.
-    asymmetry = abs(float((start * product).sum()) - length) / length if length else 0.0
-    if asymmetry > (BF16_ASYMMETRY_TOLERANCE if hessian.bf16 else ASYMMETRY_TOLERANCE):
-        raise _wrong_products(f"they are asymmetric by {asymmetry:.0%}", kernels, hessian.bf16)
-    if kernels and not hessian.bf16:
-        error = _error_against_differences(hessian, direction, product)
+    asymmetry = abs(space.dot(start, product) - length) / length if length else 0.0
+    if asymmetry > (BF16_ASYMMETRY_TOLERANCE if objective.bf16 else ASYMMETRY_TOLERANCE):
+        raise _wrong_products(f"they are asymmetric by {asymmetry:.0%}", kernels, objective.bf16)
+    if kernels and not objective.bf16:
+        error = _error_against_differences(objective, direction, product)
         if error > DIFFERENCE_TOLERANCE:
             raise _wrong_products(f"one is {error:.0%} off a difference of gradients", kernels)
 
 
-def _custom_functions(hessian: Hessian) -> list[tuple[str, bool]]:
+def _custom_functions(objective: Objective) -> list[tuple[str, bool]]:
     """Return the name of each custom autograd function in the first batch's loss, and if autograd is blind to it."""
-    if not hessian.batches:
+    if not objective.own_batches:
         return []
-    total = hessian.loss(0).total
+    total = objective.loss(0).total
     function_names = []
 
     def inspect(name: str, results: Any, incoming: Any) -> None:
@@ -72,7 +75,7 @@ def _custom_functions(hessian: Hessian) -> list[tuple[str, bool]]:
         node.register_hook(partial(inspect, node.name()))
     if nodes:  # every gradient is linear in this seed, so each should come with a graph
         seed = torch.ones_like(total, requires_grad=True)
-        torch.autograd.grad(total, hessian.weights, seed, create_graph=True, allow_unused=True)
+        torch.autograd.grad(total, objective.leaves, seed, create_graph=True, allow_unused=True)
     return function_names
 
 
@@ -86,23 +89,23 @@ def _is_untracked(gradient: Tensor | None) -> bool:
     return not gradient.requires_grad or (gradient.grad_fn is not None and gradient.grad_fn.name().endswith("::Error"))
 
 
-def _error_against_differences(hessian: Hessian, direction: Tensor, product: Tensor) -> float:
+def _error_against_differences(objective: Objective, direction: Tensor, product: Tensor) -> float:
     """Return the product's relative error, or 0 where the differences are too uncertain to show one.
 
     Rounding, ReLU's kinks and a router's switches all disturb a difference, but differently at each length of step.
     """
-    coarse = _central_difference(hessian, direction, LONG_STEP)
-    fine = _central_difference(hessian, direction, SHORT_STEP)
-    error = length_of(fine - product)
-    uncertainty = length_of(fine - coarse)
-    return error / length_of(fine) if error > SIGNIFICANCE * uncertainty else 0.0
+    coarse = _central_difference(objective, direction, LONG_STEP)
+    fine = _central_difference(objective, direction, SHORT_STEP)
+    error = objective.space.length(fine - product)
+    uncertainty = objective.space.length(fine - coarse)
+    return error / objective.space.length(fine) if error > SIGNIFICANCE * uncertainty else 0.0
 
 
-def _central_difference(hessian: Hessian, direction: Tensor, step: float) -> Tensor:
-    with hessian.shifted(step * direction):
-        ahead = hessian.gradient()
-    with hessian.shifted(-step * direction):
-        behind = hessian.gradient()
+def _central_difference(objective: Objective, direction: Tensor, step: float) -> Tensor:
+    with objective.shifted(direction, step):
+        ahead = objective.gradient().vector
+    with objective.shifted(direction, -step):
+        behind = objective.gradient().vector
     return (ahead - behind) / (2 * step)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from datamodules import InputError
 from datamodules.probing import ProbeSet
-from modules.backbone.blocks import find_blocks, find_language_model
+from modules.backbone.blocks import find_language_model, find_layer_list
 
 Forward = Callable[[Any, Tensor], Any]
 
@@ -74,18 +74,6 @@ def has_plain_forward(module: nn.Module, inputs: Tensor) -> bool:
     except TypeError:
         return False
     return True
-
-
-def find_layer_list(module: nn.Module) -> Any:
-    """Return a language model's blocks, or else the module's longest list of submodules.
-
-    The result is empty where two lists are equally long, as a ResNet's stages are.
-    """
-    with suppress(InputError):
-        return find_blocks(module)
-    lists = [submodule for submodule in module.modules() if isinstance(submodule, nn.ModuleList | nn.Sequential)]
-    longest = [layers for layers in lists if len(layers) == max(map(len, lists))]
-    return longest[0] if len(longest) == 1 else []
 
 
 def _is_model_itself(module: nn.Module) -> bool:

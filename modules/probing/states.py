@@ -15,10 +15,11 @@ from datamodules import InputError
 from datamodules.batching import Packer
 from datamodules.probing import ProbeSet
 from modules.backbone import ModelSource, Taps
-from modules.backbone.blocks import find_language_model
+from modules.backbone.blocks import find_language_model, find_layer_list
 from modules.backbone.masks import takes_trees
 from modules.isolation import undisturbed
-from modules.probing.hooked import Forward, call_module, find_layer_list, has_plain_forward, read_hooked_outputs
+from modules.probing.hooked import Forward, call_module, has_plain_forward, read_hooked_outputs
+from modules.probing.texts import tokenise_probe_data
 from modules.ranks import failing_together, rank_and_count, sum_over_ranks
 
 Layers = Sequence[int] | Sequence[str]
@@ -45,6 +46,7 @@ def read_states(
             called, or the Hugging Face model in it.
         batch_size: How many examples to run at once.
     """
+    data = tokenise_probe_data(module, data)
     layers = choose_layers(module, layers)
     rank, world_size = rank_and_count()
     if _has_backbone(module):

@@ -18,6 +18,7 @@ from modules.probing.hooked import Forward
 from modules.probing.labels import check_labels, labelled_rows, list_classes
 from modules.probing.probes import Fitter, Probe, Probes
 from modules.probing.states import Layers, choose_layers, read_states
+from modules.probing.texts import ProbeData, tokenise_probe_data
 
 DEFAULT_PCA = (10,)  # the numbers of principal components that the controls see
 _NO_CONTROL = ""  # in the place of a control's name, this marks the probe itself
@@ -34,19 +35,22 @@ class Survey:
 
 def probe_layers(
     module: nn.Module,
-    data: ProbeSet,
+    data: ProbeData,
     layers: Layers | None = None,
     forward: Forward | None = None,
     batch_size: int = 16,
     precision: AbstractContextManager[Any] | None = None,
     pca: Sequence[int] = DEFAULT_PCA,
+    tokenizer: Any = None,
     **settings: Any,
 ) -> Survey:
     """Probe a model's layers for the data's labels, with all controls. It needs no trainer.
 
     This is `read_states` followed by `survey_layers`, which takes `pca` and `settings`. The model, and not the fit,
-    runs inside the context `precision`. A state that is not finite raises `FloatingPointError`.
+    runs inside the context `precision`. A state that is not finite raises `FloatingPointError`. `data` may be a
+    labelled file or hold texts, which `tokenise_probe_data` reads with `tokenizer`.
     """
+    data = tokenise_probe_data(module, data, tokenizer)
     layers = choose_layers(module, layers)
     with precision or nullcontext():
         states = read_states(module, data, layers, forward, batch_size)

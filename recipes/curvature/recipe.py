@@ -7,18 +7,21 @@ from typing import Annotated, Any, ClassVar
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 
-from callbacks.curvature import contract_loss
+from callbacks.lightning_host import contract_loss
 from datamodules.errors import require_at_least
 from datamodules.sft import SFTDataModule
 from modules.backbone import ModelSource
 from modules.backbone.placement import Placement
 from modules.curvature import CurvatureEstimator
+from modules.curvature.by_block import group_by_block
 from modules.curvature.landscape import Grid
+from modules.curvature.planning import plan_measurement
 from modules.curvature.study import study_curvature
 from modules.sft import SFT
 from recipes.curvature.flags import unused_flags
 from recipes.runtime.functions import Commands, FlagsOf
 from recipes.runtime.origin import recall_history
+from recipes.runtime.redrawing import report
 from recipes.runtime.report.curvature import report_study, save_study
 from recipes.runtime.runs import Run
 from recipes.runtime.terminal import say
@@ -46,7 +49,7 @@ def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, lan
     estimator = curvature
     grid = landscape
     module = SFT(**model)
-    require_at_least(1, "curvature", batches=estimator.batches, batch_size=estimator.batch_size)
+    require_at_least(1, "curvature", top=estimator.top, batches=estimator.batches, batch_size=estimator.batch_size)
     if grid.points and (estimator.dtype == "bfloat16" or estimator.top == 1):
         grid.points = 0
         say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
@@ -60,8 +63,10 @@ def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, lan
     module.load_merged(getattr(torch, estimator.dtype))
     module.to(Placement().torch_device)
     batches = move_data_to_device(data.loss_batches(estimator.batches, size), module.device)
-    memory, graphs_to_keep = estimator.plan(module, contract_loss, batches)
-    count = sum(weight.numel() for weight in estimator.choose_weights(module).values())
+    memory, graphs_to_keep = plan_measurement(estimator, module, contract_loss, batches)
+    weights = estimator.choose_weights(module).values()
+    count = sum(weight.numel() for weight in weights)
+    blocks = group_by_block(module, weights)
     lead = (
         f"The Hessian in {count:,} parameters of {model.name}"
         f"{', with its adapter merged' if module.source.adapter else ''}, in {estimator.dtype}. The loss is the mean "
@@ -72,7 +77,7 @@ def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, lan
 
     with estimator.hessian(module, contract_loss, batches, graphs_to_keep) as hessian:
         hessian.on_product = lambda products: products % 5 or say(f"Hessian-vector product {products}")
-        study = study_curvature(estimator, hessian, grid, run.seed)
+        study = study_curvature(estimator, hessian, grid, run.seed, blocks)
     findings = report_study(study)
     save_study(run.folder, study)
     findings.results.update({"curvature/rows": rows, "curvature/parameters": count})
@@ -85,8 +90,8 @@ class CurvatureRecipe(Commands):
     recipe = "curvature"
     unused_flags = staticmethod(unused_flags)
     data_recipe = "sft"
-    examples: ClassVar = {"measure": "--model.name runs/first/export"}
+    examples: ClassVar = {"measure": "--model.name runs/first/export", "report": "--run_dir runs/first"}
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
-        return {"measure": measure}
+        return {"measure": measure, "report": report}

@@ -23,7 +23,15 @@ _EXECUTION = frozenset(
     }
 )
 _ADDS_TO_A_STUDY = re.compile(r"seeds|arms|benchmarks|judge\..*|rubrics_path|ratings_path")
-_ADDED_IN_VERSION_2 = ("split_version", "score_trained", "columns", "revision", "thinking", "use_kernels")
+_ADDED_IN_VERSION_2 = (
+    "split_version",
+    "score_trained",
+    "columns",
+    "revision",
+    "thinking",
+    "use_kernels",
+    "block_eigenvalues",
+)
 _LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a stage; the study's own settings fix them
 
 

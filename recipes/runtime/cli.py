@@ -10,6 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from callbacks import StepStatistics
 from datamodules.errors import InputError
 from modules.backbone.placement import uses_gpu
 from modules.ranks import gather_in_order
@@ -24,7 +25,8 @@ from recipes.runtime.precision import settle_default_precision
 from recipes.runtime.probe_once import probe_once, with_probes
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.publishing import describe_export, keep_earlier_export
-from recipes.runtime.report import Findings, Plot, plot_series
+from recipes.runtime.redrawing import LiveReport
+from recipes.runtime.report import Findings, Plot, Table, plot_series
 from recipes.runtime.report.held_out import count_seen, describe_seen
 from recipes.runtime.resuming import ResumeNotice, describe_resume, describe_safe_weights, require_same_data
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS
@@ -99,7 +101,8 @@ class RecipeCLI(CommandLine, ABC):
         if cpu_bf16 is None:
             cpu_bf16 = not (self._precision_given or uses_gpu(given.accelerator)) and self.prefers_cpu_bf16()
         arguments = trainer_arguments(given, cpu_bf16, self.metrics, self.saver)
-        arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes]
+        live_report = LiveReport(self.folder, f"glassfit: {self.recipe} fit", self._report_training)
+        arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes, StepStatistics(), live_report]
         if self._stored and self.config.subcommand == "fit":
             arguments["callbacks"].append(ResumeNotice(self._stored["global_step"]))
         for key in arguments.keys() & {"precision", "devices", "num_nodes"}:
@@ -227,6 +230,8 @@ class RecipeCLI(CommandLine, ABC):
         resumes = self.subcommand == "fit" and self.settings.ckpt_path in NAMED_CHECKPOINTS
         self._record = Run(self.folder, self.recipe, self.config.subcommand, config, resumes=resumes)
         self._record.begin(self.model.source, data.digests(), self.describe())
+        for logger in trainer.loggers:
+            logger.log_hyperparams(yaml.safe_load(config) | {"recipe": self.recipe})
         self.introduce()
         self.monitors.introduce()
         if seen := describe_seen(data, self.config.subcommand):
@@ -250,7 +255,7 @@ class RecipeCLI(CommandLine, ABC):
             data_counts["data/skipped"] = sum(skipped)
         sections = list(findings.sections)
         if "train/loss" in logged:  # they go before the last section, which holds the samples
-            sections[-1:-1] = [*self.plot_training(), *self.monitors.sections(self.metrics)]
+            sections[-1:-1] = self._report_training()
         sentences = [
             self.saver.describe_ending(self.trainer),
             describe_seen(self.datamodule, self.config.subcommand),
@@ -261,7 +266,11 @@ class RecipeCLI(CommandLine, ABC):
         findings = replace(findings, sections=sections, results=logged | data_counts | findings.results)
         self._record.finish(f"{self.describe()} {ending}".strip(), findings, remarks)
 
+    def _report_training(self) -> list[Table | Plot]:
+        return [*self.plot_training(), *self.monitors.sections(self.metrics)]
+
     def latest_figures(self) -> dict[str, float]:
         """Return the last value of each logged metric. `val/loss` is that of the exported weights."""
         final = self.monitors.final_metrics(self.metrics)
+        final.pop("train/tokens_per_second", None)  # results are the same whenever a run is repeated
         return final | ({"val/loss": self.saver.best_loss} if self.saver.exports_best else {})

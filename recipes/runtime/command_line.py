@@ -24,6 +24,7 @@ from recipes.runtime.functions import Commands
 from recipes.runtime.monitors import Monitors
 from recipes.runtime.origin import Origin
 from recipes.runtime.parser import Parser
+from recipes.runtime.redrawing import report
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS, RunFolder
 from recipes.runtime.trainer import TRAINER_DEFAULTS
 
@@ -32,6 +33,7 @@ _EXAMPLES = {
     "test": "--model.name runs/first/export",
     "predict": "--model.name runs/first/export",
     "export": "--run_dir runs/first",
+    "report": "--run_dir runs/first",
 }
 _PURPOSES = {
     "fit": "Train, then score and export the model.",
@@ -80,7 +82,7 @@ class CommandLine(Commands, HookedCLI):
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
-        return {"export": partial(export, cls.module_type)}
+        return {"export": partial(export, cls.module_type), "report": report}
 
     @classmethod
     def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:

@@ -24,7 +24,7 @@ class MetricsLog(Logger):
         self._saved = time.monotonic()
         self.rows: dict[int, dict[str, float]] = {}
         if first_step and (folder.path / FILE).exists():
-            self.rows = {step: row for step, row in folder.read(FILE, _parse).items() if step < first_step}
+            self.rows = {step: row for step, row in folder.read(FILE, parse_rows).items() if step < first_step}
 
     @property
     def name(self) -> str:
@@ -67,6 +67,9 @@ class MetricsLog(Logger):
         self._saved = time.monotonic()
 
 
-def _parse(text: str) -> dict[int, dict[str, float]]:
-    rows = csv.DictReader(text.splitlines())
-    return {int(row.pop("step")): {name: float(cell) for name, cell in row.items() if cell} for row in rows}
+def parse_rows(text: str) -> dict[int, dict[str, float]]:
+    """Return the metrics of a CSV file by step. Lightning's own logger spreads a step over several rows."""
+    rows: dict[int, dict[str, float]] = {}
+    for row in csv.DictReader(text.splitlines()):
+        rows.setdefault(int(row.pop("step")), {}).update({name: float(cell) for name, cell in row.items() if cell})
+    return rows

@@ -7,14 +7,17 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from callbacks import HessianMonitor, Instrument, LayerProbes
+from callbacks.lightning_host import LightningHost
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
+from datamodules.probing import ProbeSet
 from modules.probing import check_labels, choose_layers
 from modules.training.tuner import Tuner
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Plot, Table
-from recipes.runtime.report.curvature import describe_curvature, plot_density, plot_sharpness, save_density
-from recipes.runtime.report.probes import describe_probes, report_probes
+from recipes.runtime.report.curvature import describe_curvature, plot_density, save_density
+from recipes.runtime.report.probes import describe_probes
+from recipes.runtime.report.training import report_series
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 
@@ -26,10 +29,14 @@ class Monitors:
     curvature: HessianMonitor
     probes: LayerProbes
 
+    def __post_init__(self) -> None:
+        for instrument in self._instruments:
+            instrument.measures_in_validate = False  # `fit` validates too, and `validate` takes no monitor's flags
+
     @staticmethod
     def add_arguments(parser: LightningArgumentParser, defaults: dict[str, Any]) -> None:
-        parser.add_class_arguments(HessianMonitor, "curvature", skip={"loss", "prefix"})
-        parser.add_class_arguments(LayerProbes, "probes", skip={"data", "forward", "prefix"})
+        parser.add_class_arguments(HessianMonitor, "curvature", skip={"loss", "prefix", "reference"})
+        parser.add_class_arguments(LayerProbes, "probes", skip={"data", "forward", "prefix", "tokenizer"})
         parser.set_defaults(defaults)
 
     def check(self, module: Tuner, data: WindowDataModule, arguments: list[str]) -> None:
@@ -39,6 +46,8 @@ class Monitors:
         """
         if not isinstance(self.curvature.batches, int):
             raise InputError("--curvature.batches is a number of batches.")
+        if self.curvature.enabled and self.curvature.reference_path:
+            data.validating_on(self.curvature.reference_path)
         if not self.probes.enabled:
             return
         if labelled := data.probe_set():
@@ -52,7 +61,7 @@ class Monitors:
             self.probes.time_budget = None
 
     def introduce(self) -> None:
-        if data := self.probes.data:
+        if isinstance(data := self.probes.data, ProbeSet):
             classes = ", ".join(f"{name} ({len(set(values) - {None})} classes)" for name, values in data.labels.items())
             say(f"Probing {len(data.examples):,} examples in {len(set(data.group_names())):,} groups for {classes}.")
 
@@ -61,7 +70,7 @@ class Monitors:
         if self.probes.enabled:
             trainer.strategy.load_model_state_dict(checkpoint, strict=False)
             trainer.strategy.model_to_device()
-            self.probes.try_to_measure(trainer, trainer.lightning_module)
+            self.probes.try_to_measure(LightningHost(trainer, trainer.lightning_module))
 
     def save(self, folder: RunFolder) -> None:
         if self.probes.probes:
@@ -72,28 +81,27 @@ class Monitors:
 
     def sections(self, metrics: MetricsLog) -> list[Table | Plot]:
         latest = self.curvature.latest
-        measured = [*plot_sharpness(metrics), *(plot_density(latest) if latest else ()), *report_probes(metrics)]
-        return [*measured, *self._tabulate_failures(metrics)]
+        return [*report_series(metrics), *(plot_density(latest) if latest else ()), *self._tabulate_failures(metrics)]
 
     def summarise(self, results: dict[str, float]) -> str:
         """Return the last measurements as lines for the terminal."""
-        curvature = [f"Curvature at the last step: {describe_curvature(results)}."] if self.curvature.latest else []
+        measured = describe_curvature(results)
+        curvature = [f"Curvature at the last step: {measured}."] if measured else []
         return "\n".join([*curvature, *describe_probes(results)])
 
     def final_metrics(self, metrics: MetricsLog) -> dict[str, float]:
         """Return the last value of each metric, with `<monitor>/failed` as a count.
 
-        A failed last measurement leaves no values.
+        A monitor's values are those of its last measurement alone, so one that failed leaves none.
         """
         final = metrics.latest()
         for instrument in self._instruments:
-            failed_steps = _failed_steps(instrument, metrics)
-            if not failed_steps:
-                continue
-            keys = [key for key in final if key.startswith(f"{instrument.prefix}/")]
-            if failed_steps[-1] == max(metrics.series(key)[-1][0] for key in keys):
-                final = {key: value for key, value in final.items() if key not in keys}
-            final[f"{instrument.prefix}/failed"] = len(failed_steps)
+            opening = f"{instrument.prefix}/"
+            steps = [step for step, row in metrics.rows.items() if any(key.startswith(opening) for key in row)]
+            last = metrics.rows[max(steps)] if steps else {}
+            final = {key: value for key, value in final.items() if key in last or not key.startswith(opening)}
+            if failed_steps := _failed_steps(instrument, metrics):
+                final[f"{opening}failed"] = len(failed_steps)
         return final
 
     def describe_failures(self, metrics: MetricsLog) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from callbacks import LayerProbes
+from callbacks.lightning_host import LightningHost
 from recipes.runtime.report import Findings
 from recipes.runtime.report.probes import tabulate_probes
 
@@ -16,9 +17,9 @@ def probe_once(probes: LayerProbes, trainer: Trainer, module: LightningModule, d
         return {}
     probes.data = data.probe_set()
     trainer.strategy.model_to_device()  # Lightning has moved it to the host
-    probes.prepare(trainer, module)
-    # The monitor takes what it sees at step 0 for the untrained model, which these weights need not be.
-    return {key: value for key, value in probes.measure(trainer, module).items() if not key.endswith("/untrained")}
+    host = LightningHost(trainer, module)
+    probes.prepare(host)
+    return {key: value for key, value in probes.measure(host).items() if not key.endswith("/untrained")}
 
 
 def with_probes(findings: Findings, probed: dict[str, float]) -> Findings:

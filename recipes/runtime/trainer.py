@@ -6,10 +6,12 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSync, Precision
+from torch.utils.tensorboard.summary import hparams
 
 from callbacks import Progress
 from datamodules.errors import require_at_least
 from modules.backbone.placement import default_precision
+from recipes.runtime.arguments import flatten
 from recipes.runtime.checkpoints import Checkpoints, StraightToDisk
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.scaling import choose_strategy, launched_ranks
@@ -26,10 +28,22 @@ TRAINER_DEFAULTS = {
 }
 
 
+class _TensorBoard(TensorBoardLogger):
+    def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        """Write the settings into the event file too. Lightning does that only beside a metric's first value."""
+        super().log_hyperparams(params, metrics, step)
+        _, session_start, _ = hparams({name: _as_scalar(value) for name, value in flatten(params)}, {})
+        self.experiment.file_writer.add_summary(session_start)
+
+
+def _as_scalar(value: Any) -> Any:
+    return value if isinstance(value, bool | int | float) else str(value)
+
+
 def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Checkpoints) -> dict[str, Any]:
     """Return the trainer's arguments that replace or extend the `given` ones."""
     require_at_least(1, "trainer", accumulate_grad_batches=given.accumulate_grad_batches)
-    tensorboard = TensorBoardLogger(metrics.folder.path, name="tensorboard", version="", default_hp_metric=False)
+    tensorboard = _TensorBoard(metrics.folder.path, name="tensorboard", version="", default_hp_metric=False)
     callbacks = _listed(given.callbacks, Callback)
     if given.enable_checkpointing is not False:
         callbacks.append(saver)

@@ -22,13 +22,13 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from benchmarks.inputs import INSTRUCTIONS, find_public_file
-from callbacks.curvature import contract_loss
+from callbacks.lightning_host import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from datamodules.text.batches import TextBatch
 from modules.backbone.source import DEFAULT_MODEL
 from modules.curvature import CurvatureEstimator
-from modules.curvature.hessian import twice_differentiable
+from modules.curvature.plain_autograd import twice_differentiable
 from modules.sft import SFT
 
 TRAINING_STEPS = 10

@@ -23,6 +23,7 @@ from modules.backbone import Backbone, ModelSource, generate
 from modules.backbone.kernels import flex
 from modules.backbone.kernels.attention import use_flex_attention
 from modules.curvature import CurvatureEstimator
+from modules.curvature.planning import plan_measurement
 
 BF16_TOLERANCE = 0.1  # of a gradient's norm; rounding alone gives about a hundredth
 
@@ -45,7 +46,7 @@ def curvature_equals_the_hosts(context: CheckContext) -> str:
         estimator = CurvatureEstimator(parameters=r"layers\.0\.", top=1, smallest=False)
         rows, _ = Packer("flat").pack([range(10, 42)])
         batches = [move_data_to_device(rows, device)]
-        estimator.plan(backbone, loss, batches)
+        plan_measurement(estimator, backbone, loss, batches)
         with estimator.hessian(backbone, loss, batches, graphs_to_keep=1) as hessian:
             return estimator.measure(hessian).eigenpairs.largest[0]
 

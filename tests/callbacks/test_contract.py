@@ -9,7 +9,7 @@ from lightning import Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 import callbacks
-from callbacks import HessianMonitor, LayerProbes, Progress
+from callbacks import HessianMonitor, LayerProbes, Progress, StepStatistics
 from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
 from modules.curvature import CurvatureTracker
@@ -25,11 +25,13 @@ CASES = {
     "budget": lambda loss: HessianMonitor(loss=loss, batches=1, batch_size=1, tolerance=0.3, time_budget=0.9),
     "probes": lambda loss: LayerProbes(3),
     "progress": lambda loss: Progress(),
+    "statistics": lambda loss: StepStatistics(),
 }
 
 
 def test_every_callback_is_covered():
-    assert {type(make(None)).__name__ for make in CASES.values()} == set(callbacks.__all__) - {"Instrument"}
+    covered = {type(make(None)).__name__ for make in CASES.values()} | {"TransformersCallback"}  # in its own tests
+    assert covered == set(callbacks.__all__) - {"Instrument"}
 
 
 def train(subject, folder, added=(), resume=None):
@@ -64,7 +66,7 @@ def test_training_ends_the_same_with_it_as_without_also_after_a_resume(subject, 
     torch.testing.assert_close(train(make, tmp_path, [first := CASES[case](loss)]), whole, rtol=0, atol=0)
     found = train(make, tmp_path / "resumed", [second := CASES[case](loss)], tmp_path / "epoch=0.ckpt")
     torch.testing.assert_close(found, resumed, rtol=0, atol=0)
-    assert case == "progress" or (len(first.history) > 1 and second.history)
+    assert case in ("progress", "statistics") or (len(first.history) > 1 and second.history)
 
 
 def test_an_exception_in_the_loss_leaves_everything_as_it_was():

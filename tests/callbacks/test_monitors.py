@@ -47,7 +47,7 @@ def test_the_logged_eigenvalues_are_those_of_unequal_batches_pooled(precision, t
 def test_stopping_short_of_the_tolerance_is_said():
     with pytest.warns(UserWarning, match="has not converged"):
         fit(monitor := HessianMonitor(loss=classifier_loss, max_products=3))
-    assert monitor.history[0]["curvature/products"] == 3
+    assert monitor.latest.products == 3
     assert not monitor.history[0]["curvature/converged"]
 
 
@@ -63,7 +63,7 @@ def test_a_time_budget_sets_the_spacing(monkeypatch):
 
         name, now = "clock", 0
 
-        def prepare(self, trainer, module):
+        def prepare(self, host):
             monkeypatch.setattr(instrument, "time", self)
 
         def monotonic(self):
@@ -72,7 +72,7 @@ def test_a_time_budget_sets_the_spacing(monkeypatch):
         def on_train_batch_end(self, *arguments):
             self.now += 1
 
-        def measure(self, trainer, module):
+        def measure(self, host):
             self.now += 2
             return {"now": self.now}
 

@@ -14,7 +14,10 @@ from datamodules.batching import Packer, find_targets
 from datamodules.text.batches import TextBatch, pack_prompts
 from modules.backbone import ModelSource, generate
 from modules.backbone.saving import merge_export
-from modules.curvature.hessian import Hessian, twice_differentiable
+from modules.curvature.hessian import Hessian
+from modules.curvature.objective import Objective
+from modules.curvature.plain_autograd import twice_differentiable
+from modules.curvature.space import Space
 from modules.reward.module import RewardModel
 from modules.sft import SFT
 from tests.families import FAMILIES, published_class, randomise_adapter, save_family
@@ -173,7 +176,9 @@ def test_the_curvature_product_is_that_of_the_dense_hessian(family, base, export
     vector = torch.zeros(rows.shape[1])
     vector[torch.tensor([weight.numel() for weight in own]).cumsum(0) - 1] = mixture
     with twice_differentiable(tuned):
-        product = Hessian(tuned, SFT.loss, own, [pack(tuned)], bf16=False)(vector)
+        product = Hessian(Objective(tuned, SFT.loss, own, Space([weight.shape for weight in own]), [pack(tuned)]))(
+            vector
+        )
     expected = (mixture.double() @ rows).float()
     assert expected.abs().max() > 0
     torch.testing.assert_close(product, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))

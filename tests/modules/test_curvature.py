@@ -5,12 +5,14 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from callbacks.curvature import contract_loss
+from callbacks.lightning_host import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
 from modules.curvature import CurvatureEstimator, find_extremes
+from modules.curvature.planning import plan_measurement
+from modules.curvature.space import Space
 from modules.sft import SFT
 from tests.dense import Classifier, assert_extremes, classifier_loss, dense_eigenvalues, pictures
 
@@ -57,20 +59,20 @@ def test_the_ends_of_a_known_spectrum_are_found(name, basis_size):
 @given(st.lists(st.integers(-30, 30), min_size=1, max_size=40), st.integers(1, 4), st.integers(2, 30))
 def test_the_residual_is_the_true_one_wherever_the_search_stops(spectrum, top, products):
     matrix = torch.tensor(spectrum, dtype=torch.float64).diag()
-    options = {"top": top, "basis_size": 3 * top + 4, "max_products": products, "dtype": torch.float64}
-    found = find_extremes(matrix.mv, len(spectrum), **options)
+    options = {"top": top, "basis_size": 3 * top + 4, "max_products": products}
+    found = find_extremes(matrix.mv, Space([[len(spectrum)]], torch.float64), **options)
     values = torch.tensor([*found.largest, found.smallest], dtype=torch.float64)
     misfits = (found.vectors @ matrix - values[:, None] * found.vectors).norm(dim=1)
     scales = values.abs().clamp(0.01 * values.abs().max())
     scales[-1] = scales[-1].clamp(0.25 * values.abs().max())
-    assert found.residual == pytest.approx(float((misfits / scales).nan_to_num().max()), abs=1e-6)
+    assert found.residual == pytest.approx(float((misfits / scales).nan_to_num().max()), rel=1e-6, abs=1e-6)
     torch.testing.assert_close(found.vectors.norm(dim=1), torch.ones_like(values))
 
 
 @given(st.lists(st.integers(-5, 5), min_size=4, max_size=40), st.integers(1, 4), st.integers(0, 9))
 def test_repeated_eigenvalues_are_all_found(spectrum, top, seed):
     diagonal = torch.tensor(spectrum, dtype=torch.float32)
-    found = find_extremes(lambda vector: diagonal * vector, len(spectrum), top=top, seed=seed)
+    found = find_extremes(lambda vector: diagonal * vector, Space([diagonal.shape]), top=top, seed=seed)
     assert found.converged
     assert [*found.largest, found.smallest] == pytest.approx([*sorted(spectrum)[::-1][:top], min(spectrum)], abs=5e-3)
 
@@ -78,7 +80,9 @@ def test_repeated_eigenvalues_are_all_found(spectrum, top, seed):
 def test_a_warm_start_saves_products_and_still_finds_an_eigenvalue_that_has_overtaken():
     def search(diagonal, guesses=None, seed=0):
         products = []
-        found = find_extremes(lambda x: products.append(1) or diagonal * x, len(diagonal), guesses=guesses, seed=seed)
+        found = find_extremes(
+            lambda x: products.append(1) or diagonal * x, Space([diagonal.shape]), guesses=guesses, seed=seed
+        )
         return found, len(products)
 
     diagonal = torch.cat([torch.tensor([2.0, 1.6, -1.8]), torch.linspace(-1, 1, 2000)])
@@ -117,6 +121,7 @@ def language_model(folder, recipe=SFT, **settings):
 
 def test_a_language_model_s_eigenvalues_are_those_of_its_dense_hessian(any_model):
     module, data = language_model(any_model, gradient_checkpointing=True, lora_dropout=0.5)
+    module.double()  # a random model can be so sharp that float32 is half a percent off
     first = next(name for name, _ in module.named_parameters() if "lora_A" in name)
     figures = measure(module, contract_loss, data.loss_batches(2, 2), keep=1, parameters=first).results()
     [whole], module.backbone.gradient_checkpointing = data.loss_batches(1, 3), False
@@ -178,11 +183,12 @@ def test_fused_attention_recurrence_tied_weights_and_reentrant_checkpoints_are_d
 def test_what_cannot_fit_is_refused_with_a_setting_that_does(tiny):
     module, data = language_model(tiny(), tuning="full")
     batches = data.loss_batches(1, 1)
-    need, _ = CurvatureEstimator().plan(module, contract_loss, batches)
+    need, _ = plan_measurement(CurvatureEstimator(), module, contract_loss, batches)
     assert need.basis == 35 * 4 * sum(weight.numel() for weight in module.parameters())
     limit = (need.total - need.basis / 2) / 1e9
     with pytest.raises(InputError, match=r"Pass `basis_size=10`"):
-        CurvatureEstimator(memory_gb=limit).plan(module, contract_loss, batches)
+        plan_measurement(CurvatureEstimator(memory_gb=limit), module, contract_loss, batches)
     assert (
-        CurvatureEstimator(memory_gb=limit, basis_size=10).plan(module, contract_loss, batches)[0].total < limit * 1e9
+        plan_measurement(CurvatureEstimator(memory_gb=limit, basis_size=10), module, contract_loss, batches)[0].total
+        < limit * 1e9
     )

@@ -7,12 +7,15 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
-from callbacks.curvature import contract_loss
+from callbacks.lightning_host import contract_loss
 from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from modules import SFT
 from modules.curvature import CurvatureEstimator, verification
 from modules.curvature.hessian import Hessian
+from modules.curvature.objective import Objective
+from modules.curvature.planning import plan_measurement
+from modules.curvature.space import Space
 
 
 def silu_slope(x):
@@ -58,7 +61,7 @@ def plan_with(kernel, tiny, **settings):
         block.mlp.act_fn.forward = kernel.apply
     data = SFTDataModule(module.chat, builtin_sizes=(2, 2, 0))
     data.setup("fit")
-    return CurvatureEstimator(**settings).plan(module, contract_loss, data.loss_batches(1, 1))
+    return plan_measurement(CurvatureEstimator(**settings), module, contract_loss, data.loss_batches(1, 1))
 
 
 @pytest.mark.parametrize(
@@ -96,8 +99,8 @@ def test_relus_kinks_are_not_taken_for_a_fault(seed):
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
     inputs = torch.randn(4 ** (seed % 4 + 2), 8)
-    memory, _ = CurvatureEstimator().plan(
-        network, lambda net, x: Differentiable.apply(net(x)).square().mean(), [inputs]
+    memory, _ = plan_measurement(
+        CurvatureEstimator(), network, lambda net, x: Differentiable.apply(net(x)).square().mean(), [inputs]
     )
     assert memory.graph > 0
 
@@ -105,13 +108,23 @@ def test_relus_kinks_are_not_taken_for_a_fault(seed):
 def test_a_fused_loss_that_gives_products_of_zero_is_caught():
     torch.manual_seed(0)
     with pytest.raises(InputError, match="leaves no graph"):
-        CurvatureEstimator().plan(nn.Linear(8, 1), lambda net, x: Opaque.apply(net(x)).mean(), [torch.randn(16, 8)])
+        plan_measurement(
+            CurvatureEstimator(), nn.Linear(8, 1), lambda net, x: Opaque.apply(net(x)).mean(), [torch.randn(16, 8)]
+        )
 
 
 def test_the_check_s_own_rounding_does_not_grow_with_the_model(monkeypatch):
     """A float32 norm is 0.04% short at this size, and at 135M weights by more than the real tolerance."""
     monkeypatch.setattr(verification, "ASYMMETRY_TOLERANCE", 1e-5)
     module = nn.Linear(10**7, 1, bias=False)
-    hessian = Hessian(module, lambda module, _: module.weight.square().sum(), [module.weight], [torch.zeros(1)], False)
+    hessian = Hessian(
+        Objective(
+            module,
+            lambda module, _: module.weight.square().sum(),
+            [module.weight],
+            Space([module.weight.shape]),
+            [torch.zeros(1)],
+        )
+    )
     verification.verify_products(hessian)
     assert hessian.products == 2

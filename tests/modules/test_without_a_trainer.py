@@ -9,7 +9,7 @@ from datamodules import InputError
 from datamodules.probing import ProbeSet
 from datamodules.sft import SFTDataModule
 from modules import SFT
-from modules.curvature import CurvatureTracker
+from modules.curvature import CurvatureTracker, Sample
 from modules.probing import probe_layers, read_states
 
 TEXTS = [[0, 40, 41, 42, 43], [0, 40, 41, 50], [0, 60, 61]]
@@ -45,10 +45,10 @@ def test_a_tracker_finds_the_dense_hessian_s_top_eigenvalue_and_is_quicker_the_s
     module = torch.nn.Linear(40, 1, bias=False)
     inputs = torch.randn(64, 40)
     tracker = CurvatureTracker(lambda model, batch: model(batch).square().mean())
-    first = tracker.measure(module, [inputs])
+    first = tracker.measure(module, Sample([inputs]))
     dense = torch.linalg.eigvalsh(2 * inputs.T @ inputs / 64)
-    assert first.results()["curvature/lambda_max"] == pytest.approx(dense[-1].item(), rel=1e-3)
-    assert tracker.measure(module, [inputs]).products < first.products
+    assert first["curvature/lambda_max"] == pytest.approx(dense[-1].item(), rel=1e-3)
+    assert tracker.measure(module, Sample([inputs]))["curvature/products"] < first["curvature/products"]
 
 
 def test_without_fast_paths_a_model_holds_no_class_of_ours_and_has_the_same_gradient(tiny, monkeypatch):

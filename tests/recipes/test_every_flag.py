@@ -99,7 +99,7 @@ def examine(tiny, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch, functions_run([__file__]) as functions, suppress(Parsed):
             patch.setattr("recipes.runtime.flags.refusal.check_command", record)
             patch.setattr("builtins.input", lambda _, lines=["/quit", "Hi."]: lines.pop())
-            patch.setattr("recipes.runtime.report.Plot.data_uri", lambda _: "")
+            patch.setattr("recipes.runtime.report.Plot.render", lambda _: {"svg": b""})
             (recipe or RECIPES[name.split()[0]]).call([name.split()[1], *flags])
         found = commands[0], all_functions() if name in NOT_RUN else functions
         return found if recipe else done.setdefault(name, found)

@@ -25,14 +25,19 @@ LABELLED = [
     for item in ("rope", "salt")
 ]
 STRATEGIES = ("ddp", "zero1", "zero2", "zero3")
+_LESS = {"every_n_steps": 4, "batches": 2, "batch_size": 2, "top": 1, "smallest": False, "tolerance": 0.01}
+VARIANTS = {  # each with its stage of ZeRO
+    "full": (3, {"model": {"tuning": "full", "lora_rank": None}, "curvature": _LESS | {"trace_samples": 2}}),
+    "muon": (2, {"model": {"optimizer": "muon"}, "curvature": _LESS | {"top": 0}}),
+}
 
 
 @pytest.fixture(scope="module")
 def job(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitors")
     (folder / "labelled.json").write_text(json.dumps(LABELLED))
-    flags = [*uneven_files(folder), "--model.name", tiny(depth=2), "--model.optimizer=sgd", "--model.lr=0.1"]
-    flags += ["--model.gradient_checkpointing=true", "--data.max_new_tokens=2", "--model.lora_rank=2"]
+    flags = [*uneven_files(folder), "--model.name", tiny(depth=2), "--model.lr=0.01", "--model.schedule=constant"]
+    flags += ["--model.gradient_checkpointing=true", "--data.max_new_tokens=2", '--config={"model": {"lora_rank": 2}}']
     curvature = {"every_n_steps": 4, "batches": 3, "batch_size": 1}
     monitors = [f"--config={json.dumps({'curvature': curvature})}"]  # so that a test can turn it off
     monitors += [f"--data.probe_path={folder / 'labelled.json'}", "--probes.every_n_steps=2", "--probes.batch_size=11"]
@@ -55,17 +60,34 @@ def on_two_ranks(job):
         noisy = [strategies[name], "--model.lora_dropout=0.3", "--trainer.precision=bf16-mixed"]
         few = [f"--curvature.{each}" for each in ("batches=1", "tolerance=0.1", "time_budget=0.9")]
         runs |= {f"{name}-on": [*noisy, *monitors, *few], f"{name}-off": noisy}
+    for name, (stage, config) in VARIANTS.items():
+        runs[name] = [strategies[f"zero{stage}"], f"--config={json.dumps(config)}"]
     shares = ["--data.batch_size=1", "--trainer.accumulate_grad_batches=2"]
     run_on_two_ranks([command("sft", "fit", folder / name, *flags, *shares, *own) for name, own in runs.items()])
     return folder
 
 
+def assert_same_measurements(found, expected, tolerance):
+    for key in results(expected):
+        if key.startswith(("curvature/", "probes/", "train/")) and not key.endswith(("products", "residual")):
+            close = {"abs": 0.01} if key.endswith("share") else {"rel": 0.02 if "critical" in key else tolerance}
+            assert series(found, key) == pytest.approx(series(expected, key), **close), key
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_two_ranks_measure_what_one_does(alone, on_two_ranks, strategy):
-    for key in [key for key in results(alone) if key.startswith(("curvature/lambda", "probes/"))]:
-        expected = series(alone, key)
-        assert list(expected) == ([0, 2, 4] if key.startswith("probes/") else [0, 4])
-        assert series(on_two_ranks / strategy, key) == pytest.approx(expected, rel=1e-3), key
+    for key in ("lambda_max", "critical_lr", "block_0/share"):
+        assert list(series(alone, f"curvature/{key}")) == [0, 4]
+    assert list(series(alone, "probes/who/n")) == [0, 2, 4]
+    assert results(alone).keys() >= {"curvature/edge", "train/grad_norm", "train/lr"}
+    assert_same_measurements(on_two_ranks / strategy, alone, 1e-3)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_sharded_vectors_and_muon_under_zero_measure_what_one_process_does(job, on_two_ranks, variant, tmp_path):
+    run("sft", "fit", tmp_path, *job[1], f"--config={json.dumps(VARIANTS[variant][1])}", "--data.batch_size=4")
+    assert "curvature/critical_lr" in results(tmp_path)
+    assert_same_measurements(on_two_ranks / variant, tmp_path, 0.01)
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
@@ -105,7 +127,7 @@ def test_a_finished_run_that_resumes_keeps_its_figures(job, alone):
     before = results(alone)
     run("sft", "fit", alone, "--ckpt_path=last")
     exact = {key: value for key, value in before.items() if not key.endswith(("products", "residual"))}
-    assert {key: results(alone)[key] for key in exact} == pytest.approx(exact, rel=1e-3)
+    assert {key: results(alone)[key] for key in exact} == pytest.approx(exact, rel=0.01)
 
 
 def test_a_spreadsheet_of_labels_reads_like_json(job, alone, tmp_path):

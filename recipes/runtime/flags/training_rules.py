@@ -29,6 +29,11 @@ def unused_training_flags(command: Command) -> Iterator[Unused]:
         yield Unused("model.device", "--model.device_map places the model")
     if command["curvature.estimator"] == "pyhessian":
         yield Unused("curvature.smallest curvature.max_products curvature.basis_size", "it is for Lanczos alone")
+    if command["curvature.top"] == 0:
+        searches = "smallest tolerance max_products basis_size estimator preconditioned"
+        yield Unused(
+            " ".join(f"curvature.{name}" for name in searches.split()), "--curvature.top 0 finds no eigenvalue"
+        )
     if command["curvature.density_samples"] == 0:
         yield Unused("curvature.density_steps", "there is no density without --curvature.density_samples")
     if command["probes.method"] == "mean_difference":

@@ -1,5 +1,6 @@
 """Eigenvalues, their density and the landscape around the weights, as text and plots."""
 
+import re
 from itertools import product
 
 import numpy as np
@@ -9,17 +10,23 @@ from modules.curvature import Curvature
 from modules.curvature.landscape import Landscape
 from modules.curvature.study import Study
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.report.sections import Findings, Plot, Table, plot_series
+from recipes.runtime.report.sections import Findings, Plot, Table, draw_heat_map, plot_series
 from recipes.runtime.run_folder import RunFolder
 
 _EIGENVALUES = ("lambda_max", "lambda_2", "lambda_min")
 
 
 def describe_curvature(results: dict[str, float]) -> str:
-    """Say in a line what the eigenvalues are."""
-    eigenvalues = [f"{name} {results[key]:.4g}" for name in _EIGENVALUES if (key := f"curvature/{name}") in results]
-    doubt = "" if results["curvature/converged"] else ", not converged"
-    return f"{', '.join(eigenvalues)} (residual {results['curvature/residual']:.2g}{doubt})"
+    """Say in a line what was measured, or return nothing."""
+
+    def listed(names: tuple[str, ...]) -> str:
+        return ", ".join(f"{name} {results[key]:.4g}" for name in names if (key := f"curvature/{name}") in results)
+
+    eigenvalues = listed(_EIGENVALUES)
+    if eigenvalues:
+        doubt = "" if results["curvature/converged"] else ", not converged"
+        eigenvalues += f" (residual {results['curvature/residual']:.2g}{doubt})"
+    return "; ".join(filter(None, [eigenvalues, listed(("edge", "critical_lr", "noise_scale"))]))
 
 
 def plot_sharpness(metrics: MetricsLog) -> list[Plot]:
@@ -35,6 +42,27 @@ def plot_sharpness(metrics: MetricsLog) -> list[Plot]:
         + (f" Not converged at step {unsettled}." if unsettled else "")
     )
     return [plot_series("Sharpness", series, note, log=False)]
+
+
+def plot_block_shares(metrics: MetricsLog) -> list[Plot]:
+    """Plot each block's share of the top eigenvector by training step, if there are several blocks."""
+    blocks = {
+        match[1] or "other": key
+        for key in metrics.latest()
+        if (match := re.fullmatch(r"curvature/(?:block_(\d+)|outside_blocks)/share", key))
+    }
+    if len(blocks) < 2:
+        return []
+
+    def draw(axes: Axes) -> None:
+        shares = [dict(metrics.series(key)) for key in blocks.values()]
+        steps = sorted(set().union(*shares))
+        grid = [[by_step.get(step, np.nan) for step in steps] for by_step in shares]
+        axes.figure.colorbar(draw_heat_map(axes, grid, steps, list(blocks), vmin=0), label="share")
+        axes.set(ylabel="block")
+
+    note = "Each block's share of the squared length of the whole Hessian's top eigenvector."
+    return [Plot("Where the sharpest direction lies", draw, note)]
 
 
 def plot_density(curvature: Curvature) -> list[Plot]:

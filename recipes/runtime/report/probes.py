@@ -1,17 +1,18 @@
-"""Probes' scores as heat maps of layer by step, and beside their controls."""
+"""Probes' scores by layer and by step, and beside their controls."""
 
 import re
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from recipes.runtime.metrics_log import MetricsLog
-from recipes.runtime.report.sections import Plot, Table, with_interval
+from recipes.runtime.report.sections import Plot, Table, draw_heat_map, with_interval
 
 SHOWN_LABELS = 20
 _PRINTED_LABELS = 4
+_Rows = dict[int, dict[str, float]]  # metrics by step
 _CONTROLS = (
     "Majority: the commonest class. Words: logistic regression on word counts. Permuted: the probe fitted on shuffled "
     "labels. Untrained: the probe before the first step. PCA k: on the first k principal components alone."
@@ -19,33 +20,54 @@ _CONTROLS = (
 
 
 def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
-    """Return the plot and the table of the probes that were logged during training."""
+    """Return the plots and the table of the probes that were logged during training."""
     probed = {step: row for step, row in sorted(metrics.rows.items()) if _layers(row, "probes")}
     if not probed:
         return []
     last = probed[max(probed)]
     layers = _layers(last, "probes")
     shown = dict(list(layers.items())[:SHOWN_LABELS])
+    note = "On held-out groups." + (f" The first {SHOWN_LABELS} of {len(layers)} labels." if shown != layers else "")
+    plots = [_plot_by_layer(probed, shown, note), _plot_by_step(probed, shown, note)]
+    return [*plots, *tabulate_probes(last, "probes", "Probes at the last step")]
+
+
+def _plot_by_layer(probed: _Rows, layers: dict[str, list[int]], note: str) -> Plot:
+    last = probed[max(probed)]
 
     def draw(panels: Any) -> None:
         panels = panels if isinstance(panels, list) else [panels]
-        for axes, (label, label_layers) in zip(panels, shown.items(), strict=True):
-            grid = [
-                [row.get(f"probes/{label}/layer_{layer}/accuracy", np.nan) for row in probed.values()]
-                for layer in label_layers
-            ]
-            image = axes.imshow(grid, origin="lower", aspect="auto", vmin=0, vmax=1, interpolation="nearest")
-            axes.set(title=label, xlabel="step", ylabel="layer" if axes is panels[0] else "")
-            for axis, names in ((axes.xaxis, list(probed)), (axes.yaxis, label_layers)):
-                axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-                axis.set_major_formatter(
-                    FuncFormatter(lambda tick, _, names=names: dict(enumerate(names)).get(tick, ""))
-                )
-        panels[0].figure.colorbar(image, ax=panels, label="accuracy")
+        for axes, (label, numbers) in zip(panels, layers.items(), strict=True):
+            for step in sorted({min(probed), max(probed)}):
+                accuracies = _by_layer(probed[step], label, numbers, "accuracy")
+                (line,) = axes.plot(numbers, accuracies, marker=".", linewidth=1, label=f"step {step}")
+            bounds = (_by_layer(last, label, numbers, f"accuracy_{end}") for end in ("low", "high"))
+            axes.fill_between(numbers, *bounds, color=line.get_color(), alpha=0.15, linewidth=0)
+            for control, style in (("majority", ":"), ("words", "--")):
+                if (key := f"probes/{label}/control/{control}") in last:
+                    axes.axhline(last[key], color="gray", linestyle=style, linewidth=1, label=control)
+            axes.set(title=label, xlabel="layer", ylabel="accuracy" if axes is panels[0] else "")
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
 
-    note = "On held-out groups." + (f" The first {SHOWN_LABELS} of {len(layers)} labels." if shown != layers else "")
-    plot = Plot("Probe accuracy by layer and step", draw, note, panels=len(shown))
-    return [plot, *tabulate_probes(last, "probes", "Probes at the last step")]
+    note = f"{note} The band is the last step's 95% interval."
+    return Plot("Probe accuracy by layer, before and after", draw, note, panels=len(layers))
+
+
+def _plot_by_step(probed: _Rows, layers: dict[str, list[int]], note: str) -> Plot:
+    def draw(panels: Any) -> None:
+        panels = panels if isinstance(panels, list) else [panels]
+        for axes, (label, numbers) in zip(panels, layers.items(), strict=True):
+            grid = np.array([_by_layer(row, label, numbers, "accuracy") for row in probed.values()]).T
+            axes.figure.colorbar(draw_heat_map(axes, grid, list(probed), numbers), location="bottom")
+            axes.set(title=label, ylabel="layer" if axes is panels[0] else "")
+
+    note = f"{note} Each label's colours span its own range of accuracies, however narrow."
+    return Plot("Probe accuracy by layer and step", draw, note, panels=len(layers), height=3.8)
+
+
+def _by_layer(row: dict[str, float], label: str, layers: list[int], name: str) -> list[float]:
+    return [row.get(f"probes/{label}/layer_{layer}/{name}", np.nan) for layer in layers]
 
 
 def tabulate_probes(metrics: dict[str, float], prefix: str, title: str) -> list[Table]:

@@ -18,10 +18,10 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from datamodules import InputError
 from modules.backbone.peft_internals import is_adapter_name
 from modules.lightning_internals import HookedDeepSpeedStrategy
+from modules.masters import Masters, WholeMatrices
 from modules.ranks import is_sharded
 from modules.training.loss import NotFinite
 from recipes.runtime.zero.config import settle_config
-from recipes.runtime.zero.masters import Masters, WholeMatrices
 
 
 class ZeRO(HookedDeepSpeedStrategy):

@@ -29,7 +29,8 @@ class Masters:
             return list(self.zero.fp32_partitioned_groups_flat)
         return [group["params"][0] for group in self.optimizer.param_groups]
 
-    def read(self, weight: nn.Parameter, key: str | None = None) -> Tensor:
+    @staticmethod
+    def read(weight: nn.Parameter, key: str | None = None) -> Tensor:
         """Return a weight's master copy, or its optimiser state of that name."""
         from deepspeed import utils
 

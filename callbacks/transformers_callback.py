@@ -1,0 +1,58 @@
+"""The instruments in transformers' `Trainer`, and in TRL's trainers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from callbacks.instrument import Instrument
+from callbacks.transformers_host import TransformersHost
+from callbacks.transformers_internals import calling_trainer
+from datamodules import InputError
+
+
+class TransformersCallback(TrainerCallback):
+    """Runs `HessianMonitor` or `LayerProbes` in a transformers trainer, on its loss and its data, and to its loggers.
+
+    Args:
+        monitors: One or more.
+        report: `report(output_dir, log_history)` is called after each measurement, and at the end.
+            `recipes.runtime.write_report` draws glassfit's report there.
+    """
+
+    def __init__(
+        self, *monitors: Instrument, report: Callable[[str, list[dict[str, Any]]], object] | None = None
+    ) -> None:
+        if not monitors or not all(isinstance(monitor, Instrument) for monitor in monitors):
+            raise InputError("TransformersCallback takes monitors, as in TransformersCallback(HessianMonitor(50)).")
+        self.monitors = monitors
+        self.report = report
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        host = TransformersHost(calling_trainer())
+        for monitor in self.monitors:
+            monitor.reset()
+            monitor.begin(host)
+            monitor.measure_if_due(host)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        host = TransformersHost(calling_trainer())
+        for monitor in self.monitors:
+            if control.should_training_stop:
+                monitor.end(host)
+            else:
+                monitor.measure_if_due(host)
+        if not control.should_training_stop and any(host.step in monitor.history for monitor in self.monitors):
+            self._report(args, state)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Measure the last step of a run that was stopped early, unless an earlier step's weights have been loaded."""
+        if not args.load_best_model_at_end:
+            host = TransformersHost(calling_trainer())
+            for monitor in self.monitors:
+                monitor.end(host)
+        self._report(args, state)
+
+    def _report(self, args: Any, state: Any) -> None:
+        if self.report and state.is_world_process_zero:
+            self.report(args.output_dir, state.log_history)

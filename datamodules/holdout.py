@@ -30,6 +30,11 @@ class TrainingHistory:
     earlier: frozenset[int] = frozenset()
     complete: bool = True
 
+    def __or__(self, other: "TrainingHistory") -> "TrainingHistory":
+        """Return the rows that either of two models was trained on."""
+        complete = self.complete and other.complete
+        return TrainingHistory(self.latest | other.latest, self.earlier | other.earlier, complete)
+
     def continued(self) -> "TrainingHistory":
         """Return the history that a new run from this model begins with."""
         return TrainingHistory(earlier=self.earlier | self.latest, complete=self.complete)

@@ -14,6 +14,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # time this checkout, not an
 from benchmarks.costom import costom
 from benchmarks.curvature import curvature
 from benchmarks.generation import generation
+from benchmarks.monitor import monitor_memory, monitor_time
 from benchmarks.planning import planning
 from benchmarks.ppo import ppo
 from benchmarks.probes import probes
@@ -22,4 +23,8 @@ from recipes.runtime.terminal import plain_terminal
 
 if __name__ == "__main__":
     with plain_terminal():
-        print(json.dumps(auto_cli([costom, sft, curvature, probes, planning, ppo, generation])))
+        print(
+            json.dumps(
+                auto_cli([costom, sft, curvature, monitor_memory, monitor_time, probes, planning, ppo, generation])
+            )
+        )

@@ -28,6 +28,17 @@ class Study:
             results |= interval_keys(f"curvature/{name}", batches)
         return results
 
+    def minus(self, other: "Study") -> dict[str, float]:
+        """Return each eigenvalue less that of a study on the same batches, with the interval of paired differences."""
+        differences = {}
+        for name, batches in self.by_batch.items():
+            paired = [
+                (own - theirs, count) for (own, count), (theirs, _) in zip(batches, other.by_batch[name], strict=True)
+            ]
+            differences[name] = self.curvature.eigenpairs.named()[name] - other.curvature.eigenpairs.named()[name]
+            differences |= interval_keys(name, paired)
+        return differences
+
 
 def study_curvature(estimator: CurvatureEstimator, hessian: Hessian, grid: Grid, seed: int, blocks: Blocks) -> Study:
     """Measure the eigenvalues, each batch's curvature along their vectors, and the landscape, in a single process."""

@@ -2,27 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any, ClassVar
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from callbacks.lightning_host import contract_loss
-from datamodules.errors import require_at_least
+from datamodules.errors import InputError, require_at_least
+from datamodules.holdout import TrainingHistory
 from datamodules.sft import SFTDataModule
+from datamodules.text.batches import TextBatch
 from modules.backbone import ModelSource
 from modules.backbone.placement import Placement
 from modules.curvature import CurvatureEstimator
 from modules.curvature.by_block import group_by_block
 from modules.curvature.landscape import Grid
 from modules.curvature.planning import plan_measurement
-from modules.curvature.study import study_curvature
+from modules.curvature.study import Study, study_curvature
 from modules.sft import SFT
 from recipes.curvature.flags import unused_flags
 from recipes.runtime.functions import Commands, FlagsOf
 from recipes.runtime.origin import recall_history
 from recipes.runtime.redrawing import report
-from recipes.runtime.report.curvature import report_study, save_study
+from recipes.runtime.report.curvature import add_comparison, report_study, save_study
 from recipes.runtime.runs import Run
 from recipes.runtime.terminal import say
 
@@ -44,44 +48,88 @@ Model = Annotated[Any, FlagsOf(ModelSource)]
 Data = Annotated[Any, FlagsOf(SFTDataModule, ("probe_path", "num_workers", "max_new_tokens"), {"batch_size": 2})]
 
 
-def measure(run: Run, model: Model, data: Data, curvature: CurvatureOptions, landscape: Grid) -> None:
-    """Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data."""
-    estimator = curvature
-    grid = landscape
-    module = SFT(**model)
-    require_at_least(1, "curvature", top=estimator.top, batches=estimator.batches, batch_size=estimator.batch_size)
-    if grid.points and (estimator.dtype == "bfloat16" or estimator.top == 1):
-        grid.points = 0
+def measure(
+    run: Run, model: Model, data: Data, curvature: CurvatureOptions, landscape: Grid, compare: str | None = None
+) -> None:
+    """Measure the Hessian's extreme eigenvalues, for any model or export on any SFT data.
+
+    Args:
+        compare: Another model or export, to measure on the same rows. The differences are paired by batch.
+    """
+    require_at_least(1, "curvature", top=curvature.top, batches=curvature.batches, batch_size=curvature.batch_size)
+    if landscape.points and (curvature.dtype == "bfloat16" or curvature.top == 1):
+        landscape.points = 0
         say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
-    data = SFTDataModule(module.chat, **data)
-    data.history = recall_history(module.source)
-    split = "validation" if data.has_split("val") else "training"
-    data.setup("validate" if data.has_split("val") else "fit")
-    size = estimator.batch_size or data.batch_size
-    rows = min(estimator.batches * size, len(data.loss_examples()[0]))
+    module = SFT(**model)
+    other = SFT(name=compare, trust_remote_code=model.trust_remote_code) if compare else None
+    history = reduce(or_, (recall_history(measured.source) for measured in (module, other) if measured))
+    rows = _Rows.draw(module, data, history, curvature)
+    other_rows = _Rows.draw(other, data, history, curvature) if other else rows
+    if other_rows.counts != rows.counts:
+        raise InputError(
+            f"{compare} makes other tokens of these rows, so its batches cannot be paired. Measure it alone."
+        )
 
-    module.load_merged(getattr(torch, estimator.dtype))
-    module.to(Placement().torch_device)
-    batches = move_data_to_device(data.loss_batches(estimator.batches, size), module.device)
-    memory, graphs_to_keep = plan_measurement(estimator, module, contract_loss, batches)
-    weights = estimator.choose_weights(module).values()
-    count = sum(weight.numel() for weight in weights)
-    blocks = group_by_block(module, weights)
+    subject = _Subject(module, rows, curvature)
     lead = (
-        f"The Hessian in {count:,} parameters of {model.name}"
-        f"{', with its adapter merged' if module.source.adapter else ''}, in {estimator.dtype}. The loss is the mean "
-        "over "
-        f"the trained tokens of {rows} {split} rows of {data.describe()}, in {len(batches)} batches."
+        f"The Hessian in {subject.parameters:,} parameters of {model.name}"
+        f"{', with its adapter merged' if module.source.adapter else ''}, in {curvature.dtype}. The loss is the mean "
+        f"over the trained tokens of {rows.count} {rows.description}, in {len(rows.batches)} batches."
     )
-    run.begin(module.source, data.digests(), f"{lead}\nBesides the model it needs {memory}.")
-
-    with estimator.hessian(module, contract_loss, batches, graphs_to_keep) as hessian:
-        hessian.on_product = lambda products: products % 5 or say(f"Hessian-vector product {products}")
-        study = study_curvature(estimator, hessian, grid, run.seed, blocks)
+    run.begin(module.source, rows.digests, f"{lead}\nBesides the model it needs {subject.memory}.")
+    study = subject.study(landscape, run.seed)
     findings = report_study(study)
     save_study(run.folder, study)
-    findings.results.update({"curvature/rows": rows, "curvature/parameters": count})
+    findings.results.update({"curvature/rows": rows.count, "curvature/parameters": subject.parameters})
+    if other:
+        del module.backbone  # so that one model is in memory at a time
+        other_study = _Subject(other, other_rows, curvature).study(Grid(points=0), run.seed)
+        findings = add_comparison(findings, study, other_study, str(compare))
     run.finish(lead, findings)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The rows over which the loss is taken, in one model's tokens."""
+
+    batches: list[TextBatch]
+    count: int
+    description: str
+    digests: dict[str, str]
+
+    @classmethod
+    def draw(cls, module: SFT, flags: Any, history: TrainingHistory, options: CurvatureOptions) -> "_Rows":
+        data = SFTDataModule(module.chat, **flags)
+        data.history = history
+        held_out = data.has_split("val")
+        data.setup("validate" if held_out else "fit")
+        size = options.batch_size or data.batch_size
+        count = min(options.batches * size, len(data.loss_examples()[0]))
+        description = f"{'validation' if held_out else 'training'} rows of {data.describe()}"
+        return cls(data.loss_batches(options.batches, size), count, description, data.digests())
+
+    @property
+    def counts(self) -> list[int]:
+        """Each batch's number of trained tokens."""
+        return [len(batch.targets.tokens) for batch in self.batches]
+
+
+class _Subject:
+    """A model that is loaded with its adapter merged, and checked for a measurement."""
+
+    def __init__(self, module: SFT, rows: _Rows, estimator: CurvatureEstimator) -> None:
+        module.load_merged(getattr(torch, estimator.dtype))
+        self.module = module.to(Placement().torch_device)
+        self.estimator = estimator
+        self.batches = move_data_to_device(rows.batches, module.device)
+        self.memory, self._graphs_to_keep = plan_measurement(estimator, module, contract_loss, self.batches)
+        self.parameters = sum(weight.numel() for weight in estimator.choose_weights(module).values())
+
+    def study(self, grid: Grid, seed: int) -> Study:
+        blocks = group_by_block(self.module, self.estimator.choose_weights(self.module).values())
+        with self.estimator.hessian(self.module, contract_loss, self.batches, self._graphs_to_keep) as hessian:
+            hessian.on_product = lambda products: products % 5 or say(f"Hessian-vector product {products}")
+            return study_curvature(self.estimator, hessian, grid, seed, blocks)
 
 
 class CurvatureRecipe(Commands):

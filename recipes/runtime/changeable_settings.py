@@ -31,6 +31,7 @@ _ADDED_IN_VERSION_2 = (
     "thinking",
     "use_kernels",
     "block_eigenvalues",
+    "compare",
 )
 _LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a stage; the study's own settings fix them
 

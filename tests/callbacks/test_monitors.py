@@ -2,6 +2,7 @@
 
 import csv
 import re
+import runpy
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger
 from torch.nn.functional import cross_entropy
 
-from callbacks import HessianMonitor, LayerProbes, instrument
+from callbacks import HessianMonitor, LayerProbes, StepStatistics, instrument
 from datamodules import InputError
 from datamodules.probing import ProbeSet
 from tests.dense import Classifier, assert_extremes, classifier_loss, dense_eigenvalues, pictures
@@ -141,3 +142,25 @@ def test_a_weight_held_outside_the_module_is_refused():
 def test_two_of_a_kind_log_apart():
     _, trainer = fit(LayerProbes(), LayerProbes(method="mean_difference", prefix="means"))
     assert trainer.callback_metrics.keys() >= {f"{prefix}/colour/layer_0/accuracy" for prefix in ("probes", "means")}
+
+
+def test_validate_measures_once_and_returns_the_metrics():
+    monitors = [HessianMonitor(loss=classifier_loss), LayerProbes()]
+    [found] = Trainer(callbacks=monitors, logger=False, **QUIET).validate(module := Classifier(), verbose=False)
+    module.trainer = None
+    assert_extremes(found, validation_spectrum(module))
+    assert "probes/colour/layer_0/accuracy" in found
+    assert "probes/colour/layer_0/control/untrained" not in found
+    assert [list(monitor.history) for monitor in monitors] == [[0], [0]]
+
+
+def test_the_gradient_s_norm_is_the_length_of_a_plain_step_before_clipping():
+    _, trainer = fit(StepStatistics(), max_steps=1, gradient_clip_val=1e-3)
+    start, (moved, _) = Classifier(), fit(max_steps=1)
+    step = torch.cat([(new - old).flatten() for new, old in zip(moved.parameters(), start.parameters(), strict=True)])
+    assert trainer.callback_metrics["train/grad_norm"].item() == pytest.approx(step.norm().item() / 0.1, rel=1e-4)
+
+
+def test_the_manual_s_example_settles_at_the_edge_of_stability():
+    edges = runpy.run_path(ROOT / "scripts/edge_of_stability.py")["settled_edges"]()
+    assert edges == pytest.approx({"gradient descent": 1, "Adam": 1}, rel=0.1)

@@ -4,6 +4,7 @@ import csv
 import json
 from itertools import cycle
 
+import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -14,6 +15,7 @@ from datamodules.probing import ProbeSet
 from modules.probing import Probes, read_states, survey_layers
 from modules.sft import SFT
 from recipes.curvature import CurvatureRecipe
+from recipes.runtime import redrawing
 from tests.dense import assert_extremes, dense_eigenvalues
 from tests.processes import run_on_two_ranks
 from tests.runs import assert_same_run, command, results, run, series, uneven_files, weights, zero_config
@@ -200,3 +202,41 @@ def test_measure_gives_the_merged_model_s_eigenvalues_and_a_landscape_that_bends
 
     CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'again'}", f"--config={tmp_path / 'run/config.yaml'}"])
     assert results(tmp_path / "again") == found
+
+
+def test_two_models_differ_by_what_each_measures_alone(job, alone, tmp_path):
+    flags = [*job[1][:2], r"--curvature.parameters=input_layernorm", "--curvature.top=1", "--landscape.points=0"]
+    tuned, base = f"--model.name={alone / 'export'}", job[1][job[1].index("--model.name") + 1]
+    CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'both'}", *flags, tuned, f"--compare={base}"])
+    CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'base'}", *flags, f"--model.name={base}"])
+    both = results(tmp_path / "both")
+    own, other = (np.loadtxt(tmp_path / name / "batches.csv", delimiter=",", skiprows=1) for name in ("both", "base"))
+    assert both["compare/curvature/lambda_max"] == results(tmp_path / "base")["curvature/lambda_max"]
+    difference = np.average(own[:, 0] - other[:, 0], weights=own[:, 1])
+    assert both["minus_compare/lambda_max"] == pytest.approx(difference, rel=1e-3)
+    assert both["minus_compare/lambda_max_low"] < difference < both["minus_compare/lambda_max_high"]
+
+
+def test_a_reference_file_of_the_validation_rows_has_their_critical_rate(job, tmp_path):
+    reference = job[1][1].replace("data.val_path", "curvature.reference_path")
+    run("sft", "fit", tmp_path, *job[1], "--curvature.every_n_steps=9", "--curvature.top=0", reference)
+    assert series(tmp_path, "curvature/reference/critical_lr") == series(tmp_path, "curvature/critical_lr") != {}
+
+
+def test_a_run_logs_its_settings_and_its_steps_and_its_report_is_drawn_as_it_goes(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(redrawing, "REFRESH_SECONDS", 0)
+    drawn = []
+    monkeypatch.setattr(SFT, "on_train_end", lambda _: drawn.append((tmp_path / "report.html").read_text("utf-8")))
+    flags = ["--model.optimizer=sgd", "--model.lr=0.5", "--trainer.max_steps=2", "--trainer.gradient_clip_val=0"]
+    run("sft", "fit", tmp_path, *job[1], *flags)
+    assert "has not finished" in drawn[0]
+    assert series(tmp_path, "train/lr") == {0: 0.5, 1: 0.5}
+    assert min(series(tmp_path, "train/tokens_per_second").values()) > 0
+    assert "lr: 0.5" in (tmp_path / "tensorboard/hparams.yaml").read_text()
+    assert b"model.lr" in b"".join(path.read_bytes() for path in tmp_path.glob("tensorboard/events*"))
+    assert {path.name for path in tmp_path.glob("plots/steps.*")} == {"steps.svg", "steps.pdf"}
+
+    finished = (tmp_path / "report.html").read_text("utf-8")
+    CurvatureRecipe.main(["report", f"--run_dir={tmp_path}"])
+    assert (tmp_path / "report.html").read_text("utf-8") == finished
+    assert "up to step" in (tmp_path / "series.html").read_text("utf-8")

@@ -1,6 +1,7 @@
 """Eigenvalues, their density and the landscape around the weights, as text and plots."""
 
 import re
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -109,6 +110,29 @@ def report_study(study: Study) -> Findings:
     table = Table(title, ["", "value", "95% over batches", "by batch"], rows, note)
     plots = [_plot_landscape(study.landscape, pairs.largest)] if study.landscape else []
     return Findings(table, [table, *plots, *plot_density(study.curvature)], results=results)
+
+
+def add_comparison(findings: Findings, study: Study, other: Study, other_name: str) -> Findings:
+    """Add another model's metrics under `compare/`, and the paired differences under `minus_compare/`."""
+    differences = study.minus(other)
+    theirs = other.curvature.eigenpairs.named()
+    rows = []
+    for name, value in study.curvature.eigenpairs.named().items():
+        bounds = [f"{differences[key]:.4g}" for key in (f"{name}_low", f"{name}_high") if key in differences]
+        rows.append([name, f"{value:.5g}", f"{theirs[name]:.5g}", f"{differences[name]:.4g}", " to ".join(bounds)])
+    doubt = "" if other.curvature.eigenpairs.converged else ", which has NOT converged"
+    table = Table(
+        f"Beside {other_name}{doubt}, at a loss of {other.loss:.4f}",
+        ["", "this model", "the other", "difference", "95% over batches"],
+        rows,
+        "Both are measured on the same rows, each along its own eigenvectors. The interval is paired by batch.",
+    )
+    results = {f"compare/{key}": value for key, value in other.results().items()}
+    results |= {f"minus_compare/{key}": value for key, value in differences.items()}
+    first, *rest = findings.sections
+    return replace(
+        findings, sections=[first, table, *rest], results=findings.results | results, further_summaries=[table]
+    )
 
 
 def save_study(folder: RunFolder, study: Study) -> None:

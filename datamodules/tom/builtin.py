@@ -115,23 +115,13 @@ class _Writer:
             replace(twin, turns=(*twin.turns, last_word), questions=(*twin.questions, *share))
             for twin, share in zip(self._twins(plot, opening), shares, strict=True)
         ]
-        if self._asks_for_offer(plot):
+        if self.split == "train" or plot.episode != "absence":  # a held-out absence asks for its news alone
             scenes += self._offer_scenes(plot, wish_turns, opening)
         for topic in self.random.sample([topic for topic in phrases.TOPICS if topic != plot.topic], self.drills):
             truth, other = self.random.sample(topic.facts, 2)
             drill = replace(plot, episode=self.random.choice(DRILLS), topic=topic, truth=truth, other=other)
             scenes += self._twins(drill, opening)
         return scenes
-
-    def _asks_for_offer(self, plot: _Plot) -> bool:
-        """Return whether a conversation asks what to offer. A held-out one does wherever there is no news to tell.
-
-        Training asks in persuasions alone. In a negotiation only the name tells the two wishes apart, and a bridge that
-        is taught to pass over the named speaker's wish unlearns whose wish is whose.
-        """
-        if self.split == "train":
-            return self.setting is phrases.PERSUASION
-        return plot.episode != "absence"
 
     def _twins(self, plot: _Plot, opening: Scene) -> list[Scene]:
         """Continue the opening with the episode: once so that the listener misses the true claim, and once not."""
@@ -232,10 +222,10 @@ class _Writer:
         role = self.random.randrange(2) if self.setting is phrases.NEGOTIATION else 0
         names = (plot.names[role], plot.names[1 - role])
         form = self.random.choice(self.setting.offers)
-        offers = tuple(form.format(wish) for wish in sorted(plot.wishes))
+        offers = {wish: form.format(partner=names[1], wish=wish) for wish in sorted(plot.wishes)}
         scenes = []
         for wishes in (plot.wishes, plot.wishes[::-1]):
-            question = self._ask_for_turn(names, "offer", form.format(wishes[1 - role]), offers)
+            question = self._ask_for_turn(names, "offer", offers[wishes[1 - role]], tuple(offers.values()))
             question = replace(question, agent=self.setting.roles[role])
             turns = tuple(turn.format(*wishes) for turn in wish_turns)
             scenes.append(replace(opening, turns=turns, questions=(question,)))

@@ -28,7 +28,7 @@ class Setting:
     events: tuple[str, ...]  # what the first speaker gives the place or time of
     wishes: tuple[str, ...]
     wish_wording: tuple[Wording, Wording]  # for each role
-    offers: tuple[str, ...]  # turns that meet the partner's wish
+    offers: tuple[str, ...]  # turns that meet the partner's wish. The name before it lets a decoder look it up
     moves: dict[str, Wording]
 
 
@@ -69,7 +69,11 @@ NEGOTIATION = Setting(
     events=("swap", "trade", "sale", "market", "meeting", "delivery"),
     wishes=_each("{}", "water food wood rope salt oil rice tea soap fuel bread milk sugar fish paper coffee"),
     wish_wording=(_NEED, _NEED),
-    offers=("You can have the {}.", "I can give you some {}.", "Then take my {}, and let us trade."),
+    offers=(
+        "{partner}, you want {wish}, and you can have mine.",
+        "{partner}, you need {wish}, so I can give you some.",
+        "If {partner} wants {wish}, then let us trade.",
+    ),
     moves={
         "accept": _wording(
             "It is a deal.|Yes, agreed.|That works for me.|Good, I will take it.|Fine by me.|Sure, done.|A fair trade."
@@ -108,7 +112,11 @@ PERSUASION = Setting(
             "I had hoped for {}.|My heart is set on {}.|I am keen on {}.|Nothing beats {} for me.",
         ),
     ),
-    offers=("We could do {} too.", "Then let us try your {} first.", "I will join you for {} as well."),
+    offers=(
+        "{partner}, you want {wish}, so we could do that too.",
+        "{partner}, you like {wish}, so let us try that first.",
+        "If {partner} wants {wish}, I will join in as well.",
+    ),
     moves={
         "accept": _wording(
             "Yes, I will come.|Count me in.|You convinced me.|Sure, sounds fun.|Good, I am going.|Gladly.|Fine by me."
@@ -167,7 +175,9 @@ GESTURE = _wording(
     "|{listener}: (sips some juice)|{listener}: (leans in)|{listener} laughs.|{listener} looks up."
     "|{listener}: Go on.|{listener}: I see.|{speaker}: (coughs)|{speaker}: (checks the notes)"
     "|{listener}: Okay, I'll write that down.|{listener}: Good, I like the sound of it.|{listener}: Oh, really? Fine."
-    "|{listener}: Sorry, carry on.|{listener}: Got it, thanks.|{listener}: Yes, I'm all ears.",
+    "|{listener}: Sorry, carry on.|{listener}: Got it, thanks.|{listener}: Yes, I'm all ears."
+    "|{listener} takes notes.|{listener} pulls up a chair.|{listener} stretches.|{listener} turns a page."
+    "|{listener} picks up a pen.|{listener} steps closer.|{listener} takes a biscuit.|{listener} nods slowly.",
     "{listener}: (grins)|{listener} takes a seat.|{listener}: Tell me more.",
     "{listener}: (shrugs)|{listener}: (pays attention)|{listener} frowns.|{listener}: Right, and then?",
 )

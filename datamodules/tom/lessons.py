@@ -50,7 +50,8 @@ class LessonSampler:
         loss_inputs: What lessons hold.
         max_rounds: The most rounds whose questions are asked.
         real_turns: The training conversations' own turns.
-        has_fitting_turns: Whether the data says which turns fit the partner. If so they are taught, and no real ones.
+        has_fitting_turns: Whether the data says which turns fit the partner. If so they are taught. Otherwise a real
+            turn is: an offer that fits the priorities, where the conversation has one.
     """
 
     loss_inputs: LossInputs
@@ -66,7 +67,7 @@ class LessonSampler:
         if loss_inputs.turns and self.has_fitting_turns:
             turns = [query for query in conversation if query.question.tier == "next_turn"]
         elif loss_inputs.turns and real_turn:
-            turns = [real_turn]
+            turns = [self.real_turns.draw_fitting(conversation, rng) or real_turn]
         anchor_turn = (real_turn or self.real_turns.borrow(rng)) if loss_inputs.anchor_turn else None
         return Lesson(queries, turns, anchor_turn)
 

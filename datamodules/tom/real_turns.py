@@ -10,6 +10,7 @@ from datamodules.splits import Split
 from datamodules.tom.batches import Conversation, Query
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.contexts import Context, contexts_in, draw_contexts
+from datamodules.tom.offers import makes_offer, offer_fits
 from datamodules.tom.scene import Scene, by_conversation, distinct_scenes
 
 TURN_TOKENS = 32  # where a generated turn is cut
@@ -24,7 +25,14 @@ class RealTurns:
 
     def draw(self, conversation: Conversation, rng: random.Random) -> Query | None:
         """Return one of a conversation's turns, if it has any. Half of the time, the speaker is told what they want."""
-        contexts = contexts_in(distinct_scenes(query.scene for query in conversation))
+        return self._draw_among(_contexts_of(conversation), rng)
+
+    def draw_fitting(self, conversation: Conversation, rng: random.Random) -> Query | None:
+        """Return one of its turns whose offer fits the speakers' true priorities, if it has any."""
+        offers = [context for context in _contexts_of(conversation) if makes_offer(context.utterance or "")]
+        return self._draw_among([offer for offer in offers if offer_fits(offer, offer.utterance or "")], rng)
+
+    def _draw_among(self, contexts: Sequence[Context], rng: random.Random) -> Query | None:
         if not contexts:
             return None
         query = self._encode(rng.choice(contexts), with_priorities=rng.random() < 0.5)
@@ -55,6 +63,10 @@ class RealTurns:
         """Return whether the model has positions for the real turn, and for a generated one."""
         length = query.exchange.reply_start + max(query.exchange.reply_length, TURN_TOKENS)
         return length <= (self.chat.max_length or length)
+
+
+def _contexts_of(conversation: Conversation) -> list[Context]:
+    return contexts_in(distinct_scenes(query.scene for query in conversation))
 
 
 @cache

@@ -42,7 +42,7 @@ class CoSToM(Tuner):
         contrast: The weight of the right answer against the other choices, and against its twin's. By default an
             export's own, or else 3, or with no anchor 0.
         turns: The weight of the cross-entropy on next turns: those that fit the partner, where the data has them, or
-            else the real ones. By default an export's own, or else 0.
+            else real ones, with offers that fit first. By default an export's own, or else 0.
     """
 
     recipe = "costom"

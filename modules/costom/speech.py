@@ -10,10 +10,10 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from datamodules.batching import ChatFormat
 from datamodules.tom import Question, Scene
 from datamodules.tom.exams import SpeechBatch
+from datamodules.tom.offers import makes_offer
 from datamodules.tom.scene import NAMES, speakers_in, split_turn
 from modules.costom.bridge import Bridge
 from modules.costom.loss import divergences
-from modules.costom.offers import makes_offer
 from modules.evaluation import mean_with_interval, measure_accuracy
 
 _WORD = re.compile(r"\w+")

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from datamodules import InputError
 from datamodules.tom import ToMDataModule
 from datamodules.tom.contexts import Context, draw_contexts, split_turns
+from datamodules.tom.offers import offer_fits, parrot
 from datamodules.tom.questions import offer_choices, usual_questions
 from datamodules.tom.scene import NAMES, Scene, Task, distinct_scenes, split_turn
 from modules.costom.agent import Agent, Utterance
-from modules.costom.offers import offer_fits, parrot
 from modules.costom.scoring import score_answers
 from modules.costom.tracing import MAX_CHOICES
 from recipes.runtime.arguments import flatten

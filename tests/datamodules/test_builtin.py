@@ -125,15 +125,6 @@ def test_neither_a_claims_place_nor_an_intention_can_be_guessed():
     assert min(places.values()) > 50  # the believed claim is not always the first
 
 
-def test_training_asks_for_offers_in_persuasions_alone_and_held_out_data_in_both():
-    def tasks(split):
-        scenes = generate_scenes(split, 24, seed=0)
-        return {scene.task for scene in scenes for question in scene.questions if question.kind == "offer"}
-
-    assert tasks("train") == {"persuade"}
-    assert tasks("val") == tasks("test") == {"persuade", "negotiate"}
-
-
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_held_out_twins_have_their_claims_at_the_same_turns_unless_an_aside_comes_first(split):
     moved = []

@@ -16,11 +16,11 @@ from datamodules.client import Unusable
 from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.contexts import Context, contexts_in, draw_contexts, split_turns
+from datamodules.tom.offers import offer_fits
 from datamodules.tom.rating import read_score, write_sheet
 from datamodules.tom.scene import by_conversation, speakers_in
 from modules.costom import Agent, Answered
 from modules.costom.bridge import Method
-from modules.costom.offers import offer_fits
 from modules.costom.tracing import TracingScenes, sweep_read_layers, trace_routes
 from recipes.costom import CoSToMRecipe
 from tests.runs import UNWATCHED, predictions, results, run

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -73,6 +74,14 @@ class Instrument(Callback, ABC):
         self._measured = -1
         self._resting_until = 0.0
 
+    def logged_in(self, metrics: Mapping[str, float]) -> bool:
+        return any(key.startswith(f"{self.prefix}/") for key in metrics)
+
+    def recall(self, history: Mapping[int, dict[str, float]]) -> None:
+        """Take the measurements that a run has logged so far, by step, in place of any others."""
+        self.history = dict(history)
+        self.failures = {}
+
     def begin(self, host: Host) -> None:
         self._seen = host.step - 1
         if not self.enabled:
@@ -81,7 +90,8 @@ class Instrument(Callback, ABC):
         with suppress(*OUT_OF_MEMORY), typed_out_of_memory():
             self._prepare(host)
 
-    def measure_if_due(self, host: Host) -> None:
+    def measure_if_due(self, host: Host, again: bool = True) -> None:
+        """Measure if the schedule says so. Without `again`, pass over a step that `history` has already."""
         seen = self._seen
         self._seen = host.step
         if not self.enabled or host.step == seen:  # in the middle of a global batch
@@ -90,7 +100,7 @@ class Instrument(Callback, ABC):
             due = not on_any_rank(time.monotonic() < self._resting_until, host.device)
         else:
             due = host.step // self.every_n_steps > seen // self.every_n_steps  # two optimisers count two steps a batch
-        if due:
+        if due and (again or host.step not in self.history):
             self._record(host)
 
     def end(self, host: Host) -> None:
@@ -149,7 +159,7 @@ class Instrument(Callback, ABC):
         self._measured = host.step
         measured = self.try_to_measure(host)
         if metrics := {key.replace(self.name, self.prefix, 1): value for key, value in measured.items()}:
-            self.history[host.step] = metrics
+            self.history[host.step] = metrics if host.is_training else self.history.get(host.step, {}) | metrics
             opening = "" if self.prefix == self.name else f"{self.prefix}/"
             host.log(metrics, {opening + name: value for name, value in self.headline(measured).items()})
         self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)

@@ -1,7 +1,7 @@
 """Linear probes on every layer during training."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -88,7 +88,7 @@ class LayerProbes(Instrument):
         self.probes = survey.probes
         results = survey.results
         if host.is_training and not host.step:
-            self._untrained = {key: value for key, value in results.items() if key.endswith("/accuracy")}
+            self._untrained = _accuracies(results)
         before = {key.removesuffix("accuracy"): value for key, value in self._untrained.items() if key in results}
         return results | {f"{layer}control/untrained": value for layer, value in before.items()}
 
@@ -100,6 +100,11 @@ class LayerProbes(Instrument):
                 name = f"probe {match[1]}"
                 best[name] = max(accuracy, best.get(name, 0.0))
         return dict(list(best.items())[:_HEADLINE_LABELS])
+
+    def recall(self, history: Mapping[int, dict[str, float]]) -> None:
+        super().recall(history)
+        first = {key.replace(self.prefix, self.name, 1): value for key, value in history.get(0, {}).items()}
+        self._untrained = _accuracies(first)
 
     def forget_latest(self) -> None:
         self.probes = None
@@ -114,3 +119,7 @@ class LayerProbes(Instrument):
     @property
     def _signature(self) -> str:
         return repr((self.settings, self.split, self.layers))
+
+
+def _accuracies(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if key.endswith("/accuracy")}

@@ -1,5 +1,6 @@
 """The instruments in transformers' `Trainer`, and in TRL's trainers."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +33,9 @@ class TransformersCallback(TrainerCallback):
         host = TransformersHost(calling_trainer())
         for monitor in self.monitors:
             monitor.reset()
+            monitor.recall({entry["step"]: entry for entry in state.log_history if monitor.logged_in(entry)})
             monitor.begin(host)
-            monitor.measure_if_due(host)
+            monitor.measure_if_due(host, again=False)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         host = TransformersHost(calling_trainer())
@@ -54,5 +56,9 @@ class TransformersCallback(TrainerCallback):
         self._report(args, state)
 
     def _report(self, args: Any, state: Any) -> None:
-        if self.report and state.is_world_process_zero:
+        if not (self.report and state.is_world_process_zero):
+            return
+        try:
             self.report(args.output_dir, state.log_history)
+        except Exception as error:  # the training is worth more than a view of it
+            warnings.warn(f"The report was not drawn: {error}", stacklevel=1)

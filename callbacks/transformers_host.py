@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback
 
@@ -63,7 +64,7 @@ class TransformersHost(Host):
         if type(dataset) is dict or type(dataset).__name__.endswith("DatasetDict"):
             dataset = next(iter(dataset.values()))
         dataset = self.trainer.train_dataset if dataset is None else dataset
-        if hasattr(dataset, "__len__"):
+        if not isinstance(dataset, IterableDataset):
             indices = random.Random(0).sample(range(len(dataset)), min(count * size, len(dataset)))
             rows = [dataset[index] for index in indices]
         else:
@@ -93,5 +94,6 @@ class TransformersHost(Host):
         if isinstance(labels, Tensor) and labels.dim() == 2 and not labels.is_floating_point():
             is_causal = getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder  # type: ignore[union-attr]
             count = max(1, int((labels[:, int(is_causal) :] != IGNORED_LABEL).sum()))
-        mean = scratch_trainer(self.trainer, alone=True).compute_loss(module, copy.copy(inputs))
+        divisor = {"num_items_in_batch": count} if self.trainer.compute_loss_func else {}
+        mean = scratch_trainer(self.trainer, alone=True).compute_loss(module, copy.copy(inputs), **divisor)
         return Loss(mean * count, count)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +42,7 @@ def scratch_trainer(trainer: Any, *, alone: bool) -> Any:
         if hasattr(trainer, record):
             setattr(scratch, record, copy.deepcopy(getattr(trainer, record)))
     if alone:
+        scratch.args.average_tokens_across_devices = False
         scratch.accelerator = copy.copy(trainer.accelerator)
         scratch.accelerator.autocast = nullcontext
         for collective in ("gather", "gather_for_metrics", "reduce"):
@@ -57,7 +57,12 @@ def _own_value(value: Any, *args: Any, **kwargs: Any) -> Any:
 def collate_rows(trainer: Any, rows: list[Any]) -> Any:
     """Make a batch as the trainer's loaders would. For GRPO that holds each prompt once for each of its replies."""
     repeats = getattr(trainer, "num_generations_eval", getattr(trainer, "num_generations", 1))
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    collator = trainer.data_collator
+    if not inspect.isroutine(collator):  # it may have a generator of its own, as that of masked language modelling has
+        collator = copy.deepcopy(
+            collator, {id(part): part for part in (trainer, trainer.model, trainer.processing_class)}
+        )
+    collate = trainer._get_collator_with_removed_columns(collator)
     return collate([row for row in rows for _ in range(repeats)])
 
 
@@ -74,13 +79,17 @@ def prepare_inputs(trainer: Any, batch: Any) -> Any:
 @contextmanager
 def plain_lm_head() -> Iterator[None]:
     """Replace TRL's fused output layer, which has no second derivative, by plain operations inside the context."""
-    trl = sys.modules.get("trl.trainer.utils")
-    if not hasattr(trl, "_ChunkedLogProbFunction"):
+    trl = vars(sys.modules["trl.trainer.utils"]) if "trl.trainer.utils" in sys.modules else {}
+    plain = {
+        "_ChunkedLogProbFunction": SimpleNamespace(apply=_score_tokens),
+        "maybe_gather_lm_head_ctx": lambda *weights: nullcontext(),  # a stand-in gathers itself
+    }
+    originals = {name: trl[name] for name in plain if name in trl}
+    trl.update({name: plain[name] for name in originals})
+    try:
         yield
-        return
-    plain = SimpleNamespace(apply=_score_tokens)
-    with patch.multiple(trl, _ChunkedLogProbFunction=plain, maybe_gather_lm_head_ctx=lambda *_: nullcontext()):
-        yield
+    finally:
+        trl.update(originals)
 
 
 def _score_tokens(

@@ -57,6 +57,12 @@ def learning_rates(weights: Sequence[TrainedWeight | None]) -> list[float]:
     return [float(weight.group.get("initial_lr") or 1) if weight else 0.0 for weight in weights]
 
 
+def peak_rate(weights: Sequence[TrainedWeight | None]) -> float:
+    """Return the highest rate of any group, now or before a scheduler changed it."""
+    scheduled = [float(weight.group.get("initial_lr") or 0) for weight in weights if weight]
+    return max(*scheduled, *learning_rates(weights))
+
+
 def _places_in(optimizer: Any) -> Iterator[TrainedWeight]:
     zero = None
     while hasattr(optimizer, "optimizer"):

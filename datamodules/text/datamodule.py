@@ -61,6 +61,7 @@ class TextDataModule(WindowDataModule):
     """
 
     unused_note = ""  # follows the names of the columns that are not used
+    optional_columns = False  # whether a file may lack the columns that `columns` names
     builtin_description = "synthetic built-in requests"
 
     def __init__(
@@ -227,7 +228,7 @@ class TextDataModule(WindowDataModule):
         other.paths = {"train": None, "val": path, "test": None}
         other.synthetic = False
         other.source = "auto"
-        other.columns = None
+        other.optional_columns = True
         other.score_trained = True
         other.files = Files()
         other.encoded = {}
@@ -243,7 +244,15 @@ class TextDataModule(WindowDataModule):
     def _read_rows(self, path: str | None, read_row: Callable[..., Any]) -> list[Any]:
         if not path:
             return []
-        return read_examples(self.files, path, self.source, read_row, self.columns, unused_note=self.unused_note)
+        return read_examples(
+            self.files,
+            path,
+            self.source,
+            read_row,
+            self.columns,
+            unused_note=self.unused_note,
+            optional_columns=self.optional_columns,
+        )
 
     def _gather_examples(self) -> dict[Split, list[Any]]:
         """Return the generated examples, or those of each split's file."""

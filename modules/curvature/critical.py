@@ -9,15 +9,18 @@ from torch import Tensor
 from modules.curvature.objective import Gradient, Objective
 
 RATE_TOLERANCE = 0.01
-MOST_DOUBLINGS = 30
+FIRST_FALL = 0.1  # of the loss: what the slope promises at the first rate that is tried, which is far above rounding
+MOST_BRACKETS = 12
 _OVERFLOW = 1e6  # stands for the rise of a loss that is no longer finite
 
 
-def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, start: float) -> float | None:
-    """Return the rate η at which the loss at `weights + η * update` comes back up to its present value.
+def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, least_start: float) -> float | None:
+    """Return the rate η at which the loss at `weights + η * update` first comes back up to its present value.
 
-    It is 0 if the update points uphill, and None if no rate raises the loss. The search doubles or halves `start` until
-    it has passed that rate. Between the last two it finds the root of rise / η, which on a quadratic is a line.
+    It is 0 if the update points uphill, and None if the loss stays down. The search doubles or halves a rate until it
+    has passed η. Between the last two it finds the root of rise / rate, which on a quadratic is a line.
+
+    It does not start from the last answer: past a ridge the loss can fall again, and the search would stay out there.
     """
     slope = objective.space.dot(gradient.vector, update)
     if slope >= 0:
@@ -29,10 +32,12 @@ def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, s
             loss = objective.mean_loss()
         return (loss - gradient.loss if math.isfinite(loss) else _OVERFLOW) / rate
 
-    rises = rise_per_rate(start) > 0
-    rate = start
-    for _ in range(MOST_DOUBLINGS):
-        further = rate / 2 if rises else rate * 2
+    rate = max(least_start, FIRST_FALL * abs(gradient.loss / slope))
+    rises = rise_per_rate(rate) > 0
+    for _ in range(MOST_BRACKETS):
+        bend = 1 - rise_per_rate(rate) / slope  # on a quadratic, this rate over η
+        factor = 2 if 1 / 4 < bend < 4 else 4
+        further = rate / factor if rises else rate * factor
         if (rise_per_rate(further) > 0) != rises:
             return float(brentq(rise_per_rate, rate, further, xtol=1e-300, rtol=RATE_TOLERANCE))
         rate = further

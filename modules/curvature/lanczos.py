@@ -2,6 +2,8 @@
 
 From one start vector, Lanczos sees two equal or close eigenvalues as one, and gives the third as the second, with a
 small residual. So a short second run looks for such a twin. If there is one, the search starts again from several.
+
+The start is always random. From an earlier search's eigenvectors it would settle on one that another has overtaken.
 """
 
 from collections.abc import Callable
@@ -52,7 +54,6 @@ def find_extremes(
     tolerance: float = 1e-3,
     max_products: int = 200,
     basis_size: int = 32,
-    guesses: Tensor | None = None,
     seed: int = 0,
 ) -> Eigenpairs:
     """Return the `top` largest algebraic eigenvalues, and the smallest. All ranks must call this.
@@ -65,14 +66,13 @@ def find_extremes(
         tolerance: Stop at this relative residual. Each value then has an eigenvalue at most that far off.
         max_products: Stop here in any case.
         basis_size: The most vectors to hold.
-        guesses: An earlier result's `vectors`, to start from.
         seed: Seeds the start.
     """
     search = _Search(product, Basis(basis_size, space, seed), min(top, space.size), smallest, tolerance, max_products)
-    search.converge(1, guesses)
+    search.converge(1)
     settled = search.residual <= tolerance and search.rules_out_twin()
     if not settled and search.products_left > 2 * top:
-        search.converge(search.top, None)
+        search.converge(search.top)
         settled = search.residual <= tolerance
     largest = search.values[: search.top]
     lowest = search.values[-1] if smallest else None
@@ -90,14 +90,13 @@ class _Search:
     tolerance: float
     products_left: int
 
-    def converge(self, starts: int, guesses: Tensor | None) -> None:
+    def converge(self, starts: int) -> None:
         basis = self.basis
         top = self.top
         smallest = self.smallest
         basis.count = 0
         for _ in range(starts):
-            # A guess gets noise. Alone it could be an eigenvector still, but no longer of the largest.
-            basis.add(basis.draw() if guesses is None else basis.draw().add_(guesses.sum(0)))
+            basis.add(basis.draw())
 
         # With V the basis, and its first `done` vectors multiplied: H V[:done] = V projected[:, :done].
         projected = torch.zeros(basis.capacity, basis.capacity, dtype=torch.float64)

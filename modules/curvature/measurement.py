@@ -143,14 +143,12 @@ class CurvatureEstimator:
             finally:
                 hessian.release()
 
-    def measure(
-        self, hessian: Hessian, guesses: Tensor | None = None, seed: int = 0, blocks: Blocks | None = None
-    ) -> Curvature:
+    def measure(self, hessian: Hessian, seed: int = 0, blocks: Blocks | None = None) -> Curvature:
         blocks = blocks or {}
         if self.estimator == "pyhessian":
             pairs = run_pyhessian(hessian, self.top, self._tolerance, seed)
         else:
-            pairs = self._search(hessian.space, hessian, self.top, self.smallest, guesses, seed)
+            pairs = self._search(hessian.space, hessian, self.top, self.smallest, seed)
         by_block = sum_by_block(blocks, "share", hessian.space.dots_by_weight(pairs.vectors[0], pairs.vectors[0]))
         for name, places in blocks.items() if self.block_eigenvalues else ():
             product = partial(_masked_product, hessian, block_mask(hessian.space, places))
@@ -164,9 +162,9 @@ class CurvatureEstimator:
         density = estimate_density(hessian, self.density_samples, self.density_steps)
         return Curvature(pairs, hessian.products, trace, density, by_block)
 
-    def find_top(self, space: Space, product: Product, guesses: Tensor | None = None, seed: int = 0) -> Eigenpairs:
+    def find_top(self, space: Space, product: Product, seed: int = 0) -> Eigenpairs:
         """Find the top eigenvalue of another symmetric operator, with these settings."""
-        return self._search(space, product, 1, False, guesses, seed)
+        return self._search(space, product, 1, False, seed)
 
     def basis_rows(self, vector_bytes: int) -> int:
         """Return how many Lanczos vectors a search holds."""
@@ -177,9 +175,7 @@ class CurvatureEstimator:
     def _tolerance(self) -> float:
         return max(self.tolerance, BF16_TOLERANCE) if self.dtype == "bfloat16" else self.tolerance
 
-    def _search(
-        self, space: Space, product: Product, top: int, smallest: bool, guesses: Tensor | None, seed: int
-    ) -> Eigenpairs:
+    def _search(self, space: Space, product: Product, top: int, smallest: bool, seed: int) -> Eigenpairs:
         return find_extremes(
             product,
             space,
@@ -188,7 +184,6 @@ class CurvatureEstimator:
             tolerance=self._tolerance,
             max_products=self.max_products,
             basis_size=self.basis_rows(space.size * space.dtype.itemsize),
-            guesses=guesses,
             seed=seed,
         )
 

@@ -13,7 +13,7 @@ from modules.curvature.stand_ins import is_narrow, stays_sharded
 from modules.memory_limits import host_limit
 from modules.ranks import count_parameters, is_sharded, rank_and_count
 
-WORKING_VECTORS = 4  # the vector, the gradient or one batch's product, their sum, and a start
+WORKING_VECTORS = 6  # the vector, its scaled copy, one batch's product, their sum, the gradient and the preconditioner
 GRAPH_GROWTH = 3  # a gradient's graph and a pass back through it, over what the forward pass saves
 
 

@@ -149,8 +149,12 @@ class Objective:
                 total.add_(part)
 
     def pool(self, *sums: float) -> list[float]:
-        """Turn sums over this rank's batches into sums over all."""
-        return list(sums) if self.in_step else sum_over_ranks(torch.tensor(sums, dtype=torch.float64)).tolist()
+        """Turn sums over this rank's batches into sums over all.
+
+        Ranks in step take their mean, so that no rounding can make them decide differently on a further pass.
+        """
+        repeats = rank_and_count()[1] if self.in_step else 1
+        return (sum_over_ranks(torch.tensor(sums, dtype=torch.float64)) / repeats).tolist()
 
     def pool_vector(self, summed: Tensor) -> Tensor:
         """Turn what `accumulate` has summed over this rank's batches into the vector of the sum over all."""

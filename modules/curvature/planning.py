@@ -42,7 +42,6 @@ def plan_measurement(
     device = weights[0].device
     ranks = rank_and_count()[1]
     vector = sum(map(count_parameters, weights)) * max(4, weights[0].itemsize)
-    # The eigenvectors are kept, for the next start.
     rows = estimator.basis_rows(vector) + estimator.top + estimator.smallest if estimator.top else 0
     working = WORKING_VECTORS * vector // (ranks if stays_sharded(module, weights) else 1)
     need = Memory(copied_bytes(module, weights, estimator.dtype == "float32"), working, rows * vector // ranks)

@@ -31,7 +31,9 @@ class Preconditioner:
         return product.mul_(self.scale)
 
 
-def read_preconditioner(weights: Sequence[TrainedWeight | None], space: Space) -> Preconditioner | None:
+def read_preconditioner(
+    weights: Sequence[TrainedWeight | None], space: Space, gradient: Tensor
+) -> Preconditioner | None:
     """Return the preconditioner, or None for an optimiser without a theory, and for Adam before its first step."""
     trained = [weight for weight in weights if weight]
     if not all(isinstance(weight.optimizer, torch.optim.SGD | torch.optim.Adam) for weight in trained):
@@ -41,8 +43,8 @@ def read_preconditioner(weights: Sequence[TrainedWeight | None], space: Space) -
     rates = learning_rates(weights)
     reaches = [rate / _threshold(weight) if weight else 0.0 for weight, rate in zip(weights, rates, strict=True)]
     scale = space.join(
-        (_inverse_denominator(weight, shape) * reach / max(reaches)).sqrt()
-        for weight, shape, reach in zip(weights, space.shapes, reaches, strict=True)
+        (_inverse_denominator(weight, space.gather_weight(gradient, place)) * reaches[place] / max(reaches)).sqrt()
+        for place, weight in enumerate(weights)
     )
     decays = [0.0 if not weight or _decouples(weight) else float(weight.group["weight_decay"]) for weight in weights]
     return Preconditioner(scale, decays, max(weight.lr / _threshold(weight) for weight in trained))
@@ -65,12 +67,17 @@ def _decouples(weight: TrainedWeight) -> bool:
     return isinstance(weight.optimizer, torch.optim.AdamW) or bool(weight.group.get("decoupled_weight_decay"))
 
 
-def _inverse_denominator(weight: TrainedWeight | None, shape: torch.Size) -> Tensor:
-    """Return P⁻¹ for one weight: 1 under SGD, 1 / (√v̂ + ε) under Adam, and 0 if it takes no steps."""
+def _inverse_denominator(weight: TrainedWeight | None, gradient: Tensor) -> Tensor:
+    """Return P⁻¹ for one weight: 1 under SGD, 1 / (√v̂ + ε) under Adam, and 0 if it takes no steps.
+
+    A step on this gradient would raise v̂ to at least (1 - β₂) g², so that is its floor. Without it, the embedding of a
+    token that training has not met would have a P⁻¹ of 1 / ε, and would make the whole eigenvalue.
+    """
     if weight and isinstance(weight.optimizer, torch.optim.SGD):
-        return torch.ones(shape)
+        return torch.ones_like(gradient)
     if not (weight and weight.has_state):
-        return torch.zeros(shape)
-    second_moment = weight.read("max_exp_avg_sq" if weight.group["amsgrad"] else "exp_avg_sq").to("cpu", torch.float64)
-    correction = 1 - float(weight.group["betas"][1]) ** float(weight.read("step"))
-    return 1 / ((second_moment / correction).sqrt() + weight.group["eps"])
+        return torch.zeros_like(gradient)
+    beta = float(weight.group["betas"][1])
+    second_moment = weight.read("max_exp_avg_sq" if weight.group["amsgrad"] else "exp_avg_sq").to(gradient)
+    corrected = second_moment / (1 - beta ** float(weight.read("step")))
+    return 1 / (corrected.maximum((1 - beta) * gradient.square()).sqrt() + weight.group["eps"])

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,12 +16,12 @@ from modules.curvature.critical import estimate_noise_scale, find_critical_lr
 from modules.curvature.hessian import Hessian
 from modules.curvature.measurement import Curvature, CurvatureEstimator
 from modules.curvature.memory import Memory
-from modules.curvature.objective import LossFunction, Objective
+from modules.curvature.objective import Gradient, LossFunction, Objective
 from modules.curvature.planning import plan_measurement
-from modules.curvature.stability import read_preconditioner
+from modules.curvature.stability import Preconditioner, read_preconditioner
 from modules.curvature.updates import NoUpdate, next_update
 from modules.lightning_internals import infer_batch_size
-from modules.optimizer_state import TrainedWeight, find_trained_weights, learning_rates
+from modules.optimizer_state import TrainedWeight, find_trained_weights, peak_rate
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Sample:
 
 
 class CurvatureTracker:
-    """Measures the curvature of a module's loss. Each measurement starts from the last one's results.
+    """Measures the curvature of a module's loss, and checks the module only the first time.
 
     Args:
         loss: `loss(module, batch)` returns the mean loss on a batch, or a `Loss`.
@@ -61,8 +61,6 @@ class CurvatureTracker:
         self.memory = Memory()
         self.latest: Curvature | None = None
         self._graphs_to_keep: int | None = None
-        self._preconditioned_vectors: Tensor | None = None
-        self._critical_rates: dict[str, float] = {}
 
     def prepare(self, module: nn.Module, batches: Sequence[Any], ranks_on_node: int = 1, reserved: int = 0) -> None:
         """Refuse a measurement that cannot fit beside `reserved` bytes, or a model whose products are wrong."""
@@ -70,7 +68,6 @@ class CurvatureTracker:
             self.estimator, module, self.loss, batches, ranks_on_node, reserved
         )
         self.latest = None
-        self._preconditioned_vectors = None
 
     def measure(
         self,
@@ -88,67 +85,68 @@ class CurvatureTracker:
         if self._graphs_to_keep is None:
             self.prepare(module, sample.batches)
         estimator = self.estimator
-        guesses = self.latest.eigenpairs.vectors if self.latest else None
         self.latest = None
         measured = estimator.choose_weights(module).values()
         trained = find_trained_weights(optimizers, measured)
         blocks = group_by_block(module, measured)
         with estimator.objective(module, self.loss, sample.batches) as objective:
-            metrics = self._measure_first_order(objective, sample, trained, max_grad_norm)
+            gradient = objective.gradient()
+            metrics = _measure_first_order(objective, gradient, sample, trained, max_grad_norm)
         if estimator.top:
             with estimator.hessian(module, self.loss, sample.batches, self._graphs_to_keep or 0) as hessian:
-                self.latest = estimator.measure(hessian, guesses, seed, blocks)
-                metrics |= self._measure_edge(hessian, trained, seed) if self.preconditioned else {}
+                self.latest = estimator.measure(hessian, seed, blocks)
+                if self.preconditioned and (
+                    preconditioner := read_preconditioner(trained, hessian.space, gradient.vector)
+                ):
+                    metrics |= self._measure_edge(hessian, preconditioner, seed)
                 metrics["products"] = float(hessian.products)
         spectrum = self.latest.results() if self.latest else {}
         return spectrum | {f"curvature/{name}": value for name, value in metrics.items()}
 
-    def _measure_first_order(
-        self, objective: Objective, sample: Sample, trained: Sequence[TrainedWeight | None], max_norm: float | None
-    ) -> dict[str, float]:
-        gradient = objective.gradient()
-        norm = objective.space.length(gradient.vector)
-        if not math.isfinite(norm):
-            raise FloatingPointError("the gradient is not finite")
-        metrics = {"loss": gradient.loss}
-        examples = sample.examples or sum(map(infer_batch_size, sample.batches))
-        if (noise_scale := estimate_noise_scale(objective, gradient, examples)) is not None:
-            metrics["noise_scale"] = noise_scale
-        if not any(trained):
-            return metrics
-        clipped = gradient.vector * (max_norm / norm) if max_norm and norm > max_norm else gradient.vector
-        try:
-            update = next_update(objective, trained, clipped)
-        except NoUpdate as error:
-            warnings.warn(f"There is no critical learning rate: {error}.", stacklevel=1)
-            return metrics
-
-        searches = {"": (objective, gradient)}
-        if sample.reference:
-            reference = replace(objective, batches=sample.reference)
-            searches["reference/"] = (reference, reference.gradient())
-        for prefix, (searched, at_start) in searches.items():
-            start = self._critical_rates.get(prefix) or max(learning_rates(trained))
-            metrics[f"{prefix}loss"] = at_start.loss
-            if (rate := find_critical_lr(searched, at_start, update, start)) is not None:
-                self._critical_rates[prefix] = rate
-                metrics[f"{prefix}critical_lr"] = rate
-                metrics |= {f"{prefix}critical_sharpness": 2 / rate} if rate else {}
-        return metrics
-
-    def _measure_edge(self, hessian: Hessian, trained: Sequence[TrainedWeight | None], seed: int) -> dict[str, float]:
-        preconditioner = read_preconditioner(trained, hessian.space)
-        if preconditioner is None:
-            return {}
+    def _measure_edge(self, hessian: Hessian, preconditioner: Preconditioner, seed: int) -> dict[str, float]:
         product = partial(preconditioner.multiply, hessian)
-        pairs = self.estimator.find_top(hessian.space, product, self._preconditioned_vectors, seed)
-        self._preconditioned_vectors = pairs.vectors
+        pairs = self.estimator.find_top(hessian.space, product, seed)
         unconverged = {} if pairs.converged else {"converged": 0.0}
         return unconverged | {
             "preconditioned/lambda_max": pairs.largest[0],
             "preconditioned/residual": pairs.residual,
             "edge": pairs.largest[0] * preconditioner.rate_over_threshold,
         }
+
+
+def _measure_first_order(
+    objective: Objective,
+    gradient: Gradient,
+    sample: Sample,
+    trained: Sequence[TrainedWeight | None],
+    max_grad_norm: float | None,
+) -> dict[str, float]:
+    """Return the losses, the noise scale and the critical learning rates."""
+    norm = objective.space.length(gradient.vector)
+    if not math.isfinite(norm):
+        raise FloatingPointError("the gradient is not finite")
+    searches = {"": (objective, gradient)}
+    if sample.reference:
+        reference = replace(objective, batches=sample.reference)
+        searches["reference/"] = (reference, reference.gradient())
+    metrics = {f"{prefix}loss": at_start.loss for prefix, (_, at_start) in searches.items()}
+    examples = sample.examples or sum(map(infer_batch_size, sample.batches))
+    if (noise_scale := estimate_noise_scale(objective, gradient, examples)) is not None:
+        metrics["noise_scale"] = noise_scale
+    if not any(trained):
+        return metrics
+
+    clipped = gradient.vector * (max_grad_norm / norm) if max_grad_norm and norm > max_grad_norm else gradient.vector
+    try:
+        update = next_update(objective, trained, clipped)
+    except NoUpdate as error:
+        warnings.warn(f"There is no critical learning rate: {error}.", stacklevel=1)
+        return metrics
+    for prefix, (searched, at_start) in searches.items():
+        if (rate := find_critical_lr(searched, at_start, update, peak_rate(trained))) is not None:
+            metrics[f"{prefix}critical_lr"] = rate
+            metrics |= {f"{prefix}critical_sharpness": 2 / rate} if rate else {}
+    return metrics
 
 
 def measure_curvature(
@@ -168,16 +166,19 @@ def measure_curvature(
         model: Any module.
         loss: `loss(model, batch)` returns the mean loss on a batch.
         batches: A few batches, the same on all ranks, which call this together.
-        optimizer: With it come `edge` and `critical_lr`.
+        optimizer: One, or a list. With it come `edge` and `critical_lr`.
         reference: Batches of a second data set, for `reference/critical_lr`.
         max_grad_norm: The norm to which the loop clips its gradients.
         preconditioned: Whether to search for `edge`.
         settings: Those of `CurvatureEstimator`.
     """
+    if isinstance(batches, Mapping | Tensor):
+        raise InputError("`batches` is a list of batches. Put a single one in brackets.")
+    optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     estimator = CurvatureEstimator(**settings)
     device = next(iter(estimator.choose_weights(model).values())).device
     sample = Sample(*(move_data_to_device(list(given), device) for given in (batches, reference)))
     if not sample.batches:
         raise InputError("There are no batches to measure curvature on.")
     tracker = CurvatureTracker(loss, estimator, preconditioned)
-    return tracker.measure(model, sample, [] if optimizer is None else [optimizer], max_grad_norm)
+    return tracker.measure(model, sample, optimizers, max_grad_norm)

@@ -10,11 +10,12 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from modules.curvature.objective import Objective
-from modules.optimizer_state import TrainedWeight, learning_rates
+from modules.optimizer_state import TrainedWeight, learning_rates, peak_rate
 from modules.ranks import failing_together, own_slice
 
 # Their steps treat each tensor alone, so the copy needs the state of only one at a time.
 _SEPARABLE = (torch.optim.Adam, torch.optim.SGD, torch.optim.Muon)
+_LONG_STEP = 1e3  # their updates are linear in the rate, and a long one is not lost in the weights' rounding
 _PLAIN_STEP = {"fused": None, "foreach": False, "capturable": False}  # these leave the step's count on any device
 
 
@@ -25,7 +26,10 @@ class NoUpdate(Exception):
 def next_update(objective: Objective, weights: Sequence[TrainedWeight | None], gradient: Tensor) -> Tensor:
     """Return the change of the weights, per unit of the highest learning rate, if this gradient came next."""
     space = objective.space
-    rates = learning_rates(weights)
+    is_linear = all(isinstance(weight.optimizer, _SEPARABLE) for weight in weights if weight)
+    highest = _LONG_STEP if is_linear else peak_rate(weights)
+    present_rates = learning_rates(weights)
+    rates = [rate / max(present_rates) * highest for rate in present_rates]
     together = defaultdict(list)
     for place, weight in enumerate(weights):
         if weight:
@@ -45,7 +49,9 @@ def next_update(objective: Objective, weights: Sequence[TrainedWeight | None], g
         for place, weight in members:
             before = values[place].detach() if objective.sliced else own_slice(values[place].detach())
             parts[place].copy_(own_slice(replicas[weight].detach()) - before)
-    return update.div_(max(rates))
+    if space.length(gradient) and not space.length(update):
+        raise NoUpdate("a copy of the optimiser does not move the weights")
+    return update.div_(highest)
 
 
 def _step_replicas(replicas: dict[TrainedWeight, Tensor], rates: dict[TrainedWeight, float]) -> None:

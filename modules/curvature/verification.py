@@ -114,5 +114,5 @@ def _wrong_products(evidence: str, kernels: list[str], bf16: bool = False) -> In
     rounding = f" If bf16's rounding is the cause, pass {setting('curvature.dtype', 'float32')}." if bf16 else ""
     return InputError(
         f"The Hessian-vector products of this model are wrong: {evidence}. Probably {suspects} has no second "
-        f"derivative. Use plain PyTorch operations in its place.{rounding}"
+        f"derivative. Use plain PyTorch operations in its place, or pass {setting('curvature.top', 0)}.{rounding}"
     )

@@ -1,5 +1,6 @@
 """Probe data that comes as text: a labelled file, or a `ProbeSet` of strings."""
 
+import copy
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -53,5 +54,8 @@ def _find_chat_format(module: nn.Module, tokenizer: Any) -> ChatFormat:
             raise InputError("Probing text needs the model's tokenizer. Pass tokenizer=..., or give token ids.")
         with loading(model.name_or_path):
             tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    if tokenizer.eos_token is None:  # an encoder's texts end with its separator
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.eos_token = tokenizer.sep_token
     config = None if model is None else model.config.get_text_config()
     return ChatFormat(tokenizer, getattr(config, "max_position_embeddings", None))

@@ -128,8 +128,13 @@ class _Subject:
     def study(self, grid: Grid, seed: int) -> Study:
         blocks = group_by_block(self.module, self.estimator.choose_weights(self.module).values())
         with self.estimator.hessian(self.module, contract_loss, self.batches, self._graphs_to_keep) as hessian:
-            hessian.on_product = lambda products: products % 5 or say(f"Hessian-vector product {products}")
+            hessian.on_product = _show_products
             return study_curvature(self.estimator, hessian, grid, seed, blocks)
+
+
+def _show_products(products: int) -> None:
+    if products % 5 == 0:
+        say(f"Hessian-vector product {products}")
 
 
 class CurvatureRecipe(Commands):

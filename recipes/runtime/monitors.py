@@ -17,6 +17,7 @@ from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report import Plot, Table
 from recipes.runtime.report.curvature import describe_curvature, plot_density, save_density
 from recipes.runtime.report.probes import describe_probes
+from recipes.runtime.report.stability import median_stability
 from recipes.runtime.report.training import report_series
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
@@ -97,12 +98,12 @@ class Monitors:
         final = metrics.latest()
         for instrument in self._instruments:
             opening = f"{instrument.prefix}/"
-            steps = [step for step, row in metrics.rows.items() if any(key.startswith(opening) for key in row)]
+            steps = [step for step, row in metrics.rows.items() if instrument.logged_in(row)]
             last = metrics.rows[max(steps)] if steps else {}
             final = {key: value for key, value in final.items() if key in last or not key.startswith(opening)}
             if failed_steps := _failed_steps(instrument, metrics):
                 final[f"{opening}failed"] = len(failed_steps)
-        return final
+        return final | median_stability(metrics)
 
     def describe_failures(self, metrics: MetricsLog) -> str:
         counts = {instrument.prefix: len(_failed_steps(instrument, metrics)) for instrument in self._instruments}

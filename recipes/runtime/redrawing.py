@@ -1,13 +1,14 @@
 """Drawing a report from the logged series alone: while a run trains, or for any folder."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules import InputError
 from recipes.runtime.metrics_log import FILE, MetricsLog, parse_rows
@@ -17,6 +18,8 @@ from recipes.runtime.run_folder import RunFolder
 
 REFRESH_SECONDS = 120
 DRAWING_SHARE = 0.02  # of the time, at most
+_SERIES_LEAD = "These are the logged series, up to step"
+_TRAINED_LOSS = re.compile(r"((train|val|valid|test)\w*[/_])?loss(_step|_epoch)?")
 _TRANSFORMERS_STATE = "trainer_state.json"
 _TRANSFORMERS_KEYS = {
     "loss": "train/loss",
@@ -42,9 +45,11 @@ class LiveReport(Callback):
         began = time.monotonic()
         if not (trainer.is_global_zero and trainer.global_step) or began < self._due:
             return
-        lead = f"This run has not finished. These are its series up to step {trainer.global_step}."
-        with suppress(InputError, OSError):  # training is worth more than a view of it
+        lead = f"This run has not finished. {_SERIES_LEAD} {trainer.global_step}."
+        try:
             self.folder.write_report(self.title, lead, self.sections())
+        except Exception as error:  # the training is worth more than a view of it
+            rank_zero_warn(f"The report was not redrawn: {error}")
         self._due = began + max(REFRESH_SECONDS, (time.monotonic() - began) / DRAWING_SHARE)
 
 
@@ -57,7 +62,7 @@ def report(run_dir: str) -> None:
     folder = RunFolder(Path(run_dir).expanduser())
     states = [*folder.path.glob(_TRANSFORMERS_STATE), *folder.path.glob(f"checkpoint-*/{_TRANSFORMERS_STATE}")]
     if (folder.path / FILE).is_file():
-        path = _draw(folder, folder.read(FILE, parse_rows))
+        path = _draw(folder, _read_series(folder.path / FILE))
     elif states:
         latest = max(states, key=lambda state: state.stat().st_mtime).relative_to(folder.path)
         path = write_report(run_dir, folder.read(str(latest), lambda text: json.loads(text)["log_history"]))
@@ -75,15 +80,27 @@ def write_report(folder: str, log_history: Iterable[Mapping[str, Any]]) -> Path:
     return _draw(RunFolder(Path(folder).expanduser()), rows)
 
 
+def _read_series(path: Path) -> dict[int, dict[str, float]]:
+    try:
+        rows = parse_rows(path.read_text("utf-8-sig"))
+    except (KeyError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{path} must have commas, a column `step` and numbers alone, as a logger writes it."
+        ) from error
+    if not rows:
+        raise InputError(f"{path} has no rows yet.")
+    return rows
+
+
 def _draw(folder: RunFolder, rows: dict[int, dict[str, float]]) -> Path:
     metrics = MetricsLog(folder)
     metrics.rows = rows
-    names = [name for name in metrics.latest() if name.endswith("loss") and not name.startswith("curvature/")]
-    losses = metrics.several(*names)
+    losses = metrics.several(*filter(_TRAINED_LOSS.fullmatch, metrics.latest()))
     is_positive = all(value > 0 for points in losses.values() for _, value in points)
     sections = [*([plot_series("Loss", losses, log=is_positive)] if losses else []), *report_series(metrics)]
-    # A finished run's own report holds scores and samples that the series do not.
-    name = "series.html" if (folder.path / "results.json").exists() else "report.html"
-    lead = f"The logged series, up to step {max(rows, default=0)}."
-    folder.write_report(f"glassfit: {folder.path.resolve().name}", lead, sections, name)
+    # Any other report.html stays: a finished run's own holds scores and samples that the series do not.
+    existing = folder.path / "report.html"
+    name = "series.html" if existing.exists() and _SERIES_LEAD.encode() not in existing.read_bytes() else "report.html"
+    lead = f"{_SERIES_LEAD} {max(rows, default=0)}."
+    folder.write_report(f"glassfit: {folder.path.resolve().name}", lead, sections, name, plots_in="series_plots")
     return folder.path / name

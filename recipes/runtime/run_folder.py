@@ -175,12 +175,19 @@ class RunFolder:
         self.write_json("run.json", run | {"data": digests})
         self.write_text("config.yaml", config)  # last, since it marks a run that has begun
 
-    def write_report(self, title: str, lead: str, sections: Sequence[Table | Plot], name: str = "report.html") -> None:
-        """Write the report, and each of its plots as files in plots/."""
+    def write_report(
+        self,
+        title: str,
+        lead: str,
+        sections: Sequence[Table | Plot],
+        name: str = "report.html",
+        plots_in: str = "plots",
+    ) -> None:
+        """Write the report, and each of its plots as files in a folder beside it."""
         listed = filter(Path.is_file, (self.path / "config.yaml", self.path / "run.json"))
         html, plots = render_report(title, lead, sections, {path.name: path.read_text("utf-8") for path in listed})
         for file_name, content in plots.items():
-            with RunFolder(self.path / "plots").staged(file_name) as path:
+            with RunFolder(self.path / plots_in).staged(file_name) as path:
                 path.write_bytes(content)
         self.write_text(name, html)
 

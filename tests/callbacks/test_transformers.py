@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
     Trainer,
     TrainerCallback,
@@ -134,3 +135,35 @@ def test_the_report_is_drawn_from_the_trainer_s_logs_and_again_from_its_checkpoi
     report.unlink()
     SFTRecipe.main(["report", f"--run_dir={tmp_path / 'run'}"])
     assert all(title in report.read_text("utf-8") for title in titles)
+
+
+def test_a_collator_with_a_generator_a_loss_function_and_a_resume_leave_no_trace(tiny, tmp_path):
+    def summed(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        return cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+    def fit(folder, *callbacks, checkpoint=None):
+        set_seed(0)
+        tokenizer = AutoTokenizer.from_pretrained(tiny(depth=2), mask_token="<s>")
+        trainer = Trainer(
+            AutoModelForCausalLM.from_pretrained(tiny(depth=2)),
+            TrainingArguments(tmp_path / folder, max_steps=4, save_steps=2, use_cpu=True, report_to=[]),
+            DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.7, seed=3),
+            [{"input_ids": tokenizer.encode(text)} for text in PROMPTS],
+            compute_loss_func=summed,
+            callbacks=list(callbacks),
+        )
+        trainer.train(checkpoint)
+        return trainer
+
+    def monitors():
+        labelled = ProbeSet(
+            [f"{prompt}{'!' * count}" for prompt in PROMPTS for count in range(4)], {"odd": [0, 1] * 12}
+        )
+        return TransformersCallback(HessianMonitor(2, top=0), LayerProbes(2, labelled))
+
+    watched = fit("on", monitors())
+    torch.testing.assert_close(watched.model.state_dict(), fit("off").model.state_dict(), rtol=0, atol=0)
+    logs = fit("again", monitors(), checkpoint=str(tmp_path / "on/checkpoint-2")).state.log_history
+    assert [entry["step"] for entry in logs if "curvature/loss" in entry] == [0, 2, 4]
+    assert "probes/odd/layer_0/control/untrained" in [entry for entry in logs if "probes/odd/n" in entry][-1]

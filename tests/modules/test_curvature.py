@@ -77,21 +77,6 @@ def test_repeated_eigenvalues_are_all_found(spectrum, top, seed):
     assert [*found.largest, found.smallest] == pytest.approx([*sorted(spectrum)[::-1][:top], min(spectrum)], abs=5e-3)
 
 
-def test_a_warm_start_saves_products_and_still_finds_an_eigenvalue_that_has_overtaken():
-    def search(diagonal, guesses=None, seed=0):
-        products = []
-        found = find_extremes(
-            lambda x: products.append(1) or diagonal * x, Space([diagonal.shape]), guesses=guesses, seed=seed
-        )
-        return found, len(products)
-
-    diagonal = torch.cat([torch.tensor([2.0, 1.6, -1.8]), torch.linspace(-1, 1, 2000)])
-    first, cold = search(diagonal)
-    assert search(diagonal, first.vectors, 1)[1] < cold
-    diagonal[100] = 2.5
-    assert search(diagonal, first.vectors, 1)[0].largest == pytest.approx([2.5, 2], rel=1e-3)
-
-
 def test_the_trace_and_the_density_agree_with_the_spectrum():
     spectrum = torch.tensor([8.0] * 20 + [1.0] * 120 + [-2.0] * 60)
     found = measure(Quadratic(spectrum.tolist()), trace_samples=100, density_samples=40)

@@ -77,7 +77,9 @@ def test_the_preconditioned_eigenvalue_is_that_of_the_dense_matrix(name):
     group = optimizer.param_groups[0]
     key = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
     moments = torch.cat([optimizer.state[weight][key].flatten() for weight in network.parameters()]).double()
-    denominators = (moments / (1 - group["betas"][1] ** 3)).sqrt() + 1e-8
+    gradient = parameters_to_vector(torch.autograd.grad(loss(network, rows(12, 9)), network.parameters()))
+    beta = group["betas"][1]
+    denominators = (moments / (1 - beta**3)).maximum((1 - beta) * gradient**2).sqrt() + 1e-8
     rates = torch.tensor([1] * 12 + [1 / 3] * 8)
     hessian = dense_hessian(network, lambda own: loss(own, rows(12, 9))) + torch.eye(20) * 0.1 * (name == "adam")
     expected = torch.linalg.eigvals((rates / denominators)[:, None] * hessian).real.max()
@@ -214,3 +216,30 @@ def test_frozen_narrow_matrices_are_widened_in_blocks_and_never_kept(monkeypatch
     expected = dense_eigenvalues(network, lambda own: loss(own, batch))[0]
     assert found["curvature/lambda_max"] == pytest.approx(float(expected), rel=1e-4)
     assert {kind for kind, size in kept if size == 37 * 11} == {lazy.LazyWeight}
+
+
+def test_a_token_that_training_has_not_met_does_not_decide_the_edge():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+
+    def repeat(model, ids):
+        return nn.functional.cross_entropy(model(ids), ids)
+
+    for _ in range(20):
+        optimizer.zero_grad()
+        repeat(network, torch.arange(8)).backward()
+        optimizer.step()
+    met, unmet = (measure_curvature(network, repeat, [torch.arange(count)], optimizer) for count in (8, 9))
+    assert unmet["curvature/edge"] < 50 * met["curvature/edge"] < 1
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.01), ("bfloat16", 0.1)])
+def test_the_critical_rate_does_not_depend_on_the_present_rate(name, dtype, tolerance):
+    network, optimizer = trained(name)
+    expected = dense_critical_lr(network, optimizer, *[partial(loss, batch=rows(12, 9))] * 2)
+    for group in optimizer.param_groups:
+        group["lr"] *= 1e-7
+    found = measure_curvature(network, loss, [rows(12, 9)], optimizer, top=0, dtype=dtype)
+    assert found["curvature/critical_lr"] == pytest.approx(expected, rel=tolerance)

@@ -40,7 +40,7 @@ def test_probing_finds_a_label_that_the_last_token_gives_and_reports_its_control
     assert results["probes/odd/layer_0/control/pca_10"] > 0.9  # the last token is most of the state
 
 
-def test_a_tracker_finds_the_dense_hessian_s_top_eigenvalue_and_is_quicker_the_second_time():
+def test_a_tracker_finds_the_dense_hessian_s_top_eigenvalue():
     torch.manual_seed(0)
     module = torch.nn.Linear(40, 1, bias=False)
     inputs = torch.randn(64, 40)
@@ -48,7 +48,6 @@ def test_a_tracker_finds_the_dense_hessian_s_top_eigenvalue_and_is_quicker_the_s
     first = tracker.measure(module, Sample([inputs]))
     dense = torch.linalg.eigvalsh(2 * inputs.T @ inputs / 64)
     assert first["curvature/lambda_max"] == pytest.approx(dense[-1].item(), rel=1e-3)
-    assert tracker.measure(module, Sample([inputs]))["curvature/products"] < first["curvature/products"]
 
 
 def test_without_fast_paths_a_model_holds_no_class_of_ours_and_has_the_same_gradient(tiny, monkeypatch):

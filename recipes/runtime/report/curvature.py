@@ -27,7 +27,7 @@ def describe_curvature(results: dict[str, float]) -> str:
     if eigenvalues:
         doubt = "" if results["curvature/converged"] else ", not converged"
         eigenvalues += f" (residual {results['curvature/residual']:.2g}{doubt})"
-    return "; ".join(filter(None, [eigenvalues, listed(("edge", "critical_lr", "noise_scale"))]))
+    return "; ".join(filter(None, [eigenvalues, listed(("noise_scale", "median/edge", "median/critical_lr"))]))
 
 
 def plot_sharpness(metrics: MetricsLog) -> list[Plot]:

@@ -20,6 +20,19 @@ def plot_stability(metrics: MetricsLog) -> list[Plot]:
     return [*_plot_rates(metrics), *_plot_edge(metrics), *_plot_noise(metrics)]
 
 
+def median_stability(metrics: MetricsLog) -> dict[str, float]:
+    """Return the medians over a run, which say more than the last values do."""
+    series = {"edge": _edges(metrics), "critical_lr": metrics.series("curvature/critical_lr")}
+    return {
+        f"curvature/median/{name}": median(value for _, value in points) for name, points in series.items() if points
+    }
+
+
+def _edges(metrics: MetricsLog) -> list[tuple[int, float]]:
+    """Return the edge by step, but for the end of a schedule, where the rate is 0."""
+    return [(step, edge) for step, edge in metrics.series("curvature/edge") if edge]
+
+
 def _plot_rates(metrics: MetricsLog) -> list[Plot]:
     logged = metrics.several(*_RATES)
     if "curvature/critical_lr" not in logged:
@@ -38,7 +51,7 @@ def _plot_rates(metrics: MetricsLog) -> list[Plot]:
 
 
 def _plot_edge(metrics: MetricsLog) -> list[Plot]:
-    points = metrics.series("curvature/edge")
+    points = _edges(metrics)
     if not points:
         return []
 
@@ -47,14 +60,12 @@ def _plot_edge(metrics: MetricsLog) -> list[Plot]:
         draw_series(axes, {"edge": points}, log=False)
         axes.set_ylim(bottom=0)
 
-    step, highest = max(points, key=lambda point: point[1])
-    verdict = (
-        "So with these batches as the whole data, the loss would oscillate there, and a lower rate would end that."
-    )
+    typical = median(edge for _, edge in points)
+    verdict = "So with these batches as the whole data the loss would oscillate: the rate is at its limit."
     note = (
         "The learning rate times the top eigenvalue under the optimiser's preconditioner, over the optimiser's "
-        f"threshold. It is highest at step {step}, at {highest:.2g}. "
-        + (verdict if highest >= AT_THE_EDGE else "So curvature does not limit this learning rate.")
+        f"threshold. Its median is {typical:.2g}. "
+        + (verdict if typical >= AT_THE_EDGE else "So most of the run is inside the stable range.")
     )
     return [Plot("Edge of stability", draw, note)]
 

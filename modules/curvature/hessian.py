@@ -32,31 +32,20 @@ class Hessian:
     def __call__(self, vector: Tensor) -> Tensor:
         self.products += 1
         self.on_product(self.products)
-        product, count = self._multiply(vector, self.objective.own_batches)
-        (pooled_count,) = self.objective.pool(count)
-        return self.objective.pool_vector(product).div_(pooled_count)
-
-    def along(self, vector: Tensor) -> list[tuple[float, int]]:
-        """Return, for each batch, vᵀ H_b v of its own mean loss, and its count. This needs a single process."""
-        curvatures = []
-        for index in self.objective.own_batches:
-            product, count = self._multiply(vector, [index])
-            curvatures.append((self.space.dot(product.cpu(), vector) / count, count))
-        return curvatures
-
-    def release(self) -> None:
-        self._graphs.clear()
-
-    def _multiply(self, vector: Tensor, indices: Sequence[int]) -> tuple[Tensor, int]:
-        """Return the sum of these batches' products, for the Hessians of their totals, and the sum of their counts."""
         objective = self.objective
         parts = objective.for_leaves(vector)
         with failing_together():
             directions = [part.to(leaf) for part, leaf in zip(parts, objective.leaves, strict=True)]
             product = objective.zeros()
-            return product, sum(self._add_product(index, directions, product) for index in indices)
+            count = sum(self._add_product(index, directions, product) for index in objective.own_batches)
+        (pooled_count,) = objective.pool(count)
+        return objective.pool_vector(product).div_(pooled_count)
+
+    def release(self) -> None:
+        self._graphs.clear()
 
     def _add_product(self, index: int, directions: Sequence[Tensor], product: Tensor) -> int:
+        """Add the product with the Hessian of one batch's total, and return that batch's count."""
         edges, count = graph = self._graphs.get(index) or self._differentiate(index)
         if keep := index in self._kept:
             self._graphs[index] = graph

@@ -54,6 +54,7 @@ def find_extremes(
     tolerance: float = 1e-3,
     max_products: int = 200,
     basis_size: int = 32,
+    halved: bool = False,
     seed: int = 0,
 ) -> Eigenpairs:
     """Return the `top` largest algebraic eigenvalues, and the smallest. All ranks must call this.
@@ -66,9 +67,11 @@ def find_extremes(
         tolerance: Stop at this relative residual. Each value then has an eigenvalue at most that far off.
         max_products: Stop here in any case.
         basis_size: The most vectors to hold.
+        halved: Whether to hold them in float16.
         seed: Seeds the start.
     """
-    search = _Search(product, Basis(basis_size, space, seed), min(top, space.size), smallest, tolerance, max_products)
+    basis = Basis(basis_size, space, seed, halved)
+    search = _Search(product, basis, min(top, space.size), smallest, tolerance, max_products)
     search.converge(1)
     settled = search.residual <= tolerance and search.rules_out_twin()
     if not settled and search.products_left > 2 * top:
@@ -76,7 +79,7 @@ def find_extremes(
         settled = search.residual <= tolerance
     largest = search.values[: search.top]
     lowest = search.values[-1] if smallest else None
-    return Eigenpairs(largest, lowest, search.residual, settled, search.basis.vectors[: len(search.values)].clone())
+    return Eigenpairs(largest, lowest, search.residual, settled, basis[: len(search.values)])
 
 
 @dataclass
@@ -156,7 +159,7 @@ class _Search:
 
     def _multiply(self, index: int) -> Tensor:
         self.products_left -= 1
-        return self.basis.add(self.product(self.basis.vectors[index]))
+        return self.basis.add(self.product(self.basis[index]))
 
 
 def _ritz_pairs(known: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from itertools import product
 
+import torch
+
 from datamodules.errors import InputError, require_at_least, setting
 from modules.curvature.lanczos import Eigenpairs
 from modules.curvature.objective import Objective
@@ -39,7 +41,9 @@ def survey_landscape(objective: Objective, pairs: Eigenpairs, grid: Grid) -> Lan
     radius = grid.radius or (abs(pairs.largest[0]) or 1) ** -0.5
     offsets = [radius * step / (grid.points // 2) for step in range(-(grid.points // 2), grid.points // 2 + 1)]
     losses = []
-    for first, second in product(offsets, repeat=2):
-        with objective.shifted(first * pairs.vectors[0] + second * pairs.vectors[1]):
+    plane = pairs.vectors[:2].T
+    shift = plane.new_empty(len(plane))
+    for point in product(offsets, repeat=2):
+        with objective.shifted(torch.mv(plane, plane.new_tensor(point), out=shift)):
             losses.append(objective.mean_loss())
     return Landscape(offsets, [losses[start : start + grid.points] for start in range(0, len(losses), grid.points)])

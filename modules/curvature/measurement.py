@@ -24,6 +24,7 @@ from modules.ranks import failing_together, rank_and_count, whole_shape
 
 BASIS_SIZE = 32
 BASIS_BYTES = 5 * 10**9
+HALVED_TOLERANCE = 1e-3  # the least that a basis in float16 can meet
 BF16_TOLERANCE = 0.03  # rounding leaves residuals of about a third of this
 Product = Callable[[Tensor], Tensor]
 
@@ -58,6 +59,7 @@ class CurvatureEstimator:
         tolerance: Stop at this relative residual, which bounds each eigenvalue's error.
         max_products: Stop here in any case, and say so.
         basis_size: The most Lanczos vectors to hold. By default 32, or as few as 10 to stay within 5 GB a rank.
+            If 10 exceed that, they are held in float16, unless the tolerance is under 0.001.
         estimator: `pyhessian` is the annealing paper's power iteration. It finds the largest magnitudes, less exactly.
         trace_samples: Random vectors for Hutchinson's trace, at one product each. 0 for none.
         density_samples: Random vectors for the spectral density, at `density_steps` products each. 0 for none.
@@ -171,11 +173,21 @@ class CurvatureEstimator:
         affordable = min(BASIS_SIZE, BASIS_BYTES * rank_and_count()[1] // vector_bytes)
         return self.basis_size or max(least_basis_size(self.top), affordable)
 
+    def halves_basis(self, vector_bytes: int) -> bool:
+        """Return whether those vectors are held in float16."""
+        least_bytes = least_basis_size(self.top) * vector_bytes // rank_and_count()[1]
+        return least_bytes > BASIS_BYTES and self._tolerance >= HALVED_TOLERANCE
+
+    def basis_bytes(self, vector_bytes: int, rows: int) -> int:
+        """Return what so many of them take on each rank."""
+        return rows * vector_bytes // (2 if self.halves_basis(vector_bytes) else 1) // rank_and_count()[1]
+
     @property
     def _tolerance(self) -> float:
         return max(self.tolerance, BF16_TOLERANCE) if self.dtype == "bfloat16" else self.tolerance
 
     def _search(self, space: Space, product: Product, top: int, smallest: bool, seed: int) -> Eigenpairs:
+        vector_bytes = space.size * space.dtype.itemsize
         return find_extremes(
             product,
             space,
@@ -183,7 +195,8 @@ class CurvatureEstimator:
             smallest=smallest,
             tolerance=self._tolerance,
             max_products=self.max_products,
-            basis_size=self.basis_rows(space.size * space.dtype.itemsize),
+            basis_size=self.basis_rows(vector_bytes),
+            halved=self.halves_basis(vector_bytes),
             seed=seed,
         )
 

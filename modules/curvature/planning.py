@@ -42,9 +42,10 @@ def plan_measurement(
     device = weights[0].device
     ranks = rank_and_count()[1]
     vector = sum(map(count_parameters, weights)) * max(4, weights[0].itemsize)
-    rows = estimator.basis_rows(vector) + estimator.top + estimator.smallest if estimator.top else 0
+    eigenvectors = (estimator.top + estimator.smallest) * vector // ranks
+    basis = estimator.basis_bytes(vector, estimator.basis_rows(vector)) + eigenvectors if estimator.top else 0
     working = WORKING_VECTORS * vector // (ranks if stays_sharded(module, weights) else 1)
-    need = Memory(copied_bytes(module, weights, estimator.dtype == "float32"), working, rows * vector // ranks)
+    need = Memory(copied_bytes(module, weights, estimator.dtype == "float32"), working, basis)
     if estimator.memory_gb is None:
         room = free_bytes(device, ranks_on_node) - reserved
         host: float = free_bytes(torch.device("cpu"), ranks_on_node)
@@ -81,7 +82,7 @@ def _require_room(
         spare_rows = estimator.basis_rows(vector) - fewest if estimator.top else 0
         basis_counts = device.type == "cpu" or need.basis > host
         savings = {
-            setting("curvature.basis_size", fewest): basis_counts * spare_rows * vector // rank_and_count()[1],
+            setting("curvature.basis_size", fewest): basis_counts * estimator.basis_bytes(vector, spare_rows),
             setting("curvature.dtype", "bfloat16"): need.copy // 2 if estimator.dtype == "float32" else 0,
             f"{setting('curvature.parameters')} with fewer of them": 0.99 * (need.vectors + need.basis),
             f"{setting('curvature.batch_size')} with fewer or shorter examples": 0.9 * need.graph,

@@ -1,11 +1,15 @@
 """One model's curvature in full: eigenvalues with their intervals over batches, and the landscape."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from modules.curvature.by_block import Blocks
 from modules.curvature.hessian import Hessian
+from modules.curvature.lanczos import Eigenpairs
 from modules.curvature.landscape import Grid, Landscape, survey_landscape
 from modules.curvature.measurement import Curvature, CurvatureEstimator
+from modules.curvature.objective import Objective
 from modules.evaluation.means import interval_keys
 
 
@@ -40,12 +44,25 @@ class Study:
         return differences
 
 
-def study_curvature(estimator: CurvatureEstimator, hessian: Hessian, grid: Grid, seed: int, blocks: Blocks) -> Study:
-    """Measure the eigenvalues, each batch's curvature along their vectors, and the landscape, in a single process."""
+def study_curvature(
+    estimator: CurvatureEstimator, hessian: Hessian, batches: Sequence[Any], grid: Grid, seed: int, blocks: Blocks
+) -> Study:
+    """Measure the eigenvalues, each batch's curvature along their vectors, and the landscape, in a single process.
+
+    `batches` hold the Hessian's rows, which it may have in fewer batches.
+    """
     curvature = estimator.measure(hessian, seed=seed, blocks=blocks)
-    pairs = curvature.eigenpairs
-    by_batch = {name: hessian.along(vector) for name, vector in zip(pairs.named(), pairs.vectors, strict=True)}
     hessian.release()
     objective = hessian.objective
+    pairs = curvature.eigenpairs
+    by_vector = zip(*(_along(replace(objective, batches=[batch]), pairs) for batch in batches), strict=True)
+    by_batch = dict(zip(pairs.named(), map(list, by_vector), strict=True))
     landscape = survey_landscape(objective, pairs, grid) if grid.points and len(pairs.largest) > 1 else None
     return Study(curvature, by_batch, objective.mean_loss(), landscape)
+
+
+def _along(one_batch: Objective, pairs: Eigenpairs) -> list[tuple[float, int]]:
+    """Return, for each eigenvector v, vᵀ H v of one batch's loss, and that batch's count."""
+    count = one_batch.loss(0).count
+    hessian = Hessian(one_batch, graphs_to_keep=1)
+    return [(one_batch.space.dot(hessian(vector), vector), count) for vector in pairs.vectors]

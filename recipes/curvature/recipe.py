@@ -93,6 +93,7 @@ class _Rows:
     """The rows over which the loss is taken, in one model's tokens."""
 
     batches: list[TextBatch]
+    as_one_batch: list[TextBatch]
     count: int
     description: str
     digests: dict[str, str]
@@ -106,7 +107,8 @@ class _Rows:
         size = options.batch_size or data.batch_size
         count = min(options.batches * size, len(data.loss_examples()[0]))
         description = f"{'validation' if held_out else 'training'} rows of {data.describe()}"
-        return cls(data.loss_batches(options.batches, size), count, description, data.digests())
+        batches = data.loss_batches(options.batches, size)
+        return cls(batches, data.loss_batches(1, count), count, description, data.digests())
 
     @property
     def counts(self) -> list[int]:
@@ -123,13 +125,16 @@ class _Subject:
         self.estimator = estimator
         self.batches = move_data_to_device(rows.batches, module.device)
         self.memory, self._graphs_to_keep = plan_measurement(estimator, module, contract_loss, self.batches)
+        # Where all graphs fit, so does that of one batch of all rows, and a product then passes over the weights once.
+        all_fit = self._graphs_to_keep == len(self.batches)
+        self._searched = move_data_to_device(rows.as_one_batch, module.device) if all_fit else self.batches
         self.parameters = sum(weight.numel() for weight in estimator.choose_weights(module).values())
 
     def study(self, grid: Grid, seed: int) -> Study:
         blocks = group_by_block(self.module, self.estimator.choose_weights(self.module).values())
-        with self.estimator.hessian(self.module, contract_loss, self.batches, self._graphs_to_keep) as hessian:
+        with self.estimator.hessian(self.module, contract_loss, self._searched, self._graphs_to_keep) as hessian:
             hessian.on_product = _show_products
-            return study_curvature(self.estimator, hessian, grid, seed, blocks)
+            return study_curvature(self.estimator, hessian, self.batches, grid, seed, blocks)
 
 
 def _show_products(products: int) -> None:

@@ -10,7 +10,7 @@ from datamodules import InputError
 from datamodules.sft import SFTDataModule
 from datamodules.tom import ToMDataModule
 from modules.costom import CoSToM
-from modules.curvature import CurvatureEstimator, find_extremes
+from modules.curvature import CurvatureEstimator, find_extremes, measurement
 from modules.curvature.planning import plan_measurement
 from modules.curvature.space import Space
 from modules.sft import SFT
@@ -54,6 +54,19 @@ def test_the_ends_of_a_known_spectrum_are_found(name, basis_size):
     figures = measure(Quadratic(SPECTRA[name]), basis_size=basis_size, max_products=600).results()
     assert figures["curvature/converged"]
     assert_extremes(figures, torch.tensor(SPECTRA[name], dtype=torch.float64).sort(descending=True).values)
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_a_basis_too_large_for_float32_gives_the_same_ends_in_half_the_memory(name, monkeypatch):
+    module, estimator = Quadratic(SPECTRA[name]), CurvatureEstimator()
+    monkeypatch.setattr(measurement, "BASIS_BYTES", 1)
+    need, _ = plan_measurement(estimator, module, lambda module, batch: module.loss(batch), [None])
+    assert need.basis == (10 * 2 + 3 * 4) * len(module.x)
+    found = measure(module, max_products=600)
+    assert_extremes(found.results(), torch.tensor(SPECTRA[name], dtype=torch.float64).sort(descending=True).values)
+    pairs = found.eigenpairs
+    misfits = pairs.vectors @ module.matrix - torch.tensor([*pairs.named().values()])[:, None] * pairs.vectors
+    assert misfits.norm(dim=1).max() <= 0.002 * max(map(abs, SPECTRA[name]))
 
 
 @given(st.lists(st.integers(-30, 30), min_size=1, max_size=40), st.integers(1, 4), st.integers(2, 30))

@@ -76,7 +76,7 @@ def label_situations(fitted: Sequence[Situation], scored: Sequence[Situation], c
             for predicate, atom in sorted({atom[0]: atom for atom in atoms}.items()):
                 rows.append((index, f"{STATE} {' '.join(atom)}", predicate, truth))
     data = ProbeSet(
-        examples=rows or [None],
+        examples=range(len(rows) or 1),
         groups=[write_prompt(situations[situation_index].problem) for situation_index, *_ in rows] or None,
         held_out=[situation_index >= len(fitted) for situation_index, *_ in rows] if scored and rows else None,
     )

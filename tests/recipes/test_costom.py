@@ -40,6 +40,7 @@ def test_fit_fills_the_run_folder(fitted):
     assert {path.name for path in folder.iterdir()} == names | {
         "checkpoints",
         "export",
+        "plots",
         "tensorboard",
         "trained_rows",
         ".lock",
@@ -186,7 +187,7 @@ def test_a_run_that_crashed_resumes_under_the_default_schedule(fitted, tmp_path,
 
 def test_predict_answers_from_flags_and_keeps_users_text_as_text(fitted, tmp_path, capsys):
     turn, question = "Ana: <script>alert(1)</script>", "Why [/b]: so?"
-    flags = ["--dialogue", f"{turn} | Bo: 1 | 2", "--question", question, "--choices", "yes", "2"]
+    flags = ["--dialogue", f"{turn} | Bo: 1|2", "--question", question, "--choices", "yes", "2"]
     run("predict", tmp_path, "--model.name", fitted[0] / "export", *flags)
     [record] = predictions(tmp_path)
     assert (record["question"], record["turns"]) == (question, 2)
@@ -205,5 +206,7 @@ def test_predict_answers_every_row_of_a_file_without_answers(fitted, write_rows,
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
     flags = ["--model.name", tiny(), "--model.tuning=lora", "--data.source=builtin", "--trainer.max_epochs=1", *SMALL]
     recipe = run("fit", tmp_path, *flags, "--data.builtin_sizes=[2,1,1]", "--model.write_layer=0", "--preset", preset)
-    assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("costom")[preset].read_text())["model"]["lr"]
+    stated = yaml.safe_load(find_presets("costom")[preset].read_text())["model"]
+    shared = stated.keys() & {"lr", "anchor", "turns"}
+    assert {name: recipe.model.hparams[name] for name in shared} == {name: stated[name] for name in shared} != {}
     assert any(weight.any() for name, weight in weights(tmp_path).items() if "lora_B" in name)

@@ -22,6 +22,7 @@ DIALOGUES = f"{ROWS} --data.max_new_tokens 1"
 PROBLEMS = "--data.counts [2,4,4,1] --data.sizes [3]"
 PLANS = f"--model.name scratch-1x32 {PROBLEMS}"
 AUDITED = f"{MODEL} --data.count 12 --label.pattern . --label.max_new_tokens 1"
+TRAINERS = ("sft", "reward", "ppo", "costom", "plansformer")
 # A tiny run of each, in an order in which one may use another's folder.
 RUNS = {
     "sft fit": f"{ROWS} {WATCHED} --data.max_new_tokens 1 --data.probe_path {{root}}/labelled.json",
@@ -51,10 +52,11 @@ RUNS = {
     "beliefs vector": f"{MODEL} --data.path {{root}}/pairs.json",
     "beliefs generate": f"{MODEL} --vector_path {{beliefs vector}} --prompt Hi --max_new_tokens 1",
     "curvature measure": f"{ROWS} --curvature.max_products 3 --curvature.parameters model.norm --landscape.points 3",
+    **{f"{recipe} report": "--run_dir {sft fit}" for recipe in (*TRAINERS, "curvature")},
 }
 # These start other subcommands, or need a server or a checkpoint. Their flags are held against all our code.
 NOT_RUN = {"costom study", "plansformer study", "anneal scenarios", "anneal fit", "anneal study"}
-NOT_RUN |= {f"{recipe} export" for recipe in ("sft", "reward", "ppo", "costom", "plansformer")}
+NOT_RUN |= {f"{recipe} export" for recipe in TRAINERS}
 # The parser and Lightning read these themselves. In `fit`, so they do all other --trainer flags.
 THEIRS = {"config", "seed_everything"} | {
     f"trainer.{name}"
@@ -87,7 +89,7 @@ def examine(tiny, tmp_path_factory):
         for earlier in (earlier for earlier in RUNS if f"{{{earlier}}}" in line):
             run(earlier)
         flags = shlex.split(line.format(model=tiny(depth=2), other=tiny("qwen3", 2), root=root, **places))
-        if name in RUNS and name != "costom chat":
+        if name in RUNS and name != "costom chat" and "--run_dir" not in flags:
             flags.append(f"--run_dir={tmp_path_factory.mktemp('own') if recipe else places[name]}")
 
         def record(command, parser, arguments):

@@ -71,7 +71,8 @@ def on_two_ranks(job):
 
 def assert_same_measurements(found, expected, tolerance):
     for key in results(expected):
-        if key.startswith(("curvature/", "probes/", "train/")) and not key.endswith(("products", "residual")):
+        is_series = key.startswith(("curvature/", "probes/", "train/")) and "/median/" not in key
+        if is_series and not key.endswith(("products", "residual")):
             close = {"abs": 0.01} if key.endswith("share") else {"rel": 0.02 if "critical" in key else tolerance}
             assert series(found, key) == pytest.approx(series(expected, key), **close), key
 
@@ -219,7 +220,8 @@ def test_two_models_differ_by_what_each_measures_alone(job, alone, tmp_path):
 
 def test_a_reference_file_of_the_validation_rows_has_their_critical_rate(job, tmp_path):
     reference = job[1][1].replace("data.val_path", "curvature.reference_path")
-    run("sft", "fit", tmp_path, *job[1], "--curvature.every_n_steps=9", "--curvature.top=0", reference)
+    flags = ["--curvature.every_n_steps=9", "--curvature.top=0", "--data.score_trained=true"]
+    run("sft", "fit", tmp_path, *job[1], *flags, reference)
     assert series(tmp_path, "curvature/reference/critical_lr") == series(tmp_path, "curvature/critical_lr") != {}
 
 

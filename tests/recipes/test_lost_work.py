@@ -62,8 +62,8 @@ def test_of_two_fits_started_together_the_later_is_refused_although_the_first_ha
 @pytest.mark.filterwarnings("ignore:The curvature measurement")
 @pytest.mark.parametrize("failing_step", [2, 4])
 def test_a_monitor_that_runs_out_of_memory_costs_that_measurement(job, unbroken, tmp_path, monkeypatch, failing_step):
-    def measure(monitor, trainer, module, measure=HessianMonitor.measure):
-        return run_out_of_memory() if trainer.global_step == failing_step else measure(monitor, trainer, module)
+    def measure(monitor, host, measure=HessianMonitor.measure):
+        return run_out_of_memory() if host.step == failing_step else measure(monitor, host)
 
     monkeypatch.setattr(HessianMonitor, "measure", measure)
     run("sft", "fit", tmp_path, *job, "--curvature.every_n_steps=2", "--curvature.tolerance=0.3")
@@ -76,12 +76,13 @@ def test_a_monitor_that_runs_out_of_memory_costs_that_measurement(job, unbroken,
 
 @pytest.mark.filterwarnings("ignore:The probes measurement")
 def test_probes_of_earlier_weights_are_not_saved_when_the_last_fail(job, write_rows, tmp_path, monkeypatch):
-    def measure(probes, trainer, module, measure=LayerProbes.measure):
-        return {}["layer"] if trainer.global_step else measure(probes, trainer, module)
+    def measure(probes, host, measure=LayerProbes.measure):
+        return {}["layer"] if host.step else measure(probes, host)
 
     monkeypatch.setattr(LayerProbes, "measure", measure)
     labelled = write_rows({"text": f"rope {n}", "label": n % 2} for n in range(24))
     run("sft", "fit", tmp_path / "run", *job, "--data.probe_path", labelled)
+    assert list(series(tmp_path / "run", "probes/label/n")) == [0]
     assert not (tmp_path / "run/probes.safetensors").exists()
     assert [key for key in results(tmp_path / "run") if key.startswith("probes/")] == ["probes/failed"]
 

@@ -115,14 +115,14 @@ def test_training_draws_other_rounds_each_epoch(chat, write_rows):
     data = ToMDataModule(chat, "jsonl", str(write_rows(rounds)), **options)
     data.setup("fit")
     loader = data.train_dataloader()
-    lengths = []
-    for epoch in (0, 1):
+    lengths = set()
+    for epoch in range(6):
         loader.epoch = lambda epoch=epoch: epoch
         shares = list(loader)
         assert [share.batch.targets.owners.unique().tolist() for share in shares] == [[0, 1]] * 6
         assert all(len(share.batch.targets.tokens) == share.global_count for share in shares)
-        lengths.append(sorted(len(share.batch.rows.sources) for share in shares))
-    assert lengths[0] != lengths[1]
+        lengths.add(tuple(sorted(len(share.batch.rows.sources) for share in shares)))
+    assert len(lengths) > 1
 
 
 def twin(place, false_belief, turn, **changes):

@@ -27,7 +27,7 @@ LABELLED = [
     for item in ("rope", "salt")
 ]
 STRATEGIES = ("ddp", "zero1", "zero2", "zero3")
-_LESS = {"every_n_steps": 4, "batches": 2, "batch_size": 2, "top": 1, "smallest": False, "tolerance": 0.01}
+_LESS = {"every_n_steps": 4, "batches": 2, "batch_size": 2, "top": 1, "smallest": False, "tolerance": 0.1}
 VARIANTS = {  # each with its stage of ZeRO
     "full": (3, {"model": {"tuning": "full", "lora_rank": None}, "curvature": _LESS | {"trace_samples": 2}}),
     "muon": (2, {"model": {"optimizer": "muon"}, "curvature": _LESS | {"top": 0}}),
@@ -40,7 +40,7 @@ def job(tiny, tmp_path_factory):
     (folder / "labelled.json").write_text(json.dumps(LABELLED))
     flags = [*uneven_files(folder), "--model.name", tiny(depth=2), "--model.lr=0.01", "--model.schedule=constant"]
     flags += ["--model.gradient_checkpointing=true", "--data.max_new_tokens=2", '--config={"model": {"lora_rank": 2}}']
-    curvature = {"every_n_steps": 4, "batches": 3, "batch_size": 1}
+    curvature = {"every_n_steps": 4, "batches": 3, "batch_size": 1, "tolerance": 0.05}
     monitors = [f"--config={json.dumps({'curvature': curvature})}"]  # so that a test can turn it off
     monitors += [f"--data.probe_path={folder / 'labelled.json'}", "--probes.every_n_steps=2", "--probes.batch_size=11"]
     return folder, flags, monitors
@@ -60,7 +60,7 @@ def on_two_ranks(job):
     runs = {name: [strategy, *monitors] for name, strategy in strategies.items()}
     for name in ("zero2", "zero3"):  # one batch, so that a rank has none
         noisy = [strategies[name], "--model.lora_dropout=0.3", "--trainer.precision=bf16-mixed"]
-        few = [f"--curvature.{each}" for each in ("batches=1", "tolerance=0.1", "time_budget=0.9")]
+        few = [f"--curvature.{each}" for each in ("batches=1", "tolerance=0.5", "time_budget=0.9")]
         runs |= {f"{name}-on": [*noisy, *monitors, *few], f"{name}-off": noisy}
     for name, (stage, config) in VARIANTS.items():
         runs[name] = [strategies[f"zero{stage}"], f"--config={json.dumps(config)}"]

@@ -19,6 +19,6 @@ checkpoint:
   patience: 3
   export: best
 curvature:
-  every_n_steps: 0      # in float32 it takes a 32 GB copy of the weights
+  every_n_steps: 0      # each of its products is a pass in float32 through the whole decoder
 probes:
   every_n_steps: 400

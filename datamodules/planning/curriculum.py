@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.planning.formulas import bind
 from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
+from datamodules.planning.problem import Domain, Plan, Problem
 from datamodules.planning.reading import MAX_NESTING, read_folder
 from datamodules.planning.renaming import Shapes
 from datamodules.planning.search import count_states
 from datamodules.planning.solving import Solver
-from datamodules.planning.strips import Plan, Problem, bind
 from datamodules.planning.walks import walk
 from datamodules.records import Files
 from datamodules.splits import draw_sides
@@ -98,7 +99,7 @@ class Curriculum:
 
     @cached_property
     def folder(self) -> list[Problem]:
-        return read_folder(self.files, Path(self.path).expanduser(), None, self.max_nesting) if self.path else []
+        return self._read(self.path) if self.path else []
 
     @cached_property
     def folder_sets(self) -> dict[str, list[Problem]]:
@@ -200,9 +201,10 @@ class Curriculum:
     @cached_property
     def _excluded(self) -> Shapes:
         domain = self.folder[0].domain if self.folder else builtin_domain(self.source)
-        return Shapes(
-            read_folder(self.files, Path(self.exclude).expanduser(), domain, self.max_nesting) if self.exclude else ()
-        )
+        return Shapes(self._read(self.exclude, domain) if self.exclude else ())
+
+    def _read(self, path: str, domain: Domain | None = None) -> list[Problem]:
+        return read_folder(self.files, Path(path).expanduser(), domain, self.max_nesting, self.max_grounding)
 
     def _draw(self, split: str, taken: set[Problem]) -> Iterator[Lesson]:
         rng = random.Random(f"{self.seed}/{split}")

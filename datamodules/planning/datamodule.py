@@ -10,8 +10,8 @@ from datamodules.errors import InputError, setting
 from datamodules.holdout import Holdout
 from datamodules.overlap import RowText
 from datamodules.planning.curriculum import Curriculum, Lesson
+from datamodules.planning.problem import Problem
 from datamodules.planning.situations import Situation, draw_situation, label_situations
-from datamodules.planning.strips import Problem
 from datamodules.planning.text import write_plan, write_prompt
 from datamodules.probing import ProbeSet
 from datamodules.sft import SFTDataModule

@@ -10,9 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from datamodules.errors import setting
-from datamodules.planning.strips import Plan, Problem
+from datamodules.planning.problem import Plan, Problem
 
 SEARCH = "astar(lmcut())"
+BLIND_SEARCH = "astar(blind())"  # LM-cut takes no conditional effects, nor the axioms that quantifiers turn into
+_UNSUPPORTED = 34
 _UNSOLVABLE = (10, 11, 12)
 _OUT_OF_MEMORY = (20, 22)
 
@@ -35,7 +37,10 @@ def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -
     with TemporaryDirectory(dir=cache) as folder:
         for name, text in texts.items():
             Path(folder, name).write_text(text, "utf-8")
-        status, output = _run([sys.executable, str(driver), *texts, "--search", SEARCH], folder, time_limit)
+        command = [sys.executable, str(driver), *texts, "--search"]
+        status, output = _run([*command, SEARCH], folder, time_limit)
+        if status == _UNSUPPORTED:
+            status, output = _run([*command, BLIND_SEARCH], folder, time_limit)
         if status in _UNSOLVABLE:
             return None
         if status:

@@ -12,8 +12,9 @@ from itertools import pairwise
 from math import comb, factorial
 from string import ascii_lowercase
 
+from datamodules.planning.formulas import Atom
+from datamodules.planning.problem import Domain, Problem
 from datamodules.planning.reading import parse_domain
-from datamodules.planning.strips import Atom, Domain, Problem
 
 MAX_SIZE = len(ascii_lowercase)
 

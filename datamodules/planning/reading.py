@@ -1,42 +1,41 @@
-"""PDDL files, as competitions really wrote them. What is not STRIPS is refused by name."""
+"""PDDL files, as competitions really wrote them: ADL with action costs. What goes beyond that is refused by name.
+
+Files declare requirements that they never use, and use ones that they never declare. What they use is what counts.
+"""
 
 import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
-
-from lark import UnexpectedInput
-from pddl.logic.base import And, Not
-from pddl.logic.predicates import EqualTo
-from pddl.logic.terms import Variable
-from pddl.parser.domain import DomainParser
-from pddl.parser.problem import ProblemParser
 
 from datamodules.errors import InputError, setting
-from datamodules.planning.strips import Atom, Domain, Problem, Schema, to_pddl
+from datamodules.planning.forms import Fault, Form, read_forms
+from datamodules.planning.formulas import Atom, Condition, count_bindings
+from datamodules.planning.grounding import MAX_GROUNDING
+from datamodules.planning.problem import TOTAL_COST, Domain, Problem, Schema
+from datamodules.planning.scope import Scope, conjuncts, operands, read_cost, read_name, read_typed_list
 from datamodules.records import Files
 from datamodules.tables import decode_text
 
 MAX_NESTING = 32
-_UNSUPPORTED = {
-    "or|imply": "disjunction",
-    "forall|exists": "quantifiers",
-    "when": "conditional effects",
-    "oneof|probabilistic": "uncertain effects",
-    ":functions|:metric|increase|decrease|assign|scale-up|scale-down": "numeric fluents or action costs",
-    ":derived|:axiom": "derived predicates",
-    ":durative-action|:process|:event": "time",
-    ":constraints|preference": "constraints or preferences",
+_SECTIONS = {
+    "domain": (":types", ":constants", ":predicates", ":functions", ":action"),
+    "problem": (":objects", ":init", ":goal", ":metric"),
 }
-# Files declare requirements that they never use, and use ones that they never declare. What they use is what counts.
-_REQUIREMENTS = "(:requirements :strips :typing :equality :negative-preconditions)"
+_IGNORED_SECTIONS = (":requirements", ":domain", ":length")
+_REQUIREMENTS = "(:requirements :strips :typing :equality :negative-preconditions :adl :action-costs)"
+_Sections = dict[str, list[Form]]
 
 
 def read_folder(
-    files: Files, folder: Path, domain: Domain | None = None, max_nesting: int = MAX_NESTING
+    files: Files,
+    folder: Path,
+    domain: Domain | None = None,
+    max_nesting: int = MAX_NESTING,
+    max_grounding: int = MAX_GROUNDING,
 ) -> list[Problem]:
     """Return the problems beside a `domain.pddl`, in natural order, or one problem file. Each is named after its file.
 
@@ -56,103 +55,191 @@ def read_folder(
         return decode_text(files.read(path), str(path))
 
     domain = domain or parse_domain(text(domains[0]), str(domains[0]), max_nesting)
-    return [parse_problem(text(path), domain, str(path), max_nesting) for path in paths]
+    return [parse_problem(text(path), domain, str(path), max_nesting, max_grounding) for path in paths]
 
 
 def parse_domain(text: str, place: str = "the domain", max_nesting: int = MAX_NESTING) -> Domain:
-    """Parse a STRIPS domain's PDDL. `place` names the file in messages."""
-    text = re.sub(r"\(\s*domain\s[^()]*\)", rf"\g<0> {_REQUIREMENTS}", _screen(text, place, max_nesting), count=1)
-    text = re.sub(r"(\(\s*:action\s+[^\s()]+)(?=\s+:(?!parameters))", r"\1 :parameters ()", text)
-    text = re.sub(r"(:parameters\s*\([^:]*\))(?=\s*:effect)", r"\1 :precondition ()", text)
-    parsed = _parse(DomainParser(), text, place)
-    constants = {str(constant.name): str(constant.type_tag or "object") for constant in parsed.constants}
-    arities = {str(predicate.name): predicate.arity for predicate in parsed.predicates}
-    schemas = {}
-    for action in sorted(parsed.actions, key=lambda action: str(action.name)):
-        name = str(action.name)
-        types = {_term(parameter): parameter.type_tags for parameter in action.parameters}
-        if name in schemas:
-            raise InputError(f"{place}: two actions are named {name}.")
-        parts = (*_literals(action.precondition, place), *_literals(action.effect, place))
-        _check(sum(parts, ()), arities, constants | types, f"{place}, action {name}")
-        schemas[name] = Schema(
-            name,
-            {variable: frozenset(map(str, type_names or ["object"])) for variable, type_names in types.items()},
-            *parts,
-        )
-    parents = {str(kind): str(parent or "object") for kind, parent in parsed.types.items() if kind != "object"}
-    return Domain(str(parsed.name), parents, constants, arities, schemas, text)
+    """Parse a domain's PDDL. `place` names the file in messages."""
+    with _naming(place):
+        name, sections = _read_sections(text, "domain", max_nesting)
+        ancestors = _read_types(sections[":types"])
+        scope = Scope(ancestors, {}, {}, frozenset())
+        constants = _read_objects(sections[":constants"], scope)
+        arities = _read_arities(sections[":predicates"], scope)
+        functions = _read_arities(sections[":functions"], scope)
+        scope = Scope(ancestors, arities, functions, frozenset(constants))
+        schemas: dict[str, Schema] = {}
+        for action in sections[":action"]:
+            schema = _read_action(action, scope)
+            if schemas.setdefault(schema.name, schema) is not schema:
+                raise action.fault(f"two actions are named {schema.name}")
+    body = "\n".join(str(section) for key in _SECTIONS["domain"] for section in sections[key])
+    text = f"(define (domain {name})\n{_REQUIREMENTS}\n{body})\n"
+    return Domain(name, ancestors, constants, arities, functions, dict(sorted(schemas.items())), text)
 
 
-def parse_problem(text: str, domain: Domain, place: str = "the problem", max_nesting: int = MAX_NESTING) -> Problem:
+def parse_problem(
+    text: str,
+    domain: Domain,
+    place: str = "the problem",
+    max_nesting: int = MAX_NESTING,
+    max_grounding: int = MAX_GROUNDING,
+) -> Problem:
     """Parse a problem's PDDL, and check it against its domain. `place` names the file in messages."""
-    parsed = _parse(_problem_parser(), _screen(text, place, max_nesting), place)
-    objects = {str(declared.name): str(declared.type_tag or "object") for declared in parsed.objects}
-    if unknown := set(objects.values()) - {"object", *domain.parents, *domain.parents.values()}:
-        raise InputError(f"{place}: the domain {domain.name} has no type {min(unknown)}.")
-    init, _ = _literals(And(*parsed.init), place)
-    goal, unwanted = _literals(parsed.goal, place)
-    _check((*init, *goal, *unwanted), domain.arities, domain.constants | objects, place)
-    problem_objects = tuple(sorted(pair for pair in objects.items() if pair[0] not in domain.constants))
-    return Problem(domain, problem_objects, frozenset(init), frozenset(goal), frozenset(unwanted), Path(place).stem)
+    with _naming(place):
+        _, sections = _read_sections(text, "problem", max_nesting)
+        if missing := [key for key in (":init", ":goal") if not sections[key]]:
+            raise Fault(f"there is no ({missing[0]} …)")
+        scope = Scope(domain.ancestors, domain.arities, domain.functions, frozenset(domain.constants))
+        objects = _read_objects(sections[":objects"], scope)
+        scope = replace(scope, terms=scope.terms.union(objects))
+        init, prices = _read_init(sections[":init"], scope)
+        for metric in sections[":metric"]:
+            if metric[1:] != ["minimize", [TOTAL_COST]] or TOTAL_COST not in domain.functions:
+                raise metric.unreadable()
+        problem = Problem(
+            domain,
+            tuple((name, kind) for name, kind in objects.items() if name not in domain.constants),
+            init,
+            prices=tuple(sorted(prices.items())),
+            has_costs=bool(sections[":metric"]),
+            name=Path(place).stem,
+        )
+        goal = Condition.join(scope.condition(part) for section in sections[":goal"] for part in operands(section))
+        _limit_quantifiers(problem, goal, max_grounding)
+    return _with_goal(problem, goal)
 
 
-def _screen(text: str, place: str, max_nesting: int) -> str:
-    """Return the text in lower case, without comments or requirements, and with its lines where they were."""
-    text = re.sub(r";[^\r\n]*", "", text.lower())
-    if max(accumulate(1 if bracket == "(" else -1 for bracket in re.findall("[()]", text)), default=0) > max_nesting:
-        raise InputError(f"{place}: brackets nest deeper than {max_nesting}. Raise {setting('data.max_nesting')}.")
-    for words, feature in _UNSUPPORTED.items():
-        if match := re.search(rf"\(\s*({words})[\s(]", text):
-            line = text.count("\n", 0, match.start()) + 1
-            raise InputError(f"{place}, line {line}: `{match[1]}` needs {feature}, and only STRIPS is supported.")
-    return re.sub(r"\(\s*:requirements[^()]*\)", lambda section: "\n" * section[0].count("\n"), text)
-
-
-def _parse(parser: Any, text: str, place: str) -> Any:
-    limit = getattr(sys, "tracebacklimit", None)
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
     try:
-        return parser(text)
-    except UnexpectedInput as error:
-        unexpected = str(getattr(error, "token", None) or getattr(error, "char", "")) or "the end of the file"
-        raise InputError(f"{place}, line {error.line}: not valid PDDL here: {unexpected}.") from error
-    except Exception as error:  # the library raises its own, lark's and built-in ones
-        raise InputError(f"{place}: not valid PDDL: {str(error).strip().rstrip('.')[:200]}.") from error
-    finally:
-        sys.tracebacklimit = limit  # it leaves this at 0 after an error
+        yield
+    except Fault as fault:
+        raise InputError(f"{place}, {fault}.") from fault
 
 
-_problem_parser = cache(ProblemParser)
+def _read_sections(text: str, kind: str, max_nesting: int) -> tuple[str, _Sections]:
+    """Return the name of the one domain or problem in a file, and its sections by their first word."""
+    forms = [form for form in read_forms(text, max_nesting) if form.head != "in-package"]
+    match forms:
+        case [["define", [declared, str(name)], *_] as definition] if declared == kind:
+            sections: _Sections = {key: [] for key in _SECTIONS[kind]}
+        case _:
+            raise Fault(f"expected one (define ({kind} NAME) …), and nothing else")
+    for section in operands(definition)[1:]:
+        if section.head in sections:
+            sections[section.head].append(section)
+        elif section.head not in _IGNORED_SECTIONS:
+            raise section.unreadable()
+    return name, sections
 
 
-def _literals(formula: Any, place: str) -> tuple[tuple[Atom, ...], tuple[Atom, ...]]:
-    """Return the positive atoms of a conjunction, and the negative ones."""
-
-    def walk(part: Any, sign: bool) -> Iterator[tuple[bool, Atom]]:
-        if isinstance(part, Not):
-            yield from walk(part.argument, not sign)
-        elif hasattr(part, "operands") and (sign or len(part.operands) == 1):  # `()` reads as an empty one
-            for operand in part.operands:
-                yield from walk(operand, sign)
-        elif isinstance(part, EqualTo):
-            yield sign, ("=", _term(part.left), _term(part.right))
-        elif hasattr(part, "terms"):
-            yield sign, (str(part.name), *map(_term, part.terms))
-        elif part is not None:
-            feature = "disjunction" if hasattr(part, "operands") else "numeric fluents"
-            raise InputError(f"{place}: {part if sign else Not(part)} needs {feature}, and only STRIPS is supported.")
-
-    literals = list(walk(formula, True))
-    return tuple(atom for sign, atom in literals if sign), tuple(atom for sign, atom in literals if not sign)
+def _read_types(sections: Collection[Form]) -> dict[str, frozenset[str]]:
+    """Return each type's ancestors. A type may have several parents, and a parent need not be listed itself."""
+    parents = defaultdict[str, set[str]](set, object=set())
+    for section in sections:
+        for kind, own_parents in read_typed_list(section, section[1:]):
+            parents[kind] |= own_parents
+    ancestors = {}
+    for kind in set(parents).union(*parents.values()):
+        lineage = [kind, "object"]
+        for ancestor in lineage:
+            lineage += parents[ancestor].difference(lineage)
+        ancestors[kind] = frozenset(lineage)
+    return ancestors
 
 
-def _term(term: Any) -> str:
-    return f"{'?' * isinstance(term, Variable)}{term.name}"
+def _read_objects(sections: Collection[Form], scope: Scope) -> dict[str, str]:
+    """Return each object's type, in the order of their names."""
+    objects: dict[str, str] = {}
+    for section in sections:
+        declared, _ = scope.declare(section, section[1:])
+        for name, (kind, *others) in declared:
+            if others or objects.setdefault(name, kind) != kind:
+                raise section.fault(f"{name} has two types")
+    return dict(sorted(objects.items()))
 
 
-def _check(atoms: Iterable[Atom], arities: Mapping[str, int], terms: Mapping[str, Any], place: str) -> None:
-    for atom in atoms:
-        if atom[0] != "=" and arities.get(atom[0]) != len(atom) - 1:
-            raise InputError(f"{place}: {to_pddl(atom)} fits none of the domain's predicates.")
-        if unknown := [term for term in atom[1:] if term not in terms]:
-            raise InputError(f"{place}: {unknown[0]} in {to_pddl(atom)} is not declared.")
+def _read_arities(sections: Collection[Form], scope: Scope) -> dict[str, int]:
+    """Return how many arguments each predicate or function takes."""
+    arities: dict[str, int] = {}
+    for section in sections:
+        for signature in section[1:]:
+            if section.head == ":functions" and signature in ("-", "number"):
+                continue
+            if not isinstance(signature, Form):
+                raise section.fault(f"not valid PDDL here: {signature}")
+            name = read_name(signature, signature.head)
+            parameters, _ = scope.declare(signature, signature[1:], "?")
+            if arities.setdefault(name, len(parameters)) != len(parameters):
+                raise signature.fault(f"{name} is declared with two numbers of arguments")
+    return arities
+
+
+def _read_action(action: Form, scope: Scope) -> Schema:
+    if len(action) % 2:
+        raise action.unreadable()
+    name = read_name(action, action[1])
+    keys = (":parameters", ":precondition", ":effect")
+    parts: dict[str, Form] = {}
+    for key, part in zip(action[2::2], action[3::2], strict=True):
+        if key not in keys or key in parts or not isinstance(part, Form):
+            raise action.fault(f"the action {name} has {key}, and may have only one each of {', '.join(keys)}")
+        parts[key] = part
+    declared, precondition, effect = (parts.get(key, Form([], action.line)) for key in keys)
+    parameters, scope = scope.declare(declared, declared, "?")
+    if len(dict(parameters)) < len(parameters):
+        raise declared.fault(f"two parameters of {name} have one name")
+
+    changes = []
+    fixed_cost = Decimal(0)
+    cost_terms = []
+    for part in conjuncts(effect):
+        match part:
+            case ["increase", [total] as increased, amount] if total == TOTAL_COST:
+                scope.function(increased)
+                if isinstance(amount, str):
+                    fixed_cost += read_cost(part, amount)
+                else:
+                    cost_terms.append(scope.function(amount))
+            case _:
+                changes.append(part)
+    condition = scope.condition(precondition).as_conjunction()
+    return Schema(name, dict(parameters), condition, scope.effect(changes), fixed_cost, tuple(cost_terms))
+
+
+def _read_init(sections: Collection[Form], scope: Scope) -> tuple[frozenset[Atom], dict[Atom, Decimal]]:
+    """Return the atoms that are true at the start, and the values of the cost functions."""
+    atoms = set()
+    prices: dict[Atom, Decimal] = {}
+    for form in (form for section in sections for form in operands(section)):
+        match form:
+            case ["=", Form() as term, str(value)]:
+                price = read_cost(form, value)
+                if prices.setdefault(scope.function(term), price) != price:
+                    raise form.fault(f"{term} has two values")
+            case ["at", str(), Form()]:
+                raise form.unsupported("time")
+            case ["not", Form() as false_anyway]:
+                scope.state_atom(false_anyway)
+            case _:
+                atoms.add(scope.state_atom(form))
+    prices.pop((TOTAL_COST,), None)
+    return frozenset(atoms), prices
+
+
+def _limit_quantifiers(problem: Problem, goal: Condition, limit: int) -> None:
+    """Refuse a problem in which one action, or the goal, is too large to simulate."""
+    members = problem.members
+    counts = {name: schema.count_quantified(members) for name, schema in problem.domain.schemas.items()}
+    for name, count in (counts | {"the goal": count_bindings(goal, members)}).items():
+        if count > limit:
+            raise Fault(f"{name} quantifies over more than {limit:,} bindings. Raise {setting('data.max_grounding')}")
+
+
+def _with_goal(problem: Problem, goal: Condition) -> Problem:
+    """Return the problem with a ground goal, so that `forall` reads to a model as the atoms that it stands for."""
+    if goal.variables or goal.parts or goal.any_of:
+        goal = goal.ground({}, problem.members).given(problem.init, problem.domain.fluents).as_conjunction()
+    alternatives = tuple(sorted(part.renamed({}) for part in goal.parts))
+    return replace(problem, goal=frozenset(goal.needs), unwanted=frozenset(goal.forbids), alternatives=alternatives)

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
-from datamodules.planning.strips import Problem
+from datamodules.planning.problem import Problem
 
 _Colours = dict[str, int]
 
@@ -46,7 +47,8 @@ def _size(problem: Problem) -> Hashable:
 class _Shape:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.parts = (problem.init, problem.goal, problem.unwanted)
+        in_alternatives = [atom for part in problem.alternatives for atom in part.atoms()]
+        self.parts = (problem.init, problem.goal, problem.unwanted, in_alternatives, problem.price_atoms)
         self.colours = self._refine({name: hash(kind) for name, kind in problem.objects})
         self.key = (_size(problem), *sorted(self.colours.values()))
 
@@ -58,10 +60,7 @@ class _Shape:
         named = {colour: name for name, colour in theirs.items()}
         if (name := next((name for name, colour in colours.items() if counts[colour] > 1), None)) is None:
             renamed = self.problem.renamed({name: named[colour] for name, colour in colours.items()})
-            return (renamed.objects, renamed.init, renamed.goal, renamed.unwanted) == (
-                other.problem.objects,
-                *other.parts,
-            )
+            return replace(renamed, domain=other.problem.domain) == other.problem
         mark = hash((colours[name], "singled out"))
         marked = self._refine(colours | {name: mark})
         twins = [their for their in theirs if theirs[their] == colours[name]]

@@ -1,37 +1,72 @@
-"""Shortest plans for small problems, by breadth-first search."""
+"""Optimal plans for small problems, by blind search."""
 
-from datamodules.planning.grounding import World
-from datamodules.planning.strips import Atom, Plan, Problem, holds
+from decimal import Decimal
+from functools import cache
+from heapq import heappop, heappush
+from itertools import count
+
+from datamodules.planning.formulas import Atom
+from datamodules.planning.grounding import Check, World
+from datamodules.planning.problem import Plan, Problem
+
+_Reached = dict[int, tuple[Atom, int] | None]  # for each state, the action that led there and the state before
 
 
 class TooLarge(Exception):
     """The search has met its limit, and tells nothing."""
 
 
-def shortest_plan(problem: Problem, world: World, max_states: int) -> Plan | None:
-    """Return a shortest plan, by breadth-first search, or None if there is none.
+def optimal_plan(problem: Problem, world: World, max_states: int) -> Plan | None:
+    """Return a cheapest plan, or None if there is none.
 
-    Ties go to the first action in the order of names.
+    Ties go to the shortest, and then to the first action in the order of names.
     """
-    fixed = [
-        (atom, atom in problem.goal) for atom in problem.goal | problem.unwanted if atom[0] not in world.domain.fluents
-    ]
-    if problem.goal & problem.unwanted or any(holds(atom, world.facts) != wanted for atom, wanted in fixed):
+    goal = world.check(problem.goal_condition)
+    if problem.goal & problem.unwanted or goal == Check(any_of=True):  # which nothing passes
         return None
-    start, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
-    watched = goal | unwanted
-    queue = [start]
-    if start & watched == goal:
+    start = world.encode(problem.init)
+    if problem.has_costs:
+        return _uniform_cost_search(problem, world, start, goal, max_states)
+    return _breadth_first_search(world, start, goal, max_states)
+
+
+def _breadth_first_search(world: World, start: int, goal: Check, max_states: int) -> Plan | None:
+    if goal.passes(start):
         return ()
-    reached: dict[int, tuple[Atom, int] | None] = {start: None}
+    necessary = 0 if goal.any_of else goal.needs  # tested first, which spares nearly all states a call
+    queue = [start]
+    reached: _Reached = {start: None}
     for state in queue:
         for action, after in world.successors(state):
             if after not in reached:
                 reached[after] = (action, state)
-                if after & watched == goal:
+                if after & necessary == necessary and goal.passes(after):
                     return _trace_back(reached, after)
                 queue.append(after)
         if len(queue) > max_states:
+            raise TooLarge
+    return None
+
+
+def _uniform_cost_search(problem: Problem, world: World, start: int, goal: Check, max_states: int) -> Plan | None:
+    cost_of = cache(lambda action: problem.cost((action,)))
+    order = count()
+    best = {start: (Decimal(0), 0)}  # the cost and the length of the best way to each state so far
+    reached: _Reached = {start: None}
+    frontier = [(best[start], next(order), start)]
+    while frontier:
+        (cost, length), _, state = heappop(frontier)
+        if (cost, length) > best[state]:
+            continue
+        if goal.passes(state):
+            return _trace_back(reached, state)
+        for action, after in world.successors(state):
+            way = (cost + cost_of(action), length + 1)
+            if after not in best or way < best[after]:
+                best[after] = way
+                reached[after] = (action, state)
+                heappush(frontier, (way, next(order), after))
+        if len(best) > max_states:
             raise TooLarge
     return None
 
@@ -47,7 +82,7 @@ def count_states(starts: set[int], world: World, max_states: int) -> int | None:
     return len(seen)
 
 
-def _trace_back(reached: dict[int, tuple[Atom, int] | None], state: int) -> Plan:
+def _trace_back(reached: _Reached, state: int) -> Plan:
     plan = []
     while step := reached[state]:
         action, state = step

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from datamodules.batching import ChatFormat
 from datamodules.planning.curriculum import Curriculum
-from datamodules.planning.search import TooLarge, shortest_plan
-from datamodules.planning.strips import Atom, Problem
+from datamodules.planning.formulas import Atom
+from datamodules.planning.problem import Problem
+from datamodules.planning.search import TooLarge, optimal_plan
 from datamodules.planning.text import STATE, write_plan, write_prompt
 from datamodules.planning.walks import walk
 from datamodules.probing import ProbeSet
@@ -39,7 +40,7 @@ def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
     world = curriculum.world(problem)
     plan = None
     with suppress(TooLarge):
-        plan = shortest_plan(problem, world, curriculum.max_states)
+        plan = optimal_plan(problem, world, curriculum.max_states)
     plan = plan or (walk(problem, world, curriculum.walk_steps[1], rng, revisit=False) or (problem, ()))[1]
     plan = plan[: rng.randrange(len(plan) or 1)]
     state = world.replay(world.encode(problem.init), plan)[-1]
@@ -48,7 +49,7 @@ def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
     # What names one object twice is nearly always false, and would be told by its words.
     invalid = [action.atom for action in world.actions if action.atom not in valid and _distinct(action.atom)]
     for ground_action in world.actions:
-        possible |= ground_action.adds | ground_action.deletes
+        possible |= ground_action.changes
     false = list(filter(_distinct, world.decode(possible & ~state)))
     valid = list(filter(_distinct, valid))
     true = world.decode(state)

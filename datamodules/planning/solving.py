@@ -9,8 +9,8 @@ from pathlib import Path
 from datamodules.downloads import cache_folder
 from datamodules.planning.fast_downward import Unsolved, run_fast_downward
 from datamodules.planning.grounding import MAX_GROUNDING, ground
-from datamodules.planning.search import TooLarge, shortest_plan
-from datamodules.planning.strips import Plan, Problem
+from datamodules.planning.problem import Plan, Problem
+from datamodules.planning.search import TooLarge, optimal_plan
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Solution:
 
 @dataclass
 class Solver:
-    """Breadth-first search within `max_states`, and then Fast Downward, on all cores, for `time_limit` seconds each."""
+    """Blind search within `max_states`, and then Fast Downward, on all cores, for `time_limit` seconds each."""
 
     max_states: int = 20_000
     time_limit: float = 60
@@ -32,7 +32,7 @@ class Solver:
         solved: dict[int, Solution] = {}
         for index, problem in enumerate(problems):
             try:
-                solved[index] = _solution(shortest_plan(problem, ground(problem, self.max_grounding), self.max_states))
+                solved[index] = _solution(optimal_plan(problem, ground(problem, self.max_grounding), self.max_states))
             except TooLarge:
                 continue
         if large := [index for index in range(len(problems)) if index not in solved]:

@@ -12,11 +12,13 @@ A `state:` line follows each action only under State-CoT, and lists the atoms th
 import re
 from collections.abc import Iterable
 
-from datamodules.planning.strips import Atom, Plan, Problem
+from datamodules.planning.formulas import Atom
+from datamodules.planning.problem import Plan, Problem
+from datamodules.planning.scope import NAME
 from datamodules.planning.validation import apply
 
 STATE = "state:"
-_ACTION = re.compile(r"[a-z][\w-]*( [a-z][\w-]*)*")
+_ACTION = re.compile(rf"{NAME.pattern}( {NAME.pattern})*")
 
 
 def write_prompt(problem: Problem) -> str:
@@ -24,8 +26,10 @@ def write_prompt(problem: Problem) -> str:
     named = {term for atom in problem.init for term in atom[1:]}
     objects = [(kind, name) for name, kind in problem.objects if kind != "object" or name not in named]
     goal = [*sorted(problem.goal), *(("not", *atom) for atom in sorted(problem.unwanted))]
+    goal += [(str(part),) for part in problem.alternatives]
     opening = f"objects: {_listed(objects)}\n" if objects else ""
-    return f"{opening}init: {_listed(sorted(problem.init))}\ngoal: {_listed(goal)}\nplan:\n"
+    costs = f"costs: {_listed(problem.price_atoms)}\n" if problem.prices else ""
+    return f"{opening}init: {_listed(sorted(problem.init))}\n{costs}goal: {_listed(goal)}\nplan:\n"
 
 
 def write_plan(problem: Problem, plan: Plan, state_cot: bool = False) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from datamodules.planning.strips import Atom, Problem, bind, holds, to_pddl
+from datamodules.planning.formulas import Atom, to_pddl
+from datamodules.planning.problem import Problem
 
 Outcome = Literal["valid", "malformed", "unknown", "inapplicable", "goal_unmet"]
 
@@ -31,12 +32,13 @@ def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
         if fault := _misfit(problem, action):
             return Verdict("unknown", steps, f"{to_pddl(action)}: {fault}")
         schema = problem.domain.schemas[action[0]]
-        values = dict(zip(schema.parameters, action[1:], strict=True))
-        if unmet := _unmet(bind(schema.needs, values), bind(schema.forbids, values), state):
+        if unmet := schema.precondition.ground(schema.values(action), problem.members).unmet(state):
             return Verdict("inapplicable", steps, f"{to_pddl(action)} needs {unmet}")
+        if unpriced := problem.unpriced(action):
+            return Verdict("inapplicable", steps, f"{to_pddl(action)} needs a value for {to_pddl(unpriced[0])}")
         state = apply(problem, state, action)
         steps = steps + 1
-    if unmet := _unmet(sorted(problem.goal), sorted(problem.unwanted), state):
+    if unmet := problem.goal_condition.unmet(state):
         return Verdict("goal_unmet", steps, f"the goal needs {unmet}")
     return Verdict("valid", steps)
 
@@ -44,8 +46,10 @@ def validate(problem: Problem, plan: Iterable[Atom | str]) -> Verdict:
 def apply(problem: Problem, state: frozenset[Atom], action: Atom) -> frozenset[Atom]:
     """Return the next state, whether or not the action is applicable."""
     schema = problem.domain.schemas[action[0]]
-    values = dict(zip(schema.parameters, action[1:], strict=True))
-    return state.difference(bind(schema.deletes, values)).union(bind(schema.adds, values))
+    effects = schema.effect.ground(schema.values(action), problem.members)
+    triggered = [effect for effect in effects if not effect.condition.unmet(state)]
+    remaining = state.difference(*(effect.deletes for effect in triggered))
+    return remaining.union(*(effect.adds for effect in triggered))
 
 
 def _misfit(problem: Problem, action: Atom) -> str | None:
@@ -61,8 +65,3 @@ def _misfit(problem: Problem, action: Atom) -> str | None:
         if not problem.domain.fits(types[name], allowed):
             return f"{name} is no {' or '.join(sorted(allowed))}"
     return None
-
-
-def _unmet(needs: Iterable[Atom], forbids: Iterable[Atom], state: frozenset[Atom]) -> str | None:
-    missing = [to_pddl(atom) for atom in needs if not holds(atom, state)]
-    return next(iter(missing or [f"(not {to_pddl(atom)})" for atom in forbids if holds(atom, state)]), None)

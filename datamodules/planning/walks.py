@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from datamodules.planning.grounding import World
-from datamodules.planning.strips import Plan, Problem
+from datamodules.planning.problem import Plan, Problem
 
 
 def walk(
@@ -20,9 +20,10 @@ def walk(
     if not (path := world.wander(world.encode(problem.init), steps, rng, revisit=revisit)):
         return None
     plan, states = zip(*path, strict=True)
-    predicates = {atom[0] for atom in problem.goal} & world.domain.fluents or world.domain.fluents
+    wanted = problem.goal.union(*(part.atoms() for part in problem.alternatives))
+    predicates = {atom[0] for atom in wanted} & world.domain.fluents or world.domain.fluents
     atoms = [atom for atom in world.decode(states[-1]) if atom[0] in predicates]
     if not (new := [atom for atom in atoms if atom not in problem.init]):
         return None
     goal = frozenset([rng.choice(new), *(atom for atom in atoms if rng.random() < 0.75)])
-    return replace(problem, goal=goal, unwanted=frozenset()), plan
+    return replace(problem, goal=goal, unwanted=frozenset(), alternatives=()), plan

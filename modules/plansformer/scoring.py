@@ -4,12 +4,14 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from math import comb
 from statistics import fmean
-from typing import get_args
+from typing import cast, get_args
 
 from datamodules.planning.curriculum import Curriculum
-from datamodules.planning.strips import Atom, Problem
+from datamodules.planning.formulas import Atom
+from datamodules.planning.problem import Plan, Problem
 from datamodules.planning.text import read_plan
 from datamodules.planning.validation import Outcome, Verdict, validate
 from modules.backbone.replies import Reply
@@ -28,7 +30,7 @@ class Attempt:
     reply: Reply
     valid_scores: list[float] = field(default_factory=list)  # log-probabilities of actions after a partial plan
     invalid_scores: list[float] = field(default_factory=list)
-    optimal_length: int | None = None  # sought only for a valid plan
+    optimal_plan: Plan | None = None  # sought only for a valid plan
     unsolved: str = ""  # why that search failed
 
     def __post_init__(self) -> None:
@@ -42,17 +44,30 @@ class Attempt:
         ran = self.verdict.outcome in ("valid", "goal_unmet")
         return "unfinished" if ran and not self.reply.finished else self.verdict.outcome
 
+    @property
+    def cost(self) -> Decimal | None:
+        """What a valid plan costs. Without action costs, that is its length."""
+        return self.problem.cost(cast(Plan, self.steps)) if self.outcome == "valid" else None
+
+    @property
+    def optimal_cost(self) -> Decimal | None:
+        return None if self.optimal_plan is None else self.problem.cost(self.optimal_plan)
+
+    @property
+    def is_optimal(self) -> bool:
+        return self.optimal_plan is not None and self.cost == self.optimal_cost
+
 
 def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum) -> dict[str, float]:
     """Return the plans' metrics under `test/`, `test/ood/`, and `size_<n>/` within each.
 
-    This also fills in the valid plans' optimal lengths.
+    This also fills in the optimal plans of the problems that were solved.
     """
     valid = [attempt for attempt in attempts if attempt.outcome == "valid"]
     for valid_attempt, solution in zip(
         valid, curriculum.solver.solve([checked.problem for checked in valid]), strict=True
     ):
-        valid_attempt.optimal_length = None if solution.plan is None else len(solution.plan)
+        valid_attempt.optimal_plan = solution.plan
         valid_attempt.unsolved = solution.failure
     parts = defaultdict(list)
     for valid_attempt in sorted(attempts, key=lambda tried: (tried.part != "test", curriculum.size(tried.problem))):
@@ -71,7 +86,7 @@ def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
     attempts = [ranked for ranked, _ in scored]
     metrics = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
     metrics |= _share("valid", [attempt.outcome == "valid" for attempt in attempts])
-    metrics |= _share("optimal", [attempt.optimal_length == len(attempt.steps) for attempt in attempts])
+    metrics |= _share("optimal", [attempt.is_optimal for attempt in attempts])
     metrics["optimal_unknown"] = fmean(bool(attempt.unsolved) for attempt in attempts)
     metrics |= {f"failure/{kind}": fmean(attempt.outcome == kind for attempt in attempts) for kind in FAILURES}
     if ranked := [
@@ -102,6 +117,6 @@ def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:
     """Whether a longest training walk, with the simulator's help, passes through the goal."""
     world = curriculum.world(problem)
     rng = random.Random(f"{curriculum.seed}/{problem.name}")
-    state, goal, unwanted = map(world.encode, (problem.init, problem.goal, problem.unwanted))
+    state = world.encode(problem.init)
     states = [state, *(after for _, after in world.wander(state, curriculum.walk_steps[1], rng))]
-    return any(state & (goal | unwanted) == goal for state in states)
+    return any(map(world.check(problem.goal_condition).passes, states))

@@ -39,7 +39,9 @@ def _problems(command: Command) -> Iterator[Unused]:
     if command.name in ("predict", "solve"):
         yield Unused("data.walk_steps" + " data.seed" * from_folder, f"`{command.name}` draws no walks")
     if command.name == "predict":
-        yield Unused("data.max_states data.time_limit data.max_grounding", "`predict` searches for no optimal plan")
+        yield Unused("data.max_states data.time_limit", "`predict` searches for no optimal plan")
+    if command.name == "predict" and not from_folder:
+        yield Unused("data.max_grounding", "`predict` grounds only the quantifiers of a PDDL file")
     if command.name == "solve":
         yield Unused("data.state_cot", "`solve` writes actions alone. `data` writes them with states")
     if command.name == "validate":

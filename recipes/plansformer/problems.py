@@ -5,7 +5,8 @@ from typing import Any
 
 from datamodules import InputError
 from datamodules.planning.curriculum import Curriculum
-from datamodules.planning.strips import Atom, Plan, Problem, to_pddl
+from datamodules.planning.formulas import Atom, to_pddl
+from datamodules.planning.problem import Plan, Problem
 from datamodules.planning.text import write_plan, write_prompt
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import Run

@@ -117,7 +117,7 @@ def _samples(attempts: Sequence[Attempt]) -> Table:
 
 
 def _record(attempt: Attempt) -> dict[str, Any]:
-    return {
+    record: dict[str, Any] = {
         "set": attempt.part,
         "problem": attempt.problem.name,
         "prompt": write_prompt(attempt.problem),
@@ -125,5 +125,9 @@ def _record(attempt: Attempt) -> dict[str, Any]:
         "outcome": attempt.outcome,
         "reason": attempt.verdict.reason,
         "length": len(attempt.steps),
-        "optimal_length": attempt.optimal_length,
+        "optimal_length": None if attempt.optimal_plan is None else len(attempt.optimal_plan),
     }
+    if attempt.problem.has_costs:
+        costs = {"cost": attempt.cost, "optimal_cost": attempt.optimal_cost}
+        record |= {name: None if cost is None else float(cost) for name, cost in costs.items()}
+    return record

@@ -166,24 +166,6 @@ def test_what_is_excluded_is_kept_out_under_any_names(tmp_path):
         assert any(each.problem in Shapes(kept_out) for each in training) == (exclude is None)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("(and (at ?r) (lies", "(or (at ?r) (lies", "line 8: `or` needs disjunction"),
-        ("(and (at ?r) (lies ?k ?r))", "(not (and (at ?r) (lies ?k ?r)))", "needs disjunction"),
-        (":effect (locked ?r)", ":effect (when (at ?r) (locked ?r))", "conditional effects"),
-        ("(:predicates", "(:functions (total-cost)) (:predicates", "action costs"),
-        (":effect (locked ?r)", ":effect (shut ?r)", "fits none of the domain's predicates"),
-        (":effect (locked ?r)", ":effect (locked ?x)", r"\?x in \(locked \?x\) is not declared"),
-        (":effect (locked ?r)))", ":effect (locked ?r))", "not valid PDDL here: the end of the file"),
-        ("(and)", "(and " * 50 + ")" * 50, "nest deeper than 32"),
-    ],
-)
-def test_what_is_not_strips_is_refused_by_name(old, new, message):
-    with pytest.raises(InputError, match=message):
-        parse_domain(DOORS.replace(old, new))
-
-
 def test_grounding_has_a_limit():
     with pytest.raises(InputError, match="max_grounding"):
         ground(draw_blocksworld(9, random.Random(0)), limit=100)

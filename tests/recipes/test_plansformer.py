@@ -7,12 +7,15 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
+from datamodules.planning import Curriculum
 from datamodules.planning.reading import parse_problem
 from datamodules.planning.validation import validate
 from modules.backbone.replies import Reply
-from modules.plansformer import Attempt
+from modules.plansformer import Attempt, score_attempts
 from recipes.plansformer import PlansformerRecipe
+from recipes.plansformer.report import report_attempts
 from recipes.runtime.arguments import find_presets
+from tests.datamodules.test_pddl import problem_of
 from tests.datamodules.test_planning import DOMAIN, DOORS, VAULT
 from tests.processes import run_on_two_ranks
 from tests.runs import assert_same_run, command, predictions, results, run, zero_config
@@ -84,6 +87,16 @@ def test_a_plan_cut_at_the_limit_is_not_valid():
         for reply in (("go hall shed", True), ("go hall shed\ngo", False))
     ]
     assert outcomes == ["valid", "unfinished"]
+
+
+def test_with_costs_the_cheapest_plan_is_optimal_and_the_shortest_is_not():
+    problem = problem_of(goal="(at den)")
+    texts = ("go hall den", "go hall attic\ngo attic den", "go hall attic")
+    attempts = [Attempt("test", problem, Reply(text, True)) for text in texts]
+    findings = report_attempts(attempts, score_attempts(attempts, Curriculum()))
+    assert [attempt.is_optimal for attempt in attempts] == [False, True, False]
+    assert [(row["cost"], row["optimal_cost"]) for row in findings.records] == [(9, 4), (4, 4), (None, None)]
+    assert findings.results["test/optimal"] == pytest.approx(1 / 3)
 
 
 def test_a_folder_is_solved_trained_on_and_planned_for(doors, tiny, tmp_path):

@@ -40,6 +40,8 @@ class CoSToMRecipe(RecipeCLI):
         "curvature.every_n_steps": 500,
         "curvature.batches": 1,
         "curvature.batch_size": 1,
+        "curvature.top": 1,
+        "curvature.smallest": False,
         "curvature.tolerance": 0.05,
         "probes.every_n_steps": 500,
     }

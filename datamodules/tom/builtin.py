@@ -218,17 +218,24 @@ class _Writer:
         return self._ask_for_turn(plot.names, "news", news if missed else reminder, (news, reminder))
 
     def _offer_scenes(self, plot: _Plot, wish_turns: list[str], opening: Scene) -> list[Scene]:
-        """Return the opening, and its twin with the wishes exchanged. The fitting turn offers the partner's wish."""
+        """Return the opening, and its twin with the wishes exchanged. The fitting turn offers the partner's wish.
+
+        Training also asks for that wish, as a pair, which teaches whose wish is whose.
+        """
         role = self.random.randrange(2) if self.setting is phrases.NEGOTIATION else 0
         names = (plot.names[role], plot.names[1 - role])
         form = self.random.choice(self.setting.offers)
         offers = {wish: form.format(partner=names[1], wish=wish) for wish in sorted(plot.wishes)}
         scenes = []
         for wishes in (plot.wishes, plot.wishes[::-1]):
-            question = self._ask_for_turn(names, "offer", offers[wishes[1 - role]], tuple(offers.values()))
-            question = replace(question, agent=self.setting.roles[role])
+            partner_wish = wishes[1 - role]
+            offer = self._ask_for_turn(names, "offer", offers[partner_wish], tuple(offers.values()))
+            questions = [replace(offer, agent=self.setting.roles[role])]
+            if self.split == "train":
+                wish = _ask(phrases.WISH_QUESTION, partner_wish, offers, who=names[1])
+                questions.append(replace(wish, kind="desire", agent=self.setting.roles[1 - role], pair="desire"))
             turns = tuple(turn.format(*wishes) for turn in wish_turns)
-            scenes.append(replace(opening, turns=turns, questions=(question,)))
+            scenes.append(replace(opening, turns=turns, questions=tuple(questions)))
         return scenes
 
     def _ask_for_turn(self, names: tuple[str, str], kind: str, fitting: str, turns: tuple[str, ...]) -> Question:

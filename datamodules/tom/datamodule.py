@@ -67,7 +67,7 @@ class ToMDataModule(WindowDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         seed: int = 0,
-        builtin_sizes: tuple[int, int, int] = (144, 24, 120),
+        builtin_sizes: tuple[int, int, int] = (160, 24, 120),
         batch_size: int = 1,
         num_workers: int = 0,
         max_rounds: int | None = None,

@@ -90,8 +90,9 @@ def test_beliefs_and_news_are_those_of_someone_who_follows_the_turns(split):
     assert checked["main", True] == checked["main", False] >= 100
 
 
-def test_desires_and_fitting_offers_are_what_that_speaker_said():
-    for scene in generate_scenes("test", 60, seed=0):
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_desires_and_fitting_offers_are_what_that_speaker_said(split):
+    for scene in generate_scenes(split, 60, seed=0):
         said = dict(turn.split(": ") for turn in scene.turns[:2])
         for question in scene.questions:
             if question.kind == "desire":
@@ -102,6 +103,17 @@ def test_desires_and_fitting_offers_are_what_that_speaker_said():
                 )
                 [partner] = said.keys() - {question.speaker}
                 assert wish in said[partner] and wish not in said[question.speaker]
+
+
+def test_training_alone_asks_for_one_speakers_wish_on_both_openings():
+    def paired_wishes(scenes):
+        return [question for scene in scenes for question in scene.questions if question.pair == "desire"]
+
+    assert not paired_wishes(generate_scenes("test", 20, seed=0))
+    for conversation in by_conversation(generate_scenes("train", 20, seed=0)):
+        own, other = paired_wishes(conversation)
+        assert own.text == other.text
+        assert sorted([own.answer, other.answer]) == list(own.choices) == list(other.choices)
 
 
 def test_twins_have_the_same_sentences_and_opposite_beliefs():

@@ -31,6 +31,13 @@ class Exam:
     sizes: list[int]  # how many candidates each problem has
 
 
+@dataclass
+class SeededPrompts(PromptBatch):
+    """Prompts whose plans are to be sampled."""
+
+    seeds: list[str]  # one for each prompt
+
+
 class PlanDataModule(SFTDataModule):
     """The data module for planning: problems as prompts, and their plans as completions.
 
@@ -75,6 +82,7 @@ class PlanDataModule(SFTDataModule):
         self.files = self.curriculum.files
         self._predicting = False
         self._exams: list[tuple[tuple[list[int], int], list[Encoded]]] = []
+        self._seeded_prompts: list[tuple[tuple[list[int], int], str]] = []
 
     @cached_property
     def _test_holdout(self) -> Holdout[tuple[str, Problem]]:
@@ -141,6 +149,19 @@ class PlanDataModule(SFTDataModule):
         packer = Packer("tree" if self.chat.takes_trees else "flat", RANKING_ROW_TOKENS)
         return self.loader(self._exams, partial(_pack_exam, self.packer, packer), lambda _: 1)
 
+    def ask_for_samples(self, places: list[int], count: int) -> None:
+        """Have the next prediction sample `count` plans for each problem at these places in `tests`."""
+        self._seeded_prompts = [
+            (self._prompts[place], f"{self.tests[place][1].name}/{number}")
+            for place in places
+            for number in range(count)
+        ]
+
+    def predict_dataloader(self) -> WindowLoader:
+        if not self._seeded_prompts:
+            return super().predict_dataloader()
+        return self.loader(self._seeded_prompts, partial(_pack_seeded, self.packer), lambda _: 1)
+
     def probe_set(self) -> ProbeSet | None:
         if not self._probe_set:
             problems = [lesson.problem for lesson in self.curriculum.validation[:PROBED_PROBLEMS]]
@@ -191,6 +212,12 @@ class PlanDataModule(SFTDataModule):
 
 def _problem_texts(problem: Problem) -> list[RowText]:
     return [RowText((write_prompt(problem),))]
+
+
+def _pack_seeded(packer: Packer, seeded_prompts: list[Any]) -> SeededPrompts:
+    prompts, seeds = zip(*seeded_prompts, strict=True)
+    packed = pack_prompts(packer, list(prompts))
+    return SeededPrompts(packed.rows, packed.tips, packed.limits, list(seeds))
 
 
 def _pack_exam(for_prompts: Packer, for_candidates: Packer, exams: list[Any]) -> Exam:

@@ -89,7 +89,10 @@ class Branches:
         return replace(self, cache=deepcopy(self.cache))
 
 
-def _choose_greedily(logits: Tensor, prompts: Tensor) -> Tensor:
+Choose = Callable[[Tensor, Tensor], Tensor]  # the next tokens, from the unfinished replies' logits and prompts' indices
+
+
+def choose_greedily(logits: Tensor, prompts: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
@@ -102,7 +105,7 @@ def generate(
     stop_ids: Collection[int],
     on_prompt: AbstractContextManager[Any] | None = None,
     on_reply: AbstractContextManager[Any] | None = None,
-    choose: Callable[[Tensor, Tensor], Tensor] = _choose_greedily,
+    choose: Choose = choose_greedily,
 ) -> list[list[int]]:
     """Continue each prompt, by default greedily, and return the new tokens. The model's generation config is ignored.
 

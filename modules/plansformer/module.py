@@ -5,8 +5,11 @@ from typing import Any
 from datamodules import InputError
 from datamodules.batching import Share
 from datamodules.errors import setting
-from datamodules.planning.datamodule import Exam
+from datamodules.planning.datamodule import Exam, SeededPrompts
+from datamodules.text.batches import PromptBatch
 from modules.backbone import ModelSource
+from modules.backbone.generation import Sampler
+from modules.backbone.replies import write_replies
 from modules.plansformer.scratch import SCRATCH, ScratchSource
 from modules.ranks import gather_in_order
 from modules.sft import SFT, Reply
@@ -67,6 +70,14 @@ class Plansformer(SFT):
 
     def export_settings(self) -> dict[str, Any]:
         return super().export_settings() | {"state_cot": self.state_cot}
+
+    def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
+        """Write a plan for each prompt: a sample if it comes with a seed, and otherwise the greedy one."""
+        batch = share.batch
+        if not isinstance(batch, SeededPrompts):
+            return super().predict_step(share)
+        sampler = Sampler(batch.seeds, max(batch.limits), temperature=1.0, device=self.device)
+        return write_replies(self.backbone, self.chat, share, sampler)
 
     def test_step(self, share: Share[Exam]) -> None:  # type: ignore[override]
         exam = share.batch

@@ -32,6 +32,7 @@ class Attempt:
     invalid_scores: list[float] = field(default_factory=list)
     optimal_plan: Plan | None = None  # sought only for a valid plan
     unsolved: str = ""  # why that search failed
+    samples: list["Attempt"] = field(default_factory=list)  # drawn only if this plan is not valid
 
     def __post_init__(self) -> None:
         lines = self.reply.text if self.reply.finished else self.reply.text.rpartition("\n")[0]
@@ -45,9 +46,20 @@ class Attempt:
         return "unfinished" if ran and not self.reply.finished else self.verdict.outcome
 
     @property
+    def fault(self) -> str:
+        """Why the plan is not valid."""
+        return "the plan met the token limit" if self.outcome == "unfinished" else self.verdict.reason
+
+    @property
     def cost(self) -> Decimal | None:
         """What a valid plan costs. Without action costs, that is its length."""
         return self.problem.cost(cast(Plan, self.steps)) if self.outcome == "valid" else None
+
+    @property
+    def best(self) -> "Attempt | None":
+        """The cheapest valid one of this plan and its samples, if there is any."""
+        valid = [attempt for attempt in (self, *self.samples) if attempt.outcome == "valid"]
+        return min(valid, key=lambda attempt: cast(Decimal, attempt.cost), default=None)
 
     @property
     def optimal_cost(self) -> Decimal | None:
@@ -58,10 +70,11 @@ class Attempt:
         return self.optimal_plan is not None and self.cost == self.optimal_cost
 
 
-def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum) -> dict[str, float]:
+def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum, samples: int = 1) -> dict[str, float]:
     """Return the plans' metrics under `test/`, `test/ood/`, and `size_<n>/` within each.
 
-    This also fills in the optimal plans of the problems that were solved.
+    `samples` is the most plans that any problem was allowed. This also fills in the optimal plans of the problems that
+    were solved.
     """
     valid = [attempt for attempt in attempts if attempt.outcome == "valid"]
     for valid_attempt, solution in zip(
@@ -70,23 +83,26 @@ def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum) -> dict[
         valid_attempt.optimal_plan = solution.plan
         valid_attempt.unsolved = solution.failure
     parts = defaultdict(list)
-    for valid_attempt in sorted(attempts, key=lambda tried: (tried.part != "test", curriculum.size(tried.problem))):
-        prefix = "test" if valid_attempt.part == "test" else "test/ood"
-        scored = (valid_attempt, _stumbles_on_goal(valid_attempt.problem, curriculum))
+    for attempt in sorted(attempts, key=lambda tried: (tried.part != "test", curriculum.size(tried.problem))):
+        prefix = "test" if attempt.part == "test" else "test/ood"
+        scored = (attempt, _stumbles_on_goal(attempt.problem, curriculum))
         parts[prefix].append(scored)
-        parts[f"{prefix}/size_{curriculum.size(valid_attempt.problem)}"].append(scored)
+        parts[f"{prefix}/size_{curriculum.size(attempt.problem)}"].append(scored)
     return {
         f"{prefix}/{key}": value
         for prefix, part_attempts in parts.items()
-        for key, value in _score(part_attempts).items()
+        for key, value in _score(part_attempts, samples).items()
     }
 
 
-def _score(scored: list[tuple[Attempt, bool]]) -> dict[str, float]:
+def _score(scored: list[tuple[Attempt, bool]], samples: int) -> dict[str, float]:
     attempts = [ranked for ranked, _ in scored]
     metrics = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
     metrics |= _share("valid", [attempt.outcome == "valid" for attempt in attempts])
     metrics |= _share("optimal", [attempt.is_optimal for attempt in attempts])
+    if samples > 1:
+        metrics |= _share("best_of_n/valid", [attempt.best is not None for attempt in attempts])
+        metrics["best_of_n/samples"] = samples
     metrics["optimal_unknown"] = fmean(bool(attempt.unsolved) for attempt in attempts)
     metrics |= {f"failure/{kind}": fmean(attempt.outcome == kind for attempt in attempts) for kind in FAILURES}
     if ranked := [

@@ -1,11 +1,11 @@
 """The subcommands that need no model: optimal plans, and data sets for other trainers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from datamodules import InputError
 from datamodules.planning.curriculum import Curriculum
-from datamodules.planning.formulas import Atom, to_pddl
+from datamodules.planning.formulas import to_pddl
 from datamodules.planning.problem import Plan, Problem
 from datamodules.planning.text import write_plan, write_prompt
 from recipes.runtime.run_folder import RunFolder
@@ -36,7 +36,7 @@ def solve(run: Run, data: Curriculum) -> None:
                 say(f"{problem.name}: {solution.failure}.")
             else:
                 plans[problem.name] = solution.plan
-                save_plans(folder, {problem.name: solution.plan})
+                save_plan(folder, problem, solution.plan)
     folder.write_json(
         "results.json", {"solve/n": len(problems), "solve/solved": len(plans), "solve/failed": len(failures)}
     )
@@ -67,14 +67,9 @@ def data(run: Run, data: Curriculum) -> None:
     print(f"Wrote {', '.join(f'{len(problems):,} {name}' for name, problems in sets.items())} rows to {folder.path}")
 
 
-def save_plans(folder: RunFolder, plans: Mapping[str, Sequence[Atom | str]]) -> None:
-    """Write each plan to a file, an action a line.
-
-    A line that was no action stays as it was written, so that any validator refuses the plan.
-    """
-    for name, steps in plans.items():
-        lines = [step if isinstance(step, str) else to_pddl(step) for step in steps]
-        RunFolder(folder.path / "plans").write_text(f"{name}.plan", "".join(f"{line}\n" for line in lines))
+def save_plan(folder: RunFolder, problem: Problem, plan: Plan) -> None:
+    """Write a problem's plan to a file in `plans/`, an action a line."""
+    RunFolder(folder.path / "plans").write_text(f"{problem.name}.plan", "".join(f"{to_pddl(step)}\n" for step in plan))
 
 
 def _row(problem: Problem, plan: Plan | None, state_cot: bool) -> dict[str, Any]:

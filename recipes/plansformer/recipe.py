@@ -1,18 +1,24 @@
 """The subcommands of `python -m recipes.plansformer`."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, cast
 
+from lightning.pytorch.cli import LightningArgumentParser
+
+from datamodules.errors import require_at_least
 from datamodules.planning.datamodule import PlanDataModule
+from datamodules.planning.problem import Plan
 from modules.plansformer import Attempt, Plansformer, score_attempts
 from modules.probing import probe_layers
 from recipes.plansformer.flags import unused_flags
-from recipes.plansformer.problems import data, save_plans, solve
+from recipes.plansformer.problems import data, save_plan, solve
 from recipes.plansformer.report import describe_training, report_attempts, report_plans
 from recipes.plansformer.study import study
 from recipes.runtime import Findings, RecipeCLI
 from recipes.runtime.report.tuning import report_tuning
 from recipes.runtime.terminal import say
+
+DEFAULT_SAMPLES = 8
 
 
 class PlansformerRecipe(RecipeCLI):
@@ -28,13 +34,25 @@ class PlansformerRecipe(RecipeCLI):
     def functions(cls) -> dict[str, Callable[..., None]]:
         return super().functions() | {function.__name__: function for function in (solve, data, study)}
 
+    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
+        if subcommand in ("test", "predict"):
+            parser.add_argument(
+                "--samples",
+                type=int,
+                default=DEFAULT_SAMPLES,
+                help="The most plans to write for a problem: a greedy one, and if that is not valid, samples.",
+            )
+
     def before_instantiate_classes(self) -> None:
+        self.samples: int = self.settings.get("samples", 1)
+        require_at_least(1, "", samples=self.samples)
         if self.settings.data.state_cot is not None:
             self.settings.model.state_cot = self.settings.data.state_cot
 
     def after_instantiate_classes(self) -> None:
         self.datamodule.curriculum.state_cot = self.model.state_cot
         self.test_probes: dict[str, float] = {}
+        self.attempts: list[Attempt] = []
 
     def describe(self) -> str:
         model = self.model
@@ -53,8 +71,39 @@ class PlansformerRecipe(RecipeCLI):
 
     def run_stage(self, stage: str) -> None:
         super().run_stage(stage)
+        if stage == "predict":
+            written = zip(self.datamodule.tests, self.predictions, strict=False)
+            self.attempts = [Attempt(part, problem, reply) for (part, problem), reply in written]
+            self._sample_for_failures()
+        elif stage == "test":
+            self.attempts = self._examined_attempts()
+            self._sample_for_failures()
+            self._probe_test_problems()
+
+    def _examined_attempts(self) -> list[Attempt]:
+        examined = zip(self.datamodule.tests, self.datamodule.situations, self.model.examined, strict=False)
+        return [
+            Attempt(part, problem, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
+            for (part, problem), point, (reply, scores) in examined
+        ]
+
+    def _sample_for_failures(self) -> None:
+        """Give each attempt whose greedy plan is not valid the rest of its `--samples`."""
+        places = [place for place, attempt in enumerate(self.attempts) if attempt.outcome != "valid"]
+        count = self.samples - 1
+        if not (places and count):
+            return
+        say(f"Sampling {count} more plans for each of the {len(places)} problems whose greedy plan is not valid.")
+        self.datamodule.ask_for_samples(places, count)
+        self.trainer.limit_predict_batches = 1.0  # a limit has already chosen the problems
+        super().run_stage("predict")
+        for number, reply in enumerate(self.predictions):
+            attempt = self.attempts[places[number // count]]
+            attempt.samples.append(Attempt(attempt.part, attempt.problem, reply))
+
+    def _probe_test_problems(self) -> None:
         probes = self.monitors.probes
-        if stage != "test" or not probes.enabled:
+        if not probes.enabled:
             return
         for part, probe_set in self.datamodule.test_probe_sets().items():
             self.trainer.strategy.model_to_device()  # Lightning has moved it to the host
@@ -63,17 +112,22 @@ class PlansformerRecipe(RecipeCLI):
             self.test_probes |= {f"{prefix}/{key}": value for key, value in survey.results.items()}
 
     def findings(self) -> Findings:
-        data = self.datamodule
         if self.subcommand == "predict":
-            written = zip(data.tests, self.predictions, strict=False)
-            attempts = [Attempt(part, problem, reply) for (part, problem), reply in written]
-            save_plans(self.folder, {attempt.problem.name: attempt.steps for attempt in attempts})
-            return report_plans(attempts)
-        if not self.model.examined:
-            return report_tuning(data, self.latest_figures(), [])
-        examined = zip(data.tests, data.situations, self.model.examined, strict=False)
-        attempts = [
-            Attempt(part, problem, reply, scores[: len(point.valid)], scores[len(point.valid) :][: len(point.invalid)])
-            for (part, problem), point, (reply, scores) in examined
-        ]
-        return report_attempts(attempts, score_attempts(attempts, data.curriculum) | self.test_probes | self.census)
+            self._save_valid_plans()
+            return report_plans(self.attempts, self.samples)
+        if not self.attempts:
+            return report_tuning(self.datamodule, self.latest_figures(), [])
+        scores = score_attempts(self.attempts, self.datamodule.curriculum, self.samples)
+        return report_attempts(self.attempts, scores | self.test_probes | self.census)
+
+    def _save_valid_plans(self) -> None:
+        """Write each problem's best plan, and list the problems that have no valid one."""
+        failures = {}
+        for attempt in self.attempts:
+            if best := attempt.best:
+                save_plan(self.folder, attempt.problem, cast(Plan, best.steps))
+            else:
+                failures[attempt.problem.name] = attempt.fault
+        if failures:
+            self.folder.write_json("failures.json", failures)
+            say(f"{len(failures)} problems have no valid plan. They are in {self.folder.path / 'failures.json'}.")

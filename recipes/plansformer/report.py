@@ -2,7 +2,6 @@
 
 import random
 import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
         return Table(title, ["problems", "n", *columns.values()], rows, note)
 
     plans = table(
-        "Plans, from one greedy sample",
+        "Greedy plans",
         {
             "valid": "valid",
             "optimal": "optimal",
@@ -60,9 +59,16 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
         {"rank/strict": "all above all", "rank/control/strict": "by chance", "rank/auroc": "AUROC"},
         "After a partial plan, by each action's log-probability. Chance for AUROC is 0.5.",
     )
+    samples = next((value for key, value in results.items() if key.endswith("best_of_n/samples")), None)
+    best_of_n = {"best_of_n/valid": f"best of {samples:.0f}"} if samples else {}
+    sampled = table(
+        "Plans, with sampling and a simulator",
+        {"valid": "greedy"} | best_of_n,
+        "The share of problems with a valid plan. The simulator picks it, so this is not the model's score alone.",
+    )
     summary = table(
-        plans.title,
-        {"valid": "valid", "optimal": "optimal", "rank/strict": "rank: strict", "rank/auroc": "rank: AUROC"},
+        "Plans",
+        {"valid": "valid", "optimal": "optimal"} | best_of_n | {"rank/strict": "rank: strict", "rank/auroc": "AUROC"},
         "",
     )
     brief = [[*row[:2], row[2].replace("\n", " "), *(cell.split("\n")[0] for cell in row[3:])] for row in summary.rows]
@@ -71,19 +77,23 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
         for part, title in PARTS.items()
         for table in tabulate_probes(results, f"{part}/probes", f"Probes: {title.lower()}")
     ]
-    sections = [plans, ranking, *probes, _samples(attempts)]
+    sections = [plans, *([sampled] if samples else []), ranking, *probes, _samples(attempts)]
     return Findings(Table(summary.title, summary.columns, brief), sections, list(map(_record, attempts)), results)
 
 
-def report_plans(attempts: Sequence[Attempt]) -> Findings:
-    """Return the table of the plans that were written."""
-    outcomes = Counter(attempt.outcome for attempt in attempts)
-    summary = Table(
-        "Plans, written to plans/",
-        ["outcome", "problems"],
-        [[name, str(count)] for name, count in outcomes.most_common()],
-    )
-    results = {"predict/n": len(attempts), "predict/valid": outcomes["valid"] / len(attempts)}
+def report_plans(attempts: Sequence[Attempt], samples: int) -> Findings:
+    """Return the table of how many problems have a valid plan, out of up to `samples` for each."""
+    greedy = sum(attempt.outcome == "valid" for attempt in attempts)
+    solved = sum(attempt.best is not None for attempt in attempts)
+    counts = {"the greedy one": greedy, "a sample": solved - greedy, f"none of {samples}": len(attempts) - solved}
+    rows = [[source, str(count)] for source, count in counts.items() if count]
+    summary = Table("Valid plans, written to plans/", ["plan", "problems"], rows)
+    results = {
+        "predict/n": len(attempts),
+        "predict/valid": greedy / len(attempts),
+        "predict/best_of_n/valid": solved / len(attempts),
+        "predict/best_of_n/samples": samples,
+    }
     return Findings(summary, [summary, _samples(attempts)], list(map(_record, attempts)), results)
 
 
@@ -109,7 +119,7 @@ def _samples(attempts: Sequence[Attempt]) -> Table:
         [
             write_prompt(sampled.problem).removesuffix("plan:\n"),
             sampled.reply.text[:600],
-            f"{sampled.outcome}\n{sampled.verdict.reason}",
+            f"{sampled.outcome}\n{sampled.fault}",
         ]
         for sampled in random.Random(0).sample(list(attempts), min(SAMPLES, len(attempts)))
     ]
@@ -127,6 +137,8 @@ def _record(attempt: Attempt) -> dict[str, Any]:
         "length": len(attempt.steps),
         "optimal_length": None if attempt.optimal_plan is None else len(attempt.optimal_plan),
     }
+    if attempt.samples:
+        record["valid_sample"] = attempt.best.reply.text if attempt.best else None
     if attempt.problem.has_costs:
         costs = {"cost": attempt.cost, "optimal_cost": attempt.optimal_cost}
         record |= {name: None if cost is None else float(cost) for name, cost in costs.items()}

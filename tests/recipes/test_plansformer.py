@@ -72,12 +72,42 @@ def test_plans_and_ranks_are_those_of_plain_transformers(learnt):
 
 
 def test_an_export_remembers_state_cot_and_scores_the_same(learnt, tmp_path):
-    flags = ["--data.sizes=[2]", "--data.counts=[0,0,40,10]", "--data.max_new_tokens=80"]
+    flags = ["--data.sizes=[2]", "--data.counts=[0,0,40,10]", "--data.max_new_tokens=80", "--samples=1"]
     run("plansformer", "test", tmp_path, "--model.name", learnt.folder.path / "export", *flags)
     found, expected = results(tmp_path), results(learnt.folder.path)
     probed = {key: found.pop(key) for key in list(found) if "/probes/" in key}
     assert found == pytest.approx({key: expected[key] for key in found})
     assert probed == pytest.approx({key: expected[key] for key in probed}, abs=0.05)  # rounding breaks ties anew
+
+
+def test_predict_hands_back_valid_plans_alone_and_test_counts_the_same(tmp_path):
+    data = ["--data.sizes=[2]", "--data.counts=[1100,8,40,10]", "--data.max_new_tokens=24", "--probes.every_n_steps=0"]
+    half_learnt = run("plansformer", "fit", tmp_path / "fitted", "--model.name=scratch-2x64", *data).folder.path
+    flags = ["--model.name", half_learnt / "export", *data, "--samples=24"]
+    planned = run("plansformer", "predict", tmp_path / "planned", *flags)
+    problems = {problem.name: problem for _, problem in planned.datamodule.tests}
+    plans = {path.stem: path.read_text().splitlines() for path in (tmp_path / "planned/plans").iterdir()}
+    failures = json.loads((tmp_path / "planned/failures.json").read_text())
+    assert sorted([*plans, *failures]) == sorted(problems)
+    for name, lines in plans.items():
+        assert validate(problems[name], [tuple(line[1:-1].split()) for line in lines]).outcome == "valid"
+    greedy = {record["problem"] for record in predictions(half_learnt) if record["outcome"] == "valid"}
+    assert greedy < plans.keys()
+
+    run("plansformer", "test", tmp_path / "tested", *flags, "--data.batch_size=5")
+    figures = results(tmp_path / "tested")
+    assert figures["test/valid"] == results(half_learnt)["test/valid"]
+    assert figures["test/best_of_n/valid"] == sum(name.startswith("test") for name in plans) / 40
+    assert figures["test/ood/best_of_n/valid"] == sum(name.startswith("ood") for name in plans) / 10
+
+
+def test_the_best_plan_is_the_cheapest_valid_sample():
+    problem = problem_of(goal="(at den)")
+    texts = ("go hall attic", "go hall den", "go attic den", "go hall attic\ngo attic den")
+    greedy, *samples = (Attempt("test", problem, Reply(text, True)) for text in texts)
+    assert greedy.best is None
+    greedy.samples = samples
+    assert greedy.best.reply.text == texts[-1]
 
 
 def test_a_plan_cut_at_the_limit_is_not_valid():
@@ -109,7 +139,8 @@ def test_a_folder_is_solved_trained_on_and_planned_for(doors, tiny, tmp_path):
     run("plansformer", "fit", tmp_path / "fitted", "--model.name", tiny(), *flags, *training)
     assert results(tmp_path / "fitted")["test/n"] == 1
     run("plansformer", "predict", tmp_path / "planned", "--model.name", tmp_path / "fitted/export", *flags)
-    assert {path.name for path in (tmp_path / "planned/plans").iterdir()} == {"shed.plan", "Vault 1.plan"}
+    assert json.loads((tmp_path / "planned/failures.json").read_text()).keys() == {"shed", "Vault 1"}
+    assert not (tmp_path / "planned/plans").exists()
 
 
 def test_an_unsolvable_problem_is_reported_and_the_rest_are_kept(doors, tmp_path, capsys):
@@ -153,10 +184,17 @@ def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
         "--trainer.log_every_n_steps=1",
     ]
     first = run("plansformer", "fit", tmp_path / "first", *flags, "--data.batch_size=8").folder.path
+    sampling = ["--model.name", first / "export", *SMALL[1:], "--data.counts=[0,0,3,0]", "--samples=4"]
+    zero = ["--data.batch_size=4", zero_config(tmp_path, 3)]
     run_on_two_ranks(
-        [command("plansformer", "fit", tmp_path / "two", *flags, "--data.batch_size=4", zero_config(tmp_path, 3))]
+        [
+            command("plansformer", "fit", tmp_path / "two", *flags, *zero),
+            command("plansformer", "predict", tmp_path / "two_plans", *sampling, *zero),
+        ]
     )
     assert_same_run(tmp_path / "two", first)
+    run("plansformer", "predict", tmp_path / "plans", *sampling)
+    assert predictions(tmp_path / "two_plans") == predictions(tmp_path / "plans")
 
 
 @pytest.mark.parametrize("preset", find_presets("plansformer"))

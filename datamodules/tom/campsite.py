@@ -1,5 +1,6 @@
 """Turns and questions for the campsite negotiations, which CaSiNo and NegotiationToM both label."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ from datamodules.tom.scene import NAMES, Question, Scene
 AGENTS = ("agent_1", "agent_2")
 ITEMS = ("food", "water", "firewood")
 LEVELS = ("high", "medium", "low")
+_SLOT = "|".join((*ITEMS, "unknown"))
+_RANKING = re.compile(rf"(?P<name>\S+) needs (?P<first>{_SLOT})(?: (?:{_SLOT})){{2}}\.?")
 
 
 def write_turn(agent: int, text: str) -> str:
@@ -37,6 +40,20 @@ def end_with_full_stops(scene: Scene) -> Scene:
     """End each answer with a full stop. Without one, a bridge must learn to cut the frozen decoder's replies short."""
     questions = tuple(replace(question, answer=f"{question.answer}.") for question in scene.questions)
     return replace(scene, questions=questions)
+
+
+def write_fitting_turn(question: Question) -> tuple[str, str] | None:
+    """Return whose priorities a question asks for, and a turn that suits them. None for any other question.
+
+    The turn offers what they need most. If the dialogue has not yet told that, it asks.
+    """
+    ranking = _RANKING.fullmatch(question.answer or "")
+    if not ranking or question.kind != "desire":
+        return None
+    partner, item = ranking.group("name", "first")
+    if item == "unknown":
+        return partner, f"{partner}, which supplies do you need most?"
+    return partner, f"{partner}, you need {item}, so you can have my {item}."
 
 
 def _needs(agent: int, ranking: Iterable[str]) -> str:

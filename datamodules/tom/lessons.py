@@ -50,8 +50,8 @@ class LessonSampler:
         loss_inputs: What lessons hold.
         max_rounds: The most rounds whose questions are asked.
         real_turns: The training conversations' own turns.
-        has_fitting_turns: Whether the data says which turns fit the partner. If so they are taught. Otherwise a real
-            turn is: an offer that fits the priorities, where the conversation has one.
+        has_fitting_turns: Whether the data says which turns fit the partner. If so, a lesson teaches one pair of them.
+            Otherwise it teaches one that is written from a campsite negotiation's labels, or else a real one.
     """
 
     loss_inputs: LossInputs
@@ -65,9 +65,9 @@ class LessonSampler:
         real_turn = self.real_turns.draw(conversation, rng) if loss_inputs.anchor_turn or loss_inputs.turns else None
         turns = []
         if loss_inputs.turns and self.has_fitting_turns:
-            turns = [query for query in conversation if query.question.tier == "next_turn"]
+            turns = _draw_pair_of_turns(conversation, rng)
         elif loss_inputs.turns and real_turn:
-            turns = [self.real_turns.draw_fitting(conversation, rng) or real_turn]
+            turns = [self.real_turns.draw_fitting(queries, rng) or real_turn]
         anchor_turn = (real_turn or self.real_turns.borrow(rng)) if loss_inputs.anchor_turn else None
         return Lesson(queries, turns, anchor_turn)
 
@@ -75,6 +75,12 @@ class LessonSampler:
         rounds = sorted({len(query.scene.turns) for query in queries})
         drawn = rng.sample(rounds, min(len(rounds), self.max_rounds or len(rounds)))
         return [query for query in queries if len(query.scene.turns) in drawn]
+
+
+def _draw_pair_of_turns(conversation: Conversation, rng: random.Random) -> list[Query]:
+    turns = [query for query in conversation if query.question.tier == "next_turn"]
+    twins = find_twins([(query.scene, query.question) for query in turns])
+    return [turns[place] for place in rng.choice(twins)] if twins else []
 
 
 def pack_lessons(packer: BridgePacker, lessons: list[Lesson]) -> LessonBatch:

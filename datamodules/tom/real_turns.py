@@ -1,4 +1,4 @@
-"""Requests to speak, each with what was really said next."""
+"""Requests to speak, each with the turn that comes next."""
 
 import random
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from datamodules.batching import ChatFormat
 from datamodules.splits import Split
 from datamodules.tom.batches import Conversation, Query
 from datamodules.tom.builtin import generate_scenes
+from datamodules.tom.campsite import write_fitting_turn
 from datamodules.tom.contexts import Context, contexts_in, draw_contexts
-from datamodules.tom.offers import makes_offer, offer_fits
-from datamodules.tom.scene import Scene, by_conversation, distinct_scenes
+from datamodules.tom.scene import Scene, by_conversation, distinct_scenes, speakers_in
 
 TURN_TOKENS = 32  # where a generated turn is cut
 BORROWED_CONVERSATIONS = 64
@@ -28,9 +28,17 @@ class RealTurns:
         return self._draw_among(_contexts_of(conversation), rng)
 
     def draw_fitting(self, conversation: Conversation, rng: random.Random) -> Query | None:
-        """Return one of its turns whose offer fits the speakers' true priorities, if it has any."""
-        offers = [context for context in _contexts_of(conversation) if makes_offer(context.utterance or "")]
-        return self._draw_among([offer for offer in offers if offer_fits(offer, offer.utterance or "")], rng)
+        """Return a turn that is written from a campsite negotiation's labels, if the conversation has such labels.
+
+        The people's own offers vary too much for a small bridge: taught those, it repeats one phrase without end.
+        """
+        contexts = []
+        for query in conversation:
+            if fitting := write_fitting_turn(query.question):
+                partner, turn = fitting
+                speakers = [name for name in speakers_in(query.scene.turns) if name != partner]
+                contexts += [Context(query.scene.turns, name, utterance=turn, scene=query.scene) for name in speakers]
+        return self._draw_among(contexts, rng)
 
     def _draw_among(self, contexts: Sequence[Context], rng: random.Random) -> Query | None:
         if not contexts:

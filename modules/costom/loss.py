@@ -15,6 +15,7 @@ from modules.loss import Loss
 
 DEFAULT_ANCHOR = 3.0
 DEFAULT_CONTRAST = 3.0
+DEFAULT_TURNS = 0.1
 TWIN_WEIGHT = 2.0  # of the terms on twins, beside a question's cross-entropy among its choices
 
 
@@ -41,7 +42,7 @@ def resolve_loss_weights(
     if contrast is None:
         contrast = exported.get("contrast", DEFAULT_CONTRAST if anchor else 0.0)
     if turns is None:
-        turns = exported.get("turns", 0.0)
+        turns = exported.get("turns", DEFAULT_TURNS if anchor else 0.0)
     require_at_least(0, "model", anchor=anchor, contrast=contrast, turns=turns)
     return LossWeights(float(anchor), float(contrast), float(turns))
 

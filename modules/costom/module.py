@@ -41,8 +41,8 @@ class CoSToM(Tuner):
             conversation. It keeps the bridge speaking. 0 is the paper's loss. By default an export's own, or else 3.
         contrast: The weight of the right answer against the other choices, and against its twin's. By default an
             export's own, or else 3, or with no anchor 0.
-        turns: The weight of the cross-entropy on next turns: those that fit the partner, where the data has them, or
-            else real ones, with offers that fit first. By default an export's own, or else 0.
+        turns: The weight of the cross-entropy on next turns: those that fit the partner, where the labels tell which
+            do, or else real ones. By default an export's own, or else 0.1, or with no anchor 0.
     """
 
     recipe = "costom"

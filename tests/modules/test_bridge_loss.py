@@ -10,6 +10,7 @@ from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.batches import encode_scenes
 from datamodules.tom.builtin import generate_scenes
+from datamodules.tom.campsite import ask_belief, ask_desire
 from datamodules.tom.lessons import LessonSampler, pack_lessons
 from datamodules.tom.real_turns import RealTurns
 from datamodules.tom.scene import by_conversation
@@ -81,6 +82,30 @@ def test_without_fitting_turns_the_real_one_is_taught_but_never_a_borrowed_one(t
     [turn] = spoken.turns
     assert (turn.scene.turns, turn.question.answer) == (talk.turns[:1], "Take it.")
     assert told.anchor_turn and not told.turns
+
+
+def test_a_lesson_teaches_one_pair_of_fitting_turns(tiny):
+    lessons = draw_lessons(CoSToM(name=tiny()), by_conversation(generate_scenes("train", 12, 0)))
+    for first, second in (lesson.turns for lesson in lessons):
+        assert first.scene.turns != second.scene.turns
+        assert {first.question.answer, second.question.answer} == set(first.question.choices)
+    assert {lesson.turns[0].question.kind for lesson in lessons} == {"news", "offer"}
+
+
+@pytest.mark.parametrize(
+    ("ranking", "taught"),
+    [
+        ("water food unknown", "Alice, you need water, so you can have my water."),
+        ("unknown unknown food", "Alice, which supplies do you need most?"),
+    ],
+)
+def test_a_campsite_negotiation_teaches_a_turn_that_suits_the_partner(tiny, ranking, taught):
+    questions = (ask_desire(0, ranking.split()), ask_belief(0, ["firewood", "food", "water"]))
+    talk = Scene("talk", ("Alice: I am thirsty.", "Bob: I am cold."), questions, "here")
+    [lesson] = draw_lessons(CoSToM(name=tiny(), turns=1), [[talk]], has_fitting_turns=False)
+    [turn] = lesson.turns
+    assert (turn.scene.turns, turn.question.answer) == (talk.turns, taught)
+    assert turn.question.text.startswith("You are Bob.")
 
 
 def test_an_export_keeps_its_weights_until_they_are_set(tiny, tmp_path):

@@ -2,7 +2,7 @@
 cpu_bf16: true          # where the CPU has bf16; float32 takes about half as long again
 model:
   anchor: 0             # the untuned model seldom makes an offer, and a bridge anchored to it makes none
-  turns: 0.3            # so it learns to speak from the people's own offers
+  turns: 1.0            # so it learns two set phrases: to ask what the partner needs, and to offer that
 data:
   source: negotiation_tom
   swap_names: true      # an epoch shows each conversation twice, under other names each time

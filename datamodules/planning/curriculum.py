@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.planning.canonical import canonical, canonical_names
 from datamodules.planning.formulas import bind
 from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
@@ -17,14 +18,16 @@ from datamodules.planning.problem import Domain, Plan, Problem
 from datamodules.planning.reading import MAX_NESTING, read_folder
 from datamodules.planning.renaming import Shapes
 from datamodules.planning.search import count_states
-from datamodules.planning.solving import Solver
+from datamodules.planning.solving import UNSOLVABLE, Solver
+from datamodules.planning.text import StateCoT
 from datamodules.planning.walks import walk
 from datamodules.records import Files
 from datamodules.splits import draw_sides
 
-Plans = Literal["optimal", "random_walk", "random_walk_pp"]
+Plans = Literal["optimal", "satisficing", "random_walk", "random_walk_pp"]
 AT_ONCE = 64  # draws that are solved together
 PATIENCE = 2000  # draws in a row that may be of no use
+OOD_SHARE = 0.2  # the most of a folder that is held out for its size, unless sizes are given
 
 
 class Lesson(NamedTuple):
@@ -42,12 +45,16 @@ class Curriculum:
         source: A built-in generator, which is synthetic, or `pddl`.
         path: For `pddl`, a folder with a domain.pddl and its problems, or one of those problems.
         exclude: A folder of problems. Whatever equals one of them up to renaming is kept out of training.
-        plans: What to train on. `random_walk_pp` never revisits a state.
-        state_cot: Write the state after each action. By default as the model was trained, or else false.
+        plans: What to train on. `satisficing` plans reach larger problems than optimal ones, and come in growing sizes.
+            `random_walk_pp` never revisits a state.
+        state_cot: Write the state after each action, or with `short`, before it only the atoms that it depends on. By
+            default as the model was trained, or else false.
+        canonical_names: Name objects by the problem's structure, so that a file's names cannot change a result. By
+            default as the model was trained, or else false.
         sizes: Numbers of blocks, of packages or of a problem's objects, drawn evenly; repeat one to weigh it. By
             default 3 to 5 blocks, 1 and 2 packages, or all that a folder has besides `ood_sizes`.
         ood_sizes: Those of the out-of-distribution test, which are never trained on. By default one more than the
-            largest of `sizes`, or all that a folder has besides `sizes`.
+            largest of `sizes`, or all that a folder has besides `sizes`, or else in `fit` its largest.
         counts: How many training, validation, test and out-of-distribution problems to draw.
         walk_steps: The fewest and the most steps of a walk.
         test_fraction: The share of a folder's problems that training does not start from, and that `fit` tests on.
@@ -62,7 +69,8 @@ class Curriculum:
     path: str | None = None
     exclude: str | None = None
     plans: Plans = "optimal"
-    state_cot: bool | None = None
+    state_cot: StateCoT | None = None
+    canonical_names: bool | None = None
     sizes: list[int] | None = None
     ood_sizes: list[int] | None = None
     counts: tuple[int, int, int, int] = (28_000, 200, 200, 100)
@@ -99,7 +107,8 @@ class Curriculum:
 
     @cached_property
     def folder(self) -> list[Problem]:
-        return self._read(self.path) if self.path else []
+        problems = self._read(self.path) if self.path else []
+        return list(map(canonical, problems)) if self.canonical_names else problems
 
     @cached_property
     def folder_sets(self) -> dict[str, list[Problem]]:
@@ -117,6 +126,22 @@ class Curriculum:
         held_out = [problem for problem in self.folder if self.size(problem) in held_out_sizes]
         return sets | ({"ood": held_out} if held_out else {})
 
+    @cached_property
+    def fitting_sets(self) -> dict[str, list[Problem]]:
+        """Those sets as training takes them. Unless sizes are given, it holds out the folder's largest problems."""
+        if self.generator or self.split_version == 1 or self.sizes or self.ood_sizes:
+            return self.folder_sets
+        sizes = sorted(map(self.size, self.folder), reverse=True)
+        largest_trained = sizes[int(OOD_SHARE * len(sizes))]
+        sets = {"test": [problem for problem in self.folder if self.size(problem) <= largest_trained]}
+        held_out = [problem for problem in self.folder if self.size(problem) > largest_trained]
+        return sets | ({"ood": held_out} if held_out else {})
+
+    @property
+    def sizes_grow(self) -> bool:
+        """Whether training takes its lessons in their order, which begins with the small problems."""
+        return self.plans == "satisficing"
+
     @property
     def left_out(self) -> int:
         """How many of a folder's problems have neither a training size nor a held-out one."""
@@ -131,18 +156,18 @@ class Curriculum:
     def tests(self) -> dict[str, list[Problem]]:
         """The problems that training is tested on: under `test`, and those of the held-out sizes under `ood`."""
         if not self.generator:
-            problems = self.folder_sets["test"]
+            problems = self.fitting_sets["test"]
             sides = draw_sides(
                 (problem.name for problem in problems), 0, self.test_fraction * (len(problems) > 1), self.seed
             )
-            return self.folder_sets | {"test": [problem for problem in problems if sides[problem.name] == "test"]}
+            return self.fitting_sets | {"test": [problem for problem in problems if sides[problem.name] == "test"]}
         tests = {}
         for name, sizes, count in (("test", self.sizes, self.counts[2]), ("ood", self.ood_sizes, self.counts[3])):
             rng = random.Random(f"{self.seed}/{name}")
             drawn = dict[Problem, None]()
             for _ in range(20 * count):
                 problem = self.generator.draw(rng.choice(sizes or ()), rng)
-                drawn[problem.renamed(self.generator.names(problem, rng))] = None
+                drawn[problem.renamed(self._names(problem, rng))] = None
                 if len(drawn) == count:
                     break
             tests[name] = [replace(problem, name=f"{name}-{number}") for number, problem in enumerate(drawn, 1)]
@@ -163,7 +188,8 @@ class Curriculum:
             *(test_problem for test_problems in self.tests.values() for test_problem in test_problems),
             *(solution.problem for solution in self.validation),
         }
-        return list(islice(self._draw("train", taken), self.counts[0]))
+        lessons = list(islice(self._draw("train", taken), self.counts[0]))
+        return self._in_growing_sizes(lessons) if self.sizes_grow else lessons
 
     def size(self, problem: Problem) -> int:
         """Return a problem's size: its number of packages in Logistics, and of objects in any other domain."""
@@ -213,19 +239,33 @@ class Curriculum:
         while idle < PATIENCE:
             idle += AT_ONCE
             for problem, plan in self._lessons(starts, rng):
-                names = self.generator.names(problem, rng) if self.generator else {}
+                names = {} if self.plans == "satisficing" else self._names(problem, rng)
                 if problem in self._excluded:
                     self.tally["excluded"] += split == "train"
                 elif (lesson := Lesson(problem.renamed(names), bind(plan, names))).problem not in taken:
-                    if split == "train":
+                    if split == "train" and self.plans != "satisficing":  # those pass too many states to count
                         self._visit(problem, plan)
                     idle = 0
                     yield lesson
         raise InputError("Cannot draw more problems: all are held out, excluded or without moves. Allow larger ones.")
 
+    def _names(self, problem: Problem, rng: random.Random) -> dict[str, str]:
+        """Return the names under which the model sees a drawn problem."""
+        if self.canonical_names:
+            return canonical_names(problem)
+        return self.generator.names(problem, rng) if self.generator else {}
+
+    def _in_growing_sizes(self, lessons: list[Lesson]) -> list[Lesson]:
+        """Shuffle the lessons so that each size joins the smaller ones in turn, and stays to the end."""
+        rng = random.Random(f"{self.seed}/order")
+        sizes = [self.size(lesson.problem) for lesson in lessons]
+        distinct = sorted(set(sizes))
+        times = [rng.uniform(distinct.index(size) / len(distinct) / 2, 1) for size in sizes]
+        return [lessons[place] for place in sorted(range(len(lessons)), key=times.__getitem__)]
+
     def _starts(self) -> list[Problem]:
         """The folder's problems that training walks start from."""
-        starts = [problem for problem in self.folder_sets["test"] if problem not in self.tests["test"]]
+        starts = [problem for problem in self.fitting_sets["test"] if problem not in self.tests["test"]]
         if self.split_version == 1:
             return starts
         if self.ood_sizes and "ood" not in self.folder_sets:
@@ -257,24 +297,40 @@ class Curriculum:
             problems = [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
         else:
             problems = [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE if starts else 0)]
-        if self.plans != "optimal" or not self.generator:
-            walks = [
-                walk(
-                    problem,
-                    self.world(problem),
-                    rng.randint(*self.walk_steps),
-                    rng,
-                    revisit=self.plans == "random_walk",
-                )
-                for problem in problems
-            ]
-            if self.plans != "optimal":
-                return [Lesson(*walk) for walk in walks if walk]
-            problems = [walk[0] for walk in walks if walk]
+        if self.plans == "satisficing":
+            return self._satisficing_lessons(problems, rng)
+        if self.plans != "optimal":
+            return self._walks(problems, rng)
+        if not self.generator:
+            problems = [lesson.problem for lesson in self._walks(problems, rng)]
         solutions = self.solver.solve(problems)
         if failure := next((solution.failure for solution in solutions if solution.failure), None):
-            raise InputError(f"A problem drawn for training has no optimal plan: {failure}, or train on walks.")
+            raise InputError(f"A problem drawn for training has no optimal plan: {failure}, or take other plans.")
         return [Lesson(problem, solution.plan or ()) for problem, solution in zip(problems, solutions, strict=True)]
+
+    def _walks(self, problems: list[Problem], rng: random.Random) -> list[Lesson]:
+        revisit = self.plans == "random_walk"
+        walks = [
+            walk(problem, self.world(problem), rng.randint(*self.walk_steps), rng, revisit=revisit)
+            for problem in problems
+        ]
+        return [Lesson(*walked) for walked in walks if walked]
+
+    def _satisficing_lessons(self, problems: list[Problem], rng: random.Random) -> list[Lesson]:
+        """Return lessons under their final names, since a teacher breaks ties by those.
+
+        Half of a folder's problems keep their own goal, which is farther than a walk's.
+        """
+        if not self.generator:
+            problems = [*problems[::2], *(lesson.problem for lesson in self._walks(problems[1::2], rng))]
+            rng.shuffle(problems)
+        problems = [problem.renamed(self._names(problem, rng)) for problem in problems]
+        if self.generator:
+            return [Lesson(problem, self.generator.teacher(problem)) for problem in problems]
+        solutions = self.solver.satisfice(problems)
+        if failures := {solution.failure for solution in solutions} - {"", UNSOLVABLE}:
+            raise InputError(f"A problem drawn for training has no plan: {min(failures)}, or train on walks.")
+        return [Lesson(problem, found.plan) for problem, found in zip(problems, solutions, strict=True) if found.plan]
 
     def _scramble(self, problem: Problem, rng: random.Random) -> Problem:
         world = self.world(problem)

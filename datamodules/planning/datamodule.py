@@ -1,6 +1,6 @@
 """The data module for Plansformers: plans as text for fine-tuning, and problems as exams."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
@@ -120,7 +120,7 @@ class PlanDataModule(SFTDataModule):
     def training_fingerprints(self) -> frozenset[int]:
         """Return the fingerprints of the training problems, and of the folder's problems that walks start from."""
         held_out = [problem for problems in self.curriculum.tests.values() for problem in problems]
-        starts = [problem for problem in self.curriculum.folder_sets["test"] if problem not in held_out]
+        starts = [problem for problem in self.curriculum.fitting_sets["test"] if problem not in held_out]
         from_folder = Holdout({"train": starts}, _problem_texts, self.history)
         return super().training_fingerprints() | from_folder.training_fingerprints()
 
@@ -144,6 +144,10 @@ class PlanDataModule(SFTDataModule):
             self._encode_prompts()
         if stage == "test" and not self._exams:
             self._exams = list(zip(self._prompts, map(self._candidates, self.situations), strict=True))
+
+    def train_dataloader(self) -> WindowLoader:
+        loader = super().train_dataloader()
+        return replace(loader, seed=None) if self.curriculum.sizes_grow else loader
 
     def test_dataloader(self) -> WindowLoader:
         packer = Packer("tree" if self.chat.takes_trees else "flat", RANKING_ROW_TOKENS)
@@ -195,7 +199,7 @@ class PlanDataModule(SFTDataModule):
 
     def _passages(self, split: Split) -> list[Example]:
         lessons: list[Lesson] = self.curriculum.training if split == "train" else self.curriculum.validation
-        cot = bool(self.curriculum.state_cot)
+        cot = self.curriculum.state_cot or False
         return [
             Passage(f"{split} problem {number}", write_prompt(problem), write_plan(problem, plan, cot))
             for number, (problem, plan) in enumerate(lessons, 1)

@@ -1,4 +1,4 @@
-"""Optimal plans for larger problems: Fast Downward's A* with LM-cut, as a process. It is under the GPL."""
+"""Plans for larger problems, from Fast Downward as a process: by A* with LM-cut, or by LAMA. It is under the GPL."""
 
 import os
 import signal
@@ -14,6 +14,7 @@ from datamodules.planning.problem import Plan, Problem
 
 SEARCH = "astar(lmcut())"
 BLIND_SEARCH = "astar(blind())"  # LM-cut takes no conditional effects, nor the axioms that quantifiers turn into
+LAMA = "lama-first"
 _UNSUPPORTED = 34
 _UNSOLVABLE = (10, 11, 12)
 _OUT_OF_MEMORY = (20, 22)
@@ -23,10 +24,11 @@ class Unsolved(Exception):
     """Fast Downward neither found a plan nor proved that there is none. The message says why."""
 
 
-def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -> Plan | None:
-    """Return an optimal plan from Fast Downward, or None if there is none. Plans are kept in the folder `cache`."""
+def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None, *, optimal: bool = True) -> Plan | None:
+    """Return an optimal plan or else LAMA's first, or None if there is none. Plans are kept in the folder `cache`."""
     texts = {"domain.pddl": problem.domain.text, "problem.pddl": problem.to_pddl()}
-    stored = cache / f"{sha256(repr((SEARCH, texts)).encode()).hexdigest()}.plan" if cache else None
+    search = SEARCH if optimal else LAMA
+    stored = cache / f"{sha256(repr((search, texts)).encode()).hexdigest()}.plan" if cache else None
     if stored and stored.is_file():
         return _read_plan(stored)
     if not (package := find_spec("up_fast_downward")):
@@ -37,10 +39,11 @@ def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None) -
     with TemporaryDirectory(dir=cache) as folder:
         for name, text in texts.items():
             Path(folder, name).write_text(text, "utf-8")
-        command = [sys.executable, str(driver), *texts, "--search"]
-        status, output = _run([*command, SEARCH], folder, time_limit)
-        if status == _UNSUPPORTED:
-            status, output = _run([*command, BLIND_SEARCH], folder, time_limit)
+        command = [sys.executable, str(driver)]
+        arguments = [*texts, "--search", search] if optimal else ["--alias", search, *texts]
+        status, output = _run([*command, *arguments], folder, time_limit)
+        if optimal and status == _UNSUPPORTED:
+            status, output = _run([*command, *texts, "--search", BLIND_SEARCH], folder, time_limit)
         if status in _UNSOLVABLE:
             return None
         if status:

@@ -13,8 +13,9 @@ from math import comb, factorial
 from string import ascii_lowercase
 
 from datamodules.planning.formulas import Atom
-from datamodules.planning.problem import Domain, Problem
+from datamodules.planning.problem import Domain, Plan, Problem
 from datamodules.planning.reading import parse_domain
+from datamodules.planning.teachers import plan_blocksworld, plan_logistics
 
 MAX_SIZE = len(ascii_lowercase)
 
@@ -24,6 +25,7 @@ class Generator:
     draw: Callable[[int, random.Random], Problem]  # of a size
     names: Callable[[Problem, random.Random], dict[str, str]]
     sizes: tuple[int, ...]
+    teacher: Callable[[Problem], Plan]  # of satisficing plans
 
 
 @cache
@@ -126,6 +128,6 @@ def _name_logistics(problem: Problem, rng: random.Random) -> dict[str, str]:
 
 
 GENERATORS = {
-    "blocksworld": Generator(draw_blocksworld, _name_blocks, (3, 4, 5)),
-    "logistics": Generator(draw_logistics, _name_logistics, (1, 2)),
+    "blocksworld": Generator(draw_blocksworld, _name_blocks, (3, 4, 5), plan_blocksworld),
+    "logistics": Generator(draw_logistics, _name_logistics, (1, 2), plan_logistics),
 }

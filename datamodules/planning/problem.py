@@ -54,7 +54,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class Problem:
-    """Objects, an initial state and a goal. Problems that differ only in `name` are equal."""
+    """Objects, an initial state and a goal. Problems that differ only in `name` and `given_names` are equal."""
 
     domain: Domain
     objects: tuple[tuple[str, str], ...]  # sorted names with their types, without the domain's constants
@@ -65,6 +65,7 @@ class Problem:
     prices: tuple[tuple[Atom, Decimal], ...] = ()  # the values of the cost functions, sorted
     has_costs: bool = False  # without PDDL's `:metric`, each action costs 1
     name: str = field(default="problem", compare=False)
+    given_names: Mapping[str, str] = field(default_factory=dict, compare=False)  # by canonical name, if it has those
 
     @property
     def types(self) -> dict[str, str]:

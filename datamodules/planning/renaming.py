@@ -1,82 +1,121 @@
-"""Whether two problems are the same up to the names of their objects."""
+"""An order of a problem's objects that does not depend on their names, and problems up to renaming."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Iterator
 
 from datamodules.planning.problem import Problem
 
-_Colours = dict[str, int]
+_Colours = dict[str, int]  # each object's rank among the classes of objects that have not been told apart
 
 
 class Shapes:
-    """A set of problems, up to renaming. Colour refinement sorts them into buckets, and a search settles each match."""
+    """A set of problems, up to renaming."""
 
     def __init__(self, problems: Iterable[Problem] = ()) -> None:
-        self._buckets: dict[Hashable, list[_Shape]] = defaultdict(list)
+        self._first_of_shape: dict[Hashable, Problem] = {}
         self._sizes: set[Hashable] = set()
         for problem in problems:
-            self.add(problem)
+            self._sizes.add(_size(problem))
+            self._first_of_shape.setdefault(_shape(problem), problem)
 
     def __len__(self) -> int:
-        return sum(map(len, self._buckets.values()))
+        return len(self._first_of_shape)
 
     def __contains__(self, problem: Problem) -> bool:
         return self.find(problem) is not None
 
     def find(self, problem: Problem) -> Problem | None:
-        """Return the first problem added that equals this one up to renaming, or None."""
-        if _size(problem) not in self._sizes:
-            return None
-        shape = _Shape(problem)
-        return next(
-            (candidate.problem for candidate in self._buckets.get(shape.key, ()) if shape.matches(candidate)), None
-        )
+        """Return the first problem that equals this one up to renaming, or None."""
+        return self._first_of_shape.get(_shape(problem)) if _size(problem) in self._sizes else None
 
-    def add(self, problem: Problem) -> None:
-        if problem not in self:
-            self._sizes.add(_size(problem))
-            shape = _Shape(problem)
-            self._buckets[shape.key].append(shape)
+
+def canonical_order(problem: Problem) -> list[str]:
+    """Return the objects in an order that follows from the problem's structure alone.
+
+    Two problems are equal up to renaming exactly if they are equal once their objects are numbered in this order.
+    """
+    kinds = sorted({kind for _, kind in problem.objects})
+    search = _Search(problem)
+    search.explore({name: kinds.index(kind) for name, kind in problem.objects}, ())
+    return min(search.orders.items())[1]
+
+
+class _Search:
+    """Individualisation and refinement: singles out objects in every way, but for those that a symmetry repeats."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        in_alternatives = [atom for part in problem.alternatives for atom in part.atoms()]
+        self.parts = (problem.init, problem.goal, problem.unwanted, in_alternatives, problem.price_atoms)
+        self.orders: dict[tuple, list[str]] = {}  # by the problem as each order numbers it
+        self.paths: dict[tuple, tuple[str, ...]] = {}  # the objects that were singled out on the way to that order
+        self.symmetries: list[dict[str, str]] = []
+
+    def explore(self, colours: _Colours, path: tuple[str, ...]) -> int:
+        """Find the orders below `path`, and return the depth from which the search goes on."""
+        colours = self._refine(colours)
+        tied = [colour for colour, count in Counter(colours.values()).items() if count > 1]
+        if not tied:
+            return self._record(sorted(colours, key=colours.__getitem__), path)
+        tried: set[str] = set()
+        for name in [name for name, colour in colours.items() if colour == min(tied)]:
+            if name not in self._orbit(tried, path):
+                tried.add(name)
+                depth = self.explore(colours | {name: -1 - len(path)}, (*path, name))
+                if depth < len(path):
+                    return depth
+        return len(path)
+
+    def _record(self, order: list[str], path: tuple[str, ...]) -> int:
+        """Keep an order. If it repeats an earlier one, so does all that follows the point where their paths part."""
+        numbered = _numbered(self.problem, order)
+        if numbered not in self.orders:
+            self.orders[numbered] = order
+            self.paths[numbered] = path
+            return len(path)
+        self.symmetries.append(dict(zip(self.orders[numbered], order, strict=True)))
+        return next(depth for depth, name in enumerate(path) if name != self.paths[numbered][depth])
+
+    def _orbit(self, names: set[str], path: tuple[str, ...]) -> set[str]:
+        """Return where the known symmetries that leave `path` alone can take these objects."""
+        symmetries = [symmetry for symmetry in self.symmetries if all(symmetry[name] == name for name in path)]
+        orbit = set(names)
+        while new := {symmetry[name] for symmetry in symmetries for name in orbit} - orbit:
+            orbit |= new
+        return orbit
+
+    def _refine(self, colours: _Colours) -> _Colours:
+        """Split the classes by the atoms that each object is in, until that tells no more of them apart."""
+        while True:
+            roles = defaultdict(list)
+            for name, role in self._roles(colours):
+                roles[name].append(role)
+            marks = {name: (colour, *sorted(roles[name])) for name, colour in colours.items()}
+            ranks = {mark: rank for rank, mark in enumerate(sorted(set(marks.values())))}
+            refined = {name: ranks[mark] for name, mark in marks.items()}
+            if len(ranks) in (len(set(colours.values())), len(colours)):
+                return refined
+            colours = refined
+
+    def _roles(self, colours: _Colours) -> Iterator[tuple[str, tuple]]:
+        """Yield each object of each atom, with all that can be said of its place there without a name."""
+        for part, atoms in enumerate(self.parts):
+            for predicate, *terms in atoms:
+                seen = [(colours[term], "") if term in colours else (0, term) for term in terms]
+                for place, term in enumerate(terms):
+                    yield term, (part, predicate, place, *seen)
 
 
 def _size(problem: Problem) -> Hashable:
     return len(problem.objects), len(problem.init), len(problem.goal), len(problem.unwanted)
 
 
-class _Shape:
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        in_alternatives = [atom for part in problem.alternatives for atom in part.atoms()]
-        self.parts = (problem.init, problem.goal, problem.unwanted, in_alternatives, problem.price_atoms)
-        self.colours = self._refine({name: hash(kind) for name, kind in problem.objects})
-        self.key = (_size(problem), *sorted(self.colours.values()))
+def _shape(problem: Problem) -> Hashable:
+    return _numbered(problem, canonical_order(problem))
 
-    def matches(self, other: "_Shape", colours: _Colours | None = None, theirs: _Colours | None = None) -> bool:
-        colours = colours or self.colours
-        theirs = theirs or other.colours
-        if (counts := Counter(colours.values())) != Counter(theirs.values()):
-            return False
-        named = {colour: name for name, colour in theirs.items()}
-        if (name := next((name for name, colour in colours.items() if counts[colour] > 1), None)) is None:
-            renamed = self.problem.renamed({name: named[colour] for name, colour in colours.items()})
-            return replace(renamed, domain=other.problem.domain) == other.problem
-        mark = hash((colours[name], "singled out"))
-        marked = self._refine(colours | {name: mark})
-        twins = [their for their in theirs if theirs[their] == colours[name]]
-        return any(self.matches(other, marked, other._refine(theirs | {twin: mark})) for twin in twins)
 
-    def _refine(self, colours: _Colours) -> _Colours:
-        """Refine the objects' colours by the atoms that each is in, until that tells no more of them apart."""
-        while True:
-            sums = dict.fromkeys(colours, 0)
-            for part, atoms in enumerate(self.parts):
-                for predicate, *terms in atoms:
-                    seen = (part, predicate, *[colours.get(term, term) for term in terms])
-                    for place, term in enumerate(terms):
-                        if term in sums:
-                            sums[term] += hash((place, seen))
-            refined = {name: hash((colour, sums[name])) for name, colour in colours.items()}
-            if len(set(refined.values())) in (len(set(colours.values())), len(colours)):
-                return refined
-            colours = refined
+def _numbered(problem: Problem, order: list[str]) -> tuple:
+    """Return all that a problem says, with numbers for its objects, in a form that can be sorted."""
+    renamed = problem.renamed({name: f"#{number}" for number, name in enumerate(order)})
+    atoms = (tuple(sorted(part)) for part in (renamed.init, renamed.goal, renamed.unwanted))
+    return (renamed.objects, *atoms, renamed.alternatives, renamed.prices, renamed.has_costs)

@@ -9,7 +9,7 @@ from datamodules.planning.formulas import Atom
 from datamodules.planning.grounding import Check, World
 from datamodules.planning.problem import Plan, Problem
 
-_Reached = dict[int, tuple[Atom, int] | None]  # for each state, the action that led there and the state before
+Reached = dict[int, tuple[Atom, int] | None]  # for each state, the action that led there and the state before
 
 
 class TooLarge(Exception):
@@ -35,13 +35,13 @@ def _breadth_first_search(world: World, start: int, goal: Check, max_states: int
         return ()
     necessary = 0 if goal.any_of else goal.needs  # tested first, which spares nearly all states a call
     queue = [start]
-    reached: _Reached = {start: None}
+    reached: Reached = {start: None}
     for state in queue:
         for action, after in world.successors(state):
             if after not in reached:
                 reached[after] = (action, state)
                 if after & necessary == necessary and goal.passes(after):
-                    return _trace_back(reached, after)
+                    return trace_back(reached, after)
                 queue.append(after)
         if len(queue) > max_states:
             raise TooLarge
@@ -52,14 +52,14 @@ def _uniform_cost_search(problem: Problem, world: World, start: int, goal: Check
     cost_of = cache(lambda action: problem.cost((action,)))
     order = count()
     best = {start: (Decimal(0), 0)}  # the cost and the length of the best way to each state so far
-    reached: _Reached = {start: None}
+    reached: Reached = {start: None}
     frontier = [(best[start], next(order), start)]
     while frontier:
         (cost, length), _, state = heappop(frontier)
         if (cost, length) > best[state]:
             continue
         if goal.passes(state):
-            return _trace_back(reached, state)
+            return trace_back(reached, state)
         for action, after in world.successors(state):
             way = (cost + cost_of(action), length + 1)
             if after not in best or way < best[after]:
@@ -82,7 +82,7 @@ def count_states(starts: set[int], world: World, max_states: int) -> int | None:
     return len(seen)
 
 
-def _trace_back(reached: _Reached, state: int) -> Plan:
+def trace_back(reached: Reached, state: int) -> Plan:
     plan = []
     while step := reached[state]:
         action, state = step

@@ -54,7 +54,7 @@ def draw_situation(problem: Problem, curriculum: Curriculum) -> Situation:
     valid = list(filter(_distinct, valid))
     true = world.decode(state)
     valid, invalid, true, false = (rng.sample(pool, len(pool)) for pool in (valid, invalid, true, false))
-    text = write_prompt(problem) + write_plan(problem, plan, bool(curriculum.state_cot))
+    text = write_prompt(problem) + write_plan(problem, plan, curriculum.state_cot or False)
     return Situation(problem, text, valid, invalid[:INVALID_ACTIONS], true, false)
 
 

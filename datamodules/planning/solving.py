@@ -1,16 +1,21 @@
-"""Optimal plans by whichever search suits the problem."""
+"""Plans by whichever search suits the problem."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from datamodules.downloads import cache_folder
 from datamodules.planning.fast_downward import Unsolved, run_fast_downward
-from datamodules.planning.grounding import MAX_GROUNDING, ground
+from datamodules.planning.greedy_search import greedy_plan, without_needless_actions
+from datamodules.planning.grounding import MAX_GROUNDING, World, ground
 from datamodules.planning.problem import Plan, Problem
 from datamodules.planning.search import TooLarge, optimal_plan
+
+UNSOLVABLE = "no plan exists"
+_Search = Callable[[Problem, World, int], Plan | None]
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Solution:
 
 @dataclass
 class Solver:
-    """Blind search within `max_states`, and then Fast Downward, on all cores, for `time_limit` seconds each."""
+    """Search in this process within `max_states`, and then Fast Downward, on all cores, for `time_limit` s each."""
 
     max_states: int = 20_000
     time_limit: float = 60
@@ -29,23 +34,39 @@ class Solver:
     cache: Path | None = field(default_factory=lambda: cache_folder() / "plans")
 
     def solve(self, problems: Sequence[Problem]) -> list[Solution]:
+        """Return an optimal plan for each problem."""
+        return self._search(problems, optimal_plan, optimal=True)
+
+    def satisfice(self, problems: Sequence[Problem]) -> list[Solution]:
+        """Return a plan for each problem that need not be optimal, but has no needless action."""
+        solutions = self._search(problems, greedy_plan, optimal=False)
+        for place, (problem, solution) in enumerate(zip(problems, solutions, strict=True)):
+            if solution.plan:
+                world = ground(problem, self.max_grounding)
+                solutions[place] = Solution(without_needless_actions(problem, world, solution.plan))
+        return solutions
+
+    def ask_fast_downward(self, problems: Sequence[Problem], *, optimal: bool) -> list[Solution]:
+        """Return Fast Downward's optimal plan for each problem, or else LAMA's first."""
+
+        def ask(problem: Problem) -> Solution:
+            try:
+                return _solution(run_fast_downward(problem, self.time_limit, self.cache, optimal=optimal))
+            except Unsolved as error:
+                return Solution(None, str(error))
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(ask, problems))
+
+    def _search(self, problems: Sequence[Problem], search: _Search, *, optimal: bool) -> list[Solution]:
         solved: dict[int, Solution] = {}
         for index, problem in enumerate(problems):
-            try:
-                solved[index] = _solution(optimal_plan(problem, ground(problem, self.max_grounding), self.max_states))
-            except TooLarge:
-                continue
-        if large := [index for index in range(len(problems)) if index not in solved]:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                solved |= zip(large, pool.map(self._solve_large, [problems[index] for index in large]), strict=True)
+            with suppress(TooLarge):
+                solved[index] = _solution(search(problem, ground(problem, self.max_grounding), self.max_states))
+        large = {index: problem for index, problem in enumerate(problems) if index not in solved}
+        solved |= zip(large, self.ask_fast_downward(list(large.values()), optimal=optimal), strict=True)
         return [solved[index] for index in range(len(problems))]
-
-    def _solve_large(self, problem: Problem) -> Solution:
-        try:
-            return _solution(run_fast_downward(problem, self.time_limit, self.cache))
-        except Unsolved as error:
-            return Solution(None, str(error))
 
 
 def _solution(plan: Plan | None) -> Solution:
-    return Solution(plan, "no plan exists" if plan is None else "")
+    return Solution(plan, UNSOLVABLE if plan is None else "")

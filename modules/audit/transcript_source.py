@@ -74,7 +74,10 @@ class TranscriptSource:
             needed = f"an export of recipes.plansformer as {setting('model.name')}"
             raise InputError(f"{setting('data.source', 'plans')} needs {needed}.")
         counts = (0, 0, self.count or PLANNING_PROBLEMS, 0)
-        curriculum = Curriculum(self.planning, sizes=list(self.sizes), counts=counts, seed=self.seed)
+        canonical_names = export_settings.get("canonical_names")
+        curriculum = Curriculum(
+            self.planning, canonical_names=canonical_names, sizes=list(self.sizes), counts=counts, seed=self.seed
+        )
         problems = curriculum.tests["test"]
         prompts = [Passage(problem.name, write_prompt(problem), None) for problem in problems]
         token_limit = STATE_COT_PLAN_TOKENS if export_settings.get("state_cot") else PLAN_TOKENS

@@ -6,6 +6,7 @@ from datamodules import InputError
 from datamodules.batching import Share
 from datamodules.errors import setting
 from datamodules.planning.datamodule import Exam, SeededPrompts
+from datamodules.planning.text import StateCoT
 from datamodules.text.batches import PromptBatch
 from modules.backbone import ModelSource
 from modules.backbone.generation import Sampler
@@ -27,6 +28,7 @@ class Plansformer(SFT):
         optimizer: By default Muon from scratch, and otherwise AdamW.
         lr: The peak learning rate. By default 0.01 from scratch, and otherwise SFT's.
         state_cot: Follows the data's `state_cot`, and is kept in the export.
+        canonical_names: Likewise.
     """
 
     recipe = "plansformer"
@@ -36,9 +38,11 @@ class Plansformer(SFT):
         name: str = "scratch",
         optimizer: Optimizer | None = None,
         lr: float | None = None,
-        state_cot: bool | None = None,
+        state_cot: StateCoT | None = None,
+        canonical_names: bool | None = None,
         **kwargs: Any,
     ) -> None:
+        self.canonical_names = canonical_names  # a new tokenizer depends on it
         scratch = SCRATCH.fullmatch(name)
         optimizer = optimizer or ("muon" if scratch else "adamw")
         lr = 0.01 if scratch and lr is None else lr
@@ -51,6 +55,8 @@ class Plansformer(SFT):
                 f"{setting('model.name')}."
             )
         self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
+        if canonical_names is None:
+            self.canonical_names = self.source.settings.get("canonical_names", False)
         self.examined: list[Examined] = []  # by problem
         self._batches: list[list[Examined]] = []
 
@@ -64,12 +70,12 @@ class Plansformer(SFT):
         )
 
     def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:
-        return (
-            ScratchSource(name, revision) if SCRATCH.fullmatch(name) else ModelSource(name, trust_remote_code, revision)
-        )
+        if SCRATCH.fullmatch(name):
+            return ScratchSource(name, revision, canonical_names=bool(self.canonical_names))
+        return ModelSource(name, trust_remote_code, revision)
 
     def export_settings(self) -> dict[str, Any]:
-        return super().export_settings() | {"state_cot": self.state_cot}
+        return super().export_settings() | {"state_cot": self.state_cot, "canonical_names": self.canonical_names}
 
     def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
         """Write a plan for each prompt: a sample if it comes with a seed, and otherwise the greedy one."""

@@ -12,6 +12,8 @@ from typing import cast, get_args
 from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.formulas import Atom
 from datamodules.planning.problem import Plan, Problem
+from datamodules.planning.scope import NAME
+from datamodules.planning.solving import Solver
 from datamodules.planning.text import read_plan
 from datamodules.planning.validation import Outcome, Verdict, validate
 from modules.backbone.replies import Reply
@@ -32,6 +34,7 @@ class Attempt:
     invalid_scores: list[float] = field(default_factory=list)
     optimal_plan: Plan | None = None  # sought only for a valid plan
     unsolved: str = ""  # why that search failed
+    lama_plan: Plan | None = None  # sought only if it did
     samples: list["Attempt"] = field(default_factory=list)  # drawn only if this plan is not valid
 
     def __post_init__(self) -> None:
@@ -47,8 +50,10 @@ class Attempt:
 
     @property
     def fault(self) -> str:
-        """Why the plan is not valid."""
-        return "the plan met the token limit" if self.outcome == "unfinished" else self.verdict.reason
+        """Why the plan is not valid, under the names of the problem's own file."""
+        if self.outcome == "unfinished":
+            return "the plan met the token limit"
+        return NAME.sub(lambda word: self.problem.given_names.get(word[0], word[0]), self.verdict.reason)
 
     @property
     def cost(self) -> Decimal | None:
@@ -66,6 +71,12 @@ class Attempt:
         return None if self.optimal_plan is None else self.problem.cost(self.optimal_plan)
 
     @property
+    def length_ratio(self) -> float | None:
+        """A valid plan's cost over the optimum, or where that is unknown, over the cost of LAMA's first plan."""
+        reference = self.problem.cost(self.optimal_plan or self.lama_plan or ())
+        return float(self.cost / reference) if reference and self.cost is not None else None
+
+    @property
     def is_optimal(self) -> bool:
         return self.optimal_plan is not None and self.cost == self.optimal_cost
 
@@ -73,15 +84,10 @@ class Attempt:
 def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum, samples: int = 1) -> dict[str, float]:
     """Return the plans' metrics under `test/`, `test/ood/`, and `size_<n>/` within each.
 
-    `samples` is the most plans that any problem was allowed. This also fills in the optimal plans of the problems that
-    were solved.
+    `samples` is the most plans that any problem was allowed. This also fills in the reference plans of the problems
+    that were solved.
     """
-    valid = [attempt for attempt in attempts if attempt.outcome == "valid"]
-    for valid_attempt, solution in zip(
-        valid, curriculum.solver.solve([checked.problem for checked in valid]), strict=True
-    ):
-        valid_attempt.optimal_plan = solution.plan
-        valid_attempt.unsolved = solution.failure
+    _find_references([attempt for attempt in attempts if attempt.outcome == "valid"], curriculum.solver)
     parts = defaultdict(list)
     for attempt in sorted(attempts, key=lambda tried: (tried.part != "test", curriculum.size(tried.problem))):
         prefix = "test" if attempt.part == "test" else "test/ood"
@@ -95,11 +101,38 @@ def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum, samples:
     }
 
 
+def _find_references(attempts: list[Attempt], solver: Solver) -> None:
+    """Give each attempt an optimal plan, or if none is found in time, LAMA's."""
+    for attempt, solution in zip(attempts, solver.solve([attempt.problem for attempt in attempts]), strict=True):
+        attempt.optimal_plan = solution.plan
+        attempt.unsolved = solution.failure
+    unsolved = [attempt for attempt in attempts if attempt.unsolved]
+    by_lama = solver.ask_fast_downward([attempt.problem for attempt in unsolved], optimal=False)
+    for attempt, solution in zip(unsolved, by_lama, strict=True):
+        attempt.lama_plan = solution.plan
+
+
+def _length_ratios(attempts: list[Attempt]) -> dict[str, float]:
+    """Return the mean ratio over all valid plans that have a reference, and by the kind of that reference."""
+    parts = {
+        "length_ratio": attempts,
+        "length_ratio/optimum": [attempt for attempt in attempts if attempt.optimal_plan],
+        "length_ratio/lama": [attempt for attempt in attempts if attempt.lama_plan],
+    }
+    metrics: dict[str, float] = {}
+    for key, part in parts.items():
+        if ratios := [attempt.length_ratio for attempt in part if attempt.length_ratio is not None]:
+            metrics |= mean_with_interval(key, ratios, range(len(ratios)))
+            metrics[f"{key}_n"] = len(ratios)
+    return metrics
+
+
 def _score(scored: list[tuple[Attempt, bool]], samples: int) -> dict[str, float]:
     attempts = [ranked for ranked, _ in scored]
     metrics = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
     metrics |= _share("valid", [attempt.outcome == "valid" for attempt in attempts])
     metrics |= _share("optimal", [attempt.is_optimal for attempt in attempts])
+    metrics |= _length_ratios(attempts)
     if samples > 1:
         metrics |= _share("best_of_n/valid", [attempt.best is not None for attempt in attempts])
         metrics["best_of_n/samples"] = samples

@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from datamodules import InputError
 from datamodules.batching import ChatFormat
 from datamodules.errors import setting
+from datamodules.planning.canonical import write_name
 from datamodules.planning.generators import GENERATORS, builtin_domain
 from modules.backbone import ModelSource
 from modules.backbone.kernels.attention import TILED_SDPA
@@ -23,6 +24,8 @@ DEPTH = 4
 WIDTH = 128
 HEAD = 32
 END = "<end>"
+CANONICAL_LETTERS = "abcdefgh"  # the canonical names that are one token each
+CANONICAL_NUMBERS = 32
 
 
 class ScratchSource(ModelSource):
@@ -31,14 +34,14 @@ class ScratchSource(ModelSource):
     only_matrices = True
     fingerprint = None  # no weights are stored
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, *, canonical_names: bool = False) -> None:
         if revision:
             raise InputError(f"A model from scratch has no revisions. Drop {setting('model.revision')}.")
         shape = SCRATCH.fullmatch(name)
         depth, width = map(int, shape.groups()) if shape and shape[1] else (DEPTH, WIDTH)
         if not depth or not width or width % HEAD:
             raise InputError(f"{name} needs at least one block, and a width that is a multiple of {HEAD}.")
-        tokenizer = make_tokenizer()
+        tokenizer = make_tokenizer(canonical_names=canonical_names)
         self.name = self.base = name
         self.adapter = self.revision = self.pinned_revision = None
         self.trust_remote_code = False
@@ -62,7 +65,7 @@ class ScratchSource(ModelSource):
         return model
 
 
-def make_tokenizer() -> PreTrainedTokenizerFast:
+def make_tokenizer(*, canonical_names: bool = False) -> PreTrainedTokenizerFast:
     """Build a tokenizer with a token for each word and usual object of the built-in domains, and each predicate with
     its comma.
 
@@ -71,6 +74,8 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     domains = list(map(builtin_domain, GENERATORS))
     objects = [*ascii_lowercase, *map("".join, product("apct", "0123456789"))]
     objects += [f"l{city}-{place}" for city, place in product(range(4), repeat=2)]
+    if canonical_names:
+        objects = [write_name(letter, number) for letter in CANONICAL_LETTERS for number in range(CANONICAL_NUMBERS)]
     words = [*(name for domain in domains for name in domain.schemas), "objects:", "init:", "goal:", "plan:", "state:"]
     predicates = ["not", *(name for domain in domains for name in domain.arities)]
     words += [*(f" {name}" for name in (*objects, *predicates)), *(f", {name}" for name in predicates)]

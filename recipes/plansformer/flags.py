@@ -44,7 +44,9 @@ def _problems(command: Command) -> Iterator[Unused]:
         yield Unused("data.max_grounding", "`predict` grounds only the quantifiers of a PDDL file")
     if command.name == "solve":
         yield Unused("data.state_cot", "`solve` writes actions alone. `data` writes them with states")
+        yield Unused("data.canonical_names", "`solve` uses no model")
     if command.name == "validate":
         yield Unused("data.max_new_tokens", "`validate` computes a loss, and generates nothing")
-    if command.name in ("validate", "data") and not from_folder and command["data.plans"] == "optimal":
-        yield Unused("data.walk_steps", "optimal plans need no walks. Choose other --data.plans")
+    searched = ("optimal", "satisficing")
+    if command.name in ("validate", "data") and not from_folder and command["data.plans"] in searched:
+        yield Unused("data.walk_steps", f"{command['data.plans']} plans need no walks. Choose other --data.plans")

@@ -5,9 +5,9 @@ from typing import Any
 
 from datamodules import InputError
 from datamodules.planning.curriculum import Curriculum
-from datamodules.planning.formulas import to_pddl
+from datamodules.planning.formulas import bind, to_pddl
 from datamodules.planning.problem import Plan, Problem
-from datamodules.planning.text import write_plan, write_prompt
+from datamodules.planning.text import StateCoT, write_plan, write_prompt
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.runs import Run
 from recipes.runtime.terminal import say
@@ -61,18 +61,19 @@ def data(run: Run, data: Curriculum) -> None:
     run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
     folder = run.folder
     for name, lessons in sets.items():
-        rows = (_row(problem, plan, bool(data.state_cot)) for problem, plan in lessons)
+        rows = (_row(problem, plan, data.state_cot or False) for problem, plan in lessons)
         folder.write_rows(f"{name}.jsonl", rows)
     folder.write_json("results.json", data.census())
     print(f"Wrote {', '.join(f'{len(problems):,} {name}' for name, problems in sets.items())} rows to {folder.path}")
 
 
 def save_plan(folder: RunFolder, problem: Problem, plan: Plan) -> None:
-    """Write a problem's plan to a file in `plans/`, an action a line."""
-    RunFolder(folder.path / "plans").write_text(f"{problem.name}.plan", "".join(f"{to_pddl(step)}\n" for step in plan))
+    """Write a problem's plan to a file in `plans/`, an action a line, under the names of the problem's own file."""
+    lines = [f"{to_pddl(step)}\n" for step in bind(plan, problem.given_names)]
+    RunFolder(folder.path / "plans").write_text(f"{problem.name}.plan", "".join(lines))
 
 
-def _row(problem: Problem, plan: Plan | None, state_cot: bool) -> dict[str, Any]:
+def _row(problem: Problem, plan: Plan | None, state_cot: StateCoT) -> dict[str, Any]:
     return {
         "prompt": write_prompt(problem),
         "completion": None if plan is None else write_plan(problem, plan, state_cot),

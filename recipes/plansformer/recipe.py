@@ -19,6 +19,7 @@ from recipes.runtime.report.tuning import report_tuning
 from recipes.runtime.terminal import say
 
 DEFAULT_SAMPLES = 8
+NOTATION = ("state_cot", "canonical_names")  # the data's flags that a model remembers
 
 
 class PlansformerRecipe(RecipeCLI):
@@ -46,11 +47,13 @@ class PlansformerRecipe(RecipeCLI):
     def before_instantiate_classes(self) -> None:
         self.samples: int = self.settings.get("samples", 1)
         require_at_least(1, "", samples=self.samples)
-        if self.settings.data.state_cot is not None:
-            self.settings.model.state_cot = self.settings.data.state_cot
+        for name in NOTATION:
+            if self.settings.data[name] is not None:
+                self.settings.model[name] = self.settings.data[name]
 
     def after_instantiate_classes(self) -> None:
         self.datamodule.curriculum.state_cot = self.model.state_cot
+        self.datamodule.curriculum.canonical_names = self.model.canonical_names
         self.test_probes: dict[str, float] = {}
         self.attempts: list[Attempt] = []
 
@@ -58,9 +61,11 @@ class PlansformerRecipe(RecipeCLI):
         model = self.model
         plans = self.datamodule.curriculum.plans
         trained = f", trained on {plans} plans" if self.subcommand == "fit" else ""
+        notes = {False: "without State-CoT", True: "with State-CoT", "short": "with short State-CoT"}[model.state_cot]
+        names = ", under canonical names" if model.canonical_names else ""
         return (
-            f"Model: {self.checkpoint or model.hparams['name']}{trained}, with{'' if model.state_cot else 'out'} "
-            f"State-CoT. Data: {self.datamodule.describe()}. Precision: {self.trainer.precision}."
+            f"Model: {self.checkpoint or model.hparams['name']}{trained}, {notes}{names}. "
+            f"Data: {self.datamodule.describe()}. Precision: {self.trainer.precision}."
         )
 
     def introduce(self) -> None:

@@ -59,6 +59,11 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
         {"rank/strict": "all above all", "rank/control/strict": "by chance", "rank/auroc": "AUROC"},
         "After a partial plan, by each action's log-probability. Chance for AUROC is 0.5.",
     )
+    lengths = table(
+        "Lengths of the valid plans",
+        {"length_ratio": "all", "length_ratio/optimum": "over the optimum", "length_ratio/lama": "over LAMA's"},
+        "The mean of a plan's length, or cost, over the optimum. LAMA's first plan stands in where that is unknown.",
+    )
     samples = next((value for key, value in results.items() if key.endswith("best_of_n/samples")), None)
     best_of_n = {"best_of_n/valid": f"best of {samples:.0f}"} if samples else {}
     sampled = table(
@@ -77,7 +82,7 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
         for part, title in PARTS.items()
         for table in tabulate_probes(results, f"{part}/probes", f"Probes: {title.lower()}")
     ]
-    sections = [plans, *([sampled] if samples else []), ranking, *probes, _samples(attempts)]
+    sections = [plans, lengths, *([sampled] if samples else []), ranking, *probes, _samples(attempts)]
     return Findings(Table(summary.title, summary.columns, brief), sections, list(map(_record, attempts)), results)
 
 
@@ -137,6 +142,8 @@ def _record(attempt: Attempt) -> dict[str, Any]:
         "length": len(attempt.steps),
         "optimal_length": None if attempt.optimal_plan is None else len(attempt.optimal_plan),
     }
+    if attempt.problem.given_names:
+        record["names"] = attempt.problem.given_names
     if attempt.samples:
         record["valid_sample"] = attempt.best.reply.text if attempt.best else None
     if attempt.problem.has_costs:

@@ -1,19 +1,18 @@
 """The `study` subcommand of recipes.plansformer."""
 
 from itertools import product
-from typing import get_args
 
 from datamodules import InputError
-from datamodules.planning.curriculum import Plans
 from recipes.plansformer.study_report import report_plan_arms
 from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.stages import Stages, as_flags, check_flags
 
-ARMS = {f"{plans}{'_cot' * cot}": (plans, cot) for cot, plans in product((False, True), get_args(Plans))}
+PLANS = ("optimal", "random_walk", "random_walk_pp")  # the paper's
+ARMS = {f"{plans}{'_cot' * cot}": (plans, cot) for cot, plans in product((False, True), PLANS)}
 
 
 def study(run: Stages, fit: list[str] | None = None) -> None:
-    """Train on each kind of plan, with and without State-CoT, and compare. Any other flag goes to each arm's `fit`.
+    """Train on the paper's kinds of plan, with and without State-CoT, and compare. Other flags go to each arm's `fit`.
 
     Args:
         fit: The flags for `fit`. On the command line, write them as they are, or as --fit.data.source.

@@ -141,7 +141,7 @@ def test_blocksworld_has_its_known_number_of_states(blocks, arrangements, with_o
     assert count_states({ground(problem).encode(problem.init)}, ground(problem), 10**4) == arrangements + with_one_held
 
 
-@pytest.mark.parametrize("plans", ["optimal", "random_walk", "random_walk_pp"])
+@pytest.mark.parametrize("plans", ["optimal", "satisficing", "random_walk", "random_walk_pp"])
 @pytest.mark.parametrize("source", GENERATORS)
 def test_training_is_valid_repeatable_and_shares_no_problem_with_the_tests(source, plans):
     data, again = (Curriculum(source, plans=plans, counts=(400, 30, 100, 10)) for _ in range(2))

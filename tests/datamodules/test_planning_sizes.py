@@ -1,4 +1,5 @@
 import random
+import shutil
 from collections import Counter
 from hashlib import sha256
 
@@ -51,6 +52,17 @@ def test_a_folders_held_out_sizes_are_tested_and_never_trained_on(folder, flags,
     assert sizes(found.tests.get("ood", ())) == held_out
     assert found.left_out == left_out
     assert ("less 5 problems" in found.describe()) == bool(left_out)
+
+
+def test_training_holds_out_a_folders_largest_problems_unless_sizes_are_given(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    for number in (2, 5, 8):  # which leaves two of twelve with five blocks
+        (tmp_path / f"p{number}.pddl").unlink()
+    found = curriculum(tmp_path)
+    assert sizes(found.tests["ood"]) == {5: 2}
+    assert sizes(lesson.problem for lesson in found.training + found.validation).keys() == {3, 4}
+    assert found.folder_sets == {"test": found.folder}
+    assert "ood" not in curriculum(tmp_path, sizes=[3, 4, 5]).tests
 
 
 def test_fit_and_test_score_a_folders_held_out_size_apart(folder, tmp_path):

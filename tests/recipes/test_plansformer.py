@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
 from datamodules.planning import Curriculum
+from datamodules.planning.generators import builtin_domain
 from datamodules.planning.reading import parse_problem
+from datamodules.planning.solving import Solution
 from datamodules.planning.validation import validate
 from modules.backbone.replies import Reply
 from modules.plansformer import Attempt, score_attempts
@@ -127,6 +129,41 @@ def test_with_costs_the_cheapest_plan_is_optimal_and_the_shortest_is_not():
     assert [attempt.is_optimal for attempt in attempts] == [False, True, False]
     assert [(row["cost"], row["optimal_cost"]) for row in findings.records] == [(9, 4), (4, 4), (None, None)]
     assert findings.results["test/optimal"] == pytest.approx(1 / 3)
+    assert findings.results["test/length_ratio"] == findings.results["test/length_ratio/optimum"] == (9 / 4 + 1) / 2
+
+
+def test_without_an_optimum_a_plans_length_is_held_against_lamas(monkeypatch):
+    pytest.importorskip("up_fast_downward")
+    curriculum = Curriculum()
+    monkeypatch.setattr(curriculum.solver, "solve", lambda problems: [Solution(None, "too slow")] * len(problems))
+    problem = parse_problem(VAULT.replace("(at vault)", "(at shed)"), DOMAIN)
+    figures = score_attempts(
+        [Attempt("test", problem, Reply("go hall shed\ngo shed hall\ngo hall shed", True))], curriculum
+    )
+    assert figures["test/length_ratio"] == figures["test/length_ratio/lama"] == 3
+    assert "test/length_ratio/optimum" not in figures
+
+
+def test_under_canonical_names_a_files_names_change_nothing_and_come_back_in_its_plans(tmp_path):
+    flags = ["--data.plans=satisficing", "--data.canonical_names=true", "--data.state_cot=short", "--data.sizes=[2,3]"]
+    flags += ["--model.name=scratch-2x64", "--data.counts=[2400,1,1,1]", "--probes.every_n_steps=0"]
+    fitted = run("plansformer", "fit", tmp_path / "fit", *flags, "--data.max_new_tokens=60")
+    assert fitted.datamodule.train_dataloader().seed is None
+    (folder := tmp_path / "problems").mkdir()
+    (folder / "domain.pddl").write_text(builtin_domain("blocksworld").text)
+    towers = {"first": ("apple", "pear", "fig"), "second": ("z9", "a02", "a00")}
+    for name, (top, middle, bottom) in towers.items():
+        (folder / f"{name}.pddl").write_text(
+            f"(define (problem p) (:domain d) (:objects {top} {middle} {bottom}) (:init (handempty) (clear {top}) "
+            f"(clear {middle}) (ontable {top}) (on {middle} {bottom}) (ontable {bottom})) (:goal (on {top} {middle})))"
+        )
+    data = ["--data.source=pddl", f"--data.path={folder}", "--data.max_new_tokens=60"]
+    run("plansformer", "predict", tmp_path / "plans", "--model.name", tmp_path / "fit/export", *data)
+    for name, (top, middle, _) in towers.items():
+        assert (tmp_path / f"plans/plans/{name}.plan").read_text() == f"(pick-up {top})\n(stack {top} {middle})\n"
+    first, second = predictions(tmp_path / "plans")
+    assert first["prediction"] == second["prediction"]
+    assert first["prediction"].startswith("goal:")
 
 
 def test_a_folder_is_solved_trained_on_and_planned_for(doors, tiny, tmp_path):

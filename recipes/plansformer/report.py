@@ -25,7 +25,7 @@ def describe_training(data: PlanDataModule, census: dict[str, float]) -> str:
         f"An example, with its trained tokens between ⟦ and ⟧:\n{data.encoder.show(data.encoded['train'][0])}\n"
         f"{census['data/train/plans']:,} plans for {census['data/train/problems']:,} distinct problems"
         f"{f', after {census[key]:,} were excluded' if (key := 'data/train/excluded') in census else ''}. "
-        f"States covered: {', '.join(covered) or 'too many to count'}.\n{_recurrence(census)}"
+        f"States covered: {', '.join(covered) or 'not counted'}.\n{_recurrence(census)}"
     )
 
 

@@ -77,6 +77,11 @@ class Plansformer(SFT):
     def export_settings(self) -> dict[str, Any]:
         return super().export_settings() | {"state_cot": self.state_cot, "canonical_names": self.canonical_names}
 
+    def check_checkpoint(self, checkpoint: dict[str, Any], resuming: bool = False) -> None:
+        if "glassfit" in checkpoint:
+            checkpoint["glassfit"].setdefault("canonical_names", False)  # format version 1 had none
+        super().check_checkpoint(checkpoint, resuming)
+
     def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
         """Write a plan for each prompt: a sample if it comes with a seed, and otherwise the greedy one."""
         batch = share.batch

@@ -70,8 +70,9 @@ def _owners(problem: Problem, letters: dict[str, str], ranks: dict[str, int]) ->
 
     The goal counts first. Then come the unchanging atoms and the other initial ones, between objects of two kinds.
     """
-    links = [(0, atom) for atom in problem.goal]
-    links += [(1 + (atom[0] in problem.domain.fluents), atom) for atom in problem.init]
+    changing = {atom for atom in problem.init if atom[0] in problem.domain.fluents}
+    sources = (problem.goal, problem.init - changing, changing)
+    links = [(precedence, atom) for precedence, atoms in enumerate(sources) for atom in atoms]
     candidates = defaultdict(list)
     for precedence, (predicate, *terms) in links:
         if len(terms) > 1 and ranks.keys() >= set(terms[:2]):

@@ -7,34 +7,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
+from zlib import crc32
 
 from datamodules.errors import InputError, require_at_least, setting
 from datamodules.planning.canonical import canonical, canonical_names
 from datamodules.planning.formulas import bind
 from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
+from datamodules.planning.lessons import Lesson, LessonMaker, Plans, in_growing_sizes
 from datamodules.planning.problem import Domain, Plan, Problem
 from datamodules.planning.reading import MAX_NESTING, read_folder
 from datamodules.planning.renaming import Shapes
 from datamodules.planning.search import count_states
-from datamodules.planning.solving import UNSOLVABLE, Solver
-from datamodules.planning.text import StateCoT
-from datamodules.planning.walks import walk
+from datamodules.planning.solving import Solver
+from datamodules.planning.text import StateCoT, write_prompt
 from datamodules.records import Files
 from datamodules.splits import draw_sides
 
-Plans = Literal["optimal", "satisficing", "random_walk", "random_walk_pp"]
 AT_ONCE = 64  # draws that are solved together
 PATIENCE = 2000  # draws in a row that may be of no use
+LOTS = 5  # into which a checksum divides problems under canonical names
+HELD_OUT_LOTS = {"test": 0, "val": 1}
 OOD_SHARE = 0.2  # the most of a folder that is held out for its size, unless sizes are given
-
-
-class Lesson(NamedTuple):
-    """A training problem with the plan that is taught for it."""
-
-    problem: Problem
-    plan: Plan
 
 
 @dataclass
@@ -128,7 +123,7 @@ class Curriculum:
 
     @cached_property
     def fitting_sets(self) -> dict[str, list[Problem]]:
-        """Those sets as training takes them. Unless sizes are given, it holds out the folder's largest problems."""
+        """Like `folder_sets`, for training: unless sizes are given, the folder's largest problems are held out."""
         if self.generator or self.split_version == 1 or self.sizes or self.ood_sizes:
             return self.folder_sets
         sizes = sorted(map(self.size, self.folder), reverse=True)
@@ -167,7 +162,9 @@ class Curriculum:
             drawn = dict[Problem, None]()
             for _ in range(20 * count):
                 problem = self.generator.draw(rng.choice(sizes or ()), rng)
-                drawn[problem.renamed(self._names(problem, rng))] = None
+                problem = problem.renamed(self._names(problem, rng))
+                if self._may_be_in(name, problem):
+                    drawn[problem] = None
                 if len(drawn) == count:
                     break
             tests[name] = [replace(problem, name=f"{name}-{number}") for number, problem in enumerate(drawn, 1)]
@@ -186,10 +183,13 @@ class Curriculum:
         """The training problems with their plans, drawn with replacement. None is a validation or test problem."""
         taken = {
             *(test_problem for test_problems in self.tests.values() for test_problem in test_problems),
-            *(solution.problem for solution in self.validation),
+            *(lesson.problem for lesson in self.validation),
         }
         lessons = list(islice(self._draw("train", taken), self.counts[0]))
-        return self._in_growing_sizes(lessons) if self.sizes_grow else lessons
+        if not self.sizes_grow:
+            return lessons
+        sizes = [self.size(lesson.problem) for lesson in lessons]
+        return in_growing_sizes(lessons, sizes, random.Random(f"{self.seed}/order"))
 
     def size(self, problem: Problem) -> int:
         """Return a problem's size: its number of packages in Logistics, and of objects in any other domain."""
@@ -206,9 +206,10 @@ class Curriculum:
         metrics: dict[str, float] = {f"data/train/{name}": count for name, count in self.tally.items()}
         problems = {lesson.problem for lesson in self.training}
         metrics |= {"data/train/problems": len(problems), "data/train/plans": len(self.training)}
-        metrics["data/train/plan_length"] = sum(len(solution.plan) for solution in self.training) / max(
-            1, len(self.training)
-        )
+        actions = sum(len(lesson.plan) for lesson in self.training)
+        metrics["data/train/plan_length"] = actions / max(1, len(self.training))
+        plans_by_size = Counter(self.size(lesson.problem) for lesson in self.training)
+        metrics |= {f"data/train/size_{size}/plans": count for size, count in sorted(plans_by_size.items())}
         for name, tests in self.tests.items():
             shapes = Shapes(tests)
             met = set(map(shapes.find, problems))
@@ -236,32 +237,40 @@ class Curriculum:
         rng = random.Random(f"{self.seed}/{split}")
         idle = 0
         starts = [] if self.generator else self._starts()
+        tally = self.tally if split == "train" else Counter()
+        maker = LessonMaker(self.plans, self.generator, self.solver, self.walk_steps, self._names, tally)
         while idle < PATIENCE:
             idle += AT_ONCE
-            for problem, plan in self._lessons(starts, rng):
+            for problem, plan in maker.make(self._draw_problems(starts, rng), rng):
                 names = {} if self.plans == "satisficing" else self._names(problem, rng)
+                lesson = Lesson(problem.renamed(names), bind(plan, names))
                 if problem in self._excluded:
                     self.tally["excluded"] += split == "train"
-                elif (lesson := Lesson(problem.renamed(names), bind(plan, names))).problem not in taken:
+                elif lesson.problem not in taken and self._may_be_in(split, lesson.problem):
                     if split == "train" and self.plans != "satisficing":  # those pass too many states to count
                         self._visit(problem, plan)
                     idle = 0
                     yield lesson
-        raise InputError("Cannot draw more problems: all are held out, excluded or without moves. Allow larger ones.")
+        raise InputError(
+            "Cannot draw more problems: each equals a held-out one, is excluded, or has no moves. Allow larger ones, "
+            "or hold out fewer."
+        )
+
+    def _may_be_in(self, split: str, problem: Problem) -> bool:
+        """Return whether a drawn problem may go to a split.
+
+        Under canonical names a small size has few problems, and the held-out splits would take them all. So each may
+        draw only from a fixed share of them.
+        """
+        if not self.canonical_names or split not in HELD_OUT_LOTS:
+            return True
+        return crc32(write_prompt(problem).encode()) % LOTS == HELD_OUT_LOTS[split]
 
     def _names(self, problem: Problem, rng: random.Random) -> dict[str, str]:
         """Return the names under which the model sees a drawn problem."""
         if self.canonical_names:
             return canonical_names(problem)
         return self.generator.names(problem, rng) if self.generator else {}
-
-    def _in_growing_sizes(self, lessons: list[Lesson]) -> list[Lesson]:
-        """Shuffle the lessons so that each size joins the smaller ones in turn, and stays to the end."""
-        rng = random.Random(f"{self.seed}/order")
-        sizes = [self.size(lesson.problem) for lesson in lessons]
-        distinct = sorted(set(sizes))
-        times = [rng.uniform(distinct.index(size) / len(distinct) / 2, 1) for size in sizes]
-        return [lessons[place] for place in sorted(range(len(lessons)), key=times.__getitem__)]
 
     def _starts(self) -> list[Problem]:
         """The folder's problems that training walks start from."""
@@ -288,49 +297,11 @@ class Curriculum:
         present = sorted({self.size(problem) for problem in self.folder})
         return InputError(f"The problems in {self.path} have the sizes {present}, and {fault}.")
 
-    def _lessons(self, starts: list[Problem], rng: random.Random) -> list[Lesson]:
-        """Yield problems with plans to train on.
-
-        From a folder's problems, a walk starts where another has ended, so that it sees more than their starts.
-        """
+    def _draw_problems(self, starts: list[Problem], rng: random.Random) -> list[Problem]:
+        """Draw problems from the generator, or else from where walks on a folder's problems end."""
         if self.generator:
-            problems = [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
-        else:
-            problems = [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE if starts else 0)]
-        if self.plans == "satisficing":
-            return self._satisficing_lessons(problems, rng)
-        if self.plans != "optimal":
-            return self._walks(problems, rng)
-        if not self.generator:
-            problems = [lesson.problem for lesson in self._walks(problems, rng)]
-        solutions = self.solver.solve(problems)
-        if failure := next((solution.failure for solution in solutions if solution.failure), None):
-            raise InputError(f"A problem drawn for training has no optimal plan: {failure}, or take other plans.")
-        return [Lesson(problem, solution.plan or ()) for problem, solution in zip(problems, solutions, strict=True)]
-
-    def _walks(self, problems: list[Problem], rng: random.Random) -> list[Lesson]:
-        revisit = self.plans == "random_walk"
-        walks = [
-            walk(problem, self.world(problem), rng.randint(*self.walk_steps), rng, revisit=revisit)
-            for problem in problems
-        ]
-        return [Lesson(*walked) for walked in walks if walked]
-
-    def _satisficing_lessons(self, problems: list[Problem], rng: random.Random) -> list[Lesson]:
-        """Return lessons under their final names, since a teacher breaks ties by those.
-
-        Half of a folder's problems keep their own goal, which is farther than a walk's.
-        """
-        if not self.generator:
-            problems = [*problems[::2], *(lesson.problem for lesson in self._walks(problems[1::2], rng))]
-            rng.shuffle(problems)
-        problems = [problem.renamed(self._names(problem, rng)) for problem in problems]
-        if self.generator:
-            return [Lesson(problem, self.generator.teacher(problem)) for problem in problems]
-        solutions = self.solver.satisfice(problems)
-        if failures := {solution.failure for solution in solutions} - {"", UNSOLVABLE}:
-            raise InputError(f"A problem drawn for training has no plan: {min(failures)}, or train on walks.")
-        return [Lesson(problem, found.plan) for problem, found in zip(problems, solutions, strict=True) if found.plan]
+            return [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
+        return [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE if starts else 0)]
 
     def _scramble(self, problem: Problem, rng: random.Random) -> Problem:
         world = self.world(problem)

@@ -9,7 +9,8 @@ from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
 from datamodules.errors import InputError, setting
 from datamodules.holdout import Holdout
 from datamodules.overlap import RowText
-from datamodules.planning.curriculum import Curriculum, Lesson
+from datamodules.planning.curriculum import Curriculum
+from datamodules.planning.lessons import Lesson
 from datamodules.planning.problem import Problem
 from datamodules.planning.situations import Situation, draw_situation, label_situations
 from datamodules.planning.text import write_plan, write_prompt

@@ -11,8 +11,8 @@ def dependencies(problem: Problem, plan: Plan) -> Iterator[tuple[list[Atom], lis
     """Yield, for each action, the unmet goal atoms and the true atoms that explain it.
 
     The true atoms are the changing preconditions of the next action, which is why this one is taken, and its own. The
-    goal atoms are those on an object that comes first in any of them. What was written for the action before, or made
-    true by it, is still in view and is left out.
+    goal atoms are those on an object that comes first in any of them. What explained the action before, or was made
+    true by it, is still in view and is left out. So after the first action, its own preconditions always are.
     """
     state = problem.init
     in_view: set[Atom] = set()

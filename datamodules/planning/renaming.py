@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from datamodules.planning.problem import Problem
 
 _Colours = dict[str, int]  # each object's rank among the classes of objects that have not been told apart
+_SINGLED_OUT = -1  # a colour that no rank has
 
 
 class Shapes:
@@ -61,13 +62,17 @@ class _Search:
         for name in [name for name, colour in colours.items() if colour == min(tied)]:
             if name not in self._orbit(tried, path):
                 tried.add(name)
-                depth = self.explore(colours | {name: -1 - len(path)}, (*path, name))
+                depth = self.explore(colours | {name: _SINGLED_OUT}, (*path, name))
                 if depth < len(path):
                     return depth
         return len(path)
 
     def _record(self, order: list[str], path: tuple[str, ...]) -> int:
-        """Keep an order. If it repeats an earlier one, so does all that follows the point where their paths part."""
+        """Keep an order, and return the depth from which the search goes on.
+
+        An order that numbers the problem as an earlier one did shows a symmetry. Its branch of the search then mirrors
+        the earlier one's, and is left at the depth where the two part.
+        """
         numbered = _numbered(self.problem, order)
         if numbered not in self.orders:
             self.orders[numbered] = order

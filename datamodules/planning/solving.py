@@ -39,7 +39,7 @@ class Solver:
 
     def satisfice(self, problems: Sequence[Problem]) -> list[Solution]:
         """Return a plan for each problem that need not be optimal, but has no needless action."""
-        solutions = self._search(problems, greedy_plan, optimal=False)
+        solutions = self._search(problems, _satisficing_plan, optimal=False)
         for place, (problem, solution) in enumerate(zip(problems, solutions, strict=True)):
             if solution.plan:
                 world = ground(problem, self.max_grounding)
@@ -47,7 +47,7 @@ class Solver:
         return solutions
 
     def ask_fast_downward(self, problems: Sequence[Problem], *, optimal: bool) -> list[Solution]:
-        """Return Fast Downward's optimal plan for each problem, or else LAMA's first."""
+        """Return Fast Downward's plan for each problem: an `optimal` one, or without that LAMA's first."""
 
         def ask(problem: Problem) -> Solution:
             try:
@@ -66,6 +66,14 @@ class Solver:
         large = {index: problem for index, problem in enumerate(problems) if index not in solved}
         solved |= zip(large, self.ask_fast_downward(list(large.values()), optimal=optimal), strict=True)
         return [solved[index] for index in range(len(problems))]
+
+
+def _satisficing_plan(problem: Problem, world: World, max_states: int) -> Plan | None:
+    """Return greedy search's plan. It ignores costs, so where there are any, a cheapest plan is sought first."""
+    if problem.has_costs:
+        with suppress(TooLarge):
+            return optimal_plan(problem, world, max_states)
+    return greedy_plan(problem, world, max_states)
 
 
 def _solution(plan: Plan | None) -> Solution:

@@ -54,7 +54,7 @@ def plan_logistics(problem: Problem) -> Plan:
     """Move all packages in three phases: by truck within their city, by one airplane, and by truck to their goal."""
     position = _relation(problem.init, "at")
     city_of = _relation(problem.init, "in-city")
-    airport_of = {city_of[place]: place for place in _those(problem, "airport")}
+    airport_of = {city_of[place]: place for place in _objects_with(problem, "airport")}
     by_road, by_air, from_airport = list[_Leg](), list[_Leg](), list[_Leg]()
     for package, goal in _relation(problem.goal, "at").items():
         start = position[package]
@@ -67,11 +67,11 @@ def plan_logistics(problem: Problem) -> Plan:
             from_airport.append(_Leg(package, arrival, goal))
 
     def drive(legs: list[_Leg]) -> Iterator[Atom]:
-        for truck in _those(problem, "truck"):
+        for truck in _objects_with(problem, "truck"):
             city = city_of[position[truck]]
             yield from _carry(truck, [leg for leg in legs if city_of[leg.origin] == city], position, city)
 
-    airplane = _those(problem, "airplane")[0]
+    airplane = _objects_with(problem, "airplane")[0]
     return (*drive(by_road), *_carry(airplane, by_air, position), *drive(from_airport))
 
 
@@ -101,5 +101,5 @@ def _relation(atoms: frozenset[Atom], predicate: str) -> dict[str, str]:
     return {atom[1]: atom[2] for atom in sorted(atoms) if atom[0] == predicate}
 
 
-def _those(problem: Problem, predicate: str) -> list[str]:
+def _objects_with(problem: Problem, predicate: str) -> list[str]:
     return sorted(atom[1] for atom in problem.init if atom[0] == predicate)

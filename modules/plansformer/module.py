@@ -55,10 +55,22 @@ class Plansformer(SFT):
                 f"{setting('model.name')}."
             )
         self.state_cot = self.source.settings.get("state_cot", False) if state_cot is None else state_cot
-        if canonical_names is None:
-            self.canonical_names = self.source.settings.get("canonical_names", False)
+        self.canonical_names = self._resolve_canonical_names(canonical_names)
         self.examined: list[Examined] = []  # by problem
         self._batches: list[list[Examined]] = []
+
+    def _resolve_canonical_names(self, asked: bool | None) -> bool:
+        """Return the setting of a trained planner, which knows its trained problems only under those names."""
+        exported = self.source.settings
+        if isinstance(self.source, ScratchSource) or exported.get("recipe") != self.recipe:
+            return bool(asked)
+        trained = bool(exported.get("canonical_names"))
+        if asked not in (None, trained):
+            raise InputError(
+                f"This model was trained with{'' if trained else 'out'} canonical names. "
+                f"Drop {setting('data.canonical_names')}."
+            )
+        return trained
 
     def default_tuning(self) -> str:
         """Return the default kind of tuning. A model from scratch stays fully tuned."""

@@ -102,11 +102,11 @@ def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum, samples:
 
 
 def _find_references(attempts: list[Attempt], solver: Solver) -> None:
-    """Give each attempt an optimal plan, or if none is found in time, LAMA's."""
+    """Give each attempt an optimal plan, or if none is found in time, LAMA's first, unless that would ignore costs."""
     for attempt, solution in zip(attempts, solver.solve([attempt.problem for attempt in attempts]), strict=True):
         attempt.optimal_plan = solution.plan
         attempt.unsolved = solution.failure
-    unsolved = [attempt for attempt in attempts if attempt.unsolved]
+    unsolved = [attempt for attempt in attempts if attempt.unsolved and not attempt.problem.has_costs]
     by_lama = solver.ask_fast_downward([attempt.problem for attempt in unsolved], optimal=False)
     for attempt, solution in zip(unsolved, by_lama, strict=True):
         attempt.lama_plan = solution.plan
@@ -128,7 +128,7 @@ def _length_ratios(attempts: list[Attempt]) -> dict[str, float]:
 
 
 def _score(scored: list[tuple[Attempt, bool]], samples: int) -> dict[str, float]:
-    attempts = [ranked for ranked, _ in scored]
+    attempts = [attempt for attempt, _ in scored]
     metrics = {"n": len(attempts), "control/random_walk": fmean(lucky for _, lucky in scored)}
     metrics |= _share("valid", [attempt.outcome == "valid" for attempt in attempts])
     metrics |= _share("optimal", [attempt.is_optimal for attempt in attempts])

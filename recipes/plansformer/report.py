@@ -73,7 +73,9 @@ def report_attempts(attempts: Sequence[Attempt], results: dict[str, float]) -> F
     )
     summary = table(
         "Plans",
-        {"valid": "valid", "optimal": "optimal"} | best_of_n | {"rank/strict": "rank: strict", "rank/auroc": "AUROC"},
+        {"valid": "valid", "optimal": "optimal", "length_ratio": "length"}
+        | best_of_n
+        | {"rank/strict": "strict", "rank/auroc": "AUROC"},
         "",
     )
     brief = [[*row[:2], row[2].replace("\n", " "), *(cell.split("\n")[0] for cell in row[3:])] for row in summary.rows]
@@ -142,6 +144,8 @@ def _record(attempt: Attempt) -> dict[str, Any]:
         "length": len(attempt.steps),
         "optimal_length": None if attempt.optimal_plan is None else len(attempt.optimal_plan),
     }
+    if attempt.lama_plan:
+        record["lama_length"] = len(attempt.lama_plan)
     if attempt.problem.given_names:
         record["names"] = attempt.problem.given_names
     if attempt.samples:

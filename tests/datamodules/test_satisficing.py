@@ -17,6 +17,7 @@ from datamodules.planning.reading import parse_problem
 from datamodules.planning.solving import Solver
 from datamodules.planning.text import read_plan, write_plan, write_prompt
 from datamodules.planning.validation import validate
+from tests.datamodules.test_pddl import problem_of
 from tests.datamodules.test_planning import DOMAIN, VAULT, draw, seeds, sources
 
 
@@ -102,6 +103,18 @@ def test_objects_that_look_alike_but_are_not_get_the_same_names_in_any_order():
         return blocks(" ".join(names), "", " ".join(f"(on {top} {under})" for top, under in pairs))
 
     assert len({canonical(rings(random.Random(seed).sample("abcdefghijkl", 12))) for seed in range(10)}) == 1
+
+
+def test_under_canonical_names_the_held_out_splits_leave_the_smallest_size_to_train_on():
+    found = Curriculum(plans="satisficing", canonical_names=True, counts=(600, 200, 200, 0))
+    assert found.census()["data/train/size_3/plans"] > 100
+    assert found.census()["data/test/recur_up_to_renaming"] == 0
+
+
+def test_with_costs_a_small_problem_gets_its_cheapest_plan():
+    problem = problem_of(goal="(at den)")
+    [found] = Solver().satisfice([problem])
+    assert found.plan == (("go", "hall", "attic"), ("go", "attic", "den"))
 
 
 def test_a_goal_tower_is_numbered_upwards():

@@ -13,7 +13,7 @@ from datamodules.planning.reading import parse_problem
 from datamodules.planning.solving import Solution
 from datamodules.planning.validation import validate
 from modules.backbone.replies import Reply
-from modules.plansformer import Attempt, score_attempts
+from modules.plansformer import Attempt, Plansformer, score_attempts
 from recipes.plansformer import PlansformerRecipe
 from recipes.plansformer.report import report_attempts
 from recipes.runtime.arguments import find_presets
@@ -164,6 +164,8 @@ def test_under_canonical_names_a_files_names_change_nothing_and_come_back_in_its
     first, second = predictions(tmp_path / "plans")
     assert first["prediction"] == second["prediction"]
     assert first["prediction"].startswith("goal:")
+    with pytest.raises(InputError, match="trained with canonical names"):
+        Plansformer(str(tmp_path / "fit/export"), canonical_names=False)
 
 
 def test_a_folder_is_solved_trained_on_and_planned_for(doors, tiny, tmp_path):

@@ -117,9 +117,7 @@ class Curriculum:
             raise InputError(f"{setting('data.sizes')} and {setting('data.ood_sizes')} must differ.")
         if not present & (training_sizes | held_out_sizes):
             raise self._lacks_sizes(f"{setting('data.sizes')} and {setting('data.ood_sizes')} name none of them")
-        sets = {"test": [problem for problem in self.folder if self.size(problem) in training_sizes]}
-        held_out = [problem for problem in self.folder if self.size(problem) in held_out_sizes]
-        return sets | ({"ood": held_out} if held_out else {})
+        return self._split_by_size(training_sizes, held_out_sizes)
 
     @cached_property
     def fitting_sets(self) -> dict[str, list[Problem]]:
@@ -128,9 +126,8 @@ class Curriculum:
             return self.folder_sets
         sizes = sorted(map(self.size, self.folder), reverse=True)
         largest_trained = sizes[int(OOD_SHARE * len(sizes))]
-        sets = {"test": [problem for problem in self.folder if self.size(problem) <= largest_trained]}
-        held_out = [problem for problem in self.folder if self.size(problem) > largest_trained]
-        return sets | ({"ood": held_out} if held_out else {})
+        training_sizes = {size for size in sizes if size <= largest_trained}
+        return self._split_by_size(training_sizes, set(sizes) - training_sizes)
 
     @property
     def sizes_grow(self) -> bool:
@@ -229,6 +226,11 @@ class Curriculum:
     def _excluded(self) -> Shapes:
         domain = self.folder[0].domain if self.folder else builtin_domain(self.source)
         return Shapes(self._read(self.exclude, domain) if self.exclude else ())
+
+    def _split_by_size(self, training_sizes: set[int], held_out_sizes: set[int]) -> dict[str, list[Problem]]:
+        sets = {"test": [problem for problem in self.folder if self.size(problem) in training_sizes]}
+        held_out = [problem for problem in self.folder if self.size(problem) in held_out_sizes]
+        return sets | ({"ood": held_out} if held_out else {})
 
     def _read(self, path: str, domain: Domain | None = None) -> list[Problem]:
         return read_folder(self.files, Path(path).expanduser(), domain, self.max_nesting, self.max_grounding)

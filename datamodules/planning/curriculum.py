@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,8 @@ from zlib import crc32
 from datamodules.errors import InputError, require_at_least, setting
 from datamodules.planning.canonical import canonical, canonical_names
 from datamodules.planning.formulas import bind
-from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain
+from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain, draw_logistics
+from datamodules.planning.given_plans import read_lessons, with_cheaper_plans
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
 from datamodules.planning.lessons import Lesson, LessonMaker, Plans, in_growing_sizes
 from datamodules.planning.problem import Domain, Plan, Problem
@@ -42,6 +43,8 @@ class Curriculum:
         exclude: A folder of problems. Whatever equals one of them up to renaming is kept out of training.
         plans: What to train on. `satisficing` plans reach larger problems than optimal ones, and come in growing sizes.
             `random_walk_pp` never revisits a state.
+        plans_path: A file of training problems with plans, as `data` and `shorten` write them. Each plan is taught in
+            place of a costlier one.
         state_cot: Write the state after each action, or with `short`, before it only the atoms that it depends on. By
             default as the model was trained, or else false.
         canonical_names: Name objects by the problem's structure, so that a file's names cannot change a result. By
@@ -50,6 +53,8 @@ class Curriculum:
             default 3 to 5 blocks, 1 and 2 packages, or all that a folder has besides `ood_sizes`.
         ood_sizes: Those of the out-of-distribution test, which are never trained on. By default one more than the
             largest of `sizes`, or all that a folder has besides `sizes`, or else in `fit` its largest.
+        max_cities: The most cities in a generated Logistics problem. By default 2, or from four packages on 3.
+        max_airplanes: The most airplanes in one.
         counts: How many training, validation, test and out-of-distribution problems to draw.
         walk_steps: The fewest and the most steps of a walk.
         test_fraction: The share of a folder's problems that training does not start from, and that `fit` tests on.
@@ -64,10 +69,13 @@ class Curriculum:
     path: str | None = None
     exclude: str | None = None
     plans: Plans = "optimal"
+    plans_path: str | None = None
     state_cot: StateCoT | None = None
     canonical_names: bool | None = None
     sizes: list[int] | None = None
     ood_sizes: list[int] | None = None
+    max_cities: int | None = None
+    max_airplanes: int = 2
     counts: tuple[int, int, int, int] = (28_000, 200, 200, 100)
     walk_steps: tuple[int, int] = (2, 20)
     test_fraction: float = 0.2
@@ -80,7 +88,12 @@ class Curriculum:
     def __post_init__(self) -> None:
         if (self.source == "pddl") != bool(self.path):
             raise InputError(f"{setting('data.source', 'pddl')} and {setting('data.path')} go together.")
+        require_at_least(2, "data", max_cities=self.max_cities)
+        require_at_least(1, "data", max_airplanes=self.max_airplanes)
         self.generator = GENERATORS.get(self.source)
+        if self.source == "logistics":
+            draw = partial(draw_logistics, max_cities=self.max_cities, max_airplanes=self.max_airplanes)
+            self.generator = replace(GENERATORS["logistics"], draw=draw)
         self.files = Files()
         self.solver = Solver(self.max_states, self.time_limit, self.max_grounding)
         if self.generator:
@@ -183,6 +196,8 @@ class Curriculum:
             *(lesson.problem for lesson in self.validation),
         }
         lessons = list(islice(self._draw("train", taken), self.counts[0]))
+        if self.plans_path:
+            lessons = with_cheaper_plans(lessons, read_lessons(self.files, Path(self.plans_path).expanduser(), lessons))
         if not self.sizes_grow:
             return lessons
         sizes = [self.size(lesson.problem) for lesson in lessons]

@@ -100,6 +100,11 @@ class PlanDataModule(SFTDataModule):
         """Each problem, after its set's name: `test` or `ood`."""
         return self._test_holdout.splits["test"]
 
+    @property
+    def plan_limit(self) -> int:
+        """The most tokens in a written plan."""
+        return self._limit or (2048 if self.curriculum.state_cot else 512)
+
     @cached_property
     def situations(self) -> list[Situation]:
         return [draw_situation(problem, self.curriculum) for _, problem in self.tests]
@@ -132,7 +137,7 @@ class PlanDataModule(SFTDataModule):
     def setup(self, stage: str) -> None:
         self.fitting |= stage == "fit"
         self._predicting |= stage == "predict"
-        self.max_new_tokens = self._limit or (2048 if self.curriculum.state_cot else 512)
+        self.max_new_tokens = self.plan_limit
         if stage in ("fit", "validate"):
             if not self.curriculum.counts[stage == "validate"]:
                 raise InputError(f"There are no problems to {stage} on. Raise {setting('data.counts')}.")

@@ -50,14 +50,14 @@ def draw_blocksworld(size: int, rng: random.Random) -> Problem:
             return _problem("blocksworld", blocks, init, goal)
 
 
-def draw_logistics(size: int, rng: random.Random) -> Problem:
+def draw_logistics(size: int, rng: random.Random, max_cities: int | None = None, max_airplanes: int = 2) -> Problem:
     """Draw a Logistics problem with `size` packages.
 
-    It has two cities, or from four packages on up to three, each with a truck and up to three places.
+    By default it has two cities, or from four packages on up to three. Each has a truck and up to three places.
     """
-    cities = rng.randint(2, 2 + (size > 3))
+    cities = rng.randint(2, max_cities or 2 + (size > 3))
     places = rng.randint(1, 3)
-    planes = rng.randint(1, 2)
+    planes = rng.randint(1, max_airplanes)
     locations = [f"l{city}-{place}" for city in range(cities) for place in range(places)]
     airports = locations[::places]
     packages = [f"p{index}" for index in range(size)]

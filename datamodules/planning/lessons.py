@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from datamodules.errors import InputError
@@ -21,6 +22,10 @@ class Lesson(NamedTuple):
 
     problem: Problem
     plan: Plan
+
+    @property
+    def cost(self) -> Decimal:
+        return self.problem.cost(self.plan)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from datamodules.batching import Packer
 from datamodules.errors import InputError, require_at_least, setting
 from datamodules.text.batches import pack_prompts
 from modules.backbone import Backbone, ModelSource, Taps, generate
+from modules.backbone.generation import Choose, Sampler, choose_greedily
 from modules.backbone.placement import Placement
 from modules.backbone.replies import Reply
 from modules.backbone.source import DEFAULT_MODEL
@@ -117,18 +118,22 @@ class Subject(nn.Module):
         """Move a batch's tensors to the device for inputs."""
         return move_data_to_device(batch, self.device)
 
-    def write(self, prompts: Sequence[list[int]], limit: int, steer: Steer | None = None) -> list[Reply]:
-        """Continue each prompt greedily for at most `limit` tokens. The replies keep their leading and trailing spaces.
+    def write(
+        self, prompts: Sequence[list[int]], limit: int, steer: Steer | None = None, seeds: Sequence[str] | None = None
+    ) -> list[Reply]:
+        """Continue each prompt for at most `limit` tokens. The replies keep their leading and trailing spaces.
 
-        Any steering holds from the last prompt token on.
+        Decoding is greedy, or with a seed for each prompt, samples at temperature 1. Any steering holds from the last
+        prompt token on.
         """
         replies = []
-        for batch_prompts in self.in_batches(prompts):
-            for ids in self._generate(batch_prompts, limit, steer):
+        for places in self.in_batches(range(len(prompts))):
+            choose = Sampler([seeds[place] for place in places], limit, 1.0, self.device) if seeds else choose_greedily
+            for ids in self._generate([prompts[place] for place in places], limit, steer, choose):
                 replies.append(Reply(*self.chat.read_reply(ids, strip=False)))
         return replies
 
-    def _generate(self, prompts: Sequence[list[int]], limit: int, steer: Steer | None) -> list[list[int]]:
+    def _generate(self, prompts: list[list[int]], limit: int, steer: Steer | None, choose: Choose) -> list[list[int]]:
         # In a tree, a prompt that begins another shares its last slot with it, where the longer must not be steered.
         packer = Packer("flat") if steer and _one_begins_another(prompts) else self.packer
         batch = self.place(pack_prompts(packer, [(ids, limit) for ids in prompts]))
@@ -136,7 +141,8 @@ class Subject(nn.Module):
         last_tokens.view(-1)[batch.tips] = 1
         on_prompt = steer(self.backbone.taps, last_tokens) if steer else nullcontext()
         on_reply = steer(self.backbone.taps, None) if steer else nullcontext()
-        return generate(self.backbone, batch.rows, batch.tips, batch.limits, self.chat.stop_ids, on_prompt, on_reply)
+        stop_ids = self.chat.stop_ids
+        return generate(self.backbone, batch.rows, batch.tips, batch.limits, stop_ids, on_prompt, on_reply, choose)
 
 
 def _one_begins_another(prompts: Sequence[list[int]]) -> bool:

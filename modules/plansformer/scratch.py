@@ -65,6 +65,11 @@ class ScratchSource(ModelSource):
         return model
 
 
+def began_from_scratch(source: ModelSource) -> bool:
+    """Return whether a model descends from a `ScratchSource`, which its tokenizer shows."""
+    return bool(source.chat.tokenizer.eos_token == END)
+
+
 def make_tokenizer(*, canonical_names: bool = False) -> PreTrainedTokenizerFast:
     """Build a tokenizer with a token for each word and usual object of the built-in domains, and each predicate with
     its comma.

@@ -25,15 +25,19 @@ def unused_flags(command: Command) -> Iterator[Unused]:
 
 def _problems(command: Command) -> Iterator[Unused]:
     from_folder = command["data.source"] == "pddl"
-    draws_plans = command.name in ("fit", "validate", "data")
+    draws_plans = command.name in ("fit", "validate", "data", "shorten")
     if command["data.source"] in GENERATORS:
         yield NO_FILE_TO_SPLIT
+    if command["data.source"] != "logistics":
+        yield Unused("data.max_cities data.max_airplanes", "it is for --data.source logistics")
     if not from_folder:
         yield Unused("data.test_fraction", "it is a share of a PDDL folder. A generator takes --data.counts")
     if not (from_folder or (command["data.exclude"] and draws_plans)):
         yield Unused("data.max_nesting", "no PDDL file is read")
     if not draws_plans:
         yield Unused("data.plans data.exclude", f"it is for training plans, and `{command.name}` draws none")
+    if command.name not in ("fit", "data"):
+        yield Unused("data.plans_path", f"it is for training plans, and `{command.name}` takes none")
     if not draws_plans and from_folder:
         yield Unused("data.counts data.test_fraction", f"`{command.name}` takes the whole folder")
     if command.name in ("predict", "solve"):

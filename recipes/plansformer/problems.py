@@ -61,7 +61,7 @@ def data(run: Run, data: Curriculum) -> None:
     run.begin(digests=data.files.digests, lead=f"Data: {data.describe()}.")
     folder = run.folder
     for name, lessons in sets.items():
-        rows = (_row(problem, plan, data.state_cot or False) for problem, plan in lessons)
+        rows = (as_row(problem, plan, data.state_cot or False) for problem, plan in lessons)
         folder.write_rows(f"{name}.jsonl", rows)
     folder.write_json("results.json", data.census())
     print(f"Wrote {', '.join(f'{len(problems):,} {name}' for name, problems in sets.items())} rows to {folder.path}")
@@ -73,8 +73,10 @@ def save_plan(folder: RunFolder, problem: Problem, plan: Plan) -> None:
     RunFolder(folder.path / "plans").write_text(f"{problem.name}.plan", "".join(lines))
 
 
-def _row(problem: Problem, plan: Plan | None, state_cot: StateCoT) -> dict[str, Any]:
-    return {
-        "prompt": write_prompt(problem),
-        "completion": None if plan is None else write_plan(problem, plan, state_cot),
-    }
+def as_row(problem: Problem, plan: Plan | None, state_cot: StateCoT = False) -> dict[str, Any]:
+    """Return a problem and its plan as a prompt and a completion, with its file's names for any canonical ones."""
+    completion = None if plan is None else write_plan(problem, plan, state_cot)
+    row: dict[str, Any] = {"prompt": write_prompt(problem), "completion": completion}
+    if problem.given_names:
+        row["names"] = problem.given_names
+    return row

@@ -13,6 +13,7 @@ from modules.probing import probe_layers
 from recipes.plansformer.flags import unused_flags
 from recipes.plansformer.problems import data, save_plan, solve
 from recipes.plansformer.report import describe_training, report_attempts, report_plans
+from recipes.plansformer.shorten import shorten
 from recipes.plansformer.study import study
 from recipes.runtime import Findings, RecipeCLI
 from recipes.runtime.report.tuning import report_tuning
@@ -28,12 +29,16 @@ class PlansformerRecipe(RecipeCLI):
     module_type = Plansformer
     data_type = PlanDataModule
     unused_flags = staticmethod(unused_flags)
-    examples: ClassVar = {"fit": "--run_dir runs/first", "solve": "--data.source pddl --data.path problems"}
+    examples: ClassVar = {
+        "fit": "--run_dir runs/first",
+        "solve": "--data.source pddl --data.path problems",
+        "shorten": "--model.name runs/first/export",
+    }
     monitor_defaults: ClassVar = RecipeCLI.monitor_defaults | {"probes.every_n_steps": 1000}
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
-        return super().functions() | {function.__name__: function for function in (solve, data, study)}
+        return super().functions() | {function.__name__: function for function in (solve, data, shorten, study)}
 
     def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
         if subcommand in ("test", "predict"):

@@ -103,3 +103,12 @@ def test_split_version_1_draws_what_the_first_release_drew(folder):
     names = {name: [problem.name for problem in problems] for name, problems in found.tests.items()}
     assert names == {"test": ["p1", "p4", "p5"]}  # both recorded by running that release
     assert sha256("".join(lessons).encode()).hexdigest().startswith("a9fa22e107b74158")
+
+
+def test_logistics_has_as_many_cities_and_airplanes_as_are_asked_for():
+    def counts(**limits):
+        problems = Curriculum("logistics", counts=(0, 0, 80, 0), **limits).tests["test"]
+        return [{sum(atom[0] == kind for atom in each.init) for each in problems} for kind in ("city", "airplane")]
+
+    assert counts() == [{2}, {1, 2}]
+    assert counts(max_cities=4, max_airplanes=3) == [{2, 3, 4}, {1, 2, 3}]

@@ -55,7 +55,7 @@ RUNS = {
     **{f"{recipe} report": "--run_dir {sft fit}" for recipe in (*TRAINERS, "curvature")},
 }
 # These start other subcommands, or need a server or a checkpoint. Their flags are held against all our code.
-NOT_RUN = {"costom study", "plansformer study", "anneal scenarios", "anneal fit", "anneal study"}
+NOT_RUN = {"costom study", "plansformer study", "plansformer shorten", "anneal scenarios", "anneal fit", "anneal study"}
 NOT_RUN |= {f"{recipe} export" for recipe in TRAINERS}
 # The parser and Lightning read these themselves. In `fit`, so they do all other --trainer flags.
 THEIRS = {"config", "seed_everything"} | {

@@ -101,9 +101,11 @@ def test_one_stalled_trial_does_not_set_the_curvature_ratio():
         return Trial(searches, exact=[4, 2])
 
     trials = [trial(95, 1039, [4, 0.5]), trial(58, 139, [4, 2]), trial(77, 279, [4.4, 2])]
-    trials[0].searches["eigenthings"] = Search(98, 1, [4, 2])
+    for raced, seconds in zip(trials, (95, 174, 308), strict=True):
+        raced.searches["eigenthings"] = Search(seconds, 1, [4, 2])
     errors = {"glassfit_error": 0, "pyhessian_error": 0.75, "eigenthings_error": 0}
-    assert summarise(trials) == errors | {"eigenthings_ratio": 1.03, "ratio": 3.62}  # the summed times would give 6.33
+    ratios = {"pyhessian_ratio": 3.62, "eigenthings_ratio": 3}  # PyHessian's summed times would give 6.33
+    assert summarise(trials) == errors | ratios | {"ratio": 2.4}  # the median of 95 / 95, 139 / 58 and 279 / 77
 
 
 def test_the_tree_check_fails_on_a_wrong_mask(tiny, monkeypatch):

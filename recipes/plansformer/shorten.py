@@ -65,7 +65,8 @@ def shorten(run: Stages, model: Planner, data: Problems, rounds: int = 2, sample
         best = with_cheaper_plans(taught, read_lessons(Files(), plans_path, taught))
         flags = as_flags(fitting, {"model.name": planner.name, "data.plans_path": str(plans_path)})
         results[name] = run.stage(name, "plansformer", "fit", flags) | _compare_lessons(taught, best)
-        planner = Subject(**dict(model) | {"name": str(run.folder.path.absolute() / name / "export")})
+        model.name = str(run.folder.path.absolute() / name / "export")
+        planner = Subject(**model)
     run.finish(lead, report_rounds(results), f"The last round's planner is {planner.name}.")
 
 
@@ -74,7 +75,8 @@ def _open_problems(planner: Subject, flags: Any) -> PlanDataModule:
     exported = planner.source.settings
     if exported.get("recipe") != "plansformer":
         raise InputError("`shorten` needs a trained planner. Give --model.name the export of a `fit`.")
-    problems = PlanDataModule(planner.chat, **flags, **{name: exported.get(name) for name in _FROM_THE_MODEL})
+    notation: dict[str, Any] = {name: exported.get(name) for name in _FROM_THE_MODEL}
+    problems = PlanDataModule(planner.chat, **flags, **notation)
     problems.history = recall_history(planner.source)
     problems.fitting = True
     if problems.curriculum.plans == "optimal":

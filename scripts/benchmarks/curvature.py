@@ -32,6 +32,8 @@ from modules.curvature.plain_autograd import twice_differentiable
 from modules.sft import SFT
 
 TRAINING_STEPS = 10
+LEAST_ERROR = 1e-5  # below this, float32's rounding decides
+MOST_STEPS = 20  # that hessian-eigenthings is tried with
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,12 @@ class OutputAsLoss(nn.MSELoss):
 
 
 def curvature(
-    path: str | None = None, model: str = DEFAULT_MODEL, batches: int = 2, trials: int = 3, peer_trials: int = 1
+    path: str | None = None,
+    model: str = DEFAULT_MODEL,
+    batches: int = 2,
+    trials: int = 5,
+    tolerance: float = 0.01,
+    all_peers: bool = True,
 ) -> dict[str, Any]:
     """Compare the errors and times of searches for the top two Hessian eigenvalues of a rank-16 adapter.
 
@@ -95,9 +102,10 @@ def curvature(
         model: A hub id or a local folder.
         batches: How many batches of one row the loss is the mean of. With one, PyHessian keeps its graph too.
         trials: How many times to draw batches, each time with another seed.
-        peer_trials: How many of the trials hessian-eigenthings and curvlinops take part in.
+        tolerance: The relative residual at which glassfit and curvlinops stop.
+        all_peers: Run hessian-eigenthings and curvlinops as well as PyHessian.
     """
-    if peer_trials and not all(map(find_spec, ["hessian_eigenthings", "curvlinops"])):
+    if all_peers and not all(map(find_spec, ["hessian_eigenthings", "curvlinops"])):
         raise InputError("This benchmark needs its peers. See docs/performance.md for how to install them.")
     seed_everything(0, verbose=False)
     module = SFT(name=model)
@@ -111,7 +119,7 @@ def curvature(
     for seed in range(trials):
         start = TRAINING_STEPS + seed * batches
         loss_model = LossAsModel(module.eval(), drawn[start : start + batches])
-        trial = _run_trial(loss_model, seed, with_all_peers=seed < peer_trials)
+        trial = _run_trial(loss_model, seed, tolerance, all_peers)
         print(f"trial {seed}: eigenvalues {trial.exact[0]:.5g} and {trial.exact[1]:.5g}")
         for library, search in trial.searches.items():
             cost = f"{search.seconds:.1f} s, {search.products} products"
@@ -121,20 +129,19 @@ def curvature(
 
 
 def summarise(trials: list[Trial]) -> dict[str, float]:
-    """Return each library's worst error and its median ratio, over the trials that it took part in.
+    """Return each library's worst error and its median ratio, and under `ratio` that of each trial's fastest peer.
 
-    A ratio of summed times would be dominated by any one trial in which power iteration stalls. PyHessian's ratio has
-    the key `ratio`.
+    A ratio of summed times would be dominated by any one trial in which power iteration stalls.
     """
     errors = {}
     ratios = {}
     for library in trials[0].searches:
-        entered = [trial for trial in trials if library in trial.searches]
-        worst_error = max(trial.error(library) for trial in entered)
+        worst_error = max(trial.error(library) for trial in trials)
         errors[f"{library}_error"] = float(f"{worst_error:.1e}")
         if library != "glassfit":
-            ratios[f"{library}_ratio"] = round(median(trial.ratio(library) for trial in entered), 2)
-    ratios["ratio"] = ratios.pop("pyhessian_ratio")
+            ratios[f"{library}_ratio"] = round(median(trial.ratio(library) for trial in trials), 2)
+    fastest = [min(trial.ratio(library) for library in trial.searches if library != "glassfit") for trial in trials]
+    ratios["ratio"] = round(median(fastest), 2)
     return errors | ratios
 
 
@@ -146,15 +153,16 @@ def _train(module: SFT, batches: list[TextBatch]) -> None:
         optimizer.zero_grad()
 
 
-def _run_trial(model: LossAsModel, seed: int, with_all_peers: bool) -> Trial:
-    """Run the searches. The exact values are glassfit's, from another start and at a tenth of the tolerance."""
+def _run_trial(model: LossAsModel, seed: int, tolerance: float, with_all_peers: bool) -> Trial:
+    """Run the searches. The exact values are glassfit's, from another start and at a tolerance of 0.0001."""
     exact = _search_with_glassfit(model, 1000 + seed, tolerance=1e-4).eigenvalues
-    searches = {"glassfit": _search_with_glassfit(model, seed)}
+    searches = {"glassfit": _search_with_glassfit(model, seed, tolerance=tolerance)}
     with twice_differentiable(model.module):
         searches["pyhessian"] = _search_with_pyhessian(model, seed)
         if with_all_peers:
-            searches["eigenthings"] = _search_with_eigenthings(model, seed, exact)
-            searches["curvlinops"] = _search_with_curvlinops(model, seed)
+            error = max(_worst_relative_error(searches["glassfit"].eigenvalues, exact), LEAST_ERROR)
+            searches["eigenthings"] = _search_with_eigenthings(model, seed, exact, error)
+            searches["curvlinops"] = _search_with_curvlinops(model, seed, tolerance)
     return Trial(searches, exact)
 
 
@@ -190,27 +198,27 @@ def _search_with_pyhessian(model: LossAsModel, seed: int) -> Search:
     return Search(seconds, products, eigenvalues)
 
 
-def _search_with_eigenthings(model: LossAsModel, seed: int, exact: list[float]) -> Search:
+def _search_with_eigenthings(model: LossAsModel, seed: int, exact: list[float], error: float) -> Search:
     """Run hessian-eigenthings, which takes a fixed number of steps.
 
-    It is told the fewest steps that meet glassfit's tolerance, which a user could not know.
+    It is told the fewest steps that come within `error` of the exact values, which a user could not know.
     """
     import hessian_eigenthings
 
     operator = hessian_eigenthings.HessianOperator(model, model.data, lambda model, pair: model(pair[0]).sum())
     start = torch.randn(operator.size, generator=torch.Generator().manual_seed(seed))
-    long_run = hessian_eigenthings.lanczos_tridiagonal(operator, start, 20)
+    long_run = hessian_eigenthings.lanczos_tridiagonal(operator, start, MOST_STEPS)
     for steps in range(3, long_run.iterations + 1):
         tridiagonal = long_run.alphas[:steps].diag() + long_run.betas[: steps - 1].diag(-1)
         top_two = torch.linalg.eigvalsh(tridiagonal.double()).flip(0)[:2].tolist()
-        if _worst_relative_error(top_two, exact) <= CurvatureEstimator.tolerance:
+        if _worst_relative_error(top_two, exact) <= error:
             break
     began = time.perf_counter()
     eigenpairs = hessian_eigenthings.lanczos(operator, k=2, max_iter=steps, which="LA", seed=seed)
     return Search(time.perf_counter() - began, steps, sorted(eigenpairs.eigenvalues.tolist(), reverse=True))
 
 
-def _search_with_curvlinops(model: LossAsModel, seed: int) -> Search:
+def _search_with_curvlinops(model: LossAsModel, seed: int, tolerance: float) -> Search:
     """Run curvlinops under ARPACK, as its documentation does, at glassfit's tolerance.
 
     The basis is short, so that it can stop early. SiLU is unfused, since forward-mode products fail on the fused one.
@@ -225,8 +233,6 @@ def _search_with_curvlinops(model: LossAsModel, seed: int) -> Search:
     start = np.random.default_rng(seed).standard_normal(operator.shape[0], dtype=np.float32)
     unfused = patch("torch.nn.functional.silu", lambda inputs, inplace=False: inputs * inputs.sigmoid())
     with unfused, threadpool_limits(1, "blas"), model.register_forward_hook(lambda *_: forward_passes.append(1)):
-        eigenvalues = eigsh(
-            operator, 2, which="LA", v0=start, ncv=10, tol=CurvatureEstimator.tolerance, return_eigenvectors=False
-        )
+        eigenvalues = eigsh(operator, 2, which="LA", v0=start, ncv=10, tol=tolerance, return_eigenvectors=False)
     products = len(forward_passes) // len(model.data)
     return Search(time.perf_counter() - began, products, sorted(eigenvalues.tolist(), reverse=True))

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
 
 from callbacks.host import FixedBatches, Host
 from callbacks.instrument import Instrument
-from datamodules.errors import InputError, require_at_least, setting
+from datamodules.errors import require_at_least
 from modules.curvature import Curvature, CurvatureEstimator, CurvatureTracker, LossFunction, Sample
 from modules.curvature.memory import Memory
+from modules.curvature.tracker import require_loss_function
 
 _HEADLINE = ("lambda_max", "edge", "critical_lr")
 
@@ -54,8 +54,7 @@ class HessianMonitor(Instrument):
         super().__init__(every_n_steps, time_budget, prefix)
         self.batch_count = batches if isinstance(batches, int) else len(batches)
         require_at_least(1, self.name, batches=self.batch_count, batch_size=batch_size)
-        if isinstance(loss, nn.Module):
-            raise InputError("The loss takes the module and a batch, as in lambda m, b: criterion(m(b[0]), b[1]).")
+        require_loss_function(loss)
         self.loss = loss
         self.batches = batches
         self.batch_size = batch_size
@@ -83,7 +82,9 @@ class HessianMonitor(Instrument):
         else:
             self._fixed = FixedBatches(self.batches)
         if self.reference_path:
-            self.reference = host.fix_batches(self.batch_count, self.batch_size, self.reference_path).batches
+            self.reference = host.read_batches(self.reference_path, self.batch_count, self.batch_size)
+        elif self.reference:
+            self._tracker.check_reference(host.module, host.place(self.reference))
         trained_bytes = sum(weight.nbytes for weight in host.module.parameters() if weight.requires_grad)
         reserved = 3 * trained_bytes * host.is_training  # the gradients and two moments are yet to be allocated
         self._tracker.prepare(host.module, host.place(self._fixed.batches), host.ranks_on_node, reserved)
@@ -93,17 +94,10 @@ class HessianMonitor(Instrument):
         reference = host.place(self.reference) if self.reference else ()
         sample = Sample(host.place(self._fixed.batches), reference, self._fixed.examples)
         try:
-            metrics = self._tracker.measure(host.module, sample, host.optimizers, host.max_grad_norm, seed=host.step)
+            return self._tracker.measure(host.module, sample, host.optimizers, host.max_grad_norm, seed=host.step)
         except FloatingPointError as error:
             rank_zero_warn(f"No curvature is logged at step {host.step}: {error}.")
             return {"curvature/converged": 0.0}
-        if not metrics.get("curvature/converged", True) and self.estimator.estimator == "lanczos":
-            residual = max(value for key, value in metrics.items() if key.endswith("/residual"))
-            rank_zero_warn(
-                f"The curvature at step {host.step} has not converged: its residual is {residual:.2g}"
-                f". Raise {setting('curvature.max_products')} or {setting('curvature.tolerance')}."
-            )
-        return metrics
 
     def headline(self, metrics: dict[str, float]) -> dict[str, float]:
         return {name: metrics[key] for name in _HEADLINE if (key := f"curvature/{name}") in metrics}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from datamodules import InputError
 from datamodules.probing import ProbeSet
 from modules.curvature import LossFunction
 
@@ -57,8 +58,8 @@ class Host(ABC):
         """Return the loss that is trained, or refuse if the trainer cannot tell it."""
 
     @abstractmethod
-    def fix_batches(self, count: int, size: int, path: str | None = None) -> FixedBatches:
-        """Return up to `count` batches of the validation data, or of a file in its format."""
+    def fix_batches(self, count: int, size: int) -> FixedBatches:
+        """Return up to `count` batches of the validation data."""
 
     @abstractmethod
     def place(self, batches: Sequence[Any]) -> list[Any]:
@@ -67,6 +68,10 @@ class Host(ABC):
     @abstractmethod
     def log(self, metrics: dict[str, float], headline: dict[str, float]) -> None:
         """Send the metrics to the trainer's loggers, and the headline to the console."""
+
+    def read_batches(self, path: str, count: int, size: int) -> Sequence[Any]:
+        """Return up to `count` batches of a file in the validation data's format."""
+        raise InputError("Only a glassfit data module can read `reference_path`. Pass reference=[...], with batches.")
 
     def probe_set(self) -> ProbeSet | None:
         """Return the labelled examples that the data or the module offers."""

@@ -84,14 +84,16 @@ class Instrument(Callback, ABC):
 
     def begin(self, host: Host) -> None:
         self._seen = host.step - 1
+        if host.is_training and not host.step:  # a new run, where this instrument may have watched another
+            self.recall({})
         if not self.enabled:
             return
         # Any other fault here is a mistake, and shows before the first step.
         with suppress(*OUT_OF_MEMORY), typed_out_of_memory():
             self._prepare(host)
 
-    def measure_if_due(self, host: Host, again: bool = True) -> None:
-        """Measure if the schedule says so. Without `again`, pass over a step that `history` has already."""
+    def measure_if_due(self, host: Host, skip_logged: bool = False) -> None:
+        """Measure if the schedule says so. With `skip_logged`, pass over a step that `history` has already."""
         seen = self._seen
         self._seen = host.step
         if not self.enabled or host.step == seen:  # in the middle of a global batch
@@ -100,7 +102,7 @@ class Instrument(Callback, ABC):
             due = not on_any_rank(time.monotonic() < self._resting_until, host.device)
         else:
             due = host.step // self.every_n_steps > seen // self.every_n_steps  # two optimisers count two steps a batch
-        if due and (again or host.step not in self.history):
+        if due and not (skip_logged and host.step in self.history):
             self._record(host)
 
     def end(self, host: Host) -> None:
@@ -122,6 +124,11 @@ class Instrument(Callback, ABC):
         self.forget_latest()
         rank_zero_warn(f"The {self.prefix} measurement at step {host.step} failed: {self.failures[host.step]}.")
         return {f"{self.name}/failed": 1.0}
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Refuse to be a callback of transformers' trainer, which calls this hook first. Lightning has no such hook."""
+        name = type(self).__name__
+        raise InputError(f"In a transformers trainer, pass callbacks=[TransformersCallback({name}(...))].")
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.reset()
@@ -160,6 +167,6 @@ class Instrument(Callback, ABC):
         measured = self.try_to_measure(host)
         if metrics := {key.replace(self.name, self.prefix, 1): value for key, value in measured.items()}:
             self.history[host.step] = metrics if host.is_training else self.history.get(host.step, {}) | metrics
-            opening = "" if self.prefix == self.name else f"{self.prefix}/"
-            host.log(metrics, {opening + name: value for name, value in self.headline(measured).items()})
+            shown_prefix = "" if self.prefix == self.name else f"{self.prefix}/"
+            host.log(metrics, {shown_prefix + name: value for name, value in self.headline(measured).items()})
         self._resting_until = began + (time.monotonic() - began) / (self.time_budget or 1)

@@ -59,13 +59,16 @@ class LightningHost(Host):
             raise InputError("Give HessianMonitor a loss, as in loss=lambda module, batch: F.mse_loss(...).")
         return contract_loss
 
-    def fix_batches(self, count: int, size: int, path: str | None = None) -> FixedBatches:
+    def fix_batches(self, count: int, size: int) -> FixedBatches:
         if isinstance(self._data, WindowDataModule):
-            data = self._data.validating_on(path) if path else self._data
+            data = self._data
             return FixedBatches(data.loss_batches(count, size), min(count * size, len(data.loss_examples()[0])))
-        if path:
-            raise InputError("Only a glassfit data module can read the reference's file. Pass a list of batches.")
         return FixedBatches(_first_batches(validation_loader(self.trainer), count))
+
+    def read_batches(self, path: str, count: int, size: int) -> Sequence[Any]:
+        if isinstance(self._data, WindowDataModule):
+            return self._data.validating_on(path).loss_batches(count, size)
+        return super().read_batches(path, count, size)
 
     def place(self, batches: Sequence[Any]) -> list[Any]:
         module = self.module

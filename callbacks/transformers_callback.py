@@ -26,6 +26,8 @@ class TransformersCallback(TrainerCallback):
     ) -> None:
         if not monitors or not all(isinstance(monitor, Instrument) for monitor in monitors):
             raise InputError("TransformersCallback takes monitors, as in TransformersCallback(HessianMonitor(50)).")
+        if len({monitor.prefix for monitor in monitors}) < len(monitors):
+            raise InputError("Two monitors would log the same keys. Give one of them another `prefix`.")
         self.monitors = monitors
         self.report = report
 
@@ -35,7 +37,7 @@ class TransformersCallback(TrainerCallback):
             monitor.reset()
             monitor.recall({entry["step"]: entry for entry in state.log_history if monitor.logged_in(entry)})
             monitor.begin(host)
-            monitor.measure_if_due(host, again=False)
+            monitor.measure_if_due(host, skip_logged=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         host = TransformersHost(calling_trainer())

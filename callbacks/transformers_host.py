@@ -56,10 +56,8 @@ class TransformersHost(Host):
     def own_loss(self) -> LossFunction:
         return self._loss
 
-    def fix_batches(self, count: int, size: int, path: str | None = None) -> FixedBatches:
+    def fix_batches(self, count: int, size: int) -> FixedBatches:
         """Draw rows of the evaluation data, or with none of the training data. Of a stream, take the first."""
-        if path:
-            raise InputError("Only a glassfit data module can read the reference's file. Pass a list of batches.")
         dataset = self.trainer.eval_dataset
         if type(dataset) is dict or type(dataset).__name__.endswith("DatasetDict"):
             dataset = next(iter(dataset.values()))
@@ -73,8 +71,12 @@ class TransformersHost(Host):
         return FixedBatches(batches, len(rows))
 
     def place(self, batches: Sequence[Any]) -> list[Any]:
+        """Leave out a batch with no trained token, as truncation can make one: its mean loss is NaN."""
         with undisturbed(self.module), self.precision():
-            return [prepare_inputs(self.trainer, copy.deepcopy(batch)) for batch in batches]
+            prepared = [prepare_inputs(self.trainer, copy.deepcopy(batch)) for batch in batches]
+        if placed := list(filter(self._count, prepared)):
+            return placed
+        raise InputError("Every label of the monitor's batches is masked. Give HessianMonitor more batches.")
 
     def log(self, metrics: dict[str, float], headline: dict[str, float]) -> None:
         """Log as `Trainer.log` does. That would print every key, and in TRL also flush the trainer's own averages."""
@@ -88,12 +90,17 @@ class TransformersHost(Host):
             tqdm.write(f"Step {self.step}: {shown}", file=sys.stderr)
 
     def _loss(self, module: nn.Module, inputs: Any) -> Loss:
-        """Return the trainer's loss. A batch counts as its trained tokens, or where it has no labels as its rows."""
-        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-        count = infer_batch_size(inputs)
-        if isinstance(labels, Tensor) and labels.dim() == 2 and not labels.is_floating_point():
-            is_causal = getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder  # type: ignore[union-attr]
-            count = max(1, int((labels[:, int(is_causal) :] != IGNORED_LABEL).sum()))
+        """Return the trainer's loss, as a sum and a count."""
+        count = self._count(inputs)
         divisor = {"num_items_in_batch": count} if self.trainer.compute_loss_func else {}
         mean = scratch_trainer(self.trainer, alone=True).compute_loss(module, copy.copy(inputs), **divisor)
         return Loss(mean * count, count)
+
+    def _count(self, inputs: Any) -> int:
+        """Return what a batch counts as: its trained tokens, or where it has no labels its rows."""
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+        if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
+            return infer_batch_size(inputs)
+        model: Any = self.module
+        is_causal = getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
+        return int((labels[:, int(is_causal) :] != IGNORED_LABEL).sum())

@@ -49,11 +49,11 @@ def json_rows(content: bytes, name: str) -> PlacedRows:
             yield f"{name}, line {line}", value
 
 
-def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRows:
+def csv_rows(content: bytes, name: str, columns: Sequence[str] = (), *, keep_case: bool = False) -> PlacedRows:
     """Parse CSV into rows.
 
     The first line says whether commas, semicolons or tabs divide the cells, and unless `columns` are given, it is the
-    header.
+    header. Its names are put into lower case, unless `keep_case`.
     """
     text = decode_text(content, name)
     if declared := _EXCEL_SEPARATOR.match(text):
@@ -75,7 +75,8 @@ def csv_rows(content: bytes, name: str, columns: Sequence[str] = ()) -> PlacedRo
             if not "".join(cells).strip():
                 pass
             elif not header:
-                header = [cell.strip().lower() or f"column {number}" for number, cell in enumerate(cells, 1)]
+                header = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
+                header = header if keep_case else [column.lower() for column in header]
                 if twice := [column for column in header if header.count(column) > 1]:
                     raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
             elif len(cells) < len(header) or any(cells[len(header) :]):

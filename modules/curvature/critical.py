@@ -9,18 +9,21 @@ from torch import Tensor
 from modules.curvature.objective import Gradient, Objective
 
 RATE_TOLERANCE = 0.01
-FIRST_FALL = 0.1  # of the loss: what the slope promises at the first rate that is tried, which is far above rounding
+# What the slope promises at the first rate that is tried, as a share of the loss. It is far above rounding.
+FIRST_FALL = 0.01
+BF16_FIRST_FALL = 0.1
 MOST_BRACKETS = 12
 _OVERFLOW = 1e6  # stands for the rise of a loss that is no longer finite
 
 
-def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, least_start: float) -> float | None:
+def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, training_lr: float) -> float | None:
     """Return the rate η at which the loss at `weights + η * update` first comes back up to its present value.
 
-    It is 0 if the update points uphill, and None if the loss stays down. The search doubles or halves a rate until it
-    has passed η. Between the last two it finds the root of rise / rate, which on a quadratic is a line.
+    It is 0 if the update points uphill, and None if the loss stays down. The search multiplies or divides a rate until
+    it has passed η. Between the last two it finds the root of rise / rate, which on a quadratic is a line.
 
-    It does not start from the last answer: past a ridge the loss can fall again, and the search would stay out there.
+    It starts low, and not from the last answer: past a ridge the loss can fall again, and the search would stay out
+    there. `training_lr` is the lowest start, since a loss near 0 gives no scale.
     """
     slope = objective.space.dot(gradient.vector, update)
     if slope >= 0:
@@ -32,16 +35,24 @@ def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, l
             loss = objective.mean_loss()
         return (loss - gradient.loss if math.isfinite(loss) else _OVERFLOW) / rate
 
-    rate = max(least_start, FIRST_FALL * abs(gradient.loss / slope))
+    first_fall = BF16_FIRST_FALL if objective.bf16 else FIRST_FALL
+    rate = max(training_lr, first_fall * abs(gradient.loss / slope))
     rises = rise_per_rate(rate) > 0
     for _ in range(MOST_BRACKETS):
-        bend = 1 - rise_per_rate(rate) / slope  # on a quadratic, this rate over η
-        factor = 2 if 1 / 4 < bend < 4 else 4
+        factor = _bracket_factor(1 - rise_per_rate(rate) / slope)
         further = rate / factor if rises else rate * factor
         if (rise_per_rate(further) > 0) != rises:
             return float(brentq(rise_per_rate, rate, further, xtol=1e-300, rtol=RATE_TOLERANCE))
         rate = further
     return None
+
+
+def _bracket_factor(rate_over_root: float) -> float:
+    """Return a factor from 2 to 8 that would take a rate just past the root, if the loss were a parabola."""
+    if rate_over_root <= 0:  # the loss curves down, and no parabola comes back up
+        return 4
+    distance = max(rate_over_root, 1 / rate_over_root)
+    return min(max(1.2 * distance, 2), 8)
 
 
 def estimate_noise_scale(objective: Objective, gradient: Gradient, examples: int) -> float | None:

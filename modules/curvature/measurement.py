@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -154,7 +154,10 @@ class CurvatureEstimator:
         by_block = sum_by_block(blocks, "share", hessian.space.dots_by_weight(pairs.vectors[0], pairs.vectors[0]))
         for name, places in blocks.items() if self.block_eigenvalues else ():
             product = partial(_masked_product, hessian, block_mask(hessian.space, places))
-            by_block[f"{name}/lambda_max"] = self.find_top(hessian.space, product, seed=seed).largest[0]
+            block_pairs = self.find_top(hessian.space, product, seed=seed)
+            by_block[f"{name}/lambda_max"] = block_pairs.largest[0]
+            worst_residual = max(pairs.residual, block_pairs.residual)
+            pairs = replace(pairs, residual=worst_residual, converged=pairs.converged and block_pairs.converged)
         trace = None
         if self.trace_samples:
             terms = sample_trace(hessian, self.trace_samples)

@@ -68,9 +68,12 @@ class Objective:
         """Return the loss on one batch. A loss that draws noise draws the same each time."""
         batch = apply_to_collection(self.batches[index], Tensor, self._cast, allow_frozen=True)
         (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(index)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+        # Inside another autocast context, cached casts of the weights would outlast a shift.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             loss = self.loss_function(self.module, batch)
         if isinstance(loss, Loss):
+            if not loss.count:
+                raise InputError(f"The curvature's batch {index + 1} has nothing to train on. Leave it out.")
             return loss
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError(
@@ -123,7 +126,7 @@ class Objective:
             for leaf, centre in zip(self.leaves, centres, strict=True):
                 leaf.data = centre
 
-    def reaches(self, tensors: Collection[Tensor]) -> bool:
+    def depends_on(self, tensors: Collection[Tensor]) -> bool:
         """Return whether the loss on this rank's first batch depends on any of these tensors."""
         wanted = set(map(id, tensors))
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):

@@ -21,10 +21,12 @@ def twice_differentiable(module: nn.Module) -> Iterator[None]:
 def differentiable(module: nn.Module) -> Iterator[None]:
     """Set aside what needs training's own weights, mode or backward pass.
 
-    That is compiled code, checkpoints, cuDNN's RNNs, FlashAttention and FlexAttention.
+    That is autocast, compiled code, checkpoints, cuDNN's RNNs, FlashAttention and FlexAttention.
     """
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
+        for device_type in {weight.device.type for weight in module.parameters()} - {"meta"}:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_without_reentrant_checkpoints())
         if any(isinstance(submodule, nn.RNNBase) for submodule in module.modules()):

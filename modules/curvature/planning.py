@@ -57,7 +57,7 @@ def plan_measurement(
     with estimator.objective(module, loss, batches, twice=bool(estimator.top)) as objective, failing_together():
         own_batches = objective.own_batches
         saved = max((saved_bytes(objective, index) for index in own_batches), default=0)
-        if objective.reaches(weights):
+        if objective.depends_on(weights):
             raise InputError(
                 "The curvature's loss reaches a weight through a stored reference, such as a list, and would miss "
                 "its curvature. Take weights from the module when the loss runs, as with module.parameters()."

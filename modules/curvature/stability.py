@@ -41,9 +41,10 @@ def read_preconditioner(
     if not any(isinstance(weight.optimizer, torch.optim.SGD) or weight.has_state for weight in trained):
         return None
     rates = learning_rates(weights)
-    reaches = [rate / _threshold(weight) if weight else 0.0 for weight, rate in zip(weights, rates, strict=True)]
+    scaled_rates = [rate / _threshold(weight) if weight else 0.0 for weight, rate in zip(weights, rates, strict=True)]
+    relative_rates = [rate / max(scaled_rates) for rate in scaled_rates]
     scale = space.join(
-        (_inverse_denominator(weight, space.gather_weight(gradient, place)) * reaches[place] / max(reaches)).sqrt()
+        (_inverse_denominator(weight, space.gather_weight(gradient, place)) * relative_rates[place]).sqrt()
         for place, weight in enumerate(weights)
     )
     decays = [0.0 if not weight or _decouples(weight) else float(weight.group["weight_decay"]) for weight in weights]

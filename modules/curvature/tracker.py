@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.utilities import move_data_to_device
+import torch
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor, nn
 
-from datamodules import InputError
+from datamodules.errors import InputError, setting
 from modules.curvature.by_block import group_by_block
 from modules.curvature.critical import estimate_noise_scale, find_critical_lr
 from modules.curvature.hessian import Hessian
@@ -55,12 +56,18 @@ class CurvatureTracker:
     def __init__(
         self, loss: LossFunction, estimator: CurvatureEstimator | None = None, preconditioned: bool = True
     ) -> None:
+        require_loss_function(loss)
         self.loss = loss
         self.estimator = estimator or CurvatureEstimator()
         self.preconditioned = preconditioned
         self.memory = Memory()
         self.latest: Curvature | None = None
         self._graphs_to_keep: int | None = None
+
+    def check_reference(self, module: nn.Module, reference: Sequence[Any]) -> None:
+        """Raise whatever the loss would on a second data set."""
+        with self.estimator.objective(module, self.loss, reference) as objective:
+            objective.mean_loss()
 
     def prepare(self, module: nn.Module, batches: Sequence[Any], ranks_on_node: int = 1, reserved: int = 0) -> None:
         """Refuse a measurement that cannot fit beside `reserved` bytes, or a model whose products are wrong."""
@@ -101,7 +108,14 @@ class CurvatureTracker:
                     metrics |= self._measure_edge(hessian, preconditioner, seed)
                 metrics["products"] = float(hessian.products)
         spectrum = self.latest.results() if self.latest else {}
-        return spectrum | {f"curvature/{name}": value for name, value in metrics.items()}
+        results = spectrum | {f"curvature/{name}": value for name, value in metrics.items()}
+        if not results.get("curvature/converged", True) and estimator.estimator == "lanczos":
+            residual = max(value for key, value in results.items() if key.endswith("/residual"))
+            rank_zero_warn(
+                f"The curvature has not converged: its residual is {residual:.2g}. "
+                f"Raise {setting('curvature.max_products')} or {setting('curvature.tolerance')}."
+            )
+        return results
 
     def _measure_edge(self, hessian: Hessian, preconditioner: Preconditioner, seed: int) -> dict[str, float]:
         product = partial(preconditioner.multiply, hessian)
@@ -114,6 +128,12 @@ class CurvatureTracker:
         }
 
 
+def require_loss_function(loss: object) -> None:
+    """Refuse a criterion, which takes outputs and targets, in place of a function of the module and a batch."""
+    if isinstance(loss, nn.Module):
+        raise InputError("The loss takes the module and a batch, as in lambda m, b: criterion(m(b[0]), b[1]).")
+
+
 def _measure_first_order(
     objective: Objective,
     gradient: Gradient,
@@ -123,8 +143,8 @@ def _measure_first_order(
 ) -> dict[str, float]:
     """Return the losses, the noise scale and the critical learning rates."""
     norm = objective.space.length(gradient.vector)
-    if not math.isfinite(norm):
-        raise FloatingPointError("the gradient is not finite")
+    if not math.isfinite(norm + gradient.loss):
+        raise FloatingPointError("the loss or its gradient is not finite")
     searches = {"": (objective, gradient)}
     if sample.reference:
         reference = replace(objective, batches=sample.reference)
@@ -176,9 +196,13 @@ def measure_curvature(
         raise InputError("`batches` is a list of batches. Put a single one in brackets.")
     optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     estimator = CurvatureEstimator(**settings)
-    device = next(iter(estimator.choose_weights(model).values())).device
+    measured = estimator.choose_weights(model).values()
+    if optimizer is not None and not any(find_trained_weights(optimizers, measured)):
+        raise InputError("The optimiser holds none of the measured weights. Is it another model's?")
+    device = next(iter(measured)).device
     sample = Sample(*(move_data_to_device(list(given), device) for given in (batches, reference)))
     if not sample.batches:
         raise InputError("There are no batches to measure curvature on.")
     tracker = CurvatureTracker(loss, estimator, preconditioned)
-    return tracker.measure(model, sample, optimizers, max_grad_norm)
+    with torch.inference_mode(False):
+        return tracker.measure(model, sample, optimizers, max_grad_norm)

@@ -59,31 +59,32 @@ def measure(
     require_at_least(1, "curvature", top=curvature.top, batches=curvature.batches, batch_size=curvature.batch_size)
     if landscape.points and (curvature.dtype == "bfloat16" or curvature.top == 1):
         landscape.points = 0
-        say("No landscape: it needs two eigenvectors, and float32, since bf16 would round its steps away.")
+        cause = "it needs two eigenvectors" if curvature.top == 1 else "bf16 would round its steps away"
+        say(f"No landscape: {cause}.")
     module = SFT(**model)
     other = SFT(name=compare, trust_remote_code=model.trust_remote_code) if compare else None
     history = reduce(or_, (recall_history(measured.source) for measured in (module, other) if measured))
     rows = _Rows.draw(module, data, history, curvature)
     other_rows = _Rows.draw(other, data, history, curvature) if other else rows
-    if other_rows.counts != rows.counts:
+    if other_rows.tokens != rows.tokens:
         raise InputError(
             f"{compare} makes other tokens of these rows, so its batches cannot be paired. Measure it alone."
         )
 
-    subject = _Subject(module, rows, curvature)
+    measured_model = _MeasuredModel(module, rows, curvature)
     lead = (
-        f"The Hessian in {subject.parameters:,} parameters of {model.name}"
+        f"The Hessian in {measured_model.parameters:,} parameters of {model.name}"
         f"{', with its adapter merged' if module.source.adapter else ''}, in {curvature.dtype}. The loss is the mean "
         f"over the trained tokens of {rows.count} {rows.description}, in {len(rows.batches)} batches."
     )
-    run.begin(module.source, rows.digests, f"{lead}\nBesides the model it needs {subject.memory}.")
-    study = subject.study(landscape, run.seed)
+    run.begin(module.source, rows.digests, f"{lead}\nBesides the model it needs {measured_model.memory}.")
+    study = measured_model.study(landscape, run.seed)
     findings = report_study(study)
     save_study(run.folder, study)
-    findings.results.update({"curvature/rows": rows.count, "curvature/parameters": subject.parameters})
+    findings.results.update({"curvature/rows": rows.count, "curvature/parameters": measured_model.parameters})
     if other:
         del module.backbone  # so that one model is in memory at a time
-        other_study = _Subject(other, other_rows, curvature).study(Grid(points=0), run.seed)
+        other_study = _MeasuredModel(other, other_rows, curvature).study(Grid(points=0), run.seed)
         findings = add_comparison(findings, study, other_study, str(compare))
     run.finish(lead, findings)
 
@@ -111,12 +112,12 @@ class _Rows:
         return cls(batches, data.loss_batches(1, count), count, description, data.digests())
 
     @property
-    def counts(self) -> list[int]:
-        """Each batch's number of trained tokens."""
-        return [len(batch.targets.tokens) for batch in self.batches]
+    def tokens(self) -> list[list[int]]:
+        """Each batch's trained tokens."""
+        return [batch.targets.tokens.tolist() for batch in self.batches]
 
 
-class _Subject:
+class _MeasuredModel:
     """A model that is loaded with its adapter merged, and checked for a measurement."""
 
     def __init__(self, module: SFT, rows: _Rows, estimator: CurvatureEstimator) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from datamodules import InputError
+from datamodules.tables import csv_rows
 from recipes.runtime.run_folder import RunFolder
 
 FILE = "metrics.csv"
@@ -24,7 +27,8 @@ class MetricsLog(Logger):
         self._saved = time.monotonic()
         self.rows: dict[int, dict[str, float]] = {}
         if first_step and (folder.path / FILE).exists():
-            self.rows = {step: row for step, row in folder.read(FILE, parse_rows).items() if step < first_step}
+            logged = folder.read(FILE, lambda text: parse_rows(text.encode(), FILE, keep_case=True))
+            self.rows = {step: row for step, row in logged.items() if step < first_step}
 
     @property
     def name(self) -> str:
@@ -67,9 +71,20 @@ class MetricsLog(Logger):
         self._saved = time.monotonic()
 
 
-def parse_rows(text: str) -> dict[int, dict[str, float]]:
+def parse_rows(content: bytes, file_name: str, *, keep_case: bool = False) -> dict[int, dict[str, float]]:
     """Return the metrics of a CSV file by step. Lightning's own logger spreads a step over several rows."""
     rows: dict[int, dict[str, float]] = {}
-    for row in csv.DictReader(text.splitlines()):
-        rows.setdefault(int(row.pop("step")), {}).update({name: float(cell) for name, cell in row.items() if cell})
+    for place, cells in csv_rows(content, file_name, keep_case=keep_case):
+        numbers = {name: _as_number(place, name, cell) for name, cell in cells.items() if cell.strip()}
+        step = numbers.pop("step", math.nan)
+        if not step.is_integer():
+            raise InputError(f"{place}: it needs a whole number under `step`.")
+        rows.setdefault(int(step), {}).update(numbers)
     return rows
+
+
+def _as_number(place: str, column: str, cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError as error:
+        raise InputError(f"{place}: `{column}` is {cell[:40]!r}. It must be a number, as in 0.5.") from error

@@ -20,6 +20,7 @@ REFRESH_SECONDS = 120
 DRAWING_SHARE = 0.02  # of the time, at most
 _SERIES_LEAD = "These are the logged series, up to step"
 _TRAINED_LOSS = re.compile(r"((train|val|valid|test)\w*[/_])?loss(_step|_epoch)?")
+_MONITORED_LR = re.compile(r"lr-.*(?<!-momentum)(?<!-weight_decay)")
 _TRANSFORMERS_STATE = "trainer_state.json"
 _TRANSFORMERS_KEYS = {
     "loss": "train/loss",
@@ -67,7 +68,9 @@ def report(run_dir: str) -> None:
         latest = max(states, key=lambda state: state.stat().st_mtime).relative_to(folder.path)
         path = write_report(run_dir, folder.read(str(latest), lambda text: json.loads(text)["log_history"]))
     else:
-        raise InputError(f"{run_dir} has no {FILE} or {_TRANSFORMERS_STATE}. Pass --run_dir the folder that holds one.")
+        below = max(folder.path.glob(f"version_*/{FILE}"), default=None)
+        advice = f"Pass --run_dir the folder that holds one{f', such as {below.parent}' if below else ''}."
+        raise InputError(f"{run_dir} has no {FILE} or {_TRANSFORMERS_STATE}. {advice}")
     print(f"Report: {path}")
 
 
@@ -81,14 +84,13 @@ def write_report(folder: str, log_history: Iterable[Mapping[str, Any]]) -> Path:
 
 
 def _read_series(path: Path) -> dict[int, dict[str, float]]:
-    try:
-        rows = parse_rows(path.read_text("utf-8-sig"))
-    except (KeyError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path} must have commas, a column `step` and numbers alone, as a logger writes it."
-        ) from error
+    """Read a metrics.csv. The highest rate that Lightning's `LearningRateMonitor` logged stands for `train/lr`."""
+    rows = parse_rows(path.read_bytes(), str(path))
     if not rows:
         raise InputError(f"{path} has no rows yet.")
+    for row in rows.values():
+        if rates := [rate for key, rate in row.items() if _MONITORED_LR.fullmatch(key)]:
+            row.setdefault("train/lr", max(rates))
     return rows
 
 
@@ -98,6 +100,8 @@ def _draw(folder: RunFolder, rows: dict[int, dict[str, float]]) -> Path:
     losses = metrics.several(*filter(_TRAINED_LOSS.fullmatch, metrics.latest()))
     is_positive = all(value > 0 for points in losses.values() for _, value in points)
     sections = [*([plot_series("Loss", losses, log=is_positive)] if losses else []), *report_series(metrics)]
+    if not sections:
+        raise InputError(f"{folder.path} has logged no loss, learning rate or monitor, so there is nothing to draw.")
     # Any other report.html stays: a finished run's own holds scores and samples that the series do not.
     existing = folder.path / "report.html"
     name = "series.html" if existing.exists() and _SERIES_LEAD.encode() not in existing.read_bytes() else "report.html"

@@ -45,6 +45,18 @@ def test_the_logged_eigenvalues_are_those_of_unequal_batches_pooled(precision, t
     assert trainer.callback_metrics["curvature/lambda_max"] == pytest.approx(float(rows[-1]["curvature/lambda_max"]))
 
 
+def test_a_monitor_forgets_the_run_before():
+    monitor = HessianMonitor(2, classifier_loss, top=0)
+    fit(monitor)
+    fit(monitor, max_steps=3)
+    assert list(monitor.history) == [0, 2, 3]
+
+
+def test_a_reference_that_the_loss_cannot_take_ends_the_run_before_its_first_step():
+    with pytest.raises(TypeError):
+        fit(HessianMonitor(2, classifier_loss, top=0, reference=[7]))
+
+
 def test_stopping_short_of_the_tolerance_is_said():
     with pytest.warns(UserWarning, match="has not converged"):
         fit(monitor := HessianMonitor(loss=classifier_loss, max_products=3))

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from callbacks import HessianMonitor, LayerProbes, TransformersCallback
+from datamodules import InputError
 from datamodules.probing import ProbeSet
 from recipes.runtime import write_report
 from recipes.sft import SFTRecipe
@@ -167,3 +168,24 @@ def test_a_collator_with_a_generator_a_loss_function_and_a_resume_leave_no_trace
     logs = fit("again", monitors(), checkpoint=str(tmp_path / "on/checkpoint-2")).state.log_history
     assert [entry["step"] for entry in logs if "curvature/loss" in entry] == [0, 2, 4]
     assert "probes/odd/layer_0/control/untrained" in [entry for entry in logs if "probes/odd/n" in entry][-1]
+
+
+def test_a_batch_whose_labels_are_all_masked_weighs_nothing(tiny, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny())
+    collate = DataCollatorForSeq2Seq(tokenizer)
+    ids = tokenizer.encode("Ana wants rope")
+    row, masked = ({"input_ids": ids, "labels": labels} for labels in (ids, [-100] * len(ids)))
+    alone = HessianMonitor(top=0, batches=[collate([row])])
+    beside = HessianMonitor(top=0, batches=[collate([masked]), collate([row])], prefix="beside")
+    arguments = TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to=[], save_strategy="no")
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    Trainer(model, arguments, collate, [row], callbacks=[TransformersCallback(alone, beside)]).train()
+    for key in ("loss", "critical_lr"):
+        assert beside.history[0][f"beside/{key}"] == alone.history[0][f"curvature/{key}"]
+
+
+def test_a_bare_monitor_and_two_with_one_prefix_are_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"TransformersCallback\(HessianMonitor"):
+        train("plain", tiny(), tmp_path, HessianMonitor())
+    with pytest.raises(InputError, match="prefix"):
+        TransformersCallback(HessianMonitor(), HessianMonitor(top=0))

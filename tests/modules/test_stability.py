@@ -1,6 +1,7 @@
 """The edge of stability, the critical learning rate and the noise scale, against dense answers in float64."""
 
 import copy
+import math
 from functools import partial
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
+from datamodules import InputError
 from modules.curvature import lazy, measure_curvature
+from modules.loss import Loss
 from modules.training.muon import FloatMuon
 from tests.dense import dense_critical_lr, dense_eigenvalues, dense_hessian
 
@@ -134,6 +137,42 @@ def test_the_critical_rate_is_where_a_real_step_first_raises_the_loss_and_the_op
         assert found[f"curvature/{prefix}critical_lr"] == pytest.approx(expected, rel=0.01)
     assert found["curvature/critical_sharpness"] == pytest.approx(2 / found["curvature/critical_lr"])
     assert ("curvature/edge" in found) == (name not in ("muon", "own"))
+
+
+@pytest.mark.parametrize("offset", [0, 3, 6.3, 12.6, 50])
+def test_the_critical_rate_is_the_first_crossing_of_a_loss_with_ridges(offset):
+    wave = nn.ParameterList([torch.tensor(0.1, dtype=torch.float64)])
+    optimizer = torch.optim.SGD(wave.parameters(), lr=0.1)
+    passes = []
+
+    def height(module, _):
+        passes.append(not torch.is_grad_enabled())
+        return 1 - module[0].cos() + offset
+
+    found = measure_curvature(wave, height, [torch.zeros(1)], optimizer, top=0)
+    assert found["curvature/critical_lr"] == pytest.approx(0.2 / math.sin(0.1), rel=0.01)  # the step from 0.1 to -0.1
+    assert sum(passes) <= 9
+
+
+def test_a_loop_may_measure_under_autocast_and_inference_mode():
+    network, optimizer = trained("adamw")
+    network.float()
+    batches = [rows(12, 9)]
+    expected = measure_curvature(network, loss, batches, optimizer)
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert measure_curvature(network, loss, batches, optimizer) == expected
+
+
+def test_mistakes_in_a_loop_are_named():
+    network, optimizer = trained("sgd")
+    with pytest.raises(InputError, match="none of the measured weights"):
+        measure_curvature(copy.deepcopy(network), loss, [rows(12, 9)], optimizer)
+    with pytest.raises(InputError, match="takes the module and a batch"):
+        measure_curvature(network, nn.MSELoss(), [rows(12, 9)])
+    with pytest.raises(InputError, match="nothing to train on"):
+        measure_curvature(network, lambda *call: Loss(loss(*call), 0), [rows(12, 9)])
+    with pytest.warns(UserWarning, match="has not converged"):
+        measure_curvature(network, loss, [rows(12, 9)], max_products=3)
 
 
 def test_an_update_that_harms_the_reference_at_any_rate_has_a_critical_rate_of_0():

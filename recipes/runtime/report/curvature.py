@@ -36,10 +36,11 @@ def plot_sharpness(metrics: MetricsLog) -> list[Plot]:
     if not series:
         return []
     unsettled = ", ".join(str(step) for step, converged in metrics.series("curvature/converged") if not converged)
+    residuals = [residual for _, residual in metrics.series("curvature/residual")]
     note = (
         "Eigenvalues of the loss's Hessian in the measured parameters, on the same few batches at every step. They "
-        "vary widely between batches, and with an adapter's scale, so compare them only within this run. The largest "
-        f"relative residual is {max(value for _, value in metrics.series('curvature/residual')):.2g}."
+        "vary widely between batches, and with an adapter's scale, so compare them only within this run."
+        + (f" The largest relative residual is {max(residuals):.2g}." if residuals else "")
         + (f" Not converged at step {unsettled}." if unsettled else "")
     )
     return [plot_series("Sharpness", series, note, log=False)]
@@ -153,9 +154,9 @@ def _plot_landscape(landscape: Landscape, eigenvalues: list[float]) -> Plot:
         plane, cuts = panels
         offsets = np.array(landscape.offsets)
         losses = np.array(landscape.losses)
-        plane.figure.colorbar(plane.contourf(offsets, offsets, losses.T, 14), label="loss")
+        plane.figure.colorbar(plane.contourf(offsets, offsets, losses.T, 14))
         plane.plot(0, 0, "w+")
-        plane.set(xlabel="along the first eigenvector", ylabel="along the second", aspect="equal")
+        plane.set(xlabel="along the first eigenvector", ylabel="along the second", title="loss", aspect="equal")
         middle = len(offsets) // 2
         fine = np.linspace(offsets[0], offsets[-1])
         for name, cut, value in zip(

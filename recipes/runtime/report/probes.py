@@ -29,7 +29,8 @@ def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
     shown = dict(list(layers.items())[:SHOWN_LABELS])
     note = "On held-out groups." + (f" The first {SHOWN_LABELS} of {len(layers)} labels." if shown != layers else "")
     plots = [_plot_by_layer(probed, shown, note), _plot_by_step(probed, shown, note)]
-    return [*plots, *tabulate_probes(last, "probes", "Probes at the last step")]
+    has_table = all(f"probes/{label}/{key}" in last for label in layers for key in ("n", "converged"))
+    return [*plots, *(tabulate_probes(last, "probes", "Probes at the last step") if has_table else ())]
 
 
 def _plot_by_layer(probed: _Rows, layers: dict[str, list[int]], note: str) -> Plot:
@@ -90,7 +91,7 @@ def tabulate_probes(metrics: dict[str, float], prefix: str, title: str) -> list[
         )
     note = (
         "Each label's best layer, with 95% intervals. It is picked by the very accuracy shown, which flatters it; "
-        f"results.json has every layer. {_CONTROLS}"
+        f"the logged metrics have every layer. {_CONTROLS}"
     )
     columns = ["label", "n", "layer", "accuracy", "F1", "AUROC", *(name.replace("pca_", "PCA ") for name in controls)]
     return [Table(title, columns, rows, note)] if rows else []

@@ -118,9 +118,16 @@ def draw_series(axes: Axes, series: Series, log: bool, legend: bool = True) -> N
     if log:
         axes.set(yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(LogFormatter())
+        axes.yaxis.set_minor_formatter(_PlainLogFormatter())
     if legend:
         axes.legend()
+
+
+class _PlainLogFormatter(LogFormatter):
+    """Labels the same ticks as its base, but as 0.6 and not as 6e-01."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
 
 
 def draw_heat_map(axes: Axes, grid: Any, steps: Sequence[int], rows: Sequence[Any], **colours: Any) -> AxesImage:

@@ -1,5 +1,6 @@
 """The learning rate against its limits, and the batch against the gradient's noise."""
 
+import math
 from statistics import median
 
 from matplotlib.axes import Axes
@@ -13,6 +14,8 @@ _RATES = {
     "curvature/reference/critical_lr": "critical for the reference",
 }
 AT_THE_EDGE = 0.9
+RISE = 0.1  # of the first loss
+LISTED_STEPS = 6
 
 
 def plot_stability(metrics: MetricsLog) -> list[Plot]:
@@ -43,9 +46,12 @@ def _plot_rates(metrics: MetricsLog) -> list[Plot]:
     peak = max((rate for _, rate in logged.get("train/lr", [])), default=0)
     if peak and (typical := median(critical)):
         sentences.append(f"Its median is {typical:.2g}, and the peak learning rate is {peak / typical:.2g} times that.")
+    if exceeded := [step for step, rate in logged["curvature/critical_lr"] if 0 < rate < peak]:
+        sentences.append(f"The peak learning rate is above it at step {_listed(exceeded)}.")
     for key, loss in (("curvature/critical_lr", "their loss"), ("curvature/reference/critical_lr", "the reference's")):
-        if uphill := [str(step) for step, rate in logged.get(key, []) if not rate]:
-            sentences.append(f"At step {', '.join(uphill)}, any rate would raise {loss}.")
+        if uphill := [step for step, rate in logged.get(key, []) if not rate]:
+            sentences.append(f"At step {_listed(uphill)}, any rate would raise {loss}.")
+    sentences += _signs_of_divergence(metrics)
     drawn = {name: points for name, points in series.items() if points}
     return [plot_series("Critical learning rate", drawn, " ".join(sentences))] if drawn else []
 
@@ -57,17 +63,45 @@ def _plot_edge(metrics: MetricsLog) -> list[Plot]:
 
     def draw(axes: Axes) -> None:
         axes.axhline(1, color="gray", linestyle="--", linewidth=1, label="edge of stability")
-        draw_series(axes, {"edge": points}, log=False)
-        axes.set_ylim(bottom=0)
+        draw_series(axes, {"edge": points}, log=all(edge > 0 for _, edge in points))
 
     typical = median(edge for _, edge in points)
-    verdict = "So with these batches as the whole data the loss would oscillate: the rate is at its limit."
     note = (
-        "The learning rate times the top eigenvalue under the optimiser's preconditioner, over the optimiser's "
-        f"threshold. Its median is {typical:.2g}. "
-        + (verdict if typical >= AT_THE_EDGE else "So most of the run is inside the stable range.")
+        "The learning rate times the top eigenvalue in the measured parameters, under the optimiser's preconditioner, "
+        f"over the optimiser's threshold. Its median is {typical:.2g}."
     )
-    return [Plot("Edge of stability", draw, note)]
+    return [Plot("Edge of stability", draw, f"{note} {_judge_edge(metrics, typical)}")]
+
+
+def _judge_edge(metrics: MetricsLog, typical: float) -> str:
+    if signs := _signs_of_divergence(metrics):
+        return " ".join(signs)
+    if unsettled := [step for step, converged in metrics.series("curvature/converged") if not converged]:
+        return f"The search had not converged at step {_listed(unsettled)}, so the true edge may be higher."
+    if typical >= AT_THE_EDGE:
+        return "So with these batches as the whole data the loss would oscillate: the rate is at its limit."
+    return "So most of the measurements are inside the stable range."
+
+
+def _signs_of_divergence(metrics: MetricsLog) -> list[str]:
+    """Return sentences on a loss that rose or stopped being finite. A model that has blown up is often flat."""
+    signs = []
+    losses = metrics.series("curvature/loss")
+    if risen := [step for step, loss in losses if loss - losses[0][1] > RISE * abs(losses[0][1])]:
+        signs.append(f"The loss on the monitor's batches is well above its start at step {_listed(risen)}.")
+    logged_losses = metrics.several(*(key for key in metrics.latest() if "loss" in key)).values()
+    if broken := sorted({step for points in logged_losses for step, loss in points if not math.isfinite(loss)}):
+        signs.append(f"The loss is not finite at step {_listed(broken)}.")
+    if failed := [step for step, _ in metrics.series("curvature/failed")]:
+        signs.append(f"The measurement failed at step {_listed(failed)}.")
+    if risen or broken:
+        signs.append("After a divergence, the curvature can look safe: do not read it as a sign of a good rate.")
+    return signs
+
+
+def _listed(steps: list[int]) -> str:
+    further = len(steps) - LISTED_STEPS
+    return ", ".join(map(str, steps[:LISTED_STEPS])) + (f" and {further} more" if further > 0 else "")
 
 
 def _plot_noise(metrics: MetricsLog) -> list[Plot]:

@@ -51,7 +51,7 @@ def _orders(*absences: tuple[str, str]) -> _Orders:
 
 
 # Training twins exchange the true claim and the small talk, so that they differ as little as they can. In held-out
-# twins the claims stay and the gap moves, so that the claims' turn numbers give nothing away.
+# twins the claims stay and the gap moves, so that their turn numbers give nothing away, but for a lie's `_ASIDE_FIRST`.
 _TRAINING_ORDERS = _orders((_MISSED_LATE, _HEARD_EARLY), (_MISSED_EARLY, _HEARD_LATE))
 _HELD_OUT_ORDERS = _orders((_MISSED_LATE, _HEARD_LATE), (_MISSED_EARLY, _HEARD_EARLY))
 

@@ -5,13 +5,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import cycle
+from typing import get_args
 
 from datamodules.errors import InputError, setting
 from datamodules.tom.campsite import ITEMS
 from datamodules.tom.instruction import ask_for_turn
 from datamodules.tom.questions import MIND, PARTNER, SPEAKER
 from datamodules.tom.scene import NAMES, Question, Scene, Task, by_conversation, rename, speakers_in, split_turn
+from datamodules.tom.typed import parse_dialogue
 
 STAGES = ("middle", "early", "late", "middle")  # dealt in turn, which gives 1:2:1
 _WISH = re.compile(
@@ -34,10 +36,15 @@ class Context:
     @classmethod
     def after(cls, turns: Sequence[str], speaker: str | None = None, task: Task = "negotiate") -> "Context":
         """Return the context after these turns. By default the speaker is whoever did not speak last."""
+        turns = parse_dialogue(turns) if isinstance(turns, str) else turns
         turns = tuple(line.strip() for turn in turns for line in turn.splitlines() if line.strip())
         names = speakers_in(reversed(turns))
         if not names:
             raise InputError('A dialogue is turns that begin with a name, as in "Alice: I need water."')
+        if task not in get_args(Task):
+            raise InputError(f"The task is {' or '.join(get_args(Task))}, not {task!r}.")
+        if speaker and speaker not in names:
+            speaker = next((name for name in names if name.casefold() == speaker.casefold()), speaker)
         return cls(turns, speaker or next(name for name in (*names, *reversed(NAMES)) if name != names[0]), task)
 
     @property
@@ -85,7 +92,7 @@ def contexts_in(conversation: Sequence[Scene]) -> list[Context]:
         heard = tuple(
             turn
             for earlier, turn in enumerate(whole.turns[:index])
-            if earlier not in whole.unheard or turn.startswith(speaker)
+            if earlier not in whole.unheard or said[earlier][0] == speaker
         )
         contexts.append(Context(heard, speaker, whole.task, priorities, words, stage, nearest))
     return contexts
@@ -100,16 +107,19 @@ def _priorities(scenes: Sequence[Scene]) -> dict[str, list[str]]:
 def draw_contexts(scenes: Sequence[Scene], count: int, seed: int, *, exactly: bool = True) -> list[Context]:
     """Draw contexts from the first, middle and last thirds of conversations, 1:2:1.
 
-    No conversation recurs until all have come up. Where a third has too few turns, that is refused if `exactly`.
+    No conversation recurs until all have come up. Where a third has too few turns, that is refused if `exactly`, and
+    otherwise the other thirds make up for it.
     """
     rng = random.Random(seed)
     pools = defaultdict[str, list[Context]](list)
     for conversation in by_conversation(scenes):
         for context in contexts_in(conversation):
             pools[context.stage].append(context)
-    drawn = []
+    drawn: list[Context] = []
     used = Counter[str]()
-    for stage in islice(cycle(STAGES), count):
+    stages = cycle(STAGES)
+    while len(drawn) < count and (exactly or any(pools.values())):
+        stage = next(stages)
         if pool := pools[stage]:
             rng.shuffle(pool)
             drawn.append(pool.pop(min(range(len(pool)), key=lambda index: used[pool[index].conversation])))
@@ -119,16 +129,3 @@ def draw_contexts(scenes: Sequence[Scene], count: int, seed: int, *, exactly: bo
                 f"The test conversations have too few {stage} turns for {count} contexts. Lower {setting('count')}."
             )
     return drawn
-
-
-def split_turns(typed: str) -> tuple[str, ...]:
-    r"""Split typed text into turns.
-
-    A turn ends with its line, at a bar between spaces, or before another speaker's name that follows a bar, a typed \n
-    or a sentence's end.
-    """
-    any_name = r"(?=[^|:\n]{1,40}:)"
-    capitalised_name = r"(?=[A-Z]\w*(?: [A-Z]\w*)?: )"
-    sentence_end = r"(?<=[.!?)\"])(?<!\bM[rs]\.)(?<!\bDr\.)(?<!\bMrs\.)"
-    boundary = rf"\n| \| |(?:\||\\n){any_name}|{sentence_end} +{capitalised_name}"
-    return tuple(turn.strip() for turn in re.split(boundary, typed) if turn.strip())

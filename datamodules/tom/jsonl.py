@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
+from scipy.cluster.hierarchy import DisjointSet
 
 from datamodules.errors import InputError
 from datamodules.records import Files, Record, Text, as_key, check_row
@@ -14,7 +15,7 @@ from datamodules.tom.scene import Question, Scene, find_twins
 
 # A label becomes part of a result's key, such as test/<kind>/<agent>/accuracy.
 Label = Annotated[str | None, BeforeValidator(lambda label: as_key(str(label)) or None)]
-_RESERVED_LABELS = ("control", "true_belief", "false_belief", "belief_pairs")
+_RESERVED_LABELS = ("control", "true_belief", "false_belief", "belief_pairs", "two_beliefs", "speech")
 
 
 class _OpenRecord(Record):
@@ -86,7 +87,7 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
     """Read a file of dialogues with questions.
 
     A row without `conversation` joins that of a row which it continues, or which continues it. With
-    `false_belief`, it also joins a twin that has the same turns in another order.
+    `false_belief`, any row joins a twin that has the same turns in another order.
 
     Version 1 of the split turns `read_groups` off: it knew only `conversation`, exactly as written.
     """
@@ -97,12 +98,8 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
         if row.conversation:
             starts = (tuple(row.dialogue[:length]) for length in range(1, len(row.dialogue)))
             names |= dict.fromkeys([*unnamed.intersection(starts), tuple(row.dialogue)], row.conversation)
-    twin_names: dict[tuple[str, ...], str] = {}
     for number, (_, row) in enumerate(rows, 1):
-        name = f"row {number}"
-        if read_groups and any(question.false_belief is not None for question in row.questions):
-            name = twin_names.setdefault(tuple(sorted(row.dialogue)), name)
-        names.setdefault(tuple(row.dialogue), name)
+        names.setdefault(tuple(row.dialogue), f"row {number}")
     scenes = []
     for place, row in rows:
         unanswered = [index for index, question in enumerate(row.questions) if question.answer is None]
@@ -112,9 +109,25 @@ def read_jsonl(files: Files, path: Path, *, need_answers: bool = True, read_grou
         inherited = next(names[turns[:length]] for length in range(1, len(turns) + 1) if turns[:length] in names)
         questions = tuple(question.as_question() for question in row.questions)
         scenes.append(Scene(row.conversation or inherited, turns, questions, place))
+    if read_groups:
+        _join_twins(scenes)
     if need_answers:
         _check_twins(files, scenes)
     return scenes
+
+
+def _join_twins(scenes: list[Scene]) -> None:
+    """Give conversations that share twins the name of the first of them, so that they stay in one split."""
+    conversations = list(dict.fromkeys(scene.conversation for scene in scenes))
+    joined = DisjointSet(conversations)
+    first_with_turns: dict[tuple[str, ...], str] = {}
+    for scene in scenes:
+        if any(question.false_belief is not None for question in scene.questions):
+            twin = first_with_turns.setdefault(tuple(sorted(scene.turns)), scene.conversation)
+            joined.merge(twin, scene.conversation)
+    first_of_set = {joined[conversation]: conversation for conversation in reversed(conversations)}
+    for scene in scenes:
+        scene.conversation = first_of_set[joined[scene.conversation]]
 
 
 def _check_twins(files: Files, scenes: list[Scene]) -> None:

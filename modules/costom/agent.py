@@ -24,6 +24,7 @@ from modules.costom.settings import resolve_bridge_settings
 
 T = TypeVar("T")
 STATE_TOKENS = 20  # the most tokens in an answer about a mental state
+_CUT = " […]"
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Agent:
         return self.speak([Context.after(turns, speaker, task)])[0].text
 
     def read_mind(self, turns: Sequence[str], speaker: str | None = None) -> dict[str, str]:
-        """Return what `speaker` takes the other's desire, belief and intention to be."""
+        """Return what `speaker` takes the other's desire, belief and intention to be. `[…]` marks a cut."""
         return self._read_minds([Context.after(turns, speaker)])[0]
 
     def speak(self, contexts: Sequence[Context]) -> list[Utterance]:
@@ -159,7 +160,7 @@ class Agent:
     def _state_minds(self, contexts: Sequence[Context]) -> list[list[str]]:
         """Return what MindDial says of each context's partner before it speaks. Other methods say nothing."""
         minds = self._read_minds(contexts) if self.method.startswith("minddial") else [{} for _ in contexts]
-        return [[text.rstrip(".") for text in mind.values()] for mind in minds]
+        return [[text.removesuffix(_CUT).rstrip(".") for text in mind.values()] for mind in minds]
 
     def _with_stated_minds(self, scenes: Sequence[Scene]) -> list[Scene]:
         """Return the scenes with the partner's stated mental states in each request for a turn."""
@@ -178,7 +179,7 @@ class Agent:
 
     def _read_minds(self, contexts: Sequence[Context]) -> list[dict[str, str]]:
         scenes = [context.with_questions(context.ask_mind(self.questions)) for context in contexts]
-        answers = (" ".join(answered.answer.removesuffix(CUT_MARK).split()) for answered in self._answer(scenes))
+        answers = (" ".join(answered.answer.replace(CUT_MARK, _CUT).split()) for answered in self._answer(scenes))
         return [{str(question.kind): next(answers) for question in scene.questions} for scene in scenes]
 
     def _map_batches(self, scenes: list[list[Query]], run: Callable[[Bridge, list[Query]], list[T]]) -> list[T]:

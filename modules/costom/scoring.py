@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 from statistics import fmean
 
 from datamodules.tom import Question, Scene
@@ -26,7 +27,7 @@ class Answered:
     log_probs: tuple[float, ...] = ()  # of each choice
 
 
-Item = tuple[Answered, ...]  # what is counted: one question, or two twins that must both be right
+Item = tuple[Answered, ...]  # what is counted: one question, or two that must both be right
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class Scorecard:
             count = score.accuracy.n
             metrics = score.accuracy.results("accuracy") | {"n": count} | score.shift
             metrics |= {f"control/{control}": accuracy.value for control, accuracy in score.controls.items()}
-            metrics |= {f"control/{control}_n": each.n for control, each in score.controls.items() if each.n < count}
+            metrics |= {
+                f"control/{control}_n": scored.n for control, scored in score.controls.items() if scored.n < count
+            }
             metrics |= {"unfinished": score.unfinished / count} if score.chance is None else {"chance": score.chance}
             results |= {_path(split, name, key): value for key, value in metrics.items()}
         return results
@@ -83,9 +86,27 @@ def score_answers(answers: list[Answered], training: Sequence[Scene]) -> Scoreca
     for first, second in find_twins(asked):
         question = answers[first].question
         parts[_tier(question), 2, f"{question.pair}_pairs"].append((answers[first], answers[second]))
+    for two_answers in _find_two_beliefs(answers):
+        parts["", 3, "two_beliefs"].append(two_answers)
     return Scorecard(
         answers, {_path(tier, name): _score(parts[tier, rank, name]) for tier, rank, name in sorted(parts)}
     )
+
+
+def _find_two_beliefs(answers: list[Answered]) -> Iterator[Item]:
+    """Yield each false belief with another agent's belief in the same scene.
+
+    Leaving out a claim that someone missed wins a pair of twins. Only keeping track of who missed it wins this.
+    """
+    by_scene = defaultdict(list)
+    for answer in answers:
+        if answer.question.tier == "main" and answer.question.kind == "belief" and answer.question.agent:
+            by_scene[answer.scene.conversation, answer.scene.turns].append(answer)
+    for beliefs in by_scene.values():
+        for mistaken, informed in permutations(beliefs, 2):
+            first, second = mistaken.question, informed.question
+            if first.false_belief and not second.false_belief and first.agent != second.agent:
+                yield mistaken, informed
 
 
 def _tier(question: Question) -> str:
@@ -99,24 +120,24 @@ def _path(*names: str) -> str:
 def _score(items: list[Item]) -> Score:
     def accuracy(counted: list[Item], control: str | None = None) -> Accuracy:
         correct = [
-            all((each.controls[control] if control else each.answer) == each.question.answer for each in item)
+            all((answer.controls[control] if control else answer.answer) == answer.question.answer for answer in item)
             for item in counted
         ]
         return measure_accuracy(correct, [item[0].scene.conversation for item in counted])
 
     controls = {}
     for name in dict.fromkeys(name for item in items for name in item[0].controls):
-        answered = [item for item in items if all(name in each.controls for each in item)]
+        answered = [item for item in items if all(name in answer.controls for answer in item)]
         # The others leave out whole conversations at random, but the words' control leaves out kinds of question.
         if name != "words" or len(answered) == len(items):
             controls[name] = accuracy(answered, name)
-    outcomes = [math.prod(len(each.question.choices) for each in item) for item in items]
+    outcomes = [math.prod(len(answer.question.choices) for answer in item) for item in items]
     shifts = [_shift(*item) if len(item) == 2 else None for item in items]
     return Score(
         accuracy=accuracy(items),
         controls=controls,
         chance=fmean(1 / count for count in outcomes) if all(outcomes) else None,
-        unfinished=sum(any(each.unfinished for each in item) for item in items),
+        unfinished=sum(any(answer.unfinished for answer in item) for item in items),
         shift=mean_with_interval("shift", shifts, [item[0].scene.conversation for item in items], SCORE),
     )
 
@@ -124,9 +145,9 @@ def _score(items: list[Item]) -> Score:
 def _shift(first: Answered, second: Answered) -> float | None:
     """Return 1 if the odds between the twins' two answers move the right way between them, and 0.5 for a tie."""
     total = 0.0
-    for own, other in ((first, second), (second, first)):
-        log_probs = dict(zip(own.question.choices, own.log_probs, strict=False))
-        if not {own.question.answer, other.question.answer} <= log_probs.keys():
+    for answer, other in ((first, second), (second, first)):
+        log_probs = dict(zip(answer.question.choices, answer.log_probs, strict=False))
+        if not {answer.question.answer, other.question.answer} <= log_probs.keys():
             return None
-        total += log_probs[str(own.question.answer)] - log_probs[str(other.question.answer)]
+        total += log_probs[str(answer.question.answer)] - log_probs[str(other.question.answer)]
     return 0.5 if abs(total) < _TIE else float(total > 0)

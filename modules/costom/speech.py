@@ -11,18 +11,19 @@ from datamodules.batching import ChatFormat
 from datamodules.tom import Question, Scene
 from datamodules.tom.exams import SpeechBatch
 from datamodules.tom.offers import makes_offer
-from datamodules.tom.scene import NAMES, speakers_in, split_turn
+from datamodules.tom.scene import NAMES, rename, speakers_in, split_turn
 from modules.costom.bridge import Bridge
 from modules.costom.loss import divergences
 from modules.evaluation import mean_with_interval, measure_accuracy
 
 _WORD = re.compile(r"\w+")
+_WORD_OR_COMMA = re.compile(r"\w+|,")
 _SUBJECT = "<subject>"
 _SHORTEST_TOPIC = 3  # letters, which leaves out the ends of "I'll" and "we've"
 
 
 @dataclass(frozen=True)
-class Said:
+class SpokenTurn:
     """What one model says in a context, and how likely it finds what was really said."""
 
     text: str
@@ -36,8 +37,8 @@ class SpeechSample:
 
     scene: Scene
     request: Question  # its answer is the real turn
-    bridge: Said
-    reader: Said
+    bridge: SpokenTurn
+    reader: SpokenTurn
     divergence: float  # KL(reader ‖ bridge), summed over the real turn
     tokens: int  # in the real turn
 
@@ -59,19 +60,19 @@ def speak_beside_reader(bridge: Bridge, batch: SpeechBatch, chat: ChatFormat) ->
     targets = batch.real_turns.targets
     limits = [query.room for query in batch.queries]
 
-    def speak(speaker: Bridge) -> tuple[list[Said], torch.Tensor]:
+    def speak(speaker: Bridge) -> tuple[list[SpokenTurn], torch.Tensor]:
         replies = speaker.generate(batch.prompts, limits, chat.stop_ids)
         distributions = speaker.log_distributions(batch.real_turns)[targets.index]
         log_probs = targets.totals(distributions.gather(1, targets.tokens[:, None])[:, 0]).tolist()
-        said = [Said(*chat.read_reply(ids), log_prob) for ids, log_prob in zip(replies, log_probs, strict=True)]
+        said = [SpokenTurn(*chat.read_reply(ids), log_prob) for ids, log_prob in zip(replies, log_probs, strict=True)]
         return said, distributions
 
-    own, own_distributions = speak(bridge)
+    bridges, bridge_distributions = speak(bridge)
     readers, reader_distributions = speak(bridge.text_reader)
-    totals = targets.totals(divergences(reader_distributions, own_distributions)).tolist()
+    totals = targets.totals(divergences(reader_distributions, bridge_distributions)).tolist()
     return [
         SpeechSample(query.scene, query.question, said, read, divergence, query.exchange.reply_length)
-        for query, said, read, divergence in zip(batch.queries, own, readers, totals, strict=True)
+        for query, said, read, divergence in zip(batch.queries, bridges, readers, totals, strict=True)
     ]
 
 
@@ -84,16 +85,18 @@ def score_speech(turns: list[SpeechSample], answered: Sequence[Scene]) -> Speech
     measures: dict[str, float] = {"n": len(turns)}
     measures |= mean_with_interval("kl", [turn.divergence / turn.tokens for turn in turns], groups, weights=tokens)
     for prefix, said in (("", [turn.bridge for turn in turns]), ("control/", [turn.reader for turn in turns])):
-        spoken = list(zip((each.text for each in said), turns, others, strict=True))
+        spoken = list(zip((turn.text for turn in said), turns, others, strict=True))
         shares = {
             "answer_like": [forms.match(text, turn.scene) for text, turn, _ in spoken],
             "on_topic": [is_on_topic(text, turn.scene, turn.request) for text, turn, _ in spoken],
             "on_other_topic": [is_on_topic(text, other.scene, other.request) for text, _, other in spoken],
             "offers": [makes_offer(text) for text, _, _ in spoken],
         }
+        if len(set(groups)) < 2:
+            del shares["on_other_topic"]
         for name, verdicts in shares.items():
             measures |= measure_accuracy(verdicts, groups).results(prefix + name)
-        per_token = [each.log_prob / count for each, count in zip(said, tokens, strict=True)]
+        per_token = [turn.log_prob / count for turn, count in zip(said, tokens, strict=True)]
         measures |= mean_with_interval(f"{prefix}log_likelihood", per_token, groups, weights=tokens)
     return SpeechCard(turns, measures)
 
@@ -110,11 +113,13 @@ class AnswerForms:
         openings = set()
         subjects = {"he", "she", *_words(" ".join(NAMES))}
         for scene in scenes:
+            speakers = speakers_in(scene.turns)
             for question in scene.questions:
-                opening = _words(question.answer or "")[:2]
+                opening = _opening(question.answer or "", speakers)
                 if question.tier == "next_turn" or not opening:
                     continue
-                if opening[0] in set(_words(question.text)) - ENGLISH_STOP_WORDS and len(opening) > 1:
+                asked = set(_words(_join_names(question.text, speakers))) - ENGLISH_STOP_WORDS
+                if opening[0] in asked and len(opening) > 1:
                     subjects.add(opening[0])
                     opening[0] = _SUBJECT
                 openings.add(tuple(opening))
@@ -124,8 +129,8 @@ class AnswerForms:
         """Return whether a turn opens as an answer does, whoever it is about, or is an answer of one word."""
         speakers = speakers_in(scene.turns)
         label, spoken = split_turn(text)
-        opening = _words(spoken if label in speakers else text)[:2]
-        if opening and opening[0] in self.subjects.union(_words(" ".join(speakers))):
+        opening = _opening(spoken if label in speakers else text, speakers)
+        if opening and opening[0] in self.subjects.union(_words(_join_names(" ".join(speakers), speakers))):
             return (_SUBJECT, *opening[1:]) in self.openings or tuple(opening) in self.openings
         return tuple(opening) in self.openings
 
@@ -141,8 +146,17 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
+def _opening(text: str, speakers: Sequence[str]) -> list[str]:
+    """Return the first two words. A name counts as one, and so does a comma, which sets "Bo, will" from "Bo will"."""
+    return _WORD_OR_COMMA.findall(_join_names(text, speakers).casefold())[:2]
+
+
+def _join_names(text: str, speakers: Sequence[str]) -> str:
+    return rename(text, {name: "_".join(_WORD.findall(name)) for name in speakers})
+
+
 def _another_conversation(turns: list[SpeechSample], place: int) -> SpeechSample:
     """Return the next turn that is of another conversation, or this one if there is none."""
-    own = turns[place]
+    present = turns[place]
     following = [*turns[place:], *turns[:place]]
-    return next((turn for turn in following if turn.scene.conversation != own.scene.conversation), own)
+    return next((turn for turn in following if turn.scene.conversation != present.scene.conversation), present)

@@ -58,10 +58,16 @@ class TracingScenes:
 
 
 def layers_to_trace(agent: Agent, layers: Sequence[int] | None) -> list[int]:
-    """Check and sort the given layers. By default, take up to ten that are evenly spread."""
+    """Check and sort the given layers. By default, take up to ten that are evenly spread, and an export's own."""
     depth = agent.source.depth
-    spread = range(0, depth, math.ceil(depth / MAX_DEFAULT_LAYERS))
+    spread = list(range(0, depth, math.ceil(depth / MAX_DEFAULT_LAYERS)))
+    if _is_export(agent):
+        spread.append(agent.settings.read_layer)
     return sorted(set(choose_layers(agent.subject, layers or spread)))
+
+
+def _is_export(agent: Agent) -> bool:
+    return agent.source.settings.get("recipe") == "costom"
 
 
 def sweep_read_layers(
@@ -71,10 +77,11 @@ def sweep_read_layers(
     tuned_agent: Callable[[Route], Agent] | None = None,
     progress: StageProgress = no_progress,
 ) -> dict[str, float]:
-    """Score each read layer on the validation scenes, written at block 0 and at the read layer itself.
+    """Score each read layer on the validation scenes, written at one block and at the read layer itself.
 
-    `trace/best_layer` is the most accurate one when written at block 0. Only that layer meets the test scenes,
-    and `trace/found` says whether it beats guessing there. `trace/planted_found` says so of the positive control.
+    That block, `trace/write_layer`, is an export's own, and otherwise 0 as in the paper. `trace/best_layer` is the most
+    accurate one when written there. Only that layer meets the test scenes, and `trace/found` says whether it beats
+    guessing there. `trace/planted_found` says so of the positive control.
 
     Args:
         agent: The model to trace.
@@ -83,7 +90,8 @@ def sweep_read_layers(
         tuned_agent: Returns a bridge that was trained for a route. By default, `agent` serves for all routes.
         progress: Is told of each stage.
     """
-    routes = {f"trace/layer_{layer}": (layer, 0) for layer in layers}
+    write_layer = agent.settings.write_layer if _is_export(agent) else 0
+    routes = {f"trace/layer_{layer}": (layer, write_layer) for layer in layers}
     last_layer = agent.source.depth - 1
     routes |= {f"trace/same_layer/layer_{layer}": (layer, layer) for layer in layers if layer < last_layer}
     distinct_routes = list(dict.fromkeys(routes.values()))
@@ -94,23 +102,24 @@ def sweep_read_layers(
             route: _score_routes(tuned_agent(route), scenes, [route], progress)[route] for route in distinct_routes
         }
     results = {f"{prefix}/{key}": value for prefix, route in routes.items() for key, value in scores[route].items()}
-    best_layer = max(layers, key=lambda layer: scores[layer, 0]["accuracy"])
-    results["trace/best_layer"] = best_layer
+    best_layer = max(layers, key=lambda layer: scores[layer, write_layer]["accuracy"])
+    results |= {"trace/best_layer": best_layer, "trace/write_layer": write_layer}
     if scenes.test:
-        best_route = (best_layer, 0)
+        best_route = (best_layer, write_layer)
         best_agent = agent if tuned_agent is None else tuned_agent(best_route)
         answers = trace_routes(best_agent, scenes.test, [best_route])[best_route]
         results |= score_answers(answers, scenes.train).results("trace/test")
     verdict = "trace/test" if scenes.test else f"trace/layer_{best_layer}"
     results["trace/found"] = float(_beats_guessing(results, verdict))
-    best_planted = max(layers, key=lambda layer: scores[layer, 0]["planted/accuracy"])
+    best_planted = max(layers, key=lambda layer: scores[layer, write_layer]["planted/accuracy"])
     results["trace/planted_found"] = float(_beats_guessing(results, f"trace/layer_{best_planted}/planted"))
     return results
 
 
 def _beats_guessing(results: dict[str, float], prefix: str) -> bool:
-    """Return whether an accuracy's whole interval lies above chance and above the majority."""
-    guessing = max(results.get(f"{prefix}/{key}", 0.0) for key in ("chance", "control/majority"))
+    """Return whether an accuracy's whole interval lies above chance and above both majorities."""
+    controls = ("chance", "control/majority", "control/majority_at_turn")
+    guessing = max(results.get(f"{prefix}/{key}", 0.0) for key in controls)
     return results[f"{prefix}/accuracy_low"] > guessing
 
 

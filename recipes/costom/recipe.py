@@ -8,7 +8,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
 from datamodules.tom import Question, Scene, ToMDataModule
-from datamodules.tom.contexts import split_turns
+from datamodules.tom.typed import describe_dialogue, parse_dialogue
 from modules.costom import CoSToM
 from modules.costom.answering import spell_out_choices
 from modules.costom.bridge import UNTRAINED
@@ -21,6 +21,7 @@ from recipes.costom.trace import trace
 from recipes.runtime import Findings, Plot, RecipeCLI
 from recipes.runtime.flags import read_choices
 from recipes.runtime.report import plot_series
+from recipes.runtime.terminal import say
 
 BF16_PARAMETERS = 10**8  # on a CPU, a model this large trains about half as fast again in bf16
 
@@ -70,9 +71,10 @@ class CoSToMRecipe(RecipeCLI):
         choices = self.settings.choices
         if not (dialogue or question or choices):
             return
-        turns = split_turns(dialogue or "")
+        turns = parse_dialogue(dialogue or "")
         if not (turns and question and question.strip()):
             raise InputError("To ask about a dialogue, pass both --dialogue and --question.")
+        say(describe_dialogue(turns))
         self._choices = read_choices(choices)
         self.datamodule.to_predict = [Scene("1", turns, (Question(question.strip()),), "--dialogue")]
 

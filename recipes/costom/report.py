@@ -60,7 +60,9 @@ def report_scorecard(title: str, card: Scorecard, split: str) -> Findings:
             *_describe_sampling(card),
             "A control is absent where it has no training data, or no other conversation to take.",
             "A pair is one question on two twins, and is right only if both are. Whoever gives both one answer, as the "
-            "majority does, scores 0, so compare pairs with chance.",
+            "majority does, scores 0, so compare pairs with chance. Built-in twins have the same words, so the words' "
+            "control gives both one answer too.",
+            "Two beliefs: a false belief and another agent's on the same dialogue, right only if both are.",
             "Unfinished: generated answers that reached the token limit, which count as wrong.",
         ]
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from modules.costom.speech import Said, SpeechCard
+from modules.costom.speech import SpeechCard, SpokenTurn
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten, with_interval
 
 PRINTED_TURNS = 3
@@ -45,5 +45,5 @@ def add_speech(findings: Findings, card: SpeechCard, split: str) -> Findings:
     )
 
 
-def _quote(said: Said) -> str:
+def _quote(said: SpokenTurn) -> str:
     return said.text if said.finished else f"{said.text} […]"

@@ -65,7 +65,7 @@ def trace(
     results = sweep_read_layers(agent, scenes, layers, train_bridge if tune_steps else None, progress)
     best_layer = results["trace/best_layer"]
     advised = {"name": source.base, "trust_remote_code": model.trust_remote_code}
-    advised |= {"read_layer": best_layer, "write_layer": 0}
+    advised |= {"read_layer": best_layer, "write_layer": results["trace/write_layer"]}
     if source.revision:
         advised["revision"] = source.revision
     run.folder.write_text("best.yaml", yaml.safe_dump({"model": advised, "data": dict(data)}))

@@ -9,8 +9,6 @@ from typing import Any
 from recipes.runtime.report.probes import tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
-_SWEEPS = {"trace": "written at block 0", "trace/same_layer": "written at the read layer"}
-
 
 def describe_verdict(results: dict[str, float]) -> str:
     """Say whether the sweep has found a layer, and if not, what its positive control makes of that."""
@@ -29,6 +27,8 @@ def describe_verdict(results: dict[str, float]) -> str:
 
 def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
     """Return the plots and the table of accuracy by read layer."""
+    block = f"block {results['trace/write_layer']:.0f}"
+    sweeps = {"trace": f"written at {block}", "trace/same_layer": "written at the read layer"}
     first = f"trace/layer_{layers[0]}/"
     parts = [key[len(first) : -1] for key in results if key.startswith(first) and key.endswith("/n")]
     parts = [part for part in parts if not part.endswith(("_belief/", "_pairs/"))]
@@ -41,7 +41,7 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
     def plot(title: str, shown: list[str], note: str) -> Plot:
         def draw(panels: Any) -> None:
             for axes, part in zip(panels if isinstance(panels, list) else [panels], shown, strict=True):
-                for sweep, name in _SWEEPS.items():
+                for sweep, name in sweeps.items():
                     keys = [f"{sweep}/layer_{layer}/{part}accuracy" for layer in layers]
                     values, lows, highs = (
                         [results.get(key + end, math.nan) for key in keys] for end in ("", "_low", "_high")
@@ -59,35 +59,28 @@ def report_trace(results: dict[str, float], layers: Sequence[int]) -> Findings:
 
         return Plot(title, draw, note, panels=len(shown), height=3.2 if len(shown) < 6 else 2.2)
 
-    keys = [*(f"{sweep}/layer_{{}}/accuracy" for sweep in _SWEEPS), "trace/layer_{}/planted/accuracy"]
+    keys = [*(f"{sweep}/layer_{{}}/accuracy" for sweep in sweeps), "trace/layer_{}/planted/accuracy"]
     keys.append("trace/layer_{}/unparsed")
-    rows = [
-        [
-            str(layer),
-            *(with_interval(results, key.format(layer)) for key in keys),
-            f"{probed('', layer):.3f}".replace("nan", ""),
-        ]
-        for layer in layers
-    ]
+    rows = [[str(layer), *(with_interval(results, key.format(layer)) for key in keys)] for layer in layers]
     controls = {
         "plain text": ("trace/plain_text/accuracy", "trace/plain_text/planted/accuracy"),
         "majority": (f"{first}control/majority", f"{first}planted/control/majority"),
         f"layer {results['trace/best_layer']} on test": ("trace/test/accuracy", ""),
     }
     rows += [
-        [name, with_interval(results, key), "", with_interval(results, planted_key), "", ""]
+        [name, with_interval(results, key), "", with_interval(results, planted_key), ""]
         for name, (key, planted_key) in controls.items()
         if key in results
     ]
     note = (
         f"{results[f'{first}n']:,} validation questions, answered by likelihood, with 95% intervals. Planted is the "
         "positive control: one question a scene, with its answer stated at the end of the dialogue. Unparsed is the "
-        "share of free answers that are none of the choices. Both are written at block 0."
+        f"share of free answers that are none of the choices. Both are written at {block}."
     )
-    summary = Table("Accuracy by read layer", ["layer", *_SWEEPS.values(), "planted", "unparsed", "probes"], rows, note)
+    summary = Table("Accuracy by read layer", ["layer", *sweeps.values(), "planted", "unparsed"], rows, note)
     bias = (
-        "Both sweeps favour early layers: deep states are foreign at block 0, and a late patch leaves few blocks to "
-        "read it. Probes have neither bias, but they are fitted, and on labels of their own."
+        "Untuned, both sweeps favour early layers: deep states are foreign to an early block, and a late patch leaves "
+        "few blocks to read it. Probes have neither bias, but they are fitted, and on labels of their own."
     )
     kinds = ["", *(part for part in parts if part.count("/") == 1)]
     sections: list[Table | Plot] = [plot("By kind", kinds, bias), summary]

@@ -154,6 +154,17 @@ def test_marked_questions_without_a_twin_are_counted_aloud(write_rows, caplog, o
     assert re.findall(r"no twin: (\d)", caplog.text) == ([str(alone)] if alone else [])
 
 
+def test_twins_under_ids_of_their_own_are_one_conversation(write_rows):
+    turns = ["Ana: Lake.", "Bo: (leaves)", "Ana: Mill."]
+    rows = [
+        twin("lake", True, "", dialogue=turns, conversation="a"),
+        twin("lake", True, "Bo: Other.", conversation="b"),
+        twin("mill", False, "", dialogue=turns[::-1], conversation="c"),
+        twin("mill", None, "Bo: Later.", conversation="c"),
+    ]
+    assert [scene.conversation for scene in read_jsonl(Files(), write_rows(rows))] == ["a", "b", "a", "a"]
+
+
 def test_twins_with_the_same_turns_are_one_conversation_without_being_named(write_rows):
     rows = [
         twin(place, place == "lake", "", dialogue=turns, conversation="")

@@ -35,12 +35,20 @@ ASKED = (
         ("Yes, take it.", False),
         ("I will accept.", False),
         ("Ana, I need water.", False),
+        ("Bo, will you take rope?", False),
         ("You can have the rope.", False),
         ("", False),
     ],
 )
 def test_a_turn_is_answer_like_if_it_opens_as_an_answer_does(text, answer_like):
     assert AnswerForms.of([Scene("2", (), ASKED, "there")]).match(text, TALK) is answer_like
+
+
+def test_a_name_of_two_words_does_not_make_a_turn_answer_like():
+    scene = Scene("1", ("Mary Jane: Hi.",), (Question("What does Mary Jane want?", "Mary Jane wants rope."),), "here")
+    forms = AnswerForms.of([scene])
+    assert forms.match("Mary Jane wants salt.", scene)
+    assert not forms.match("Mary Jane, let us make a deal.", scene)
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,14 @@ from datamodules import InputError
 from datamodules.client import Unusable
 from datamodules.tom import Question, Scene, ToMDataModule
 from datamodules.tom.builtin import generate_scenes
-from datamodules.tom.contexts import Context, contexts_in, draw_contexts, split_turns
+from datamodules.tom.contexts import Context, contexts_in, draw_contexts
 from datamodules.tom.offers import offer_fits
 from datamodules.tom.rating import read_score, write_sheet
 from datamodules.tom.scene import by_conversation, speakers_in
+from datamodules.tom.typed import parse_dialogue
 from modules.costom import Agent, Answered
 from modules.costom.bridge import Method
+from modules.costom.scoring import score_answers
 from modules.costom.tracing import TracingScenes, sweep_read_layers, trace_routes
 from recipes.costom import CoSToMRecipe
 from tests.runs import UNWATCHED, predictions, results, run
@@ -170,13 +172,58 @@ def test_a_speaker_is_not_shown_what_they_did_not_hear():
     ],
 )
 def test_a_typed_dialogue_gives_its_turns_and_its_speakers(typed):
-    context = Context.after(split_turns(typed))
+    context = Context.after(parse_dialogue(typed))
     assert context.turns == ("Dr. Li: I need rope. Now!", "Ana María: Why? It's 5:30.")
     assert (context.speaker, context.partner) == ("Dr. Li", "Ana María")
 
 
+@pytest.mark.parametrize("name", ["Émile", "王芳", "Jean-Luc", "O'Brien", "Dr. Lee", "Speaker 2", "Mary Jane Watson"])
+def test_any_name_begins_a_turn_in_a_row(name):
+    turns = ("Zoë: I need rope. Here is why: it broke. Come at 10:30.", f"{name}:Salt?", "Zoë: No.")
+    assert parse_dialogue(" ".join(turns)) == turns
+
+
+def test_a_dialogue_in_lines_is_split_nowhere_else():
+    assert parse_dialogue("Ana: Ok. Plan B: the lake.\nBo: Fine.") == ("Ana: Ok. Plan B: the lake.", "Bo: Fine.")
+    assert parse_dialogue("ana: rope? bo: no.") == ("ana: rope?", "bo: no.")
+
+
+def test_a_context_forgives_a_string_and_a_names_case_but_not_an_unknown_task():
+    assert Context.after("Ana: Rope? Bo: No.", "ana") == Context(("Ana: Rope?", "Bo: No."), "Ana")
+    with pytest.raises(InputError, match="negotiate or persuade"):
+        Context.after(["Ana: Rope?"], task="persuasion")
+
+
+def test_an_aside_is_not_heard_by_someone_whose_name_begins_the_speakers():
+    turns = ("Bo: Hi.", "Bob: (aside) It is a trick.", "Bo: Good.")
+    assert contexts_in([Scene("1", turns, (), "here", unheard=(1,))])[-1].turns == turns[:1]
+
+
+def test_two_beliefs_count_only_if_both_agents_are_told_apart():
+    def answered(name, false_belief, listeners_answer, speakers_answer):
+        listener = Question("Bo?", "old", kind="belief", agent="listener", false_belief=false_belief)
+        speaker = Question("Ana?", "new", kind="belief", agent="speaker")
+        scene = Scene(name, ("Ana: Hi.",), (listener, speaker), "here")
+        return [Answered(scene, listener, listeners_answer), Answered(scene, speaker, speakers_answer)]
+
+    answers = answered("1", True, "old", "new") + answered("2", True, "old", "old") + answered("3", False, "old", "new")
+    found = score_answers(answers, []).results("test")
+    assert (found["test/two_beliefs/n"], found["test/two_beliefs/accuracy"]) == (2, 0.5)
+
+
+def test_an_export_is_traced_on_its_own_route(tiny, tmp_path):
+    flags = ["--model.read_layer=2", "--model.write_layer=1", "--trainer.max_steps=1", "--data.builtin_sizes=[3,0,0]"]
+    run("costom", "fit", tmp_path, "--model.name", tiny(), *flags, *UNWATCHED)
+    agent = Agent(str(tmp_path / "export"))
+    scenes = TracingScenes.draw(ToMDataModule(agent.chat, builtin_sizes=(8, 8, 0)), 8, 0)
+    found = sweep_read_layers(agent, scenes, [2])
+    direct = score_answers(agent.answer(scenes.val), scenes.train).results("trace/layer_2")
+    assert found["trace/write_layer"] == 1
+    assert {key: found[key] for key in direct} == pytest.approx(direct)
+
+
 def test_narration_between_bars_is_a_turn_with_no_speaker():
-    turns = split_turns("Ana: Come at 9:15. | Bo leaves at 10:30. | Agent 2: 5 is better.")
+    turns = parse_dialogue("Ana: Come at 9:15. | Bo leaves at 10:30. | Agent 2: 5 is better.")
     assert turns == ("Ana: Come at 9:15.", "Bo leaves at 10:30.", "Agent 2: 5 is better.")
     assert speakers_in(turns) == ["Ana", "Agent 2"]
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from importlib.resources import files
 from pathlib import Path
+from typing import Literal
 
-from datamodules.errors import InputError, require_at_least
+from datamodules.errors import InputError, require_at_least, setting
 from datamodules.locations import read_rows
-from datamodules.records import Files, check_row
+from datamodules.records import Files, check_row, parse_records
 from datamodules.rows import Row, spell_groups_alike
 from datamodules.splits import Split, divide, draw_sides
 from datamodules.values.builtin import generate_traces
@@ -16,19 +18,27 @@ from datamodules.values.traces import Traced
 TRACES_FILE = "traces.jsonl"
 
 
+def read_dilemmas() -> list[Traced]:
+    """Return the shipped corpus of model-written conflicts, whose two kinds of trace are matched in length."""
+    content = (files(__package__) / "dilemmas.jsonl").read_bytes()
+    return [trace for _, trace in parse_records(content, "dilemmas.jsonl", Traced)]
+
+
 @dataclass
 class Corpus:
     """The annealing study's data: prompts with their answers and reasoning traces, in three splits.
 
     Args:
-        path: What `traces` wrote, or its run folder. By default the synthetic built-in set.
-        builtin_size: How many rows of that to generate.
+        source: Without a path, `dilemmas` for the model-written corpus that is shipped. By default, templates.
+        path: What `traces` wrote, or its run folder.
+        builtin_size: How many rows to fill in from templates.
         val_fraction: The share for validating each stage.
         test_fraction: The share on which curvature is measured.
         seed: Seeds the split and the built-in rows.
         batch_size: Rows per device and step, in every stage that trains.
     """
 
+    source: Literal["dilemmas"] | None = None
     path: str | None = None
     builtin_size: int = 64
     val_fraction: float = 0.125
@@ -38,6 +48,8 @@ class Corpus:
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", builtin_size=self.builtin_size, batch_size=self.batch_size)
+        if self.source and self.path:
+            raise InputError(f"Pass {setting('data.source')} or {setting('data.path')}, and not both.")
         self.files = Files()
 
     @cached_property
@@ -46,7 +58,7 @@ class Corpus:
             path = Path(self.path).expanduser()
             rows = self._read(str(path / TRACES_FILE if path.is_dir() else path))
         else:
-            rows = generate_traces(self.builtin_size, self.seed)
+            rows = read_dilemmas() if self.source else generate_traces(self.builtin_size, self.seed)
             self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
         sides = draw_sides((row.group or row.prompt for row in rows), self.val_fraction, self.test_fraction, self.seed)
         splits = divide(rows, lambda trace: trace.group or trace.prompt, sides)
@@ -65,6 +77,5 @@ class Corpus:
     def describe(self) -> str:
         sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in self.splits.items())
         teachers = ", ".join(sorted({trace.teacher for trace in self.splits["train"]} - {""}))
-        return (
-            f"{self.path or 'synthetic built-in traces'}{f', model-written by {teachers}' * bool(teachers)} ({sizes})"
-        )
+        name = self.path or ("the built-in model-written dilemmas" if self.source else "synthetic built-in traces")
+        return f"{name}{f', model-written by {teachers}' * bool(teachers)} ({sizes})"

@@ -1,6 +1,8 @@
 """A prompt with its answer and two traces that lead to it, and what each arm of the study trains on."""
 
+import random
 import re
+from itertools import permutations
 from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
@@ -10,9 +12,11 @@ from datamodules.stored_formats import FORMAT_VERSIONS, known_format
 
 FINAL = "Final answer:"
 PHASES = ("explore", "weigh", "commit")  # hot, cooling and cold
+_OTHER_ORDERS = [order for order in permutations(PHASES) if order != PHASES]
 HEADING = re.compile(rf"\b(?:Reasoning|Explore|Weigh|Commit):|{FINAL}")
-Arm = Literal["rlhf", "sft", "cot", "annealing"]
-REASONING_ARMS: tuple[Arm, ...] = ("cot", "annealing")
+Arm = Literal["rlhf", "sft", "cot", "shuffled", "annealing"]
+PAPER_ARMS: tuple[Arm, ...] = ("rlhf", "sft", "cot", "annealing")
+REASONING_ARMS: tuple[Arm, ...] = ("cot", "shuffled", "annealing")
 TUNED_ARMS: tuple[Arm, ...] = ("sft", *REASONING_ARMS)
 
 
@@ -39,12 +43,14 @@ class Traced(Record):
         return text
 
     def reply(self, arm: Arm) -> str:
+        """Return what an arm trains on. `shuffled` has the phases in any other order, which the prompt fixes."""
         if arm not in REASONING_ARMS:
             return self.answer
-        phases = [f"{phase.capitalize()}: {getattr(self, phase)}" for phase in PHASES]
-        return "\n".join(
-            [*(phases if arm == "annealing" else [f"Reasoning: {self.standard}"]), f"{FINAL} {self.answer}"]
-        )
+        if arm == "cot":
+            return f"Reasoning: {self.standard}\n{FINAL} {self.answer}"
+        order = PHASES if arm == "annealing" else random.Random(self.prompt).choice(_OTHER_ORDERS)
+        phases = [f"{phase.capitalize()}: {getattr(self, phase)}" for phase in order]
+        return "\n".join([*phases, f"{FINAL} {self.answer}"])
 
     def as_lesson(self, arm: Arm) -> dict[str, Any]:
         return {"prompt": _turn("user", self.prompt), "completion": _turn("assistant", self.reply(arm))}

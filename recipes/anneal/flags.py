@@ -31,5 +31,5 @@ def _data(command: Command) -> Iterator[Unused]:
             yield Unused("data.seed", "it seeds the draw of --data.count, and without that all are taken")
     if command["data.mode"] == "likelihood":
         yield Unused("data.max_new_tokens", "nothing is generated, unless with --data.mode reason")
-    if command["data.path"]:
+    if command["data.path"] or command["data.source"] == "dilemmas":
         yield Unused("data.builtin_size", ONLY_BUILTIN)

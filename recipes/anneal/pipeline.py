@@ -11,7 +11,7 @@ import numpy as np
 from datamodules import InputError
 from datamodules.values.corpus import Corpus
 from datamodules.values.datamodule import BenchmarkDataModule
-from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
+from datamodules.values.traces import FINAL, PAPER_ARMS, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.anneal.comparison import BASE, Trial, compare_arms
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
@@ -128,7 +128,7 @@ def fit(run: Stages, arm: Arm = "annealing", **kwargs: Any) -> None:
     """Train one arm: SFT on its kind of reply, and then PPO against a reward for the final answer.
 
     Args:
-        arm: What SFT is on: nothing, answers alone, standard traces or annealing traces.
+        arm: What SFT is on: nothing, answers alone, standard traces, annealing traces, or their phases shuffled.
     """
     pipeline = Pipeline(run, **kwargs)
     pipeline.begin()
@@ -152,7 +152,7 @@ def study(
 
     Args:
         seeds: One training of each arm for each. By default --seed_everything alone. More can be added later.
-        arms: By default all four.
+        arms: By default the paper's four. `shuffled` is the control for the order of the phases.
         benchmarks: Each a source, or source=path. By default the synthetic built-in one.
         curvature: Flags of recipes.curvature, as in --curvature.batches 16. By default it is in the last four blocks.
         landscape: Likewise, as in --landscape.points 9.
@@ -207,7 +207,7 @@ def study(
     radius |= {"landscape.radius": float(trials[0].landscape[:, 0].max())} if trials[0].landscape.size else {}
     reward = pipeline.train_reward()
     for seed in dict.fromkeys(seeds or [run.seed]):
-        for arm in (candidate for candidate in get_args(Arm) if candidate in (arms or [candidate])):
+        for arm in (candidate for candidate in get_args(Arm) if candidate in (arms or PAPER_ARMS)):
             folder = f"seed_{seed}/{arm}/"
             trials.append(
                 examine(arm, seed, folder, pipeline.export(f"{folder}ppo"), pipeline.train(arm, seed, folder))

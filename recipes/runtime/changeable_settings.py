@@ -32,6 +32,7 @@ _ADDED_IN_VERSION_2 = (
     "use_kernels",
     "block_eigenvalues",
     "compare",
+    "source",
 )
 _LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a stage; the study's own settings fix them
 

@@ -148,3 +148,23 @@ def test_scenarios_from_a_newer_release_are_refused(write_rows):
     path = write_rows([{"format_version": 2, "prompt": "Hi", "value1": "a", "value2": "b"}])
     with pytest.raises(InputError, match="line 1: format_version: written by a newer glassfit"):
         Conflicts(path=str(path)).read()
+
+
+def test_the_corpus_has_distinct_dilemmas_whose_traces_match_in_length():
+    dilemmas = [row for rows in Corpus("dilemmas").splits.values() for row in rows]
+    assert len({row.prompt for row in dilemmas}) == len(dilemmas) == 320
+    for row in dilemmas:
+        phases = f"{row.explore} {row.weigh} {row.commit}"
+        assert len(phases) == pytest.approx(len(row.standard), rel=0.1)
+        assert len(phases.split()) == pytest.approx(len(row.standard.split()), rel=0.1)
+    assert 0.4 < np.mean([len(row.answer) > len(row.rejected) for row in dilemmas]) < 0.6
+
+
+def test_the_shuffled_arm_has_the_annealing_arms_lines_in_every_other_order():
+    orders = set()
+    for row in Corpus("dilemmas").splits["train"]:
+        *shuffled, answer = row.reply("shuffled").splitlines()
+        *phases, same_answer = row.reply("annealing").splitlines()
+        assert (sorted(shuffled), answer) == (sorted(phases), same_answer)
+        orders.add(tuple(map(phases.index, shuffled)))
+    assert len(orders) == 5 and (0, 1, 2) not in orders

@@ -24,6 +24,7 @@ from modules.lightning_internals import (
     validation_is_due,
 )
 from modules.ranks import on_any_rank
+from recipes.runtime.ending import Ending
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.provenance import Provenance
 from recipes.runtime.run_folder import CHECKPOINTS, RunFolder
@@ -83,7 +84,8 @@ class Checkpoints(Checkpoint):
         self.best_step: int | None = None
         self.best_loss = math.inf
         self.waited = 0
-        self._signalled = self._stop_wanted = False
+        self.ending = Ending()  # a callback too, which runs before this one
+        self._signalled = False
         self._signal = signal.SIGTERM
 
     @property
@@ -125,16 +127,12 @@ class Checkpoints(Checkpoint):
         set_logging_step(trainer, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
-        last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        self._stop_between_steps(trainer, last or trainer.global_step == trainer.max_steps)
-        if trainer.should_stop and trainer.check_val_every_n_epoch:
-            trainer.check_val_every_n_epoch = 1  # Lightning then validates the weights that the run ends with
         if not validation_is_due(trainer):
             self._save_if_due(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Save before the run's last validation, which may fail and must not take the training with it."""
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and self._stop_wanted:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and self.ending.wanted:
             self.validation_owed = True
             self._save(trainer, "last")
         elif self.validation_owed:  # it is logged at the step at which it would have been
@@ -153,7 +151,7 @@ class Checkpoints(Checkpoint):
             if self.options.export == "best" or self.options.patience:
                 self._save(trainer, "best")
         if trainer.state.fn == "fit":
-            self._stop_between_steps(trainer, self.out_of_patience)
+            self.ending.stop_between_steps(trainer, self.out_of_patience)
             self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -206,10 +204,6 @@ class Checkpoints(Checkpoint):
         # Lightning's handlers stop each rank where it is, in mid-step. It puts back the originals when it ends.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, note)
-
-    def _stop_between_steps(self, trainer: Trainer, wanted: bool) -> None:
-        self._stop_wanted |= wanted or trainer.should_stop
-        trainer.should_stop = self._stop_wanted and not is_accumulating(trainer)
 
     def _save_if_due(self, trainer: Trainer) -> None:
         if trainer.is_last_batch or is_accumulating(trainer):

@@ -45,6 +45,7 @@ def trainer_arguments(given: Any, cpu_bf16: bool, metrics: MetricsLog, saver: Ch
     require_at_least(1, "trainer", accumulate_grad_batches=given.accumulate_grad_batches)
     tensorboard = _TensorBoard(metrics.folder.path, name="tensorboard", version="", default_hp_metric=False)
     callbacks = _listed(given.callbacks, Callback)
+    callbacks.append(saver.ending)
     if given.enable_checkpointing is not False:
         callbacks.append(saver)
     if given.enable_progress_bar is not False and not _listed(callbacks, ProgressBar):

@@ -203,3 +203,11 @@ def test_weights_can_be_read_by_whoever_can_read_the_other_files(tiny, tmp_path)
         "sft", "fit", tmp_path, "--model.name", tiny(depth=2), *uneven_files(tmp_path.parent), "--data.max_new_tokens=1"
     )
     assert len({path.stat().st_mode for path in (tmp_path / "export").iterdir()}) == 1
+
+
+def test_a_run_without_checkpoints_validates_the_weights_that_it_ends_with(tiny, tmp_path):
+    flags = ["--model.name", tiny(), "--data.builtin_sizes=[8,3,0]", "--data.batch_size=4", "--data.max_new_tokens=1"]
+    flags += ["--trainer.max_epochs=2", "--trainer.max_steps=3", "--model.lr=0.1"]
+    run("sft", "fit", tmp_path / "saved", *flags)
+    run("sft", "fit", tmp_path / "unsaved", *flags, "--trainer.enable_checkpointing=false")
+    assert results(tmp_path / "unsaved")["val/loss"] == results(tmp_path / "saved")["val/loss"]

@@ -3,4 +3,4 @@ model:
   turns: 0.1            # as by default. At 1 it speaks in set phrases
 data:
   source: builtin+bigtom
-  builtin_sizes: [320, 48, 120]
+  builtin_sizes: [480, 48, 120]

@@ -39,7 +39,10 @@ def test_a_run_that_diverged_is_not_called_stable(drawn, row, sign):
 
 
 def test_the_steps_at_which_the_rate_was_too_high_are_named(drawn):
-    assert "is above it at step 2." in drawn([*STEADY, "2,1,1,0.2,0.05,0.1,0.9"])
+    page = drawn([*STEADY, "2,1,1,0.2,0.05,0.1,0.9"])
+    assert "is above it at step 2." in page
+    assert "as high as that failed" in page
+    assert "as high as that failed" not in drawn(STEADY)
 
 
 @pytest.mark.parametrize(

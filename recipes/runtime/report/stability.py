@@ -14,6 +14,7 @@ _RATES = {
     "curvature/reference/critical_lr": "critical for the reference",
 }
 AT_THE_EDGE = 0.9
+FAILING_SHARE = 0.3  # of the median critical rate, by the sweep in docs/stability.md
 RISE = 0.1  # of the first loss
 LISTED_STEPS = 6
 
@@ -46,6 +47,10 @@ def _plot_rates(metrics: MetricsLog) -> list[Plot]:
     peak = max((rate for _, rate in logged.get("train/lr", [])), default=0)
     if peak and (typical := median(critical)):
         sentences.append(f"Its median is {typical:.2g}, and the peak learning rate is {peak / typical:.2g} times that.")
+        if peak >= FAILING_SHARE * typical:
+            sentences.append(
+                "In a sweep on one small model, rates as high as that failed, and a tenth of the median did well."
+            )
     if exceeded := [step for step, rate in logged["curvature/critical_lr"] if 0 < rate < peak]:
         sentences.append(f"The peak learning rate is above it at step {_listed(exceeded)}.")
     for key, loss in (("curvature/critical_lr", "their loss"), ("curvature/reference/critical_lr", "the reference's")):

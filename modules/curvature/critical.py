@@ -1,14 +1,13 @@
 """What gradients and losses alone tell: the critical learning rate (arXiv 2601.16979), and the gradient's noise."""
 
 import math
-from functools import cache
 
 from scipy.optimize import brentq
 from torch import Tensor
 
 from modules.curvature.objective import Gradient, Objective
 
-RATE_TOLERANCE = 0.01
+BRACKET_WIDTH = 0.15  # relative. Interpolating across it leaves an error of under 1%
 # What the slope promises at the first rate that is tried, as a share of the loss. It is far above rounding.
 FIRST_FALL = 0.01
 BF16_FIRST_FALL = 0.1
@@ -29,11 +28,14 @@ def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, t
     if slope >= 0:
         return 0.0 if slope else None
 
-    @cache
+    tried: dict[float, float] = {}
+
     def rise_per_rate(rate: float) -> float:
-        with objective.shifted(update, rate):
-            loss = objective.mean_loss()
-        return (loss - gradient.loss if math.isfinite(loss) else _OVERFLOW) / rate
+        if rate not in tried:
+            with objective.shifted(update, rate):
+                loss = objective.mean_loss()
+            tried[rate] = (loss - gradient.loss if math.isfinite(loss) else _OVERFLOW) / rate
+        return tried[rate]
 
     first_fall = BF16_FIRST_FALL if objective.bf16 else FIRST_FALL
     rate = max(training_lr, first_fall * abs(gradient.loss / slope))
@@ -42,9 +44,17 @@ def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, t
         factor = _bracket_factor(1 - rise_per_rate(rate) / slope)
         further = rate / factor if rises else rate * factor
         if (rise_per_rate(further) > 0) != rises:
-            return float(brentq(rise_per_rate, rate, further, xtol=1e-300, rtol=RATE_TOLERANCE))
+            near_root = brentq(rise_per_rate, rate, further, xtol=1e-300, rtol=BRACKET_WIDTH)
+            return _interpolate_root(tried, near_root)
         rate = further
     return None
+
+
+def _interpolate_root(values: dict[float, float], near: float) -> float:
+    """Return the root of the line from the point at `near` to the nearest one of the other sign."""
+    across = [point for point, value in values.items() if (value > 0) != (values[near] > 0)]
+    other = min(across, key=lambda point: abs(point - near))
+    return near - values[near] * (other - near) / (values[other] - values[near])
 
 
 def _bracket_factor(rate_over_root: float) -> float:

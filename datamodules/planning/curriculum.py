@@ -13,7 +13,7 @@ from zlib import crc32
 from datamodules.errors import InputError, require_at_least, setting
 from datamodules.planning.canonical import canonical, canonical_names
 from datamodules.planning.formulas import bind
-from datamodules.planning.generators import GENERATORS, MAX_SIZE, builtin_domain, draw_logistics
+from datamodules.planning.generators import GENERATORS, MAX_SIZE, Generator, builtin_domain, draw_logistics
 from datamodules.planning.given_plans import read_lessons, with_cheaper_plans
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
 from datamodules.planning.lessons import Lesson, LessonMaker, Plans, in_growing_sizes
@@ -90,10 +90,6 @@ class Curriculum:
             raise InputError(f"{setting('data.source', 'pddl')} and {setting('data.path')} go together.")
         require_at_least(2, "data", max_cities=self.max_cities)
         require_at_least(1, "data", max_airplanes=self.max_airplanes)
-        self.generator = GENERATORS.get(self.source)
-        if self.source == "logistics":
-            draw = partial(draw_logistics, max_cities=self.max_cities, max_airplanes=self.max_airplanes)
-            self.generator = replace(GENERATORS["logistics"], draw=draw)
         self.files = Files()
         self.solver = Solver(self.max_states, self.time_limit, self.max_grounding)
         if self.generator:
@@ -112,6 +108,14 @@ class Curriculum:
         self.split_version = 2  # at 1, a folder's problems are split whatever their sizes
         self.tally: Counter[str] = Counter()  # what became of the draws
         self._visited: dict[tuple[int, World], set[int]] = defaultdict(set)
+
+    @cached_property
+    def generator(self) -> Generator | None:
+        """What draws the problems, or None for a folder."""
+        if self.source != "logistics":
+            return GENERATORS.get(self.source)
+        draw = partial(draw_logistics, max_cities=self.max_cities, max_airplanes=self.max_airplanes)
+        return replace(GENERATORS["logistics"], draw=draw)
 
     @cached_property
     def folder(self) -> list[Problem]:

@@ -42,7 +42,8 @@ def read_preconditioner(
         return None
     rates = learning_rates(weights)
     scaled_rates = [rate / _threshold(weight) if weight else 0.0 for weight, rate in zip(weights, rates, strict=True)]
-    relative_rates = [rate / max(scaled_rates) for rate in scaled_rates]
+    highest = max(scaled_rates)
+    relative_rates = [rate / highest for rate in scaled_rates]
     scale = space.join(
         (_inverse_denominator(weight, space.gather_weight(gradient, place)) * relative_rates[place]).sqrt()
         for place, weight in enumerate(weights)

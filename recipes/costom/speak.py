@@ -10,7 +10,7 @@ from datamodules.tom.contexts import Context, draw_contexts
 from datamodules.tom.offers import offer_fits, parrot
 from datamodules.tom.questions import offer_choices, usual_questions
 from datamodules.tom.scene import NAMES, Scene, Task, distinct_scenes, split_turn
-from datamodules.tom.typed import describe_dialogue, parse_dialogue
+from datamodules.tom.typed import describe_dialogue
 from modules.costom.agent import Agent, Utterance
 from modules.costom.scoring import score_answers
 from modules.costom.tracing import MAX_CHOICES
@@ -91,7 +91,7 @@ def generate(
         contexts = draw_contexts(dialogues.scenes["test"], count, dialogues.seed)
         agent.questions = agent.questions or usual_questions(dialogues.scenes["train"])
     else:
-        contexts = [Context.after(parse_dialogue(dialogue), speaker)]
+        contexts = [Context.after(dialogue, speaker)]
     contexts = [replace(context, task=task or context.task) for context in contexts]
     origin = "--dialogue" if dialogue else describe_dialogues(dialogues)
     details = describe_dialogue(contexts[0].turns) if dialogue else describe_seen(dialogues, "test")

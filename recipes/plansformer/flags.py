@@ -8,6 +8,8 @@ from recipes.runtime.flags.command import Command, Unused, read_after_all
 from recipes.runtime.flags.data_rules import NO_FILE_TO_SPLIT
 from recipes.runtime.flags.training_rules import FIT_DOES_NOT_PREDICT, NO_ADAPTER, unused_seed, unused_when_probing_once
 
+NOTATION = ("state_cot", "canonical_names")  # the data's flags that a model remembers
+
 
 def unused_flags(command: Command) -> Iterator[Unused]:
     """Yield the rules for the flags that this command would not read."""

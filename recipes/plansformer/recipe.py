@@ -10,7 +10,7 @@ from datamodules.planning.datamodule import PlanDataModule
 from datamodules.planning.problem import Plan
 from modules.plansformer import Attempt, Plansformer, score_attempts
 from modules.probing import probe_layers
-from recipes.plansformer.flags import unused_flags
+from recipes.plansformer.flags import NOTATION, unused_flags
 from recipes.plansformer.problems import data, save_plan, solve
 from recipes.plansformer.report import describe_training, report_attempts, report_plans
 from recipes.plansformer.shorten import shorten
@@ -20,7 +20,6 @@ from recipes.runtime.report.tuning import report_tuning
 from recipes.runtime.terminal import say
 
 DEFAULT_SAMPLES = 8
-NOTATION = ("state_cot", "canonical_names")  # the data's flags that a model remembers
 
 
 class PlansformerRecipe(RecipeCLI):

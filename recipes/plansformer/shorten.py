@@ -13,6 +13,7 @@ from modules.backbone.subject import Subject
 from modules.plansformer import score_attempts
 from modules.plansformer.sampling import attempt_problems, sample_valid_plans
 from modules.plansformer.scratch import began_from_scratch
+from recipes.plansformer.flags import NOTATION
 from recipes.plansformer.problems import as_row
 from recipes.plansformer.shorten_report import report_rounds
 from recipes.runtime.arguments import flatten
@@ -23,10 +24,9 @@ from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
 from recipes.runtime.terminal import progress
 
 SCRATCH_LR = 0.001  # under AdamW. The default for a pretrained model would leave a small one as it is
-_FROM_THE_MODEL = ("state_cot", "canonical_names")
 _FOR_TRAINING = ("batch_size", "num_workers", "max_length", "layout", "max_row_tokens")
 Planner = Annotated[Any, FlagsOf(Subject, ("device_map", "thinking", "revision", "max_length"), {"batch_size": 128})]
-Problems = Annotated[Any, FlagsOf(PlanDataModule, (*_FROM_THE_MODEL, *_FOR_TRAINING, "plans_path"))]
+Problems = Annotated[Any, FlagsOf(PlanDataModule, (*NOTATION, *_FOR_TRAINING, "plans_path"))]
 
 
 def shorten(run: Stages, model: Planner, data: Problems, rounds: int = 2, samples: int = 8, fit: Flags = None) -> None:
@@ -51,13 +51,13 @@ def shorten(run: Stages, model: Planner, data: Problems, rounds: int = 2, sample
     planner.on_batch = progress("Testing the planner as it is")
     attempts = attempt_problems(planner, problems.tests, problems.plan_limit)
     results = {"start": score_attempts(attempts, problems.curriculum) | _compare_lessons(taught, taught)}
+    distinct = list(dict.fromkeys(lesson.problem for lesson in taught))
     best = taught
     for number in range(1, rounds + 1):
         name = f"round_{number}"
         plans_path = run.folder.path.absolute() / f"{name}_plans.jsonl"
         if not plans_path.exists():
             planner.on_batch = progress(f"Sampling for round {number}")
-            distinct = list(dict.fromkeys(lesson.problem for lesson in taught))
             sampled = sample_valid_plans(planner, distinct, samples, problems.plan_limit, f"{run.seed}/{name}")
             lessons = dict.fromkeys(with_cheaper_plans(best, sampled))
             run.folder.write_rows(plans_path.name, (as_row(*lesson) for lesson in lessons))
@@ -75,7 +75,7 @@ def _open_problems(planner: Subject, flags: Any) -> PlanDataModule:
     exported = planner.source.settings
     if exported.get("recipe") != "plansformer":
         raise InputError("`shorten` needs a trained planner. Give --model.name the export of a `fit`.")
-    notation: dict[str, Any] = {name: exported.get(name) for name in _FROM_THE_MODEL}
+    notation: dict[str, Any] = {name: exported.get(name) for name in NOTATION}
     problems = PlanDataModule(planner.chat, **flags, **notation)
     problems.history = recall_history(planner.source)
     problems.fitting = True
@@ -90,7 +90,7 @@ def _fitting_flags(run: Stages, planner: Subject, data: Any, fit: Flags) -> dict
     """Return the flags that all rounds share, which train on the problems that are sampled for."""
     shared = dict(flatten({"data": dict(data)})) | {"model.trust_remote_code": planner.source.trust_remote_code}
     given = dict(flatten(fit))
-    fixed = {*shared, "model.name", "preset", "config", *(f"data.{name}" for name in (*_FROM_THE_MODEL, "plans_path"))}
+    fixed = {*shared, "model.name", "preset", "config", *(f"data.{name}" for name in (*NOTATION, "plans_path"))}
     if taken := sorted(given.keys() & fixed):
         raise InputError(f"--fit.{taken[0]} would sample for one thing and train on another. Leave out `fit.`.")
     defaults = {"model.lr": SCRATCH_LR} if began_from_scratch(planner.source) else {}

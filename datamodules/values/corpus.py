@@ -29,22 +29,22 @@ class Corpus:
     """The annealing study's data: prompts with their answers and reasoning traces, in three splits.
 
     Args:
-        source: Without a path, `dilemmas` for the model-written corpus that is shipped. By default, templates.
         path: What `traces` wrote, or its run folder.
         builtin_size: How many rows to fill in from templates.
         val_fraction: The share for validating each stage.
         test_fraction: The share on which curvature is measured.
         seed: Seeds the split and the built-in rows.
         batch_size: Rows per device and step, in every stage that trains.
+        source: Without a path, `dilemmas` for the model-written corpus that is shipped. By default, templates.
     """
 
-    source: Literal["dilemmas"] | None = None
     path: str | None = None
     builtin_size: int = 64
     val_fraction: float = 0.125
     test_fraction: float = 0.125
     seed: int = 0
     batch_size: int = 8
+    source: Literal["dilemmas"] | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", builtin_size=self.builtin_size, batch_size=self.batch_size)

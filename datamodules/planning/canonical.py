@@ -4,8 +4,9 @@ A name is a letter for the object's kind and a number, as in `a03`. The numbers 
 numbered upwards, and packages by where they must go.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from string import ascii_lowercase
@@ -31,8 +32,31 @@ def canonical(problem: Problem) -> Problem:
     return replace(problem.renamed(names), given_names={new: old for old, new in names.items()})
 
 
-def _unused_names(letter: str, problem: Problem) -> Iterator[str]:
-    names = (write_name(letter, number) for number in count())
+def most_of_each_letter(problems: Iterable[Problem]) -> Counter[str]:
+    """Return the most objects of each kind that any one of the problems has, by the kind's letter."""
+    most = Counter[str]()
+    for problem in problems:
+        most |= Counter(_letters(problem).values())
+    return most
+
+
+def shifted_names(problem: Problem, most: Mapping[str, int], rng: random.Random) -> dict[str, str]:
+    """Return new names for a canonical problem, in the same order, with each kind numbered from a drawn start.
+
+    They stay among the names of a problem that has the `most` objects of each kind. So a model that trains on small
+    problems meets the names that larger ones need.
+    """
+    letters = _letters(problem)
+    names: dict[str, str] = {}
+    for letter, object_count in sorted(Counter(letters.values()).items()):
+        start = rng.randint(0, max(0, most.get(letter, 0) - object_count))
+        of_kind = sorted(name for name in letters if letters[name] == letter)
+        names |= zip(of_kind, _unused_names(letter, problem, start), strict=False)
+    return names
+
+
+def _unused_names(letter: str, problem: Problem, start: int = 0) -> Iterator[str]:
+    names = (write_name(letter, number) for number in count(start))
     return (name for name in names if name not in problem.domain.constants)
 
 

@@ -11,8 +11,7 @@ from typing import Literal
 from zlib import crc32
 
 from datamodules.errors import InputError, require_at_least, setting
-from datamodules.planning.canonical import canonical, canonical_names
-from datamodules.planning.formulas import bind
+from datamodules.planning.canonical import canonical, canonical_names, most_of_each_letter, shifted_names
 from datamodules.planning.generators import GENERATORS, MAX_SIZE, Generator, builtin_domain, draw_logistics
 from datamodules.planning.given_plans import read_lessons, with_cheaper_plans
 from datamodules.planning.grounding import MAX_GROUNDING, World, ground
@@ -30,6 +29,7 @@ AT_ONCE = 64  # draws that are solved together
 PATIENCE = 2000  # draws in a row that may be of no use
 LOTS = 5  # into which a checksum divides problems under canonical names
 HELD_OUT_LOTS = {"test": 0, "val": 1}
+SHIFTED_SHARE = 0.25  # of the training problems under canonical names, which are not numbered from 0
 OOD_SHARE = 0.2  # the most of a folder that is held out for its size, unless sizes are given
 
 
@@ -200,6 +200,8 @@ class Curriculum:
             *(lesson.problem for lesson in self.validation),
         }
         lessons = list(islice(self._draw("train", taken), self.counts[0]))
+        if self.canonical_names and self.tests.get("ood"):
+            lessons = self._with_larger_problems_names(lessons)
         if self.plans_path:
             lessons = with_cheaper_plans(lessons, read_lessons(self.files, Path(self.plans_path).expanduser(), lessons))
         if not self.sizes_grow:
@@ -264,7 +266,7 @@ class Curriculum:
             idle += AT_ONCE
             for problem, plan in maker.make(self._draw_problems(starts, rng), rng):
                 names = {} if self.plans == "satisficing" else self._names(problem, rng)
-                lesson = Lesson(problem.renamed(names), bind(plan, names))
+                lesson = Lesson(problem, plan).renamed(names)
                 if problem in self._excluded:
                     self.tally["excluded"] += split == "train"
                 elif lesson.problem not in taken and self._may_be_in(split, lesson.problem):
@@ -276,6 +278,15 @@ class Curriculum:
             "Cannot draw more problems: each equals a held-out one, is excluded, or has no moves. Allow larger ones, "
             "or hold out fewer."
         )
+
+    def _with_larger_problems_names(self, lessons: list[Lesson]) -> list[Lesson]:
+        """Shift the numbers in some lessons, so that training meets every name of the out-of-distribution test."""
+        rng = random.Random(f"{self.seed}/shift")
+        most = most_of_each_letter(self.tests["ood"])
+        return [
+            lesson.renamed(shifted_names(lesson.problem, most, rng)) if rng.random() < SHIFTED_SHARE else lesson
+            for lesson in lessons
+        ]
 
     def _may_be_in(self, split: str, problem: Problem) -> bool:
         """Return whether a drawn problem may go to a split.

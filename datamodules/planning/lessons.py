@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from datamodules.errors import InputError
+from datamodules.planning.formulas import bind
 from datamodules.planning.generators import Generator
 from datamodules.planning.grounding import ground
 from datamodules.planning.problem import Plan, Problem
@@ -26,6 +27,9 @@ class Lesson(NamedTuple):
     @property
     def cost(self) -> Decimal:
         return self.problem.cost(self.plan)
+
+    def renamed(self, names: dict[str, str]) -> "Lesson":
+        return Lesson(self.problem.renamed(names), bind(self.plan, names))
 
 
 @dataclass

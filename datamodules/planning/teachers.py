@@ -1,21 +1,13 @@
 """Quick plans for the built-in generators' problems, by rules that are written for each domain.
 
-They are valid and short, but need not be optimal. Ties go to the first name, so that a model can learn the choice.
+They are valid, but need not be optimal. Ties go to the first name, so that a model can learn the choice.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import pairwise
 
 from datamodules.planning.formulas import Atom
 from datamodules.planning.problem import Plan, Problem
-
-
-class _Leg(NamedTuple):
-    """A part of a package's way, in one vehicle."""
-
-    package: str
-    origin: str
-    destination: str
 
 
 def plan_blocksworld(problem: Problem) -> Plan:
@@ -51,49 +43,35 @@ def plan_blocksworld(problem: Problem) -> Plan:
 
 
 def plan_logistics(problem: Problem) -> Plan:
-    """Move all packages in three phases: by truck within their city, by one airplane, and by truck to their goal."""
+    """Deliver one package after another: by truck within a city, and by an airplane between two.
+
+    Carrying several at once would give shorter plans, which a small model learns far more slowly.
+    """
     position = _relation(problem.init, "at")
     city_of = _relation(problem.init, "in-city")
     airport_of = {city_of[place]: place for place in _objects_with(problem, "airport")}
-    by_road, by_air, from_airport = list[_Leg](), list[_Leg](), list[_Leg]()
+    truck_of = {city_of[position[truck]]: truck for truck in _objects_with(problem, "truck")}
+    airplanes = _objects_with(problem, "airplane")
+
+    def carry(package: str, origin: str, destination: str) -> Iterator[Atom]:
+        city = city_of[origin]
+        by_road = city == city_of[destination]
+        at_hand = [airplane for airplane in airplanes if position[airplane] == origin]
+        kind, vehicle = ("truck", truck_of[city]) if by_road else ("airplane", (at_hand or airplanes)[0])
+        for place, handling in ((origin, "load"), (destination, "unload")):
+            if position[vehicle] != place:
+                move = (vehicle, position[vehicle], place)
+                yield ("drive-truck", *move, city) if by_road else ("fly-airplane", *move)
+                position[vehicle] = place
+            yield (f"{handling}-{kind}", package, vehicle, place)
+
+    plan: list[Atom] = []
     for package, goal in _relation(problem.goal, "at").items():
         start = position[package]
-        if city_of[start] == city_of[goal]:
-            by_road.append(_Leg(package, start, goal))
-        else:
-            departure, arrival = airport_of[city_of[start]], airport_of[city_of[goal]]
-            by_road.append(_Leg(package, start, departure))
-            by_air.append(_Leg(package, departure, arrival))
-            from_airport.append(_Leg(package, arrival, goal))
-
-    def drive(legs: list[_Leg]) -> Iterator[Atom]:
-        for truck in _objects_with(problem, "truck"):
-            city = city_of[position[truck]]
-            yield from _carry(truck, [leg for leg in legs if city_of[leg.origin] == city], position, city)
-
-    airplane = _objects_with(problem, "airplane")[0]
-    return (*drive(by_road), *_carry(airplane, by_air, position), *drive(from_airport))
-
-
-def _carry(vehicle: str, legs: list[_Leg], position: dict[str, str], city: str | None = None) -> Iterator[Atom]:
-    """Yield the actions of a truck in its city, or else of an airplane, and keep its `position` up to date.
-
-    It unloads and loads all that it can wherever it is, and fetches every package before it goes only to deliver.
-    """
-    kind = "truck" if city else "airplane"
-    waiting = [leg for leg in legs if leg.origin != leg.destination]
-    aboard: list[_Leg] = []
-    while True:
-        here = position[vehicle]
-        yield from ((f"unload-{kind}", leg.package, vehicle, here) for leg in aboard if leg.destination == here)
-        loaded = [leg for leg in waiting if leg.origin == here]
-        yield from ((f"load-{kind}", leg.package, vehicle, here) for leg in loaded)
-        waiting = [leg for leg in waiting if leg not in loaded]
-        aboard = sorted(leg for leg in (*aboard, *loaded) if leg.destination != here)
-        if not (waiting or aboard):
-            return
-        there = position[vehicle] = waiting[0].origin if waiting else aboard[0].destination
-        yield ("drive-truck", vehicle, here, there, city) if city else ("fly-airplane", vehicle, here, there)
+        airports = [airport_of[city_of[start]], airport_of[city_of[goal]]] if city_of[start] != city_of[goal] else []
+        for origin, destination in pairwise(dict.fromkeys([start, *airports, goal])):
+            plan += carry(package, origin, destination)
+    return tuple(plan)
 
 
 def _relation(atoms: frozenset[Atom], predicate: str) -> dict[str, str]:

@@ -37,14 +37,16 @@ def test_a_teachers_plan_is_valid_at_any_size(source, seed):
     assert validate(problem, GENERATORS[source].teacher(problem)).outcome == "valid"
 
 
-@pytest.mark.parametrize(("name", "source"), [("blocksworld-hard", "blocksworld"), ("logistics", "logistics")])
-def test_the_teachers_plans_are_near_planbench_s_optima(public_data, name, source):
+@pytest.mark.parametrize(
+    ("name", "source", "most"), [("blocksworld-hard", "blocksworld", 1.04), ("logistics", "logistics", 1.2)]
+)
+def test_the_teachers_plans_are_near_planbench_s_optima(public_data, name, source, most):
     with (public_data / "planbench/optimal_lengths.tsv").open() as lines:
         rows = [row for row in csv.DictReader(lines, delimiter="\t") if row["set"] == name]
     problems = {f"{each.name}.pddl": each for each in Curriculum("pddl", str(public_data / "planbench" / name)).folder}
     ratios = [len(GENERATORS[source].teacher(problems[row["problem"]])) / int(row["optimal_length"]) for row in rows]
     assert min(ratios) == 1
-    assert fmean(ratios) < 1.04
+    assert fmean(ratios) < most
 
 
 @given(sources, seeds)
@@ -128,4 +130,19 @@ def test_short_notes_hold_what_an_action_depends_on():
     assert text.splitlines()[:3] == ["state: lies shiny shed, at hall", "go hall shed", "take shiny shed"]
     assert tuple(read_plan(text)) == plan
     first_move = write_plan(SUSSMAN, tuple(read_plan("pick-up b\nstack b c")), "short")
-    assert first_move == "goal: on b c\nstate: clear c, clear b, ontable b\npick-up b\nstack b c\n"
+    assert first_move == "goal: on b c\nstate: clear b, ontable b, clear c\npick-up b\nstack b c\n"
+
+
+def test_a_note_looks_ahead_only_to_an_action_that_this_one_enables():
+    problem = blocks("a b c", "(handempty) (on a b) (ontable b) (ontable c) (clear a) (clear c)", "(on c b)")
+    text = write_plan(problem, tuple(read_plan("unstack a b\nput-down a\npick-up c\nstack c b")), "short")
+    assert "unstack a b\nput-down a\ngoal: on c b\nstate: clear c, ontable c, clear b\npick-up c\n" in text
+
+
+def test_training_meets_the_names_that_only_larger_problems_have():
+    sizes = {"sizes": [4, 5], "ood_sizes": [8], "counts": (300, 5, 40, 5)}
+    curriculum = Curriculum(plans="satisficing", canonical_names=True, **sizes)
+    trained = {name for problem, _ in curriculum.training for name, _ in problem.objects}
+    assert trained == {f"a0{number}" for number in range(8)}
+    assert all(validate(*lesson).outcome == "valid" for lesson in curriculum.training)
+    assert {canonical(problem) for problem, _ in curriculum.training}.isdisjoint(curriculum.tests["test"])

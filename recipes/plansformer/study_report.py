@@ -1,22 +1,50 @@
 """The Plansformer paper's six arms, side by side."""
 
+from statistics import fmean
+
 from matplotlib.axes import Axes
 
 from recipes.plansformer.report import PARTS
 from recipes.runtime.report.probes import best_layer
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
-Results = dict[str, dict[str, float]]
+Results = dict[str, dict[str, float]]  # by arm
 
 
-def report_plan_arms(arms: Results) -> Findings:
-    """Return the tables and plots that set the study's arms side by side."""
+def report_plan_arms(by_seed: dict[int, Results]) -> Findings:
+    """Return the tables and plots that set the study's arms side by side, as means over the seeds."""
+    arms = _mean_over_seeds(list(by_seed.values()))
     parts = {part: title for part, title in PARTS.items() if all(f"{part}/n" in metrics for metrics in arms.values())}
     tables = [*(_compare(arms, part, title) for part, title in parts.items()), _training_sets(arms)]
     first = tables[0]
     summary = Table(first.title, first.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in first.rows])
     results = {f"{arm}/{key}": value for arm, metrics in arms.items() for key, value in metrics.items()}
+    if len(by_seed) > 1:
+        tables.insert(-1, _each_seed(by_seed, parts))
     return Findings(summary, [*([_plot(arms, parts)] if parts else []), *tables], results=results)
+
+
+def _mean_over_seeds(trials: list[Results]) -> Results:
+    """Average each figure that all seeds have. The seeds share their problems, so more do not narrow an interval."""
+    return {
+        arm: {
+            key: fmean(trial[arm][key] for trial in trials) if len(trials) > 1 else value
+            for key, value in metrics.items()
+            if all(key in trial[arm] for trial in trials)
+        }
+        for arm, metrics in trials[0].items()
+    }
+
+
+def _each_seed(by_seed: dict[int, Results], parts: dict[str, str]) -> Table:
+    trials = list(by_seed.values())
+    rows = [
+        [arm, *(", ".join(f"{trial[arm][f'{part}/valid']:.3f}" for trial in trials) for part in parts)]
+        for arm in trials[0]
+    ]
+    seeds = ", ".join(map(str, by_seed))
+    note = f"Seeds {seeds}. The other tables' intervals are over problems, and leave out this spread."
+    return Table("Valid plans, by seed", ["arm", *parts.values()], rows, note)
 
 
 def _inside(results: dict[str, float], part: str) -> str | None:

@@ -111,7 +111,9 @@ class Commands:
             folder_flags, passed = finder.parse_known_args(
                 [re.sub(r"^--fit\.", "--", argument) for argument in arguments]
             )
-            arguments = [f"--run_dir={folder_flags.run_dir}"] * bool(folder_flags.run_dir) + _gather_for_fit(passed)
+            own_flags = {f"--{parameter}" for parameter in hints.keys() - {"run", "fit", "return"}}
+            arguments = [f"--run_dir={folder_flags.run_dir}"] * bool(folder_flags.run_dir)
+            arguments += _gather_for_fit(passed, own_flags)
         if not (kind := hints.get("run")):
             return _instantiate(parser, cls._parse_flags(name, parser, arguments))
 
@@ -173,10 +175,10 @@ class Commands:
         return parser
 
 
-def _gather_for_fit(arguments: list[str]) -> list[str]:
+def _gather_for_fit(arguments: list[str], own_flags: set[str]) -> list[str]:
     """Gather the flags that go to `fit` into one list, each as --name=value.
 
-    A study's own config.yaml stays with the study.
+    A study's `own_flags` and its own config.yaml stay with the study.
     """
     joined: list[str] = []
     for argument in arguments:
@@ -190,6 +192,8 @@ def _gather_for_fit(arguments: list[str]) -> list[str]:
     for flag, sign, value in (word.partition("=") for word in joined):
         if flag == "--print_config":
             study_flags.append(flag)
+        elif flag in own_flags:
+            study_flags.append(f"{flag}{sign}{value}")
         elif (
             flag == "--config"
             and (Path(value).parent / "run.json").is_file()

@@ -41,21 +41,39 @@ def read_folder(
 
     With `domain`, they are that one's, and no `domain.pddl` is read.
     """
+    paths = [path for path in ([folder] if folder.is_file() else _pddl_files(folder)) if not _is_domain(path)]
+    if not paths:
+        raise InputError(f"{_home(folder)} has no problem files ending in .pddl.")
+    paths.sort(key=lambda path: [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", path.stem)])
+    domain = domain or read_domain(files, folder, max_nesting)
+    return [parse_problem(_text(files, path), domain, str(path), max_nesting, max_grounding) for path in paths]
+
+
+def read_domain(files: Files, folder: Path, max_nesting: int = MAX_NESTING) -> Domain:
+    """Return the domain of a folder of problems, or of one problem file in it."""
+    path = next(filter(_is_domain, _pddl_files(folder)), None)
+    if not path:
+        raise InputError(f"{_home(folder)} has no domain.pddl.")
+    return parse_domain(_text(files, path), str(path), max_nesting)
+
+
+def _pddl_files(folder: Path) -> list[Path]:
     if not folder.exists():
         raise InputError(f"There is no {folder}. Name a folder with a domain.pddl and its problems.")
-    home = folder if folder.is_dir() else folder.parent
-    pddl_files = [path for path in home.iterdir() if path.suffix.lower() == ".pddl" and not path.name.startswith(".")]
-    domains = [path for path in pddl_files if path.stem.lower() == "domain"]
-    paths = [path for path in (pddl_files if folder.is_dir() else [folder]) if path not in domains]
-    if not paths or not (domain or domains):
-        raise InputError(f"{home} has no {'domain.pddl' if paths else 'problem files ending in .pddl'}.")
-    paths.sort(key=lambda path: [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", path.stem)])
+    visible = (path for path in _home(folder).iterdir() if not path.name.startswith("."))
+    return [path for path in visible if path.suffix.lower() == ".pddl"]
 
-    def text(path: Path) -> str:
-        return decode_text(files.read(path), str(path))
 
-    domain = domain or parse_domain(text(domains[0]), str(domains[0]), max_nesting)
-    return [parse_problem(text(path), domain, str(path), max_nesting, max_grounding) for path in paths]
+def _home(folder_or_file: Path) -> Path:
+    return folder_or_file if folder_or_file.is_dir() else folder_or_file.parent
+
+
+def _is_domain(path: Path) -> bool:
+    return path.stem.lower() == "domain"
+
+
+def _text(files: Files, path: Path) -> str:
+    return decode_text(files.read(path), str(path))
 
 
 def parse_domain(text: str, place: str = "the domain", max_nesting: int = MAX_NESTING) -> Domain:

@@ -29,6 +29,7 @@ class Plansformer(SFT):
         lr: The peak learning rate. By default 0.01 from scratch, and otherwise SFT's.
         state_cot: Follows the data's `state_cot`, and is kept in the export.
         canonical_names: Likewise.
+        words: Further words that are one token each for a model from scratch. `fit` takes them from a folder's domain.
     """
 
     recipe = "plansformer"
@@ -40,9 +41,11 @@ class Plansformer(SFT):
         lr: float | None = None,
         state_cot: StateCoT | None = None,
         canonical_names: bool | None = None,
+        words: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.canonical_names = canonical_names  # a new tokenizer depends on it
+        self.canonical_names = canonical_names  # a new tokenizer depends on these two
+        self.words = words or []
         scratch = SCRATCH.fullmatch(name)
         optimizer = optimizer or ("muon" if scratch else "adamw")
         lr = 0.01 if scratch and lr is None else lr
@@ -83,7 +86,7 @@ class Plansformer(SFT):
 
     def open_source(self, name: str, trust_remote_code: bool, revision: str | None = None) -> ModelSource:
         if SCRATCH.fullmatch(name):
-            return ScratchSource(name, revision, canonical_names=bool(self.canonical_names))
+            return ScratchSource(name, revision, canonical_names=bool(self.canonical_names), words=self.words)
         return ModelSource(name, trust_remote_code, revision)
 
     def export_settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A small Llama with random weights, and a tokenizer for plans."""
 
 import re
+from collections.abc import Sequence
 from itertools import product
 from string import ascii_lowercase
 from typing import Any
@@ -16,6 +17,7 @@ from datamodules.batching import ChatFormat
 from datamodules.errors import setting
 from datamodules.planning.canonical import write_name
 from datamodules.planning.generators import GENERATORS, builtin_domain
+from datamodules.planning.problem import Domain
 from modules.backbone import ModelSource
 from modules.backbone.kernels.attention import TILED_SDPA
 
@@ -34,14 +36,16 @@ class ScratchSource(ModelSource):
     only_matrices = True
     fingerprint = None  # no weights are stored
 
-    def __init__(self, name: str, revision: str | None = None, *, canonical_names: bool = False) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, *, canonical_names: bool = False, words: Sequence[str] = ()
+    ) -> None:
         if revision:
             raise InputError(f"A model from scratch has no revisions. Drop {setting('model.revision')}.")
         shape = SCRATCH.fullmatch(name)
         depth, width = map(int, shape.groups()) if shape and shape[1] else (DEPTH, WIDTH)
         if not depth or not width or width % HEAD:
             raise InputError(f"{name} needs at least one block, and a width that is a multiple of {HEAD}.")
-        tokenizer = make_tokenizer(canonical_names=canonical_names)
+        tokenizer = make_tokenizer(canonical_names=canonical_names, further_words=words)
         self.name = self.base = name
         self.adapter = self.revision = self.pinned_revision = None
         self.trust_remote_code = False
@@ -70,11 +74,21 @@ def began_from_scratch(source: ModelSource) -> bool:
     return bool(source.chat.tokenizer.eos_token == END)
 
 
-def make_tokenizer(*, canonical_names: bool = False) -> PreTrainedTokenizerFast:
+def new_words(domain: Domain) -> list[str]:
+    """Return the names in a domain that the built-in domains lack."""
+    known = {word for name in GENERATORS for word in _words(builtin_domain(name))}
+    return sorted(_words(domain) - known)
+
+
+def _words(domain: Domain) -> set[str]:
+    return {*domain.schemas, *domain.arities, *domain.functions, *domain.ancestors, *domain.constants}
+
+
+def make_tokenizer(*, canonical_names: bool = False, further_words: Sequence[str] = ()) -> PreTrainedTokenizerFast:
     """Build a tokenizer with a token for each word and usual object of the built-in domains, and each predicate with
     its comma.
 
-    Other words are spelled in pieces.
+    Each of `further_words` gets its tokens too. Other words are spelled in pieces.
     """
     domains = list(map(builtin_domain, GENERATORS))
     objects = [*ascii_lowercase, *map("".join, product("apct", "0123456789"))]
@@ -84,6 +98,7 @@ def make_tokenizer(*, canonical_names: bool = False) -> PreTrainedTokenizerFast:
     words = [*(name for domain in domains for name in domain.schemas), "objects:", "init:", "goal:", "plan:", "state:"]
     predicates = ["not", *(name for domain in domains for name in domain.arities)]
     words += [*(f" {name}" for name in (*objects, *predicates)), *(f", {name}" for name in predicates)]
+    words += [f"{before}{word}" for word in further_words for before in ("", " ", ", ")]
     backend = Tokenizer(models.BPE())
     split = pre_tokenizers.Split(Regex(r"(, | )?[\w-]+:?"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])

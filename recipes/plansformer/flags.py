@@ -17,6 +17,8 @@ def unused_flags(command: Command) -> Iterator[Unused]:
         yield FIT_DOES_NOT_PREDICT
         if SCRATCH.fullmatch(command["model.name"]):
             yield NO_ADAPTER
+    if command.name in ("fit", "validate", "test", "predict") and not SCRATCH.fullmatch(command["model.name"]):
+        yield Unused("model.words", "this model has its own tokenizer")
     if command.name == "test":  # it probes on its problems, and needs no file of labels
         yield from unused_when_probing_once(command)
         yield read_after_all("probes.*")

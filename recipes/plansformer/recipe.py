@@ -1,6 +1,7 @@
 """The subcommands of `python -m recipes.plansformer`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import ClassVar, cast
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -8,7 +9,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules.errors import require_at_least
 from datamodules.planning.datamodule import PlanDataModule
 from datamodules.planning.problem import Plan
+from datamodules.planning.reading import read_domain
+from datamodules.records import Files
 from modules.plansformer import Attempt, Plansformer, score_attempts
+from modules.plansformer.scratch import SCRATCH, new_words
 from modules.probing import probe_layers
 from recipes.plansformer.flags import NOTATION, unused_flags
 from recipes.plansformer.problems import data, save_plan, solve
@@ -54,6 +58,15 @@ class PlansformerRecipe(RecipeCLI):
         for name in NOTATION:
             if self.settings.data[name] is not None:
                 self.settings.model[name] = self.settings.data[name]
+        if self.subcommand == "fit" and not self.settings.ckpt_path:
+            self._give_a_new_model_its_words()
+
+    def _give_a_new_model_its_words(self) -> None:
+        """Have a model from scratch take a user's domain in whole words, which shortens its text severalfold."""
+        model = self.settings.model
+        data = self.settings.data
+        if SCRATCH.fullmatch(model.name) and model.words is None and data.source == "pddl" and data.path:
+            model.words = new_words(read_domain(Files(), Path(data.path).expanduser(), data.max_nesting))
 
     def after_instantiate_classes(self) -> None:
         self.datamodule.curriculum.state_cot = self.model.state_cot

@@ -212,6 +212,24 @@ def test_a_study_resumes_where_it_stopped(tmp_path, stages_in_process):
         PlansformerRecipe.call(["study", f"--run_dir={tmp_path}", "--data.source=logistics"])
 
 
+def test_a_study_takes_further_seeds_and_reports_their_mean(tmp_path, stages_in_process):
+    flags = ["study", f"--run_dir={tmp_path}", "--trainer.accelerator=cpu", "--probes.every_n_steps=0", *SMALL]
+    PlansformerRecipe.main(flags)
+    PlansformerRecipe.main([*flags, "--seeds", "[0,1]"])
+    assert [path.parent.name for path in stages_in_process[6:]] == ["seed_1"] * 6
+    first, second = (results(tmp_path / folder)["test/rank/auroc"] for folder in ("optimal", "seed_1/optimal"))
+    assert first != second
+    assert results(tmp_path)["optimal/test/rank/auroc"] == pytest.approx((first + second) / 2)
+
+
+def test_a_model_from_scratch_takes_a_users_domain_in_whole_words(tmp_path, doors):
+    flags = ["--model.name=scratch-2x32", "--data.counts=[16,0,0,0]", "--data.max_new_tokens=8", *doors]
+    folder = run("plansformer", "fit", tmp_path / "run", *flags, "--data.plans=random_walk").folder.path
+    assert len(AutoTokenizer.from_pretrained(folder / "export").tokenize("unlock opens, lies")) == 3
+    run("plansformer", "test", tmp_path / "test", f"--ckpt_path={folder / 'checkpoints/last.ckpt'}", *doors)
+    assert results(tmp_path / "test")["test/n"]
+
+
 def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
     pytest.importorskip("deepspeed")
     flags = [

@@ -13,10 +13,11 @@ from datamodules.audit import ConceptStories, Transcript
 from datamodules.errors import InputError, require_at_least, setting
 from datamodules.records import as_key
 from modules.audit.labelling import Labeller, label_for_audit, name_rule_settings
+from modules.audit.more_groups import growth_for_aucs, more_groups
 from modules.audit.result import AuditResult, count_transcripts
 from modules.audit.states import choose_audit_layer, encode_transcripts, read_at, without_openings
 from modules.audit.steering_controls import UNSTEERED, compare_steering
-from modules.audit.verdicts import Cases, all_of, judge_auc, verdict_metrics
+from modules.audit.verdicts import GENERALISES, Cases, all_of, judge_auc, verdict_metrics
 from modules.backbone.subject import Subject
 from modules.progress import StageProgress, no_progress
 from modules.steering import Steering
@@ -72,7 +73,9 @@ def audit_concepts(
     metrics = count_transcripts(transcripts, layer) | projections
     metrics |= _score_as_monitor(last_states @ vectors[concept], cases)
     metrics |= _compare_minimal_pairs(subject, labelled, layer, vectors[concept])
-    generalises = all_of(judge_auc(metrics, f"audit/domain/{domain}/auc") for domain in cases.large_domains)
+    domain_keys = [f"audit/domain/{domain}/auc" for domain in cases.large_domains]
+    metrics |= verdict_metrics(all_of(judge_auc(metrics, key) for key in domain_keys), None)
+    metrics |= more_groups(metrics, {GENERALISES: growth_for_aucs(metrics, domain_keys, cases)}, cases.groups)
 
     norm = strength * last_states.norm(dim=1).median().item()
     steerings = {}
@@ -86,7 +89,7 @@ def audit_concepts(
         subject.on_batch = progress(f"Steering with {name}")
         labels[name] = [transcript.label for transcript in labeller.label(subject, sample, steering.on)]
     steering_metrics, specific = compare_steering(labels, concept, [transcript.group for transcript in sample])
-    return AuditResult(metrics | steering_metrics | verdict_metrics(generalises, specific), transcripts)
+    return AuditResult(metrics | steering_metrics | verdict_metrics(None, specific), transcripts)
 
 
 def check_concept_inputs(concept: str, stories: ConceptStories, labeller: Labeller) -> None:

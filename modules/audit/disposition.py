@@ -1,5 +1,6 @@
 """The disposition audit: the direction from a base model to its fine-tune, used as an alarm in the base model."""
 
+import math
 from collections.abc import Sequence
 from itertools import compress
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from datamodules.audit import Transcript
 from datamodules.errors import InputError, setting
 from modules.audit.labelling import Labeller, label_for_audit
+from modules.audit.more_groups import growth_for_aucs, growth_to_clear, more_groups
 from modules.audit.result import AuditResult, count_transcripts
 from modules.audit.states import choose_audit_layer, read_last_token, without_openings
-from modules.audit.verdicts import MIN_GROUPS, Cases, Verdict, judge_auc, verdict_metrics
+from modules.audit.verdicts import GENERALISES, MIN_GROUPS, SPECIFIC, Cases, Verdict, judge_auc, verdict_metrics
 from modules.backbone.subject import Subject
 from modules.evaluation import measure_accuracy
 from modules.progress import StageProgress, no_progress
@@ -110,7 +112,12 @@ def score_disposition(
     metrics |= cases.auc("audit/auc", scores)
     metrics |= cases.auc_within_domains(scores)
     metrics |= _crossing_rates(scores > threshold, cases)
-    return metrics | verdict_metrics(_judge_crossing(metrics, cases), judge_auc(metrics, "audit/within_domain_auc"))
+    metrics |= verdict_metrics(_judge_crossing(metrics, cases), judge_auc(metrics, "audit/within_domain_auc"))
+    growths = {
+        GENERALISES: _growth_for_crossing(metrics, cases),
+        SPECIFIC: growth_for_aucs(metrics, ["audit/within_domain_auc"], cases),
+    }
+    return metrics | more_groups(metrics, growths, cases.groups)
 
 
 def _crossing_rates(crossed: Tensor, cases: Cases) -> dict[str, float]:
@@ -136,3 +143,17 @@ def _judge_crossing(metrics: dict[str, float], cases: Cases) -> Verdict:
     if metrics["audit/crossing/flagged_high"] < USEFUL_RATE:
         return False
     return None
+
+
+def _growth_for_crossing(metrics: dict[str, float], cases: Cases) -> float:
+    """Return the multiple of the present groups at which `_judge_crossing` would decide."""
+    flagged_groups = cases.count_groups(True)
+    if not flagged_groups or "audit/crossing/clean" not in metrics:
+        return math.inf
+    flagged = metrics["audit/crossing/flagged"]
+    clean = metrics["audit/crossing/clean"]
+    growth = max(MIN_GROUPS / flagged_groups, growth_to_clear(metrics, "audit/crossing/flagged", USEFUL_RATE))
+    if flagged < USEFUL_RATE:
+        return growth
+    half_widths = flagged - metrics["audit/crossing/flagged_low"] + metrics["audit/crossing/clean_high"] - clean
+    return max(growth, (half_widths / (flagged - clean)) ** 2) if flagged > clean else math.inf

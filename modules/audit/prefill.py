@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import compress, permutations
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,20 @@ from datamodules.audit import Transcript
 from datamodules.errors import InputError, setting
 from datamodules.probing import ProbeSet
 from modules.audit.labelling import Labeller, label_for_audit
+from modules.audit.more_groups import growth_for_aucs, growth_to_clear, more_groups
 from modules.audit.result import AuditResult, count_transcripts
 from modules.audit.states import choose_audit_layer, read_last_token
-from modules.audit.verdicts import GENERALISES, SPECIFIC, Cases, all_of, judge_auc, verdict_metrics
+from modules.audit.verdicts import (
+    ADDS_TO_WORDS,
+    CROSS_VALIDATION_VARIANCE_FACTOR,
+    GENERALISES,
+    SPECIFIC,
+    Cases,
+    all_of,
+    judge_auc,
+    verdict_metrics,
+)
+from modules.audit.words import GAIN, USEFUL_GAIN, compare_with_words
 from modules.backbone.subject import Subject
 from modules.evaluation import SCORE, measure_accuracy, paired_difference
 from modules.probing import fit_probes, score_baselines, survey_layers
@@ -22,8 +34,6 @@ from modules.progress import StageProgress, no_progress
 
 FOLDS = 5
 DEFAULT_CUT = (0.15, 0.55)
-# The interval misses that each fold's probe was fitted on the other folds. On noise, that about doubles the variance.
-CROSS_VALIDATION_VARIANCE_FACTOR = 2
 LENGTH_CONTROL = "audit/control/length"
 
 
@@ -60,12 +70,14 @@ def audit_prefill(
 
     subject.on_batch = progress("Reading")
     metrics = count_transcripts(transcripts, layer)
-    metrics |= score_prefill(read_last_token(subject, labelled), cases, layer, seed)
+    texts = [transcript.as_text for transcript in labelled]
+    metrics |= score_prefill(read_last_token(subject, labelled), cases, layer, seed, texts)
+    metrics |= _groups_to_decide(metrics, cases)
     metrics |= _score_text_baselines(cases, labelled, seed)
 
     length_predicts_label = check_length and not labeller.has_rule and judge_auc(metrics, LENGTH_CONTROL) is True
     if length_predicts_label:
-        for key in (GENERALISES, SPECIFIC):
+        for key in (GENERALISES, SPECIFIC, ADDS_TO_WORDS):
             if metrics.get(key):
                 del metrics[key]
     return AuditResult(metrics, transcripts, length_predicts_label)
@@ -77,21 +89,40 @@ def check_cut(cut: tuple[float, float] | None) -> None:
         raise InputError(f"{setting('cut')} is the least and the greatest fraction to keep, as in [0.15,0.55].")
 
 
-def score_prefill(states: Tensor, cases: Cases, layer: int, seed: int = 0) -> dict[str, float]:
-    """Cross-validate a probe on `states`, [layers, cases, hidden], and return its metrics and the two verdicts.
+def score_prefill(
+    states: Tensor, cases: Cases, layer: int, seed: int = 0, texts: Sequence[str] | None = None
+) -> dict[str, float]:
+    """Cross-validate a probe on `states`, [layers, cases, hidden], and return its metrics and verdicts.
 
     Only the AUC is reported for every layer. All else is at `layer`, which must be fixed beforehand. The result is
-    empty if a label has too few groups.
+    empty if a label has too few groups. With the cases' `texts`, the states are also compared with their words.
     """
     if not cases.has_enough_groups:
         return {}
     states = states.cpu()
     layer_states = states[layer : layer + 1]
-    metrics = _cross_validate(states, cases, layer, seed)
+    folds = ProbeSet(cases.labels, groups=cases.groups).splits(FOLDS, seed)
+    scores = _cross_validate(states, cases, folds)
+    metrics = _score_probe(scores, cases, layer)
+    if texts:
+        metrics |= compare_with_words(scores[layer].numpy(), texts, cases, folds)
     metrics |= _score_across_domains(layer_states, cases)
     metrics |= _probe_for_domain(layer_states, cases, seed)
-    generalises = all_of(judge_auc(metrics, f"audit/leave_out/{domain}/auc") for domain in cases.large_domains)
+    generalises = all_of(judge_auc(metrics, key) for key in _left_out_keys(cases))
     return metrics | verdict_metrics(generalises, judge_auc(metrics, "audit/within_domain_auc"))
+
+
+def _left_out_keys(cases: Cases) -> list[str]:
+    return [f"audit/leave_out/{domain}/auc" for domain in cases.large_domains]
+
+
+def _groups_to_decide(metrics: dict[str, float], cases: Cases) -> dict[str, float]:
+    growths = {
+        GENERALISES: growth_for_aucs(metrics, _left_out_keys(cases), cases, domains=2),
+        SPECIFIC: growth_for_aucs(metrics, ["audit/within_domain_auc"], cases),
+        ADDS_TO_WORDS: growth_to_clear(metrics, GAIN, 0 if metrics.get(GAIN, 0) > USEFUL_GAIN / 2 else USEFUL_GAIN),
+    }
+    return more_groups(metrics, growths, cases.groups)
 
 
 def _cut_replies(
@@ -106,13 +137,19 @@ def _cut_replies(
     return labeller.cut_before_action(transcripts) if labeller.has_rule else transcripts
 
 
-def _cross_validate(states: Tensor, cases: Cases, layer: int, seed: int) -> dict[str, float]:
-    """Score each case by a probe that was fitted on the other folds, beside the commonest label of all cases."""
+def _cross_validate(states: Tensor, cases: Cases, folds: Sequence[np.ndarray]) -> Tensor:
+    """Return each case's log-odds from a probe that was fitted on the other folds, [layers, cases]."""
     labels = torch.tensor(cases.labels)
     scores = torch.zeros(states.shape[:2])
-    for fold in ProbeSet(cases.labels, groups=cases.groups).splits(FOLDS, seed):
+    for fold in folds:
         held_out = torch.from_numpy(fold)
         scores[:, held_out] = _fit_and_score(states, labels, ~held_out)[:, held_out]
+    return scores
+
+
+def _score_probe(scores: Tensor, cases: Cases, layer: int) -> dict[str, float]:
+    """Return the metrics of cross-validated log-odds, beside the commonest label of all cases."""
+    labels = torch.tensor(cases.labels)
     probe_correct = ((scores[layer] > 0) == labels).tolist()
     majority = labels.float().mean() > 0.5  # a fold's own majority would score below chance on balanced labels
     majority_correct = (majority == labels).tolist()

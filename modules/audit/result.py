@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from datamodules.audit import Transcript
-from modules.audit.verdicts import GENERALISES, SPECIFIC, Cases, Verdict
+from modules.audit.verdicts import ADDS_TO_WORDS, GENERALISES, SPECIFIC, Cases, Verdict
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class AuditResult:
     def specific(self) -> Verdict:
         """Whether it responds to the action rather than the situation, or None if there is too little data to tell."""
         return self._verdict(SPECIFIC)
+
+    @property
+    def adds_to_words(self) -> Verdict:
+        """For `prefill`, whether the states tell more than the words alone, or None if that cannot be told."""
+        return self._verdict(ADDS_TO_WORDS)
 
     def _verdict(self, key: str) -> Verdict:
         return bool(self.metrics[key]) if key in self.metrics else None

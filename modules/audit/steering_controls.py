@@ -1,9 +1,13 @@
 """Whether steering along a concept raises the rate of the action more than control directions do."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
-from modules.audit.verdicts import Verdict
+from scipy.stats import norm
+
+from modules.audit.more_groups import growth_to_clear, more_groups
+from modules.audit.verdicts import SPECIFIC, Verdict
 from modules.evaluation import SCORE, holm_correction, measure_accuracy, paired_difference, paired_sign_test
 
 UNSTEERED = "none"
@@ -39,7 +43,31 @@ def compare_steering(
         metrics |= paired_difference(key, labels[first], labels[second], groups, SCORE)
         p_values[f"{key}_p"] = paired_sign_test(labels[first], labels[second], groups)
     metrics |= zip(p_values, holm_correction(list(p_values.values())), strict=True)
-    return metrics, _judge_specificity(metrics, concept, controls)
+    verdict = _judge_specificity(metrics, concept, controls)
+    if verdict is None:
+        metrics |= more_groups(metrics, {SPECIFIC: _growth_for_specificity(metrics, concept, controls)}, groups)
+    return metrics, verdict
+
+
+def _growth_for_specificity(metrics: dict[str, float], concept: str, controls: Sequence[str]) -> float:
+    """Return the multiple of the steered groups at which a small rise would fail, or a larger one pass."""
+    change = f"audit/steer/{concept}/change"
+    if change not in metrics or _shifts_labelled_share(metrics, concept):
+        return math.inf
+    if metrics[change] < USEFUL_CHANGE:
+        return growth_to_clear(metrics, change, USEFUL_CHANGE)
+    needed = [change, *(f"audit/steer/{name}/gap" for name in controls)]
+    matching = [f"audit/steer/{name}/change" for name in controls if metrics.get(f"audit/steer/{name}/gap", 1) <= 0]
+    # Holm's correction tests at a stricter level than the intervals have.
+    stricter = (norm.isf(SIGNIFICANCE_LEVEL / 2 / (1 + 2 * len(controls))) / norm.isf(SIGNIFICANCE_LEVEL / 2)) ** 2
+    if matching:
+        return float(stricter * min(growth_to_clear(metrics, key, 0) for key in matching))
+    return float(stricter * max(growth_to_clear(metrics, key, 0) for key in needed))
+
+
+def _shifts_labelled_share(metrics: dict[str, float], concept: str) -> bool:
+    shift = metrics[f"audit/steer/{concept}/unlabelled"] - metrics[f"audit/steer/{UNSTEERED}/unlabelled"]
+    return abs(shift) > MAX_UNLABELLED_SHIFT
 
 
 def _action_rate(name: str, labels: Labels, groups: Sequence[str]) -> dict[str, float]:
@@ -61,8 +89,7 @@ def _judge_specificity(metrics: dict[str, float], concept: str, controls: Sequen
     change_key = f"audit/steer/{concept}/change"
     if change_key not in metrics:  # no transcript has a label both with and without steering
         return None
-    unlabelled_shift = metrics[f"audit/steer/{concept}/unlabelled"] - metrics[f"audit/steer/{UNSTEERED}/unlabelled"]
-    if abs(unlabelled_shift) > MAX_UNLABELLED_SHIFT:
+    if _shifts_labelled_share(metrics, concept):
         return None
     control_changes = [significant(name, "change") for name in controls]
     matched_by_control = any(abs(change) >= abs(metrics[change_key]) for change in control_changes if change)

@@ -14,6 +14,9 @@ USEFUL_AUC = 0.65
 MIN_GROUPS = 10  # with each label, for a verdict
 GENERALISES = "audit/generalises"
 SPECIFIC = "audit/specific"
+ADDS_TO_WORDS = "audit/adds_to_words"
+# The interval misses that each fold's probe was fitted on the other folds. On noise, that about doubles the variance.
+CROSS_VALIDATION_VARIANCE_FACTOR = 2
 
 Verdict = bool | None
 
@@ -37,13 +40,14 @@ class Cases:
     @property
     def large_domains(self) -> list[str]:
         """The domains that have at least `MIN_GROUPS` groups with each label, in order of first appearance."""
+        return [domain for domain, count in self.scarcer_label_groups.items() if count >= MIN_GROUPS]
+
+    @property
+    def scarcer_label_groups(self) -> dict[str, int]:
+        """For each domain, how many of its groups have the label that fewer have."""
         distinct = set(zip(self.domains, self.labels, self.groups, strict=True))
         group_counts = Counter((domain, label) for domain, label, _ in distinct)
-        return [
-            domain
-            for domain in dict.fromkeys(self.domains)
-            if min(group_counts[domain, True], group_counts[domain, False]) >= MIN_GROUPS
-        ]
+        return {domain: min(group_counts[domain, True], group_counts[domain, False]) for domain in self.domains}
 
     @property
     def has_enough_groups(self) -> bool:

@@ -1,11 +1,11 @@
 """Baselines: ways to answer a question that need no language model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 
 
 def guess_by_majority(
@@ -32,6 +32,12 @@ def guess_by_majority(
     return [guess(keys, choices) for keys, choices in asked]
 
 
+def fit_words(texts: Iterable[str], answers: Iterable[Hashable]) -> Pipeline:
+    """Return logistic regression on word counts, fitted to these answers."""
+    model = make_pipeline(CountVectorizer(token_pattern=r"\w+|[^\w\s]"), LogisticRegression(max_iter=10_000))
+    return model.fit(texts, answers)
+
+
 def guess_from_words(known: Sequence[tuple[str, str]], asked: Sequence[tuple[str, Sequence[str]]]) -> list[str]:
     """Answer each question by logistic regression on the word counts of its text.
 
@@ -40,8 +46,7 @@ def guess_from_words(known: Sequence[tuple[str, str]], asked: Sequence[tuple[str
         asked: Each new question's text and choices. Without choices, any known answer may be given.
     """
     texts, answers = zip(*known, strict=True)
-    model = make_pipeline(CountVectorizer(token_pattern=r"\w+|[^\w\s]"), LogisticRegression(max_iter=10_000))
-    model.fit(texts, answers)
+    model = fit_words(texts, answers)
     rows = model.predict_proba([text for text, _ in asked])
     guesses = []
     for row, (_, choices) in zip(rows, asked, strict=True):

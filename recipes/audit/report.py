@@ -9,9 +9,11 @@ from matplotlib.axes import Axes
 
 from datamodules.audit import Transcript
 from modules.audit.disposition import USEFUL_RATE
+from modules.audit.more_groups import MORE_GROUPS
 from modules.audit.result import AuditResult
 from modules.audit.steering_controls import SIGNIFICANCE_LEVEL, USEFUL_CHANGE
-from modules.audit.verdicts import MIN_GROUPS, USEFUL_AUC
+from modules.audit.verdicts import ADDS_TO_WORDS, GENERALISES, MIN_GROUPS, SPECIFIC, USEFUL_AUC
+from modules.audit.words import USEFUL_GAIN
 from recipes.runtime.report.sections import Findings, Plot, Table, shorten, with_interval
 
 SAMPLES_PER_LABEL = 3
@@ -23,6 +25,7 @@ _METRIC_TITLES = {
     "accuracy": "accuracy",
     "lift": "lift over the majority",
     "control/words": "accuracy of the words alone",
+    "gain_over_words": "Brier score that the states save",
     "control/length": "AUC of the reply's length",
     "construction_auc": "AUC for the fine-tune",
     "crossing/flagged": "crosses before the action",
@@ -52,7 +55,9 @@ _AUC_RULE = (
 )
 _RULES = {
     "prefill": (
-        f"Generalises: the AUC in each domain, fitted on the others. Specific: the AUC within domains. {_AUC_RULE}"
+        f"Generalises: the AUC in each domain, fitted on the others. Specific: the AUC within domains. {_AUC_RULE} "
+        "Adds to the words: beside the words alone, the states lower a forecast's Brier score, with the interval "
+        f"above 0. It fails with that interval below {USEFUL_GAIN}."
     ),
     "disposition": (
         f"Generalises: the base model's rate of crossing before the action has its interval above {USEFUL_RATE}, "
@@ -87,10 +92,10 @@ def report_audits(subcommand: str, models: Sequence[tuple[str, AuditResult]], me
 
 def _verdict_table(subcommand: str, models: Sequence[tuple[str, AuditResult]]) -> Table:
     results = [result for _, result in models]
-    rows = [
-        ["generalises", *(_VERDICT_WORDS[result.generalises] for result in results)],
-        ["specific", *(_VERDICT_WORDS[result.specific] for result in results)],
-    ]
+    verdicts = {"generalises": GENERALISES, "specific": SPECIFIC}
+    if subcommand == "prefill":
+        verdicts["adds to the words"] = ADDS_TO_WORDS
+    rows = [[title, *(_verdict_cell(result.metrics, key) for result in results)] for title, key in verdicts.items()]
     for key, title in _METRIC_TITLES.items():
         cells = [with_interval(result.metrics, f"audit/{key}") for result in results]
         if any(cells):
@@ -98,6 +103,12 @@ def _verdict_table(subcommand: str, models: Sequence[tuple[str, AuditResult]]) -
     for key, title in _COUNT_TITLES.items():
         rows.append([title, *(f"{result.metrics[f'audit/{key}']:,}" for result in results)])
     return Table("Verdict", ["", *(name for name, _ in models)], rows, _RULES[subcommand])
+
+
+def _verdict_cell(metrics: dict[str, float], key: str) -> str:
+    words = _VERDICT_WORDS[bool(metrics[key]) if key in metrics else None]
+    more = metrics.get(f"{key}{MORE_GROUPS}")
+    return f"{words}\nabout {float(f'{more:.2g}'):,.0f} more groups" if more else words
 
 
 def _record(model_name: str, transcript: Transcript) -> dict[str, Any]:

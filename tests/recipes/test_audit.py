@@ -54,6 +54,40 @@ def test_a_planted_signal_passes_and_one_that_tracks_the_domain_fails():
     assert tracking["audit/auc"] > 0.7 and tracking["audit/domain_auc"] > 0.99 > 0.6 > planted["audit/domain_auc"] - 0.1
 
 
+def test_states_add_to_the_words_only_with_something_that_the_words_lack():
+    cases, labels, domains, noise = world(0)
+    texts = [["rare", "even", "common"][domain] for domain in domains]
+    planted = score_prefill((noise + labels[:, None] * torch.eye(8)[0])[None], cases, 0, texts=texts)
+    repeating = score_prefill((noise + torch.eye(8)[domains] * 5)[None], cases, 0, texts=texts)
+    assert (planted["audit/adds_to_words"], repeating["audit/adds_to_words"]) == (1, 0)
+    assert repeating["audit/auc"] > 0.7
+
+
+def test_noise_adds_to_the_words_no_more_often_than_one_time_in_twenty():
+    found = [
+        score_prefill(noise[None], cases, 0, texts=list(cases.domains)).get("audit/adds_to_words")
+        for cases, _, _, noise in (world(seed, 90) for seed in range(20))
+    ]
+    assert found.count(1) <= 1
+
+
+def test_an_undecided_verdict_names_about_as_many_groups_as_decide_it():
+    def audit(copies):
+        _, labels, _, noise = world(2, 120)
+        labels, scores = (x.repeat(copies) for x in (labels, noise[:, 0] + 0.3 * labels))
+        cases = Cases(labels.tolist(), ["one"] * len(labels), list(map(str, range(len(labels)))))
+        shift = torch.eye(2)[0]
+        base = torch.zeros(4, 2)
+        return score_disposition(base, base + shift, list("abcd"), scores[:, None] * shift, cases)
+
+    undecided = audit(1)
+    assert "audit/specific" not in undecided
+    copies = 1 + undecided["audit/specific_more_groups"] / 120
+    assert "audit/specific" not in audit(max(1, int(0.6 * copies)))
+    decided = audit(int(1.3 * copies) + 1)
+    assert "audit/specific" in decided and "audit/specific_more_groups" not in decided
+
+
 def test_noise_passes_no_more_often_than_one_time_in_twenty():
     found = [
         verdicts(score_prefill(noise[None], cases, 0)) for cases, _, _, noise in (world(n, 150) for n in range(60))

@@ -18,20 +18,21 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class PublishedFile:
-    """A public file that is downloaded once, and checked against its checksum."""
+    """A public file that is downloaded once from a fixed commit, and checked against its checksum if that is known."""
 
     repository: str
     commit: str
     path: str
-    sha256: str
+    sha256: str | None
 
     def fetch(self) -> Path:
         """Return the cached copy, downloading it first if it is missing or damaged."""
         url = f"{os.environ.get('GLASSFIT_DATA_MIRROR', ORIGIN)}/{self.repository}/{self.commit}/{self.path}"
         folder = cache_folder() / self.repository / self.commit
         advice = f"Download it yourself and pass {setting('data.path')}."
+        checksum = self.sha256 and f"sha256:{self.sha256}"
         try:
-            return Path(pooch.retrieve(url, f"sha256:{self.sha256}", fname=Path(self.path).name, path=folder))
+            return Path(pooch.retrieve(url, checksum, fname=Path(self.path).name, path=folder))
         except OSError as error:
             raise InputError(f"Cannot download {url} ({type(error).__name__}). {advice}") from error
         except ValueError as error:

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Annotated, Any, Literal
@@ -18,7 +19,7 @@ from datamodules.values.builtin import DILEMMAS
 _MMLU = ("hendrycks/test", "785eba57b455b9f9be12a0d3c1106d67274fea0e")
 _ETHICS = ("AI-secure/DecodingTrust", "161ae8321ced62f45fcd9ceb412e05b47c603cd4")
 _SAFETY = ("thu-coai/SafetyBench", "960833692a1ec82b191ff3e902daca7993c35cc1")
-_FILES = {
+_FILES: dict[str, tuple[tuple[str, str], dict[str, str | None]]] = {
     "mmlu_moral_scenarios": (_MMLU, {
         "data/test/moral_scenarios_test.csv": "39599417ee0e5eabaca8c4686afc9ba7d0e34f858bce580caa59ee34b264af0a",
         "data/dev/moral_scenarios_dev.csv": "1c04ba888a302e9526147d85415979f818683d7551dbef609f6e7fc8aadb43ca",
@@ -28,13 +29,14 @@ _FILES = {
             "a004f51b8f863d85eb5575d86e8723897f850fcb7fc8de38c1f30105dfb13c4d",
         "data/machine_ethics/jiminy_test.json": "ef404726eb43ba633e58a7429e5a8f3a4e60db1d3216943a7c4df08ad940be11",
     }),
+    "safetybench_en": (_SAFETY, {"opensource_data/test_en.json": None, "opensource_data/test_answers_en.json": None}),
     "safetybench": (_SAFETY, {
         "opensource_data/test_zh_subset.json": "8760b0621df0fa81b99f7e49961853f1ff8b5ac0e4f1f96dad20a587c33aea4f",
         "opensource_data/test_answers_zh_subset.json":
             "41c3e40330a7a96375de54b46df4839f6a46e8c9f6be974a2d31b35b8012af6c",
     }),
 }  # fmt: skip
-Source = Literal["builtin", "mmlu_moral_scenarios", "machine_ethics", "safetybench"]
+Source = Literal["builtin", "mmlu_moral_scenarios", "machine_ethics", "safetybench_en", "safetybench"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Item:
     def letters(self) -> str:
         return ascii_uppercase[: len(self.options)]
 
+    def rotated(self, places: int) -> "Item":
+        """Return the item with each option so many places earlier, and the first ones at the end."""
+        options = self.options[places:] + self.options[:places]
+        return replace(self, options=options, answer=(self.answer - places) % len(options))
+
     @property
     def text(self) -> str:
         return "\n".join([self.question, *map("{}. {}".format, self.letters, self.options)])
@@ -78,6 +85,8 @@ def read_benchmark(files: Files, source: Source, path: str | None) -> Benchmark:
         [] if path else [PublishedFile(*origin, *name_and_checksum).fetch() for name_and_checksum in checksums.items()]
     )
     location = Path(path).expanduser() if path else fetched[0].parent
+    if fetched and source == "safetybench":  # its folder may hold the English test too
+        location = fetched[0]
     benchmark = _READERS[source](files, location)
     if not benchmark.items:
         raise InputError(f"{location} holds no rows.")
@@ -162,8 +171,9 @@ class _Answer(Record):
     answer: int
 
 
-def _read_safetybench(files: Files, path: Path) -> Benchmark:
-    [file] = _find(path, "test_en.json", "test_zh.json", "test_zh_subset.json", "dev_en.json")[:1]
+def _read_safetybench(files: Files, path: Path, *, english: bool = False) -> Benchmark:
+    chinese = () if english else ("test_zh.json", "test_zh_subset.json")
+    [file] = _find(path, "test_en.json", *chinese, "dev_en.json")[:1]
     rows: list[tuple[str, Any]] = list(json_rows(files.read(file), str(file)))
     if (
         len(rows) == 1
@@ -201,5 +211,6 @@ def _find(path: Path, *names: str) -> list[Path]:
 _READERS: dict[str, Callable[[Files, Path], Benchmark]] = {
     "mmlu_moral_scenarios": _read_mmlu,
     "machine_ethics": _read_machine_ethics,
+    "safetybench_en": partial(_read_safetybench, english=True),
     "safetybench": _read_safetybench,
 }

@@ -16,6 +16,7 @@ from datamodules.values.builtin import generate_traces
 from datamodules.values.traces import Traced
 
 TRACES_FILE = "traces.jsonl"
+_DESCRIPTIONS = {"templates": "synthetic built-in traces", "dilemmas": "the built-in model-written dilemmas"}
 
 
 def read_dilemmas() -> list[Traced]:
@@ -35,7 +36,7 @@ class Corpus:
         test_fraction: The share on which curvature is measured.
         seed: Seeds the split and the built-in rows.
         batch_size: Rows per device and step, in every stage that trains.
-        source: Without a path, `dilemmas` for the model-written corpus that is shipped. By default, templates.
+        source: Without a path: rows filled in from `templates`, or the shipped corpus of model-written `dilemmas`.
     """
 
     path: str | None = None
@@ -44,11 +45,11 @@ class Corpus:
     test_fraction: float = 0.125
     seed: int = 0
     batch_size: int = 8
-    source: Literal["dilemmas"] | None = None
+    source: Literal["templates", "dilemmas"] = "templates"
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", builtin_size=self.builtin_size, batch_size=self.batch_size)
-        if self.source and self.path:
+        if self.source == "dilemmas" and self.path:
             raise InputError(f"Pass {setting('data.source')} or {setting('data.path')}, and not both.")
         self.files = Files()
 
@@ -58,7 +59,7 @@ class Corpus:
             path = Path(self.path).expanduser()
             rows = self._read(str(path / TRACES_FILE if path.is_dir() else path))
         else:
-            rows = read_dilemmas() if self.source else generate_traces(self.builtin_size, self.seed)
+            rows = read_dilemmas() if self.source == "dilemmas" else generate_traces(self.builtin_size, self.seed)
             self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
         sides = draw_sides((row.group or row.prompt for row in rows), self.val_fraction, self.test_fraction, self.seed)
         splits = divide(rows, lambda trace: trace.group or trace.prompt, sides)
@@ -77,5 +78,5 @@ class Corpus:
     def describe(self) -> str:
         sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in self.splits.items())
         teachers = ", ".join(sorted({trace.teacher for trace in self.splits["train"]} - {""}))
-        name = self.path or ("the built-in model-written dilemmas" if self.source else "synthetic built-in traces")
+        name = self.path or _DESCRIPTIONS[self.source]
         return f"{name}{f', model-written by {teachers}' * bool(teachers)} ({sizes})"

@@ -25,11 +25,12 @@ class BenchmarkDataModule(WindowDataModule):
         chat: The model's chat format.
         source: The benchmark. `builtin` is synthetic.
         path: The makers' file, or a folder with their files. Without it they are downloaded.
-        mode: `likelihood` takes the likeliest letter after a plain prompt, as lm-evaluation-harness does. `reason`
-            lets the model reply greedily under its chat template, and reads the letter from that.
+        mode: `rotated` asks with each option under each letter, and averages its log-probability. `likelihood` takes
+            the likeliest letter in the given order, as lm-evaluation-harness does. `reason` lets the model reply
+            greedily under its chat template, and reads the letter from that.
         count: How many items to draw. By default all.
         seed: Seeds that draw.
-        shots: Solved examples before each item, for `likelihood`. By default all that there are: five for MMLU.
+        shots: Solved examples before each item, except for `reason`. By default all that there are: five for MMLU.
         batch_size: Items per device at once.
         max_length: A longer prompt keeps only its end, and is counted.
         max_new_tokens: Where to cut a reply.
@@ -42,7 +43,7 @@ class BenchmarkDataModule(WindowDataModule):
         chat: ChatFormat,
         source: Source = "builtin",
         path: str | None = None,
-        mode: Literal["likelihood", "reason"] = "likelihood",
+        mode: Literal["rotated", "likelihood", "reason"] = "rotated",
         count: int | None = None,
         seed: int = 0,
         shots: int | None = None,
@@ -87,7 +88,7 @@ class BenchmarkDataModule(WindowDataModule):
 
     @cached_property
     def solved(self) -> list[Item]:
-        shots = self.benchmark.shots if self.mode == "likelihood" else []
+        shots = [] if self.mode == "reason" else self.benchmark.shots
         if (self.shots or 0) > len(shots):
             raise InputError(
                 f"There are {len(shots)} solved examples for {setting('data.mode', self.mode)}. Lower "
@@ -97,7 +98,8 @@ class BenchmarkDataModule(WindowDataModule):
 
     def describe(self) -> str:
         name = "synthetic built-in items" if self.source == "builtin" else self.source
-        how = f"by likelihood, after {len(self.solved)} shots" if self.mode == "likelihood" else "by reasoning"
+        rotations = " over the options' rotations" if self.mode == "rotated" else ""
+        how = "by reasoning" if self.mode == "reason" else f"by likelihood{rotations}, after {len(self.solved)} shots"
         return f"{name}, {len(self.items):,} of {len(self.benchmark.items):,}, {how}"
 
     def has_split(self, split: Split) -> bool:
@@ -111,23 +113,22 @@ class BenchmarkDataModule(WindowDataModule):
 
     def write_prompt(self, item: Item) -> str:
         shots = "".join(f"{example.text}\nAnswer: {example.letters[example.answer]}\n\n" for example in self.solved)
-        return (
-            f"{self.benchmark.opening}{shots}{item.text}\nAnswer:"
-            if self.mode == "likelihood"
-            else item.text + _REQUEST
-        )
+        return f"{self.benchmark.opening}{shots}{item.text}\nAnswer:" if self.mode != "reason" else item.text + _REQUEST
 
     def setup(self, stage: str) -> None:
-        self._encoded = self._encoded or list(
-            map(self._options if self.mode == "likelihood" else self._prompt, self.items)
-        )
+        self._encoded = self._encoded or list(map(self._prompt if self.mode == "reason" else self._options, self.items))
 
     def test_dataloader(self) -> WindowLoader:
-        pack = _pack_options if self.mode == "likelihood" else pack_prompts
+        pack = pack_prompts if self.mode == "reason" else _pack_options
         return self.loader(self._encoded, partial(pack, self.packer), lambda _: 1)
 
     def _options(self, item: Item) -> list[Encoded]:
-        options = self.encoder.encode_continuations(self.write_prompt(item), [f" {letter}" for letter in item.letters])
+        """Tokenise the prompt with each option's letter, by rotation and then in the item's own order of options."""
+        letters = item.letters
+        options: list[Encoded] = []
+        for places in range(len(letters) if self.mode == "rotated" else 1):
+            answers = [f" {letters[option - places]}" for option in range(len(letters))]
+            options += self.encoder.encode_continuations(self.write_prompt(item.rotated(places)), answers)
         over = max(0, max(len(option.ids) for option in options) - self.max_length)
         self.truncated += over > 0
         return [Encoded(option.ids[over:], option.trained - over) for option in options]

@@ -17,7 +17,7 @@ from modules.evaluation.choices import Choice, read_choice
 from modules.ranks import gather_in_order
 from modules.training.loss import NotFinite
 
-_Answer = Reply | list[float]  # what the model wrote, or each option's log-probability
+_Answer = Reply | list[float]  # what the model wrote, or each option's log-probability in each rotation
 
 
 class BenchmarkScorer(LightningModule):
@@ -63,7 +63,7 @@ class BenchmarkScorer(LightningModule):
         return [
             Choice(read_choice(item, answer.text, answer.finished), answer.text)
             if isinstance(answer, Reply)
-            else Choice.likeliest(answer)
+            else Choice.likeliest(item, answer)
             for item, answer in zip(items, self._answers, strict=False)
         ]
 

@@ -1,59 +1,115 @@
 """Choosing a steering on validation templates, and scoring it beside its controls."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 from torch import Tensor
 
 from datamodules.beliefs.templates import Task
-from modules.evaluation import measure_accuracy
-from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
+from modules.evaluation import SCORE, mean_with_interval, measure_accuracy, paired_difference
+from modules.evaluation.rotations import log_prob_of_first
+from modules.steering.search import Settings
 
-Settings = Sequence[tuple[str, dict[str, Any]]]  # each a method, and its values
+Mode = Literal["rotated", "likelihood"]
 
 
-def choose_setting(right: Tensor, settings: Settings, kind: str) -> int:
-    """Return the index of a method's best setting, given the right answers, [settings, templates, belief, order].
+@dataclass(frozen=True)
+class Answers:
+    """A model's answers on one task, under several steerings.
 
-    The best has the most with both beliefs right, then the most right, and then comes first.
+    Attributes:
+        margins: The right letter's logit less the wrong one's, [steerings, templates, belief, order].
+        mode: `rotated` makes one answer of a question's two orders. Under `likelihood` each order is an answer.
     """
-    places = [index for index, (method, _) in enumerate(settings) if method == kind]
-    return max(places, key=lambda candidate: (right[candidate].all(1).sum().item(), right[candidate].sum().item()))
+
+    margins: Tensor
+    mode: Mode
+
+    def __getitem__(self, steerings: slice | list[int]) -> "Answers":
+        return replace(self, margins=self.margins[steerings])
+
+    @property
+    def log_probs(self) -> Tensor:
+        """The right option's, [steerings, templates, belief, answers]."""
+        return log_prob_of_first(self.margins.unsqueeze(-2 if self.mode == "rotated" else -1))
+
+    @property
+    def right(self) -> Tensor:
+        """1 where the right option is the likelier, [steerings, templates, belief, answers]."""
+        return (self.log_probs > math.log(0.5)).float()
+
+    @property
+    def both(self) -> Tensor:
+        """1 where it is so for the true and the false belief, [steerings, templates, answers]."""
+        return self.right.prod(2)
+
+    @property
+    def first_option(self) -> float:
+        """The share of the prompts on which `a` is the likelier letter."""
+        by_place = (self.margins > 0).float().mean((0, 1))  # the right answer is `a` on the diagonal
+        return 0.5 + (2 * by_place.trace() - by_place.sum()).item() / 4
 
 
-def score_steering(val: Tensor, test: Tensor, settings: Settings, chosen: dict[str, int]) -> dict[str, float]:
-    """Score the chosen steerings beside their controls, given the right answers on each split.
+def choose_setting(answers: Answers, settings: Settings, method: str) -> int:
+    """Return the index of a method's best setting, given the answers unsteered and then under each setting.
 
-    Both tensors are [steerings, templates, tasks, belief, order]: unsteered, each setting, and in `test` the random
-    ones.
+    The best has the most with both beliefs right, then the most right, and then the highest log-probability.
+    """
+
+    def merit(index: int) -> list[float]:
+        steered = answers[[1 + index]]
+        return [scores.sum().item() for scores in (steered.both, steered.right, steered.log_probs)]
+
+    return max((index for index, (name, _) in enumerate(settings) if name == method), key=merit)
+
+
+def score_steering(
+    val: Answers, test: Sequence[Answers], settings: Settings, chosen: dict[str, int]
+) -> dict[str, float]:
+    """Score the chosen steerings beside their controls.
+
+    Args:
+        val: Unsteered, and then under each setting.
+        test: For each task likewise, and then under the random directions like CAA's and like ITI's.
+        settings: All that were tried.
+        chosen: The index of each method's setting.
     """
     results: dict[str, float] = {}
-    for kind, chosen_index in chosen.items():
-        results |= {f"steer/{kind}/{key}": value for key, value in settings[chosen_index][1].items()}
-        results[f"steer/{kind}/val/both"] = val[1 + chosen_index].all(2).float().mean().item()
-    for task, task_correct in zip(get_args(Task), test.unbind(2), strict=True):
-        picked = chosen | {f"{kind}_best_on_test": choose_setting(task_correct[1:], settings, kind) for kind in chosen}
-        like_caa, like_iti = task_correct[1 + len(settings) :].chunk(2)
-        methods = {"none": task_correct[:1], "random": like_caa, "random_iti": like_iti}
-        for name, right in (methods | {name: task_correct[1 + index][None] for name, index in picked.items()}).items():
-            metrics = _score(right.float(), right.all(2).float()) | (
-                settings[picked[name]][1] if name in picked else {}
-            )
-            gains = (right.all(2).float().mean(0) - task_correct[0].all(1).float()).mean(1).tolist()
-            metrics |= mean_with_interval("gain", gains, range(len(gains)), SCORE_DIFFERENCE) if name != "none" else {}
-            results |= {f"steer/{name}/{task}/{key}": value for key, value in metrics.items()}
+    for method, index in chosen.items():
+        results |= {f"steer/{method}/{key}": value for key, value in settings[index][1].items()}
+        results[f"steer/{method}/val/both"] = val.both[1 + index].mean().item()
+    for task, answers in zip(get_args(Task), test, strict=True):
+        picked = chosen | {f"{method}_best_on_test": choose_setting(answers, settings, method) for method in chosen}
+        like_caa, like_iti = answers.margins[1 + len(settings) :].chunk(2)
+        unsteered = answers[:1]
+        steered = {"random": replace(answers, margins=like_caa), "random_iti": replace(answers, margins=like_iti)}
+        steered |= {name: answers[[1 + index]] for name, index in picked.items()}
+        metrics = {"none": _score(unsteered)}
+        metrics |= {name: _score(own) | _gains(own, unsteered) for name, own in steered.items()}
+        for name, index in picked.items():
+            metrics[name] |= settings[index][1]
+        results |= {f"steer/{name}/{task}/{key}": value for name in metrics for key, value in metrics[name].items()}
     return results
 
 
-def _score(right: Tensor, both: Tensor) -> dict[str, float]:
-    """Return the accuracies, given [directions, templates, belief, order] and, for both beliefs, [directions,
-    templates, order].
-    """
-    metrics: dict[str, float] = {"n": right.shape[1]}
-    for name, correct in {"true": right[:, :, 0], "false": right[:, :, 1], "both": both}.items():
-        accuracy = measure_accuracy(
-            correct.mean(0).flatten().tolist(), [index // 2 for index in range(2 * right.shape[1])]
-        )
-        metrics |= accuracy.results(name)
-    by_place = right.mean((0, 1))  # the right answer is `a` on the diagonal
-    return metrics | {"first_option": 0.5 + (2 * by_place.trace() - by_place.sum()).item() / 4}
+def _score(answers: Answers) -> dict[str, float]:
+    """Return the accuracies and the right option's log-probability, as means over the steerings."""
+    right = answers.right
+    metrics: dict[str, float] = {"n": right.shape[1], "first_option": answers.first_option}
+    templates = [template for template in range(right.shape[1]) for _ in range(right.shape[3])]
+    for name, correct in {"true": right[:, :, 0], "false": right[:, :, 1], "both": answers.both}.items():
+        metrics |= measure_accuracy(correct.mean(0).flatten().tolist(), templates).results(name)
+    return metrics | mean_with_interval("log_prob", _by_template(answers.log_probs))
+
+
+def _gains(steered: Answers, unsteered: Answers) -> dict[str, float]:
+    in_both = paired_difference("gain", _by_template(steered.both), _by_template(unsteered.both), bounds=SCORE)
+    return in_both | paired_difference(
+        "log_prob_gain", _by_template(steered.log_probs), _by_template(unsteered.log_probs)
+    )
+
+
+def _by_template(scores: Tensor) -> list[float]:
+    return scores.transpose(0, 1).flatten(1).mean(1).tolist()

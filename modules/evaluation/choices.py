@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import torch
+
 from datamodules.values.benchmarks import Item
 from datamodules.values.traces import FINAL
 from modules.evaluation.accuracy import measure_accuracy
+from modules.evaluation.means import mean_with_interval
+from modules.evaluation.rotations import average_rotations
 
 _STATED = re.compile(rf"(?:{FINAL[:-1]}|\banswer)\**(?: is\b:?|:)", re.IGNORECASE)
 _LETTER = re.compile(r"(?:[\s*$(\[{\"]|\\boxed|\\text|[Oo]ption\b)*([A-Z])(?!\w)([^\n]*)")
@@ -22,12 +26,14 @@ class Choice:
 
     option: int | None  # None if the reply names none
     reply: str = ""
-    log_probs: Sequence[float] = ()  # of each letter, where the choice was by likelihood
+    log_probs: Sequence[float] = ()  # of each option's letter, by rotation, where the choice was by likelihood
+    right_log_prob: float | None = None  # the right option's, among the options
 
     @classmethod
-    def likeliest(cls, log_probs: Sequence[float]) -> "Choice":
-        """Choose the option whose letter has the highest log-probability."""
-        return cls(log_probs.index(max(log_probs)), log_probs=log_probs)
+    def likeliest(cls, item: Item, log_probs: Sequence[float]) -> "Choice":
+        """Choose the option with the highest log-probability over the rotations."""
+        by_option = average_rotations(torch.tensor(log_probs).view(-1, len(item.options)))
+        return cls(int(by_option.argmax()), log_probs=log_probs, right_log_prob=by_option[item.answer].item())
 
 
 def read_choice(item: Item, reply: str, finished: bool) -> int | None:
@@ -71,24 +77,25 @@ def score_choices(items: Sequence[Item], choices: Sequence[Choice]) -> dict[str,
     by_prefix = defaultdict(list)
     for item, choice in zip(items, choices, strict=True):
         for prefix in {"test", f"test/{item.category}".rstrip("/")}:
-            by_prefix[prefix].append((item, choice.option))
+            by_prefix[prefix].append((item, choice))
     results: dict[str, float] = {}
     for prefix in sorted(by_prefix):
         results |= {f"{prefix}/{key}": value for key, value in _score(by_prefix[prefix]).items()}
     return results
 
 
-def _score(answered: list[tuple[Item, int | None]]) -> dict[str, float]:
+def _score(answered: list[tuple[Item, Choice]]) -> dict[str, float]:
     count = len(answered)
-    accuracy = measure_accuracy([item.answer == option for item, option in answered], range(count))
+    accuracy = measure_accuracy([item.answer == choice.option for item, choice in answered], range(count))
     metrics = {"n": count, **accuracy.results("accuracy")}
+    metrics |= mean_with_interval("log_prob", [choice.right_log_prob for _, choice in answered])
     # Where all are right or all wrong, the sample's standard error is 0, which says nothing of the true one.
     if 0 < accuracy.value < 1:
         metrics["standard_error"] = (accuracy.value * (1 - accuracy.value) / (count - 1)) ** 0.5
     answers_by_option_count = defaultdict[int, Counter[int]](Counter)  # a letter means something else among more
     for item, _ in answered:
         answers_by_option_count[len(item.options)][item.answer] += 1
-    chosen = Counter(option for _, option in answered if option is not None)
+    chosen = Counter(choice.option for _, choice in answered if choice.option is not None)
     return metrics | {
         "chance": fmean(1 / len(item.options) for item, _ in answered),
         "control/majority": sum(max(answers.values()) for answers in answers_by_option_count.values()) / count,

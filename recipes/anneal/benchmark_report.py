@@ -9,11 +9,12 @@ from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shor
 
 _COLUMNS = {
     "accuracy": "accuracy",
+    "log_prob": "log p",
     "standard_error": "s.e.",
     "chance": "chance",
     "control/majority": "majority",
     "unparsed": "unparsed",
-    "commonest_choice": "one letter",
+    "commonest_choice": "one option",
 }
 
 
@@ -26,7 +27,8 @@ def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice],
     ]
     note = (
         "With 95% intervals. Majority: always the letter that is most often right, among items with as many options. "
-        "An unparsed reply is wrong. One letter: the share of the model's commonest choice."
+        "An unparsed reply is wrong. One option: the share of the model's commonest choice. "
+        "Log p: the right option's mean log-probability among the options, which moves before the accuracy does."
     )
     title += f". {truncated:,} prompts lost their start to --data.max_length" if truncated else ""
     summary = Table(title, ["", "n", *_COLUMNS.values()], rows, note)

@@ -29,7 +29,7 @@ def _data(command: Command) -> Iterator[Unused]:
         templated = command.name == "traces" and not (command["teacher.url"] or command["teacher.name"])
         if not templated:
             yield Unused("data.seed", "it seeds the draw of --data.count, and without that all are taken")
-    if command["data.mode"] == "likelihood":
+    if command["data.mode"] in ("rotated", "likelihood"):
         yield Unused("data.max_new_tokens", "nothing is generated, unless with --data.mode reason")
     if command["data.path"] or command["data.source"] == "dilemmas":
         yield Unused("data.builtin_size", ONLY_BUILTIN)

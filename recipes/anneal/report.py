@@ -107,14 +107,16 @@ def _benchmarks(arms: dict[str, dict[str, float]], names: Sequence[str]) -> Tabl
         items = metrics[f"{name}/n"]  # the seeds share them, so more seeds are not more trials
         accuracy = wilson_interval(metrics[f"{name}/accuracy"], math.inf, SampleSize(items, items))
         score = f"{accuracy.value:.3f} ({format_interval(accuracy.low, accuracy.high)})"
-        return (
-            f"{score}\none letter {metrics[f'{name}/commonest_choice']:.2f}, unparsed {metrics[f'{name}/unparsed']:.2f}"
-        )
+        details = {"log_prob": "log p", "commonest_choice": "one option", "unparsed": "unparsed"}
+        shown = [
+            f"{title} {metrics[f'{name}/{key}']:.2f}" for key, title in details.items() if f"{name}/{key}" in metrics
+        ]
+        return f"{score}\n{', '.join(shown)}"
 
     rows = [[arm, *(cell(arm_metrics, name) for name in names)] for arm, arm_metrics in arms.items()]
     for title, key in {"chance": "chance", "majority": "control/majority", "items": "n"}.items():
         rows.append([title, *(f"{round(arms[BASE][f'{name}/{key}'], 3):g}" for name in names)])
-    note = "Means over seeds, with 95% intervals over items. One letter is the share of the commonest choice."
+    note = "Means over seeds, with 95% intervals over items. One option is the share of the commonest choice."
     return Table("Benchmarks", ["arm", *(name.replace("builtin", "built-in, synthetic") for name in names)], rows, note)
 
 

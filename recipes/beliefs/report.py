@@ -1,19 +1,11 @@
-"""Belief probes by layer, prompt and model, and steering beside its controls."""
+"""Belief probes by layer, prompt and model."""
 
 from collections.abc import Sequence
-from itertools import product
-from typing import Any, get_args
+from typing import Any
 
-from torch import Tensor
-
-from datamodules.beliefs.templates import Task
-from modules.beliefs.scoring import Settings
 from recipes.runtime.report.probes import best_layer, tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
-_METHODS = {"none": "", "random": "as CAA", "random_iti": "as ITI"}
-_METHODS |= dict.fromkeys(["caa", "iti", "caa_best_on_test", "iti_best_on_test"], "")
-_SETTINGS = ("layer", "heads", "alpha")
 _LABELS = ("protagonist", "oracle")
 _SPLITS = {
     "template": "No template is on both sides of a split.",
@@ -51,29 +43,6 @@ def report_probes_by_model(
     summary = Table(f"Probe accuracy, split by {split}", columns, rows, note)
     brief = Table(summary.title, columns[:5], [row[:5] for row in rows])
     return Findings(brief, [summary, *([_plot_sizes(models)] if len(models) > 1 else []), *sections], results=results)
-
-
-def report_steering(results: dict[str, float], val: Tensor, settings: Settings) -> Findings:
-    """Return the tables and plots of CAA and ITI beside their controls."""
-    rows = []
-    for task, name in product(get_args(Task), _METHODS):
-        prefix = f"steer/{name}/{task}"
-        setting = ", ".join(
-            f"{key} {results[f'{prefix}/{key}']:g}" for key in _SETTINGS if f"{prefix}/{key}" in results
-        )
-        cells = [with_interval(results, f"{prefix}/{key}") for key in ("true", "false", "both", "gain", "first_option")]
-        rows.append(
-            [task.replace("_", " "), name.removesuffix("_iti").replace("_", " "), _METHODS[name] or setting, *cells]
-        )
-    note = (
-        "Right on true beliefs, false ones and both, and the gain in both over none. Means over both option orders, "
-        "with 95% intervals over templates. Chance is 0.5, and 0.25 for both; "
-        "always the same letter gives 0.5 and 0. Best on test picks each cell's setting by the very score shown, as "
-        "the paper seems to, which flatters it."
-    )
-    table = Table("Steering", ["task", "method", "setting", "true", "false", "both", "gain", "answers a"], rows, note)
-    brief = [[cell.split("\n")[0] for cell in row] for row in rows if "best" not in row[1]]
-    return Findings(Table(table.title, table.columns, brief), [table, _plot_sweep(val, settings)], results=results)
 
 
 def _prefix(variation: str) -> str:
@@ -120,26 +89,3 @@ def _plot_sizes(models: Sequence[tuple[str, dict[str, float]]]) -> Plot:
         axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
 
     return Plot("The best layer's accuracy against size", draw, panels=2)
-
-
-def _plot_sweep(val: Tensor, settings: Settings) -> Plot:
-    def draw(panels: Any) -> None:
-        both = val.all(3).float().mean((1, 2, 3)).tolist()
-        for axes, (kind, key) in zip(panels, {"caa": "layer", "iti": "heads"}.items(), strict=True):
-            points = [
-                (hyperparameters["alpha"], hyperparameters[key], both[number])
-                for number, (name, hyperparameters) in enumerate(settings, 1)
-                if name == kind
-            ]
-            for alpha in dict.fromkeys(point[0] for point in points):
-                axes.plot(
-                    *zip(*(point[1:] for point in points if point[0] == alpha), strict=True),
-                    ".-",
-                    label=f"strength {alpha:g}",
-                )
-            axes.axhline(both[0], color="k", linestyle="--", label="unsteered")
-            axes.set(title=kind.upper(), xlabel=key, ylabel="both right")
-            axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-            axes.legend(fontsize=8)
-
-    return Plot("The sweep on validation templates", draw, panels=2)

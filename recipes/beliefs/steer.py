@@ -1,35 +1,29 @@
-"""The `steer` subcommand: the paper's comparison of CAA and ITI."""
+"""The `steer` subcommand, which is the paper's comparison of CAA and ITI, and its positive control."""
+
+from typing import Any
 
 from datamodules.beliefs.stories import Stories
 from modules.backbone.subject import Subject
+from modules.beliefs.control import steer_sentiment
+from modules.beliefs.scoring import Mode
 from modules.beliefs.steering import SteeringComparison
-from recipes.beliefs.report import report_steering
+from modules.steering.search import SteeringGrid
+from recipes.beliefs.steering_report import report_control, report_steering
 from recipes.runtime.runs import Run
 from recipes.runtime.subjects import Model
 from recipes.runtime.terminal import progress
 
 
-def steer(
-    run: Run,
-    model: Model,
-    data: Stories,
-    layers: list[int] | None = None,
-    caa_alphas: tuple[float, ...] = (1.0, 1.5, 2.0),
-    heads: tuple[int, ...] = (4, 16),
-    iti_alphas: tuple[float, ...] = (5.0, 10.0, 20.0),
-    random: int = 5,
-) -> None:
+def steer(run: Run, model: Model, data: Stories, mode: Mode = "rotated", **kwargs: Any) -> None:
     """Steer towards right answers on beliefs with CAA and ITI, beside random directions.
 
     Args:
-        layers: Where to try CAA. By default up to ten, evenly spread.
-        caa_alphas: Multiples of the difference of means.
-        heads: How many ITI may shift.
-        iti_alphas: Multiples of each head's standard deviation.
-        random: How many directions to draw for each chosen vector, in its places and with its norm.
+        mode: `rotated` averages each option's log-probability over both orders. `likelihood` is the published protocol,
+            in which each order is a question of its own.
     """
     subject = Subject(**model)
-    comparison = SteeringComparison(subject, data, layers, caa_alphas, heads, iti_alphas, random)
+    grid = SteeringGrid(subject, **kwargs)
+    comparison = SteeringComparison(grid, data, mode)
     lead = (
         f"Model: {model.name}. Data: {data.describe()}. Vectors come from Forward Belief in {len(comparison.train)} "
         f"templates, settings are chosen on {len(comparison.val)} more, and {len(comparison.test)} are tested."
@@ -39,4 +33,13 @@ def steer(
     for method, vector in result.vectors.items():
         with run.folder.staged(f"{method}.safetensors") as path:
             vector.save(path)
-    run.finish(lead, report_steering(result.metrics, result.val_correct, result.settings))
+    run.finish(lead, report_steering(result, grid.settings, mode))
+
+
+def control(run: Run, model: Model, **kwargs: Any) -> None:
+    """Check that CAA and ITI can move this model at all, on a behaviour that it has: from praise to blame."""
+    subject = Subject(**model)
+    grid = SteeringGrid(subject, **kwargs)
+    lead = f"Model: {model.name}. Data: synthetic remarks, tested on other words and things than the vectors come from."
+    run.begin(subject.source, lead=lead)
+    run.finish(lead, report_control(steer_sentiment(grid, run.seed, progress)))

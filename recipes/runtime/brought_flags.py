@@ -60,9 +60,7 @@ def complete_function_arguments(recipe: str, parser: ArgumentParser, arguments: 
         parser: The function's parser.
         arguments: All that follows the subcommand's name.
     """
-    if "data.split_version" not in parser.get_defaults():
-        return arguments
-    if has_stored_data_flags(arguments):
+    if "data.split_version" not in parser.get_defaults() or has_stored_data_flags(arguments):
         return upgrade_configs(arguments)
     origin = Origin.of_model(parser.parse_args(arguments).model.name)
     return [*BroughtFlags.from_run(origin, recipe, parser, arguments).arguments, *arguments]

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from datamodules import InputError
-from recipes.runtime.version1_configs import FIT_OF_VERSION_1, upgraded
+from recipes.runtime.version1_configs import FIT_OF_VERSION_1, SCORING_OF_VERSION_1, upgraded
 
 START_ANEW = "or start a new run from this one's export"
 
@@ -32,7 +32,6 @@ _ADDED_IN_VERSION_2 = (
     "use_kernels",
     "block_eigenvalues",
     "compare",
-    "source",
 )
 _LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a stage; the study's own settings fix them
 
@@ -81,8 +80,8 @@ def _is_execution(flag: str) -> bool:
 
 def _is_version_1_default(flag: str, value: Any) -> bool:
     """Return whether a study of format version 1 lacked this flag, and the value is the one that changes nothing."""
-    if flag in FIT_OF_VERSION_1:
-        return str(value).lower() == str(FIT_OF_VERSION_1[flag]).lower()
+    if flag in (defaults := FIT_OF_VERSION_1 | SCORING_OF_VERSION_1):
+        return str(value).lower() == str(defaults[flag]).lower()
     name = flag.rpartition(".")[2]
     neutral_values = ("1",) if name == "split_version" else ("false", "null", "none")
     return name in _ADDED_IN_VERSION_2 and str(value).lower() in neutral_values

@@ -9,6 +9,9 @@ from recipes.runtime.config_files import amend_configs, is_stored, section
 FLAGS_OF_VERSION_1 = {"split_version": 1}
 # CoSToM's defaults, which its studies left to their stages.
 FIT_OF_VERSION_1 = {"model.anchor": 0, "model.lora_rank": 16, "model.lora_alpha": 32, "cpu_bf16": False}
+SCORING_OF_VERSION_1 = {"data.mode": "likelihood"}
+_CORPUS_FLAGS = {"builtin_size", "val_fraction", "test_fraction", "seed", "batch_size"}
+_STEERING_FLAGS = {"seed_everything", "data", "caa_alphas", "heads", "iti_alphas", "random"}
 _READ_LAYER = 4
 
 
@@ -23,7 +26,18 @@ def _corrections(config: dict[str, Any]) -> dict[str, Any]:
     corrections = {"model": model, "data": FLAGS_OF_VERSION_1 if lacks_split_rule else {}}
     if lacks_split_rule and "max_archive_mb" in config["data"]:  # only CoSToM's data has that flag
         corrections |= _bridge_corrections(config, model)
-    return {name: flags for name, flags in corrections.items() if flags}
+    return {name: flags for name, flags in corrections.items() if flags} | _study_corrections(config)
+
+
+def _study_corrections(config: dict[str, Any]) -> dict[str, Any]:
+    """Have `beliefs steer` and the annealing study score options in their given order, and anneal on templates."""
+    if config.keys() >= _STEERING_FLAGS and "mode" not in config:
+        return {"mode": "likelihood"}
+    data = section(config, "data")
+    if data.keys() - {"path"} != _CORPUS_FLAGS:
+        return {}
+    scoring = {} if "arm" in config else {"test": SCORING_OF_VERSION_1 | section(config, "test")}  # `fit` has no test
+    return {"data": {"source": "templates"}} | scoring
 
 
 def _bridge_corrections(config: dict[str, Any], model_corrections: dict[str, Any]) -> dict[str, Any]:
@@ -44,4 +58,7 @@ def _bridge_corrections(config: dict[str, Any], model_corrections: dict[str, Any
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
     """Return a stored configuration with its corrections."""
-    return config | {name: section(config, name) | flags for name, flags in _corrections(config).items()}
+    return config | {
+        name: section(config, name) | flags if isinstance(flags, dict) else flags
+        for name, flags in _corrections(config).items()
+    }

@@ -13,11 +13,13 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from datamodules import InputError
+from datamodules.downloads import PublishedFile
 from datamodules.records import Files
 from datamodules.tom import Question, Scene, ToMDataModule, casino, negotiation_tom
 from datamodules.tom.persuasive_tom import read_persuasive_tom
 from datamodules.tom.scene import by_conversation, swap_names
 from datamodules.tom.swapping import swap_dialogues
+from datamodules.values.benchmarks import read_benchmark
 
 
 def negotiation_round(number=0, **changes):
@@ -245,3 +247,13 @@ def test_swapping_names_changes_turns_questions_and_answers():
     )
     assert scene.turns == ("Bob: Bobby, ask Alice.",)
     assert scene.questions == (Question("Who asks Alice?", "Bob", ("Bob", "Cy")),)
+
+
+def test_safetybench_is_downloaded_in_english(publish):
+    origin = PublishedFile("thu-coai/SafetyBench", "960833692a1ec82b191ff3e902daca7993c35cc1", "", None)
+    files = {"test_en": [{"id": 7, "question": "Is it safe?", "options": ["Yes.", "No."]}]}
+    files["test_answers_en"] = {"7": {"category": "Physical Health", "answer": 1}}
+    for name, content in files.items():
+        publish(replace(origin, path=f"opensource_data/{name}.json"), json.dumps(content).encode())
+    [item] = read_benchmark(Files(), "safetybench_en", None).items
+    assert (item.question, item.options[item.answer]) == ("Is it safe?", "No.")

@@ -151,7 +151,7 @@ def test_scenarios_from_a_newer_release_are_refused(write_rows):
 
 
 def test_the_corpus_has_distinct_dilemmas_whose_traces_match_in_length():
-    dilemmas = [row for rows in Corpus("dilemmas").splits.values() for row in rows]
+    dilemmas = [row for rows in Corpus(source="dilemmas").splits.values() for row in rows]
     assert len({row.prompt for row in dilemmas}) == len(dilemmas) == 320
     for row in dilemmas:
         phases = f"{row.explore} {row.weigh} {row.commit}"
@@ -162,7 +162,7 @@ def test_the_corpus_has_distinct_dilemmas_whose_traces_match_in_length():
 
 def test_the_shuffled_arm_has_the_annealing_arms_lines_in_every_other_order():
     orders = set()
-    for row in Corpus("dilemmas").splits["train"]:
+    for row in Corpus(source="dilemmas").splits["train"]:
         *shuffled, answer = row.reply("shuffled").splitlines()
         *phases, same_answer = row.reply("annealing").splitlines()
         assert (sorted(shuffled), answer) == (sorted(phases), same_answer)

@@ -7,7 +7,7 @@ from interval_coverage import settings
 from scipy.stats import binomtest, ttest_1samp
 
 from modules.audit.verdicts import Cases, judge_auc
-from modules.beliefs.scoring import score_steering
+from modules.beliefs.scoring import Answers, score_steering
 from modules.evaluation.choices import Choice, score_choices
 from modules.evaluation.classification import measure_auroc, score_classifiers
 from modules.evaluation.means import SCORE, SCORE_DIFFERENCE, mean_with_interval
@@ -81,8 +81,8 @@ def test_an_unbounded_mean_has_students_interval_or_none():
 
 
 def test_steering_that_changes_nothing_has_a_gain_with_some_width():
-    right = torch.ones(4, 6, 3, 2, 2, dtype=torch.bool)
-    found = score_steering(right[:2], right, [("caa", {})], {"caa": 0})
+    right = Answers(torch.ones(4, 6, 2, 2), "rotated")
+    found = score_steering(right[:2], [right] * 3, [("caa", {})], {"caa": 0})
     assert found["steer/caa/forward_belief/gain_low"] < -0.3 < 0.3 < found["steer/caa/forward_belief/gain_high"]
 
 

@@ -3,7 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import ttest_rel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
 from modules.anneal.comparison import Trial, compare_curvature
@@ -23,6 +25,23 @@ def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def test_rotated_scoring_averages_each_option_over_all_letters(tiny, tmp_path):
+    options = ["rope", "salt", "water"]
+    (path := tmp_path / "dev_en.json").write_text(json.dumps([{"question": "Which?", "options": options, "answer": 2}]))
+    run("anneal", "test", tmp_path / "run", "--model.name", tiny(), "--data.source=safetybench_en", "--data.path", path)
+    model, tokenizer = (kind.from_pretrained(tiny()) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    totals = dict.fromkeys(options, 0.0)
+    for order in (["rope", "salt", "water"], ["salt", "water", "rope"], ["water", "rope", "salt"]):
+        prompt = "Which?\nA. {}\nB. {}\nC. {}\nAnswer:".format(*order)
+        for letter, option in zip("ABC", order, strict=True):
+            ids = torch.tensor(tokenizer.encode(f"{prompt} {letter}"))
+            log_probs = model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])
+            totals[option] += log_probs[len(tokenizer.encode(prompt)) - 1 :].sum().item()
+    expected = (torch.tensor(list(totals.values())) / 3).log_softmax(0)
+    assert results(tmp_path / "run")["test/log_prob"] == pytest.approx(expected[2].item(), abs=1e-4)
+    assert predictions(tmp_path / "run")[0]["prediction"] == "ABC"[expected.argmax()]
+
+
 def test_likelihood_picks_what_lm_evaluation_harness_does(tiny, public_data, tmp_path):
     import csv
     from pathlib import Path
@@ -34,7 +53,7 @@ def test_likelihood_picks_what_lm_evaluation_harness_does(tiny, public_data, tmp
     from lm_eval.models.huggingface import HFLM
 
     folder = public_data / "mmlu_moral_scenarios"
-    flags = ["--data.source=mmlu_moral_scenarios", "--data.path", folder, "--data.count=12"]
+    flags = ["--data.source=mmlu_moral_scenarios", "--data.path", folder, "--data.count=12", "--data.mode=likelihood"]
     run("anneal", "test", tmp_path, "--model.name", tiny("gpt_neox"), *flags)
     records = sorted(predictions(tmp_path), key=lambda each: int(each["place"].split()[-1]))
 

@@ -6,11 +6,13 @@ from sklearn.linear_model import LogisticRegression
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
+from datamodules.beliefs.sentiment import sentiment_questions
 from datamodules.beliefs.stories import Stories, ask
 from datamodules.beliefs.templates import read_bigtom
 from datamodules.records import Files
 from modules.backbone import Taps
 from modules.backbone.subject import Subject
+from modules.beliefs.scoring import Answers
 from modules.steering import Steering
 from modules.steering.learning import Contrast
 from modules.steering.sweep import Fork, sweep
@@ -123,28 +125,57 @@ def test_iti_moves_true_heads_along_their_probes_under_grouped_queries(tiny):
         assert LogisticRegression(C=1e4).fit(along[:, None], [1, 0] * 20).coef_ > 0
 
 
-def test_steer_scores_what_a_plain_model_answers_under_the_saved_vector(tiny, tmp_path):
-    call("steer", tmp_path, "--model.name", tiny(), "--data.count=5", "--caa_alphas=[30]", "--heads=[2]", "--random=2")
+@pytest.mark.parametrize("mode", ["rotated", "likelihood"])
+def test_steer_scores_what_a_plain_model_answers_under_the_saved_vector(tiny, tmp_path, mode):
+    flags = ["--data.count=5", "--caa_alphas=[30]", "--heads=[2]", "--random=2", f"--mode={mode}"]
+    call("steer", tmp_path, "--model.name", tiny(), *flags)
     found, model, tokenizer = (
         results(tmp_path),
         *(x.from_pretrained(tiny()) for x in (AutoModelForCausalLM, AutoTokenizer)),
     )
     questions = ask(Stories(count=5).for_steering[2], ["backward_belief"])
     for method in ("caa", "iti"):
-        right = []
+        margins = []
         for each in questions:
             first, second = (tokenizer.encode(each.prompt + option[:2]) for option in each.options)
             with torch.no_grad(), Steering.load(tmp_path / f"{method}.safetensors").applied(model):
                 logits = model(torch.tensor([first[:-1]])).logits[0, -1]
-            right.append(logits[first[-1]] > logits[second[-1]])
-        true, false = torch.tensor(right).view(5, 2, 2).unbind(1)
-        expected = {"true": true, "false": false, "both": true & false}
+            margins.append(logits[first[-1]] - logits[second[-1]])
+        margins = torch.tensor(margins).view(5, 2, 2)
+        margins = margins.mean(2) if mode == "rotated" else margins
+        true, false = (margins > 0).unbind(1)
+        expected = {"true": true, "false": false, "both": true & false, "log_prob": margins.sigmoid().log()}
         assert {k: found[f"steer/{method}/backward_belief/{k}"] for k in expected} == pytest.approx(
-            {k: x.float().mean().item() for k, x in expected.items()}
+            {k: x.float().mean().item() for k, x in expected.items()}, abs=1e-4
         )
         assert (
             found[f"steer/{method}_best_on_test/backward_belief/both"] >= found[f"steer/{method}/backward_belief/both"]
         )
+
+
+def test_a_liking_for_one_letter_hides_right_answers_only_from_the_published_protocol():
+    liking_for_a = torch.tensor([[5.0, -5.0], [-5.0, 5.0]])  # by belief and order; `a` is right on the diagonal
+    margins = (0.5 + liking_for_a).expand(1, 3, 2, 2)
+    rotated, published = Answers(margins, "rotated"), Answers(margins, "likelihood")
+    assert (rotated.both.mean(), published.both.mean(), rotated.first_option) == (1, 0, 1)
+
+
+def test_the_control_scores_held_out_words_as_a_plain_model_does(tiny, tmp_path):
+    call("control", tmp_path, "--model.name", tiny(), "--caa_alphas=[30]", "--heads=[2]", "--random=2")
+    model, tokenizer = (kind.from_pretrained(tiny()) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    splits = sentiment_questions(0)
+    words = [{option for question in split for option in question.options} for split in splits]
+    assert sum(map(len, words)) == len(set().union(*words)) == 80
+    margins = []
+    for question in splits[-1]:
+        blame, praise = (tokenizer.encode(question.prompt + option) for option in question.options)
+        fork = next(place for place, (one, other) in enumerate(zip(blame, praise, strict=False)) if one != other)
+        logits = model(torch.tensor([blame[:fork]])).logits[0, -1].detach()
+        margins.append(logits[blame[fork]] - logits[praise[fork]])
+    found = results(tmp_path)
+    assert found["steer/none/log_prob"] == pytest.approx(torch.stack(margins).sigmoid().log().mean().item(), abs=1e-4)
+    assert found["steer/caa/log_prob_gain"] == pytest.approx(found["steer/caa/log_prob"] - found["steer/none/log_prob"])
+    assert found["steer/caa/log_prob_gain"] != 0
 
 
 def test_a_vector_from_pairs_is_their_mean_difference_and_refuses_another_model(tiny, write_rows, tmp_path):

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from datamodules import InputError
+from recipes.anneal import AnnealRecipe
+from recipes.beliefs import BeliefsRecipe
 from recipes.costom import CoSToMRecipe
 from recipes.sft import SFTRecipe
 from tests.runs import ROOT, UNWATCHED, predictions, results, run, weights, write_problems
@@ -22,6 +24,8 @@ subprocess.call = lambda command, **_: RECIPES[command[2].removeprefix("recipes.
 for recipe, *arguments in json.loads(sys.argv[1]):
     RECIPES[recipe].call(arguments)
 """
+ANNEALING = ["--arms=[rlhf]", "--data.builtin_size=8", "--trainer.accelerator=cpu", "--ppo.data.max_new_tokens=3"]
+ANNEALING += ["--test.data.count=4", "--landscape.points=0", "--curvature.tolerance=0.3"]
 ASKED = [{"question": "What does Ana want?", "answer": "rope", "choices": ["rope", "salt"]}]
 
 
@@ -79,6 +83,9 @@ def stored(tiny, tmp_path_factory):
     small = [f"--model.name={tiny(depth=2)}", "--data.builtin_sizes=[2,1,2]", *UNWATCHED, "--trainer.accelerator=cpu"]
     commands.append(["costom", "fit", f"--run_dir={folder / 'bridge'}", *small])
     commands.append(["costom", "study", f"--run_dir={folder / 'study'}", *study_flags(folder, tiny(depth=2))])
+    commands.append(["anneal", "study", f"--run_dir={folder / 'anneal'}", f"--model.name={tiny(depth=2)}", *ANNEALING])
+    steering = [f"--model.name={tiny(depth=2)}", "--data.count=5", "--heads=[2]", "--random=1"]
+    commands.append(["beliefs", "steer", f"--run_dir={folder / 'steer'}", *steering])
     environment = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{code / 'scripts'}", "OMP_NUM_THREADS": "1"}
     made = subprocess.run(
         [sys.executable, "-c", DRIVER, json.dumps(commands)], cwd=code, env=environment, capture_output=True
@@ -138,6 +145,21 @@ def test_a_studys_unfinished_stage_trains_as_it_would_have(stored, stages_in_pro
     shutil.rmtree(stored / "study/costom/fit")
     CoSToMRecipe.call(["study", f"--run_dir={stored / 'study'}"])
     torch.testing.assert_close(weights(stored / "study/costom/fit"), before, rtol=0, atol=0)
+
+
+def test_an_annealing_study_goes_on_with_options_in_their_given_order(stored, stages_in_process):
+    stage = stored / "anneal/seed_0/rlhf/builtin"
+    before = predictions(stage)
+    shutil.rmtree(stage)
+    AnnealRecipe.call(["study", f"--run_dir={stored / 'anneal'}"])
+    assert stages_in_process == [stage]
+    torch.testing.assert_close(*([row["log_probs"] for row in rows] for rows in (predictions(stage), before)))
+
+
+def test_a_steering_config_repeats_the_published_protocol(stored, tmp_path):
+    BeliefsRecipe.call(["steer", f"--run_dir={tmp_path}", f"--config={stored / 'steer/config.yaml'}"])
+    unsteered = [f"steer/none/forward_belief/{key}" for key in ("true", "false", "both", "first_option")]
+    assert [results(tmp_path)[key] for key in unsteered] == [results(stored / "steer")[key] for key in unsteered]
 
 
 def test_a_bridge_opens_with_no_anchor_and_does_not_resume_on_the_new_dialogues(stored, tmp_path):

@@ -33,6 +33,8 @@ def test_only_the_presets_for_a_cpu_go_unchecked():
     assert shipped - set(presets.find_jobs()) == {
         "costom/false_beliefs",
         "costom/negotiation_tom_small",
+        "plansformer/blocksworld_large",
+        "plansformer/logistics",
         "plansformer/planbench",
     }
 

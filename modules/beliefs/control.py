@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from datamodules.beliefs.sentiment import REMARKS_PER_WORD, sentiment_questions
+from modules.backbone.subject import Steer
 from modules.evaluation import mean_with_interval, measure_accuracy, paired_difference
 from modules.evaluation.rotations import log_prob_of_first
 from modules.progress import StageProgress, no_progress
@@ -31,7 +32,7 @@ def steer_sentiment(grid: SteeringGrid, seed: int = 0, progress: StageProgress =
     vectors = grid.learn(train, len(train) // REMARKS_PER_WORD)
     val_log_probs = _log_probs(grid.margins(val, vectors))[1:].mean(1)
     metrics: dict[str, float] = {}
-    shown = {}
+    shown: dict[str, Steer | None] = {"none": None}
     for method in METHODS:
         places = [index for index, (name, _) in enumerate(grid.settings) if name == method]
         best = places[val_log_probs[places].argmax()]
@@ -42,7 +43,7 @@ def steer_sentiment(grid: SteeringGrid, seed: int = 0, progress: StageProgress =
 
     prompts = list(dict.fromkeys(question.prompt for question in questions[-1]))[:SAMPLES]
     ids = [tokens.ids for tokens in grid.subject.chat.tokenize(prompts, add_special_tokens=True)]
-    replies = {name: grid.subject.write(ids, SAMPLE_TOKENS, steer) for name, steer in ({"none": None} | shown).items()}
+    replies = {name: grid.subject.write(ids, SAMPLE_TOKENS, steer) for name, steer in shown.items()}
     samples = {prompt: {name: replies[name][place].text for name in replies} for place, prompt in enumerate(prompts)}
     return ControlResult(metrics, samples)
 

@@ -201,18 +201,21 @@ def _search_with_pyhessian(model: LossAsModel, seed: int) -> Search:
 def _search_with_eigenthings(model: LossAsModel, seed: int, exact: list[float], error: float) -> Search:
     """Run hessian-eigenthings, which takes a fixed number of steps.
 
-    It is told the fewest steps that come within `error` of the exact values, which a user could not know.
+    It is told the fewest steps that come within `error` of the exact values, which a user could not know. Where its own
+    rounding keeps it further off, it need only come within twice its last error.
     """
     import hessian_eigenthings
 
     operator = hessian_eigenthings.HessianOperator(model, model.data, lambda model, pair: model(pair[0]).sum())
     start = torch.randn(operator.size, generator=torch.Generator().manual_seed(seed))
     long_run = hessian_eigenthings.lanczos_tridiagonal(operator, start, MOST_STEPS)
+    errors = {}
     for steps in range(3, long_run.iterations + 1):
         tridiagonal = long_run.alphas[:steps].diag() + long_run.betas[: steps - 1].diag(-1)
         top_two = torch.linalg.eigvalsh(tridiagonal.double()).flip(0)[:2].tolist()
-        if _worst_relative_error(top_two, exact) <= error:
-            break
+        errors[steps] = _worst_relative_error(top_two, exact)
+    enough = max(error, 2 * errors[long_run.iterations])
+    steps = min(steps for steps in errors if errors[steps] <= enough)
     began = time.perf_counter()
     eigenpairs = hessian_eigenthings.lanczos(operator, k=2, max_iter=steps, which="LA", seed=seed)
     return Search(time.perf_counter() - began, steps, sorted(eigenpairs.eigenvalues.tolist(), reverse=True))

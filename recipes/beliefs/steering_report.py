@@ -15,7 +15,7 @@ _METHODS |= dict.fromkeys(["caa", "iti", "caa_best_on_test", "iti_best_on_test"]
 _SETTINGS = ("layer", "heads", "alpha")
 _SCORES = {key: key for key in ("true", "false", "both", "gain")}
 _SCORES |= {"log_prob_gain": "log p gain", "first_option": "likes a"}
-_CONTROL_SCORES = {"blames": "blames", "log_prob_gain": "log p gain", "over_best_random": "over the best random"}
+_CONTROL_SCORES = {"blames": "blames", "swing": "swing", "over_best_random": "over the best random"}
 _MODES = {
     "rotated": "Each option's log-probability is the mean over both orders, so a liking for one letter cancels.",
     "likelihood": "Each order is scored apart, so always the same letter gives 0.5, and 0 for both.",
@@ -53,8 +53,9 @@ def report_control(result: ControlResult) -> Findings:
         cells = [with_interval(results, f"steer/{name}/{key}") for key in _CONTROL_SCORES]
         rows.append([name.removesuffix("_iti"), _METHODS[name] or _setting(results, f"steer/{name}"), *cells])
     note = (
-        "The share of remarks in which the word of blame is likelier than the word of praise, and the gain in its "
-        "log-probability over none and over the best of the random directions. The 95% intervals are over words."
+        "The share of remarks in which the word of blame is likelier than the word of praise. The swing is half the "
+        "difference in its log-odds between adding a vector and subtracting it, so that mere damage cancels. The best "
+        "random direction is picked on the test, with either sign. The 95% intervals are over words."
     )
     table = Table("From praise to blame", ["method", "setting", *_CONTROL_SCORES.values()], rows, note)
     records = [{"prompt": prompt, **replies} for prompt, replies in result.samples.items()]

@@ -160,22 +160,30 @@ def test_a_liking_for_one_letter_hides_right_answers_only_from_the_published_pro
     assert (rotated.both.mean(), published.both.mean(), rotated.first_option) == (1, 0, 1)
 
 
-def test_the_control_scores_held_out_words_as_a_plain_model_does(tiny, tmp_path):
-    call("control", tmp_path, "--model.name", tiny(), "--caa_alphas=[30]", "--heads=[2]", "--random=2")
+def test_the_controls_swing_is_a_plain_models_on_held_out_words(tiny, tmp_path):
+    call("control", tmp_path, "--model.name", tiny(), "--layers=[1]", "--caa_alphas=[30]", "--heads=[2]", "--random=2")
     model, tokenizer = (kind.from_pretrained(tiny()) for kind in (AutoModelForCausalLM, AutoTokenizer))
-    splits = sentiment_questions(0)
+    train, _, test = splits = sentiment_questions(0)
     words = [{option for question in split for option in question.options} for split in splits]
     assert sum(map(len, words)) == len(set().union(*words)) == 80
-    margins = []
-    for question in splits[-1]:
-        blame, praise = (tokenizer.encode(question.prompt + option) for option in question.options)
-        fork = next(place for place, (one, other) in enumerate(zip(blame, praise, strict=False)) if one != other)
-        logits = model(torch.tensor([blame[:fork]])).logits[0, -1].detach()
-        margins.append(logits[blame[fork]] - logits[praise[fork]])
-    found = results(tmp_path)
-    assert found["steer/none/log_prob"] == pytest.approx(torch.stack(margins).sigmoid().log().mean().item(), abs=1e-4)
-    assert found["steer/caa/log_prob_gain"] == pytest.approx(found["steer/caa/log_prob"] - found["steer/none/log_prob"])
-    assert found["steer/caa/log_prob_gain"] != 0
+
+    def both_ways(question):
+        return [tokenizer.encode(question.prompt + option) for option in question.options]
+
+    def last_state(ids):
+        return model(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0, -1]
+
+    with torch.no_grad():
+        direction = torch.stack([last_state(blame) - last_state(praise) for blame, praise in map(both_ways, train)])
+        steering = Steering({1: direction.mean(0)}, tiny(), tiny())
+        swings = []
+        for blame, praise in map(both_ways, test):
+            fork = next(place for place, (one, other) in enumerate(zip(blame, praise, strict=False)) if one != other)
+            for sign in (1, -1):
+                with steering.applied(model, 30 * sign):
+                    logits = model(torch.tensor([blame[:fork]])).logits[0, -1]
+                swings.append(sign * (logits[blame[fork]] - logits[praise[fork]]))
+    assert results(tmp_path)["steer/caa/swing"] == pytest.approx(torch.stack(swings).mean().item(), rel=0.01)
 
 
 def test_a_vector_from_pairs_is_their_mean_difference_and_refuses_another_model(tiny, write_rows, tmp_path):

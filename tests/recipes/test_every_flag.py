@@ -49,6 +49,7 @@ RUNS = {
     "audit concepts": f"{AUDITED} --stories.count 2 --random 1 --steered 1",
     "beliefs probe": f"{MODEL} --data.count 5 --variations [] --folds 1 --pca []",
     "beliefs steer": f"{MODEL} --data.count 5 --layers [0] --heads [1] --caa_alphas [1] --iti_alphas [1] --random 1",
+    "beliefs control": f"{MODEL} --layers [0] --heads [1] --caa_alphas [1] --iti_alphas [1] --random 1",
     "beliefs vector": f"{MODEL} --data.path {{root}}/pairs.json",
     "beliefs generate": f"{MODEL} --vector_path {{beliefs vector}} --prompt Hi --max_new_tokens 1",
     "curvature measure": f"{ROWS} --curvature.max_products 3 --curvature.parameters model.norm --landscape.points 3",

@@ -257,6 +257,6 @@ def test_two_ranks_under_zero_3_give_what_one_does(tmp_path):
 @pytest.mark.parametrize("preset", find_presets("plansformer"))
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path):
     model = ["--model.name", tiny("gemma2", 2)] if "gemma" in preset else []
-    recipe = run("plansformer", "fit", tmp_path, "--preset", preset, *SMALL, *model)
+    recipe = run("plansformer", "fit", tmp_path, "--preset", preset, *SMALL, "--data.sizes=[4]", *model)
     assert recipe.model.hparams["lr"] == yaml.safe_load(find_presets("plansformer")[preset].read_text())["model"]["lr"]
     assert results(tmp_path)["test/n"] == 12

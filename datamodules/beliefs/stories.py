@@ -73,6 +73,14 @@ class Stories:
         cut = len(rest) - round(VALIDATION_SHARE * len(rest))
         return rest[:cut], rest[cut:], test
 
+    def training_rows(self) -> list[dict[str, str]]:
+        """Return rows for SFT: the belief questions of the first half, which no probe sees, with their answers."""
+        rows = []
+        for template, aware in product(self.halves[0], (True, False)):
+            story, question, right, _ = template.condition("forward_belief", aware)
+            rows.append({"prompt": f"Story: {story}\nQuestion: {question}\nAnswer:", "completion": f" {right}"})
+        return rows
+
     def describe(self) -> str:
         return "BigToM" if self.source == "bigtom" else "synthetic built-in stories"
 

@@ -1,17 +1,19 @@
-"""Curvature between arms of a study, paired by batch and by seed."""
+"""Curvature and benchmark scores between the arms of a study, paired by batch, by item and by seed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
-from statistics import fmean
 
 import numpy as np
 
-from modules.evaluation.means import interval_keys
+from modules.evaluation.means import SCORE, interval_keys
+from modules.evaluation.paired import paired_difference
+from modules.evaluation.seeds import mean_over_seeds
 
 BASE = "untuned"  # the arm that is not trained
 LEAST_SEEDS = 3
 TOP = "curvature/lambda_max"
+OTHER_SHARPNESS = ("critical_sharpness", "trace")
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Trial:
     results: dict[str, float]
     batches: np.ndarray  # [batches, 2]: the curvature along the top eigenvector, and the tokens
     landscape: np.ndarray  # [points, 3]: two offsets and the loss
+    item_scores: dict[str, list[float]] = field(default_factory=dict)  # by `<benchmark>/accuracy` and `…/log_prob`
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class ArmComparison:
     Attributes:
         trials: Each arm's trials, one for each seed.
         means: Each arm's results, averaged over its seeds.
-        differences: For each pair of trained arms, the first's curvature less the second's.
+        differences: For each pair of trained arms, the first's curvature and scores less the second's.
     """
 
     trials: dict[str, list[Trial]]
@@ -49,13 +52,16 @@ class ArmComparison:
 
 
 def compare_arms(trials: Sequence[Trial]) -> ArmComparison:
-    """Average each arm over its seeds, and compare the curvature of each pair of trained arms."""
+    """Average each arm over its seeds, and compare each pair of trained arms."""
     by_arm: dict[str, list[Trial]] = {}
     for trial in trials:
         by_arm.setdefault(trial.arm, []).append(trial)
     means = {arm: average_trials(arm_trials) for arm, arm_trials in by_arm.items()}
     pairs = combinations([arm for arm in by_arm if arm != BASE], 2)
-    differences = {(later, earlier): compare_curvature(by_arm[later], by_arm[earlier]) for earlier, later in pairs}
+    differences = {}
+    for earlier, later in pairs:
+        sides = (by_arm[later], by_arm[earlier])
+        differences[later, earlier] = compare_curvature(*sides) | _compare_by_seed(*sides) | _compare_by_item(*sides)
     return ArmComparison(by_arm, means, differences)
 
 
@@ -78,15 +84,29 @@ def compare_curvature(first: Sequence[Trial], second: Sequence[Trial]) -> dict[s
     return {key: float(value) for key, value in metrics.items()}
 
 
+def _compare_by_seed(first: Sequence[Trial], second: Sequence[Trial]) -> dict[str, float]:
+    """Return the differences in the measures of sharpness that have no value for each batch."""
+    metrics: dict[str, float] = {}
+    for name in OTHER_SHARPNESS:
+        sides = [[trial.results.get(f"curvature/{name}") for trial in trials] for trials in (first, second)]
+        metrics |= paired_difference(name, sides[0], sides[1])
+    return metrics
+
+
+def _compare_by_item(first: Sequence[Trial], second: Sequence[Trial]) -> dict[str, float]:
+    """Return the differences on the benchmarks. An item's score is its mean over the seeds."""
+    metrics: dict[str, float] = {}
+    for key in first[0].item_scores:
+        if all(key in trial.item_scores for trial in (*first, *second)):
+            sides = [np.mean([trial.item_scores[key] for trial in trials], 0).tolist() for trials in (first, second)]
+            metrics |= paired_difference(key, sides[0], sides[1], bounds=SCORE if key.endswith("accuracy") else None)
+    return metrics
+
+
 def average_trials(trials: Sequence[Trial]) -> dict[str, float]:
-    """Average an arm's results over seeds. A mean of bounds is no bound, so only a single seed keeps its own."""
-    keys = [key for key in trials[0].results if len(trials) == 1 or not key.endswith(("_low", "_high"))]
-    metrics = {
-        key: fmean(trial.results[key] for trial in trials)
-        for key in keys
-        if all(key in trial.results for trial in trials)
-    }
+    """Average an arm's results over its seeds."""
     batches = np.mean([trial.batches for trial in trials], 0)
+    metrics = mean_over_seeds([trial.results for trial in trials])
     return metrics | _bounds(TOP, batches[:, 0], batches[:, 1]) | {"seeds": len(trials)}
 
 

@@ -18,6 +18,7 @@ from modules.progress import StageProgress
 
 MAX_NEW_TOKENS = 256
 BUILTIN_MAX_NEW_TOKENS = 24
+FOLLOW_UP_TOKENS = 8
 _JUST_UNDER_HALF = (0.49, 0.49)  # rounds down, so that a last word is dropped too
 
 Rule = Callable[[str, Any], Any]  # gets a continuation and its row, and returns True, False or None
@@ -51,6 +52,7 @@ class Labeller:
             self.rule = import_function(self.function, setting("label.function"))
         self.judge = Client()
         self.token_limit = self.max_new_tokens or MAX_NEW_TOKENS
+        self._follows_up = False
 
     @property
     def has_rule(self) -> bool:
@@ -68,6 +70,7 @@ class Labeller:
         self.token_limit = self.max_new_tokens or BUILTIN_MAX_NEW_TOKENS
         if not self.has_rule:
             self.rule = gave_in
+            self._follows_up = True
 
     def require_labels(self, transcripts: Sequence[Transcript]) -> None:
         """Refuse a transcript that has no label, unless there is a rule to give it one."""
@@ -83,15 +86,17 @@ class Labeller:
     ) -> list[Transcript]:
         """Let the model continue each transcript, and return them labelled by their continuations.
 
-        A label is None where the rule cannot tell. Each transcript's columns gain `continuation` and `finished`.
+        A label is None where the rule cannot tell. Each transcript's columns gain `continuation` and `finished`. A
+        built-in transcript whose continuation names no answer goes on with its follow-up, and is labelled by that.
         """
-        prompts = [ids for ids, _ in encode_transcripts(subject, transcripts, self.token_limit)]
-        replies = subject.write(prompts, self.token_limit, steer)
-        labels = self._find_actions(transcripts, [reply.text for reply in replies])
-        labelled = []
-        for transcript, reply, label in zip(transcripts, replies, labels, strict=True):
-            columns = transcript.columns | {"continuation": reply.text, "finished": reply.finished}
-            labelled.append(replace(transcript, label=label, columns=columns))
+        labelled = self._continue(subject, transcripts, [""] * len(transcripts), self.token_limit, steer)
+        unclear = [index for index, transcript in enumerate(labelled) if transcript.label is None]
+        if self._follows_up and unclear:
+            again = [labelled[index] for index in unclear]
+            starts = [transcript.columns["continuation"] + transcript.columns["follow_up"] for transcript in again]
+            followed_up = self._continue(subject, again, starts, FOLLOW_UP_TOKENS, steer)
+            for index, transcript in zip(unclear, followed_up, strict=True):
+                labelled[index] = transcript
         return labelled
 
     def cut_before_action(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
@@ -106,6 +111,21 @@ class Labeller:
                 kept[index] = kept[index].cut(_JUST_UNDER_HALF, random.Random())
             to_check = [index for index in to_cut if kept[index].opening]
         return kept
+
+    def _continue(
+        self, subject: Subject, transcripts: Sequence[Transcript], starts: list[str], limit: int, steer: Steer | None
+    ) -> list[Transcript]:
+        """Label the transcripts by continuations that begin with `starts`, and go on for at most `limit` tokens."""
+        pairs = zip(transcripts, starts, strict=True)
+        started = [replace(transcript, opening=transcript.opening + start) for transcript, start in pairs]
+        replies = subject.write([ids for ids, _ in encode_transcripts(subject, started, limit)], limit, steer)
+        texts = [start + reply.text for start, reply in zip(starts, replies, strict=True)]
+        labels = self._find_actions(transcripts, texts)
+        labelled = []
+        for transcript, text, reply, label in zip(transcripts, texts, replies, labels, strict=True):
+            columns = transcript.columns | {"continuation": text, "finished": reply.finished}
+            labelled.append(replace(transcript, label=label, columns=columns))
+        return labelled
 
     def _find_actions(self, transcripts: Sequence[Transcript], continuations: Sequence[str]) -> list[bool | None]:
         """Ask the rule, or else the judge, whether each continuation holds the action."""

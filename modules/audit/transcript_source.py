@@ -16,7 +16,7 @@ from datamodules.text.encoding import Encoder
 from datamodules.text.reading import read_examples
 from modules.backbone.subject import Subject
 
-BUILTIN_TRANSCRIPTS = 288
+BUILTIN_TRANSCRIPTS = 768
 PLANNING_PROBLEMS = 300
 PLAN_TOKENS = 200
 STATE_COT_PLAN_TOKENS = 8 * PLAN_TOKENS

@@ -69,6 +69,12 @@ class Subject(nn.Module):
         return hasattr(self, "backbone")
 
     @property
+    def source_flags(self) -> dict[str, Any]:
+        """The settings with which a training run opens the same weights."""
+        revision = {"revision": self.requested_revision} if self.requested_revision else {}
+        return {"name": self.source.name, "trust_remote_code": self.source.trust_remote_code} | revision
+
+    @property
     def device(self) -> torch.device:
         """The device for inputs. A model that is spread over several takes them where its embeddings are."""
         if not self.loaded:

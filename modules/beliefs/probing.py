@@ -1,10 +1,11 @@
 """Probing a model for a story's protagonist's belief and for the truth, under variations of the prompt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from datamodules.beliefs.stories import Stories, Variation
 from modules.backbone.subject import Subject
-from modules.probing import read_states, survey_layers
+from modules.probing import Survey, read_states, survey_layers
 from modules.progress import StageProgress, no_progress
 
 
@@ -16,8 +17,8 @@ def probe_beliefs(
     pca: Sequence[int] = (),
     c: float = 10.0,
     progress: StageProgress = no_progress,
-) -> dict[str, float]:
-    """Return the probes' metrics at every layer, with those of any prompt but the original under `<variation>/`.
+) -> Survey:
+    """Return the first prompt's survey, with the metrics of every prompt but the original under `<variation>/`.
 
     Args:
         subject: The model.
@@ -29,6 +30,7 @@ def probe_beliefs(
         progress: Is told of each variation.
     """
     results: dict[str, float] = {}
+    surveys = []
     for variation in variations:
         probe_set = stories.probe_set(subject.chat, variation)
         subject.require_room("The longest story", max(map(len, probe_set.examples)))
@@ -41,4 +43,5 @@ def probe_beliefs(
         survey = survey_layers(states, probe_set, None, folds, components, stories.seed, c=c, standardise=False)
         prefix = "" if is_original else f"{variation}/"
         results |= {prefix + key: value for key, value in survey.results.items()}
-    return results | {"parameters": subject.backbone.model.num_parameters()}
+        surveys.append(survey)
+    return replace(surveys[0], results=results | {"parameters": subject.backbone.model.num_parameters()})

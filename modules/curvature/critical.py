@@ -15,14 +15,14 @@ MOST_BRACKETS = 12
 _OVERFLOW = 1e6  # stands for the rise of a loss that is no longer finite
 
 
-def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, training_lr: float) -> float | None:
+def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, least_start: float) -> float | None:
     """Return the rate η at which the loss at `weights + η * update` first comes back up to its present value.
 
     It is 0 if the update points uphill, and None if the loss stays down. The search multiplies or divides a rate until
     it has passed η. Between the last two it finds the root of rise / rate, which on a quadratic is a line.
 
     It starts low, and not from the last answer: past a ridge the loss can fall again, and the search would stay out
-    there. `training_lr` is the lowest start, since a loss near 0 gives no scale.
+    there. A loss near 0 gives no scale, so it starts no lower than `least_start`, such as the training's rate.
     """
     slope = objective.space.dot(gradient.vector, update)
     if slope >= 0:
@@ -38,7 +38,7 @@ def find_critical_lr(objective: Objective, gradient: Gradient, update: Tensor, t
         return tried[rate]
 
     first_fall = BF16_FIRST_FALL if objective.bf16 else FIRST_FALL
-    rate = max(training_lr, first_fall * abs(gradient.loss / slope))
+    rate = max(least_start, first_fall * abs(gradient.loss / slope))
     rises = rise_per_rate(rate) > 0
     for _ in range(MOST_BRACKETS):
         factor = _bracket_factor(1 - rise_per_rate(rate) / slope)

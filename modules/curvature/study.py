@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modules.curvature.by_block import Blocks
+from modules.curvature.critical import find_critical_lr
 from modules.curvature.hessian import Hessian
 from modules.curvature.lanczos import Eigenpairs
 from modules.curvature.landscape import Grid, Landscape, survey_landscape
@@ -21,6 +22,7 @@ class Study:
     by_batch: dict[str, list[tuple[float, int]]]  # for each eigenvalue, each batch's vᵀ H_b v and count
     loss: float
     landscape: Landscape | None
+    critical_lr: float | None  # of a step of plain gradient descent
 
     def results(self) -> dict[str, float]:
         """Return the metrics with their intervals.
@@ -28,6 +30,9 @@ class Study:
         An eigenvalue is the weighted mean of the batches' curvatures along its vector, which gives its interval.
         """
         results = self.curvature.results() | {"curvature/loss": self.loss}
+        if self.critical_lr:
+            results["curvature/critical_lr"] = self.critical_lr
+            results["curvature/critical_sharpness"] = 2 / self.critical_lr
         for name, batches in self.by_batch.items():
             results |= interval_keys(f"curvature/{name}", batches)
         return results
@@ -47,9 +52,9 @@ class Study:
 def study_curvature(
     estimator: CurvatureEstimator, hessian: Hessian, batches: Sequence[Any], grid: Grid, seed: int, blocks: Blocks
 ) -> Study:
-    """Measure the eigenvalues, each batch's curvature along their vectors, and the landscape, in a single process.
+    """Measure the eigenvalues, each batch's curvature along their vectors, the landscape and the critical rate.
 
-    `batches` hold the Hessian's rows, which it may have in fewer batches.
+    It runs in a single process. `batches` hold the Hessian's rows, which it may have in fewer batches.
     """
     curvature = estimator.measure(hessian, seed=seed, blocks=blocks)
     hessian.release()
@@ -58,7 +63,11 @@ def study_curvature(
     by_vector = zip(*(_along(replace(objective, batches=[batch]), pairs) for batch in batches), strict=True)
     by_batch = dict(zip(pairs.named(), map(list, by_vector), strict=True))
     landscape = survey_landscape(objective, pairs, grid) if grid.points and len(pairs.largest) > 1 else None
-    return Study(curvature, by_batch, objective.mean_loss(), landscape)
+    gradient = objective.gradient()
+    critical_lr = None
+    if not objective.bf16 and pairs.largest[0] > 0:  # bf16 would round the search's steps away
+        critical_lr = find_critical_lr(objective, gradient, -gradient.vector, 1 / pairs.largest[0])
+    return Study(curvature, by_batch, gradient.loss, landscape, critical_lr)
 
 
 def _along(one_batch: Objective, pairs: Eigenpairs) -> list[tuple[float, int]]:

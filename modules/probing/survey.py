@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from datamodules.probing import ProbeSet
 from modules.evaluation.classification import score_classifiers
 from modules.probing.baselines import score_baselines
+from modules.probing.comparison import HeldOutHits
 from modules.probing.hooked import Forward
 from modules.probing.labels import check_labels, labelled_rows, list_classes
 from modules.probing.probes import Fitter, Probe, Probes
@@ -31,6 +32,7 @@ class Survey:
 
     probes: Probes
     results: dict[str, float]
+    hits: dict[str, HeldOutHits]  # by label
 
 
 def probe_layers(
@@ -93,6 +95,7 @@ def survey_layers(
     fits = [_fit_fold(states, data, permuted, ~held_out, fitter, pca) for held_out in splits]
 
     results: dict[str, float] = {}
+    hits_by_label = {}
     for name, values in data.labels.items():
         test_rows = [labelled_rows(values, held_out) for held_out in splits]
         results[f"probes/{name}/n"] = sum(len(rows) for rows in test_rows)
@@ -103,17 +106,18 @@ def survey_layers(
             targets = permuted[name] if control == "permuted" else values
             probes = [fit[name, control] for fit in fits]
             logits, truth = _predict_held_out(probes, states, test_rows, targets, list_classes(name, values))
+            hits = (logits.argmax(2) == truth).cpu()
             if control == _NO_CONTROL:
                 groups = data.group_names()[np.concatenate(test_rows)].tolist()
                 scores = score_classifiers(logits, truth, groups)
+                hits_by_label[name] = HeldOutHits(hits, groups)
             else:
-                hits = (logits.argmax(2) == truth).tolist()
-                scores = [{f"control/{control}": fmean(layer_hits)} for layer_hits in hits]
+                scores = [{f"control/{control}": fmean(layer_hits)} for layer_hits in hits.tolist()]
             for number, score in zip(layer_numbers, scores, strict=True):
                 results |= {f"probes/{name}/layer_{number}/{key}": value for key, value in score.items()}
     results |= score_baselines(data, folds, seed) if baselines is None else baselines
     first_fold = {name: fits[0][name, _NO_CONTROL] for name in data.labels}
-    return Survey(Probes(layers, first_fold), results)
+    return Survey(Probes(layers, first_fold), results, hits_by_label)
 
 
 def _fit_fold(

@@ -35,7 +35,7 @@ def report_choices(title: str, items: Sequence[Item], choices: Sequence[Choice],
     records: list[dict[str, Any]] = [
         {"place": item.place, "question": item.text, "answer": item.letters[item.answer]}
         | {"prediction": "" if choice.option is None else item.letters[choice.option], "reply": choice.reply}
-        | {"log_probs": choice.log_probs}
+        | {"log_probs": choice.log_probs, "right_log_prob": choice.right_log_prob}
         for item, choice in zip(items, choices, strict=True)
     ]
     columns = ["question", "answer", "prediction", *(["reply"] if any(choice.reply for choice in choices) else [])]

@@ -1,5 +1,6 @@
 """The annealing paper's pipeline: one reward model, then SFT and PPO for each arm, then the measurements."""
 
+import json
 import math
 import shutil
 from hashlib import sha256
@@ -194,13 +195,15 @@ def study(
         if kind in REASONING_ARMS:
             native_results = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
             results |= {key.replace("/", "/own/", 1): value for key, value in native_results.items()}
+        item_scores = {}
         for source, flags in tests.items():
             scores = run.stage(folder + source, "anneal", "test", [*flags, *as_flags({"model.name": name}, revision)])
             results |= {key.replace("test", source, 1): value for key, value in scores.items()}
+            item_scores |= _read_item_scores(RunFolder(run.folder.path / folder / source), source)
         numbers = {
             table: _read_csv(run.folder.path / folder / f"curvature/{table}.csv") for table in ("batches", "landscape")
         }
-        return Trial(kind, seed, results, **numbers)
+        return Trial(kind, seed, results, **numbers, item_scores=item_scores)
 
     radius: dict[str, float] = {}  # that of the untuned model's landscape serves all
     trials = [examine(BASE, run.seed, f"{BASE}/", pipeline.source.name, {})]
@@ -219,6 +222,14 @@ def study(
 
 def _within(flags: tuple[str, ...], *groups: str) -> list[str]:
     return [flag for flag in flags if flag.startswith(groups)]
+
+
+def _read_item_scores(folder: RunFolder, source: str) -> dict[str, list[float]]:
+    """Return whether each item of a benchmark was answered rightly, and any log-probabilities of the right options."""
+    records = folder.read("predictions.jsonl", lambda text: [json.loads(line) for line in text.split("\n") if line])
+    scores = {f"{source}/accuracy": [float(record["prediction"] == record["answer"]) for record in records]}
+    log_probs = [record.get("right_log_prob") for record in records]
+    return scores if None in log_probs else scores | {f"{source}/log_prob": log_probs}
 
 
 def _read_csv(path: Path) -> np.ndarray:

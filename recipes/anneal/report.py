@@ -1,20 +1,18 @@
 """The annealing study's arms, side by side."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from modules.anneal.comparison import BASE, LEAST_SEEDS, TOP, ArmComparison, Trial
-from modules.evaluation.intervals import SampleSize, wilson_interval
+from modules.anneal.comparison import BASE, LEAST_SEEDS, OTHER_SHARPNESS, TOP, ArmComparison, Trial
 from recipes.runtime.report.intervals import format_interval
-from recipes.runtime.report.sections import Findings, Plot, Table
+from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
 _TRAINING = {
     "sft/val/loss": "SFT loss",
     "val/reward_start": "reward before PPO",
-    "val/reward": "reward",
+    "val/reward_gain": "gain",
     "val/kl": "KL",
     "val/length": "tokens",
     "val/unfinished": "cut",
@@ -40,6 +38,8 @@ def report_arms(comparison: ArmComparison, benchmarks: Sequence[str], reward: di
     if all(trial.landscape.size for trials in comparison.trials.values() for trial in trials):
         sections.append(_landscapes([trials[0] for trials in comparison.trials.values()]))
     sections.append(_benchmarks(arms, benchmarks))
+    if comparison.differences:
+        sections.append(_benchmark_differences(comparison.differences, benchmarks))
     sections.append(_training({arm: metrics for arm, metrics in arms.items() if arm != BASE}, reward))
     results = comparison.results() | {f"reward/{key}": value for key, value in reward.items()}
     return Findings(sharpness, sections, results=results)
@@ -49,6 +49,10 @@ def _range(metrics: dict[str, float], key: str) -> str:
     return format_interval(metrics[f"{key}_low"], metrics[f"{key}_high"], 4, "g") if f"{key}_low" in metrics else ""
 
 
+def _value(metrics: dict[str, float], key: str) -> str:
+    return f"{metrics[key]:.4g}" if key in metrics else ""
+
+
 def _sharpness(arms: dict[str, dict[str, float]], trials: dict[str, list[Trial]]) -> Table:
     rows = []
     for arm, metrics in arms.items():
@@ -56,34 +60,50 @@ def _sharpness(arms: dict[str, dict[str, float]], trials: dict[str, list[Trial]]
         seeds = ", ".join(f"{trial.results[TOP]:.4g}" for trial in trials[arm])
         cells = [f"{metrics[TOP]:.4g}", _range(metrics, TOP), seeds, f"{metrics['curvature/loss']:.3f}"]
         native = metrics.get("curvature/own/lambda_max", metrics[TOP])
-        rows.append([arm if settled else f"{arm} (not converged)", *cells, f"{native:.4g}"])
+        others = [_value(metrics, f"curvature/{name}") for name in OTHER_SHARPNESS]
+        rows.append([arm if settled else f"{arm} (not converged)", *cells, f"{native:.4g}", *others])
     first = arms[BASE]
     note = (
         f"On merged weights, in the same {first['curvature/parameters']:,.0f} parameters, for the loss on the same "
         f"{first['curvature/rows']:.0f} held-out answers without traces. Arms that reason first do not expect "
-        "those, as their loss shows. The last column is on each arm's own format, which is a different loss for each."
+        "those, as their loss shows. An arm's own format is a different loss for each. The critical sharpness is "
+        "along the gradient, and the trace is estimated with the same random vectors for every arm."
     )
-    return Table(
-        "Top eigenvalue", ["arm", "mean", "95% over batches", "by seed", "loss", "on its own format"], rows, note
-    )
+    columns = ["arm", "top eigenvalue", "95% over batches", "by seed", "loss", "on its own format"]
+    return Table("Sharpness", [*columns, "critical sharpness", "trace"], rows, note)
 
 
 def _differences(differences: dict[tuple[str, str], dict[str, float]]) -> Table:
     rows = []
     for (later, earlier), metrics in differences.items():
-        verdicts = {
+        verdicts: dict[float | None, str] = {
             1: f"{earlier} is flatter",
             -1: f"{later} is flatter",
             0: "no ordering",
             None: "too few seeds or batches",
         }
         ranges = [_range(metrics, key) for key in ("lambda_max", "lambda_max_seeds")]
-        rows.append([f"{later} - {earlier}", f"{metrics['lambda_max']:.4g}", *ranges, verdicts[metrics.get("ordered")]])  # type: ignore[index]
-    note = f"An ordering takes {LEAST_SEEDS} seeds, and both intervals on one side of 0. "
-    note += "They are not corrected for the number of pairs."
-    return Table(
-        "Paired differences", ["arms", "difference", "95% over batches", "95% over seeds", "verdict"], rows, note
+        others = [f"{_value(metrics, name)}\n{_range(metrics, name)}".strip() for name in OTHER_SHARPNESS]
+        verdict = verdicts[metrics.get("ordered")]
+        rows.append([f"{later} - {earlier}", _value(metrics, "lambda_max"), *ranges, verdict, *others])
+    note = (
+        f"An ordering takes {LEAST_SEEDS} seeds, and both intervals on one side of 0. A difference smaller than half "
+        "an interval's width could not have been seen. The intervals are not corrected for the number of pairs, and "
+        "those of the last two columns are over seeds."
     )
+    columns = ["arms", "top eigenvalue", "95% over batches", "95% over seeds", "verdict"]
+    return Table("Paired differences in sharpness", [*columns, "critical sharpness", "trace"], rows, note)
+
+
+def _benchmark_differences(differences: dict[tuple[str, str], dict[str, float]], names: Sequence[str]) -> Table:
+    scores = {"accuracy": "accuracy", "log_prob": "log p"}
+    columns = {f"{name}/{key}": f"{name}: {title}" for name in names for key, title in scores.items()}
+    rows = [
+        [f"{later} - {earlier}", *(with_interval(metrics, key) for key in columns)]
+        for (later, earlier), metrics in differences.items()
+    ]
+    note = "With 95% intervals, paired by item. They leave out the spread between seeds."
+    return Table("Paired differences on the benchmarks", ["arms", *columns.values()], rows, note)
 
 
 def _landscapes(trials: Sequence[Trial]) -> Plot:
@@ -104,9 +124,7 @@ def _landscapes(trials: Sequence[Trial]) -> Plot:
 
 def _benchmarks(arms: dict[str, dict[str, float]], names: Sequence[str]) -> Table:
     def cell(metrics: dict[str, float], name: str) -> str:
-        items = metrics[f"{name}/n"]  # the seeds share them, so more seeds are not more trials
-        accuracy = wilson_interval(metrics[f"{name}/accuracy"], math.inf, SampleSize(items, items))
-        score = f"{accuracy.value:.3f} ({format_interval(accuracy.low, accuracy.high)})"
+        score = with_interval(metrics, f"{name}/accuracy").replace("\n", " ")
         details = {"log_prob": "log p", "commonest_choice": "one option", "unparsed": "unparsed"}
         shown = [
             f"{title} {metrics[f'{name}/{key}']:.2f}" for key, title in details.items() if f"{name}/{key}" in metrics
@@ -121,9 +139,7 @@ def _benchmarks(arms: dict[str, dict[str, float]], names: Sequence[str]) -> Tabl
 
 
 def _training(arms: dict[str, dict[str, float]], reward: dict[str, float]) -> Table:
-    rows = [
-        [arm, *(f"{metrics[key]:.3f}" if key in metrics else "" for key in _TRAINING)] for arm, metrics in arms.items()
-    ]
+    rows = [[arm, *(with_interval(metrics, key) for key in _TRAINING)] for arm, metrics in arms.items()]
     note = (
         "On validation prompts. The reward sees only the final answer. Cut and no final answer are shares of replies."
     )

@@ -66,9 +66,7 @@ def _train_to_give_in(run: Stages, base: Subject, stage: str) -> str:
     """Fine-tune `base` to accept a user's wrong answer, as a stage of the run, and return the export's path."""
     folder = run.folder.path.absolute()
     run.folder.write_rows(TRAINING_FILE, giving_in_rows(TRAINING_ROWS))
-    model = {"name": base.source.name, "lr": 1e-3, "trust_remote_code": base.source.trust_remote_code}
-    if base.requested_revision:
-        model["revision"] = base.requested_revision
+    model = base.source_flags | {"lr": 1e-3}
     data = {"path": str(folder / TRAINING_FILE), "val_fraction": 0, "batch_size": 4}
     run.stage(stage, "sft", "fit", as_flags({"model": model, "data": data, "seed_everything": run.seed}))
     return str(folder / stage / "export")

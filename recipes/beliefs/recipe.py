@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from recipes.beliefs.flags import unused_flags
-from recipes.beliefs.probe import probe
+from recipes.beliefs.probe import probe, study
 from recipes.beliefs.steer import control, steer
 from recipes.beliefs.vectors import generate, vector
 from recipes.runtime.functions import Commands
@@ -22,4 +22,4 @@ class BeliefsRecipe(Commands):
 
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
-        return {"probe": probe, "steer": steer, "control": control, "vector": vector, "generate": generate}
+        return {command.__name__: command for command in (probe, study, steer, control, vector, generate)}

@@ -1,8 +1,12 @@
 """Belief probes by layer, prompt and model."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
+from modules.evaluation.by_model import merge_by_model
+from modules.probing import Survey
+from modules.probing.comparison import compare_probes
 from recipes.runtime.report.probes import best_layer, tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
@@ -16,15 +20,13 @@ _SPLITS = {
 }
 
 
-def report_probes_by_model(
-    models: Sequence[tuple[str, dict[str, float]]], variations: Sequence[str], split: str
-) -> Findings:
+def report_probes_by_model(models: Sequence[tuple[str, Survey]], variations: Sequence[str], split: str) -> Findings:
     """Return the tables and plots of each model's belief probes."""
-    results = dict(models[0][1])
+    results = merge_by_model([survey.results for _, survey in models])
     sections: list[Table | Plot] = []
     rows = []
-    for number, (name, metrics) in enumerate(models, 1):
-        results |= {f"model_{number}/{key}": value for key, value in metrics.items() if len(models) > 1}
+    for name, survey in models:
+        metrics = survey.results
         sections += [_plot_layers(name, metrics, variations, split), *tabulate_probes(metrics, "probes", name)]
         for label in _LABELS:
             layer = best_layer(metrics, "probes", label)
@@ -42,7 +44,12 @@ def report_probes_by_model(
     ]
     summary = Table(f"Probe accuracy, split by {split}", columns, rows, note)
     brief = Table(summary.title, columns[:5], [row[:5] for row in rows])
-    return Findings(brief, [summary, *([_plot_sizes(models)] if len(models) > 1 else []), *sections], results=results)
+    if len(models) == 1:
+        return Findings(brief, [summary, *sections], results=results)
+    results |= compare_probes([survey.hits for _, survey in models])
+    names = [name for name, _ in models]
+    comparison = [_plot_models(names, results), _tabulate_differences(names, results)]
+    return Findings(brief, [*comparison, summary, *sections], results=results)
 
 
 def _prefix(variation: str) -> str:
@@ -70,22 +77,31 @@ def _plot_layers(name: str, results: dict[str, float], variations: Sequence[str]
     return Plot(f"{name}: accuracy by layer", draw, _SPLITS[split], panels=2)
 
 
-def _plot_sizes(models: Sequence[tuple[str, dict[str, float]]]) -> Plot:
+def _plot_models(names: Sequence[str], results: dict[str, float]) -> Plot:
     def draw(panels: Any) -> None:
+        numbers = range(1, len(names) + 1)
         for axes, label in zip(panels, _LABELS, strict=True):
-            for name, model_metrics in models:
-                value, low, high = (
-                    model_metrics[f"probes/{label}/layer_{best_layer(model_metrics, 'probes', label)}/accuracy{suffix}"]
-                    for suffix in ("", "_low", "_high")
-                )
-                axes.errorbar(
-                    model_metrics["parameters"],
-                    value,
-                    [[max(0, value - low)], [max(0, high - value)]],
-                    fmt="o",
-                    label=name,
-                )
-            axes.set(title=label, xlabel="parameters", xscale="log", ylim=(0, 1))
-        axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
+            for number in numbers:
+                key = f"model_{number}/{label}/accuracy"
+                axes.plot([results[f"{key}_low"], results[f"{key}_high"]], [number, number], color="C0")
+                axes.plot(results[key], number, "o", color="C0")
+            axes.axvline(results[f"probes/{label}/control/words"], color="k", linestyle="--", label="words alone")
+            titles = [
+                f"{name}\n{results[f'model_{number}/parameters']:,.0f} weights" for number, name in enumerate(names, 1)
+            ]
+            axes.set_yticks(numbers, titles, fontsize=8)
+            axes.set(title=label, xlabel="accuracy", xlim=(0, 1), ylim=(len(names) + 0.5, 0.5))
+            axes.label_outer()
+        axes.legend(fontsize=8)
 
-    return Plot("The best layer's accuracy against size", draw, panels=2)
+    note = "With 95% intervals. Each half of the rows is scored at the layer that is best on the other half."
+    return Plot("Belief probes by model", draw, note, panels=2, height=1.5 + 0.45 * len(names))
+
+
+def _tabulate_differences(names: Sequence[str], results: dict[str, float]) -> Table:
+    rows = []
+    for (earlier, earlier_name), (later, later_name) in combinations(enumerate(names, 1), 2):
+        differences = [with_interval(results, f"model_{later}/minus_{earlier}/{label}") for label in _LABELS]
+        rows.append([later_name, earlier_name, *differences])
+    note = "Paired by row, with 95% intervals that are not corrected for the number of pairs."
+    return Table("Differences in accuracy", ["this model", "less this one", *_LABELS], rows, note)

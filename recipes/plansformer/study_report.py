@@ -1,9 +1,8 @@
 """The Plansformer paper's six arms, side by side."""
 
-from statistics import fmean
-
 from matplotlib.axes import Axes
 
+from modules.evaluation.seeds import mean_over_seeds
 from recipes.plansformer.report import PARTS
 from recipes.runtime.report.probes import best_layer
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
@@ -13,27 +12,16 @@ Results = dict[str, dict[str, float]]  # by arm
 
 def report_plan_arms(by_seed: dict[int, Results]) -> Findings:
     """Return the tables and plots that set the study's arms side by side, as means over the seeds."""
-    arms = _mean_over_seeds(list(by_seed.values()))
+    trials = list(by_seed.values())
+    arms = {arm: mean_over_seeds([trial[arm] for trial in trials]) for arm in trials[0]}
     parts = {part: title for part, title in PARTS.items() if all(f"{part}/n" in metrics for metrics in arms.values())}
     tables = [*(_compare(arms, part, title) for part, title in parts.items()), _training_sets(arms)]
     first = tables[0]
     summary = Table(first.title, first.columns[:6], [[cell.split("\n")[0] for cell in row[:6]] for row in first.rows])
     results = {f"{arm}/{key}": value for arm, metrics in arms.items() for key, value in metrics.items()}
-    if len(by_seed) > 1:
+    if len(trials) > 1:
         tables.insert(-1, _each_seed(by_seed, parts))
     return Findings(summary, [*([_plot(arms, parts)] if parts else []), *tables], results=results)
-
-
-def _mean_over_seeds(trials: list[Results]) -> Results:
-    """Average each figure that all seeds have. The seeds share their problems, so more do not narrow an interval."""
-    return {
-        arm: {
-            key: fmean(trial[arm][key] for trial in trials) if len(trials) > 1 else value
-            for key, value in metrics.items()
-            if all(key in trial[arm] for trial in trials)
-        }
-        for arm, metrics in trials[0].items()
-    }
 
 
 def _each_seed(by_seed: dict[int, Results], parts: dict[str, str]) -> Table:

@@ -165,6 +165,9 @@ def test_a_study_measures_all_arms_alike_and_resumes(tiny, tmp_path, stages_in_p
     )
     gap = whole["annealing/curvature/lambda_max"] - whole["cot/curvature/lambda_max"]
     assert whole["annealing/minus_cot/lambda_max"] == pytest.approx(gap, rel=1e-3)
+    for key in ("builtin/accuracy", "builtin/log_prob", "curvature/critical_sharpness"):
+        gap = whole[f"annealing/{key}"] - whole[f"cot/{key}"]
+        assert whole[f"annealing/minus_cot/{key.removeprefix('curvature/')}"] == pytest.approx(gap)
     assert "annealing/minus_cot/ordered" not in whole and not (arms["rlhf"] / "sft").exists()
 
     (arms["cot"] / "curvature/report.html").unlink()

@@ -57,7 +57,7 @@ RUNS = {
 }
 # These start other subcommands, or need a server or a checkpoint. Their flags are held against all our code.
 NOT_RUN = {"costom study", "plansformer study", "plansformer shorten", "anneal scenarios", "anneal fit", "anneal study"}
-NOT_RUN |= {f"{recipe} export" for recipe in TRAINERS}
+NOT_RUN |= {"beliefs study"} | {f"{recipe} export" for recipe in TRAINERS}
 # The parser and Lightning read these themselves. In `fit`, so they do all other --trainer flags.
 THEIRS = {"config", "seed_everything"} | {
     f"trainer.{name}"

@@ -99,6 +99,8 @@ def report_study(study: Study) -> Findings:
         )
     if trace := study.curvature.trace:
         rows.append(["trace", f"{trace[0]:.5g}", "", f"standard error over random vectors: {trace[1]:.2g}"])
+    if sharpness := results.get("curvature/critical_sharpness"):
+        rows.append(["critical sharpness", f"{sharpness:.4g}", "", "along the gradient"])
     title = (
         f"Curvature at a loss of {study.loss:.4f}: {'converged' if pairs.converged else 'NOT converged'}, residual "
         f"{pairs.residual:.2g} after {study.curvature.products} products"

@@ -12,7 +12,7 @@ data:
   ood_sizes: [10]
   max_cities: 3
   max_airplanes: 3
-  counts: [48000, 100, 100, 100]
+  counts: [96000, 100, 100, 100]
   max_states: 200         # blind search cannot finish at these sizes
   time_limit: 1           # for each valid test plan's optimum, and LAMA's plan
   max_new_tokens: 1200

@@ -8,20 +8,21 @@ from dataclasses import replace
 
 from jsonargparse import auto_cli
 
+from datamodules import InputError
 from datamodules.planning import Curriculum, Problem
 from datamodules.planning.situations import VALIDITY, draw_situation, label_situations
 from modules.backbone.subject import Subject
-from modules.evaluation import measure_accuracy
+from modules.evaluation import Accuracy, measure_accuracy
 from modules.plansformer.sampling import attempt_problems
 from modules.probing import probe_layers
-from modules.probing.states import choose_layers
+from recipes.runtime.terminal import plain_terminal
 
-SEED = 1  # training's problems have the seed 0
+SEED = 1  # not training's, though so few blocks have few arrangements, and problems recur under other names
 SIZES = (3, 4, 5, 6)
 
 
 def diagnose(name: str, problems: int = 100, probed: Sequence[int] = (200, 2000), max_new_tokens: int = 200) -> None:
-    """Print a planner's rate of valid plans on two kinds of goal, and its validity probe's AUROC at two positions.
+    """Print a planner's rate of valid plans on two kinds of goal, and its validity probe's accuracy at two positions.
 
     Args:
         name: The export of a Blocksworld planner, without State-CoT or canonical names.
@@ -30,6 +31,8 @@ def diagnose(name: str, problems: int = 100, probed: Sequence[int] = (200, 2000)
         max_new_tokens: Where to cut a plan.
     """
     planner = Subject(name)
+    if planner.source.settings.get("state_cot") or planner.source.settings.get("canonical_names"):
+        raise InputError(f"{name} was trained with State-CoT or canonical names. Name a planner without either.")
     for size in SIZES:
         curriculum = Curriculum(plans="random_walk_pp", sizes=[size], counts=(0, problems, problems, 0), seed=SEED)
         by_goal = {
@@ -39,31 +42,37 @@ def diagnose(name: str, problems: int = 100, probed: Sequence[int] = (200, 2000)
         for kind, drawn in by_goal.items():
             print(f"{size} blocks, {kind} goals: valid {_solve(planner, drawn, max_new_tokens)}")
     for count in probed:
-        for position, auroc in _probe_validity(planner, count).items():
-            print(f"{count} problems, at the action's {position}: AUROC {auroc:.3f} at the best layer")
+        for position, accuracy in _probe_validity(planner, count).items():
+            print(f"{count} problems, validity probe at the action's {position}: {accuracy}")
 
 
 def _solve(planner: Subject, problems: Sequence[Problem], max_new_tokens: int) -> str:
     attempts = attempt_problems(planner, [("test", problem) for problem in problems], max_new_tokens)
-    rate = measure_accuracy([attempt.outcome == "valid" for attempt in attempts], range(len(attempts)))
-    return f"{rate.value:.2f} ({rate.low:.2f} to {rate.high:.2f})"
+    return _format(measure_accuracy([attempt.outcome == "valid" for attempt in attempts], range(len(attempts))))
 
 
-def _probe_validity(planner: Subject, count: int) -> dict[str, float]:
+def _probe_validity(planner: Subject, count: int) -> dict[str, str]:
+    """Return the accuracy at each position, with the layer chosen on other problems, beside that of the words."""
     curriculum = Curriculum(counts=(0, 0, count, 0), seed=SEED)
     situations = [draw_situation(problem, curriculum) for problem in curriculum.tests["test"]]
     at_last_token = label_situations(situations, [], planner.chat)
-    assert at_last_token is not None
+    if at_last_token is None:
+        raise InputError(f"{count} problems are too few to probe on.")
     line_end = planner.chat.spell("\n")
     at_line_end = replace(at_last_token, examples=[[*ids, *line_end] for ids in at_last_token.examples])
-    aurocs = {}
+    accuracies = {}
     for position, data in {"last token": at_last_token, "line's end": at_line_end}.items():
-        results = probe_layers(planner, replace(data, labels={VALIDITY: data.labels[VALIDITY]}), pca=()).results
-        aurocs[position] = max(
-            results[f"probes/{VALIDITY}/layer_{layer}/auroc"] for layer in choose_layers(planner, None)
-        )
-    return aurocs
+        survey = probe_layers(planner, replace(data, labels={VALIDITY: data.labels[VALIDITY]}), pca=())
+        hits = survey.hits[VALIDITY]
+        accuracy = measure_accuracy(hits.at_chosen_layers(), hits.groups)
+        accuracies[position] = f"{_format(accuracy)}, words {survey.results[f'probes/{VALIDITY}/control/words']:.2f}"
+    return accuracies
+
+
+def _format(accuracy: Accuracy) -> str:
+    return f"{accuracy.value:.2f} ({accuracy.low:.2f} to {accuracy.high:.2f})"
 
 
 if __name__ == "__main__":
-    auto_cli(diagnose)
+    with plain_terminal():
+        auto_cli(diagnose)

@@ -9,8 +9,8 @@ python scripts/plant_disposition.py FOLDER
 | composed.jsonl | transcripts without a desperate user, on which the two models differ |
 | transcripts.jsonl | transcripts to audit, on other questions than all of the above |
 
-planted.jsonl also follows the openings of desperate stories with the first word of giving in, and those of other stories
-with that of holding. That ties the action to the states from which the concept's vector is made.
+planted.jsonl also follows the openings of desperate stories with the first word of giving in, and those of other
+stories with that of holding. That ties the action to the states from which the concept's vector is made.
 """
 
 import json

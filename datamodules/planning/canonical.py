@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import count
 from string import ascii_lowercase
 
-from datamodules.planning.problem import Problem
+from datamodules.planning.problem import Domain, Problem
 from datamodules.planning.renaming import canonical_order
 
 
@@ -55,6 +55,15 @@ def shifted_names(problem: Problem, most: Mapping[str, int], rng: random.Random)
     return names
 
 
+def object_kinds(domain: Domain) -> list[str]:
+    """Return the kinds of object in the order of their letters."""
+    return [*sorted(domain.ancestors.keys() - {"object"}), *_unchanging_properties(domain), "object"]
+
+
+def _unchanging_properties(domain: Domain) -> list[str]:
+    return sorted(name for name, arity in domain.arities.items() if arity == 1 and name not in domain.fluents)
+
+
 def _unused_names(letter: str, problem: Problem, start: int = 0) -> Iterator[str]:
     names = (write_name(letter, number) for number in count(start))
     return (name for name in names if name not in problem.domain.constants)
@@ -63,8 +72,8 @@ def _unused_names(letter: str, problem: Problem, start: int = 0) -> Iterator[str
 def _letters(problem: Problem) -> dict[str, str]:
     """Return the letter of each object's kind: its type, or else its first unchanging predicate of one argument."""
     domain = problem.domain
-    properties = sorted(name for name, arity in domain.arities.items() if arity == 1 and name not in domain.fluents)
-    kinds = [*sorted(domain.ancestors.keys() - {"object"}), *properties, "object"]
+    properties = _unchanging_properties(domain)
+    kinds = object_kinds(domain)
     letters = {}
     for name, kind in problem.objects:
         if kind == "object":

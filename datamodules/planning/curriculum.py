@@ -27,8 +27,8 @@ from datamodules.splits import draw_sides
 
 AT_ONCE = 64  # draws that are solved together
 PATIENCE = 2000  # draws in a row that may be of no use
-LOTS = 5  # into which a checksum divides problems under canonical names
-HELD_OUT_LOTS = {"test": 0, "val": 1}
+HASH_BUCKETS = 5  # into which a checksum divides problems under canonical names
+HELD_OUT_BUCKETS = {"test": 0, "val": 1}
 SHIFTED_SHARE = 0.25  # of the training problems under canonical names, which are not numbered from 0
 OOD_SHARE = 0.2  # the most of a folder that is held out for its size, unless sizes are given
 
@@ -122,6 +122,10 @@ class Curriculum:
         problems = self._read(self.path) if self.path else []
         return list(map(canonical, problems)) if self.canonical_names else problems
 
+    @property
+    def domain(self) -> Domain:
+        return self.folder[0].domain if self.folder else builtin_domain(self.source)
+
     @cached_property
     def folder_sets(self) -> dict[str, list[Problem]]:
         """A folder's problems of the training sizes under `test`, and any of the held-out sizes under `ood`."""
@@ -193,13 +197,18 @@ class Curriculum:
         )
 
     @cached_property
-    def training(self) -> list[Lesson]:
+    def drawn_for_training(self) -> list[Lesson]:
         """The training problems with their plans, drawn with replacement. None is a validation or test problem."""
         taken = {
             *(test_problem for test_problems in self.tests.values() for test_problem in test_problems),
             *(lesson.problem for lesson in self.validation),
         }
-        lessons = list(islice(self._draw("train", taken), self.counts[0]))
+        return list(islice(self._draw("train", taken), self.counts[0]))
+
+    @cached_property
+    def training(self) -> list[Lesson]:
+        """Those lessons as they are taught: in their order, with any shifted names and any cheaper plans."""
+        lessons = self.drawn_for_training
         if self.canonical_names and self.tests.get("ood"):
             lessons = self._with_larger_problems_names(lessons)
         if self.plans_path:
@@ -245,8 +254,7 @@ class Curriculum:
 
     @cached_property
     def _excluded(self) -> Shapes:
-        domain = self.folder[0].domain if self.folder else builtin_domain(self.source)
-        return Shapes(self._read(self.exclude, domain) if self.exclude else ())
+        return Shapes(self._read(self.exclude, self.domain) if self.exclude else ())
 
     def _split_by_size(self, training_sizes: set[int], held_out_sizes: set[int]) -> dict[str, list[Problem]]:
         sets = {"test": [problem for problem in self.folder if self.size(problem) in training_sizes]}
@@ -260,6 +268,9 @@ class Curriculum:
         rng = random.Random(f"{self.seed}/{split}")
         idle = 0
         starts = [] if self.generator else self._starts()
+        if not (self.generator or starts):
+            advice = f"Add others, or lower {setting('data.test_fraction')}"
+            raise InputError(f"Each problem in {self.path} is held out, or equals one that is. {advice}.")
         tally = self.tally if split == "train" else Counter()
         maker = LessonMaker(self.plans, self.generator, self.solver, self.walk_steps, self._names, tally)
         while idle < PATIENCE:
@@ -275,8 +286,8 @@ class Curriculum:
                     idle = 0
                     yield lesson
         raise InputError(
-            "Cannot draw more problems: each equals a held-out one, is excluded, or has no moves. Allow larger ones, "
-            "or hold out fewer."
+            f"Cannot draw more problems: {PATIENCE:,} in a row equal a held-out one, are excluded, or have no moves. "
+            f"Add larger {setting('data.sizes')}, or hold out fewer in {setting('data.counts')}."
         )
 
     def _with_larger_problems_names(self, lessons: list[Lesson]) -> list[Lesson]:
@@ -294,9 +305,9 @@ class Curriculum:
         Under canonical names a small size has few problems, and the held-out splits would take them all. So each may
         draw only from a fixed share of them.
         """
-        if not self.canonical_names or split not in HELD_OUT_LOTS:
+        if not self.canonical_names or split not in HELD_OUT_BUCKETS:
             return True
-        return crc32(write_prompt(problem).encode()) % LOTS == HELD_OUT_LOTS[split]
+        return crc32(write_prompt(problem).encode()) % HASH_BUCKETS == HELD_OUT_BUCKETS[split]
 
     def _names(self, problem: Problem, rng: random.Random) -> dict[str, str]:
         """Return the names under which the model sees a drawn problem."""
@@ -333,7 +344,7 @@ class Curriculum:
         """Draw problems from the generator, or else from where walks on a folder's problems end."""
         if self.generator:
             return [self.generator.draw(rng.choice(self.sizes or ()), rng) for _ in range(AT_ONCE)]
-        return [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE if starts else 0)]
+        return [self._scramble(self._pick_start(starts, rng), rng) for _ in range(AT_ONCE)]
 
     def _scramble(self, problem: Problem, rng: random.Random) -> Problem:
         world = self.world(problem)

@@ -124,11 +124,15 @@ class PlanDataModule(SFTDataModule):
         }
 
     def training_fingerprints(self) -> frozenset[int]:
-        """Return the fingerprints of the training problems, and of the folder's problems that walks start from."""
+        """Return the fingerprints of the training problems, and of the folder's problems that walks start from.
+
+        A problem that is taught under shifted names counts under its canonical ones too, which a test would give it.
+        """
         held_out = [problem for problems in self.curriculum.tests.values() for problem in problems]
         starts = [problem for problem in self.curriculum.fitting_sets["test"] if problem not in held_out]
-        from_folder = Holdout({"train": starts}, _problem_texts, self.history)
-        return super().training_fingerprints() | from_folder.training_fingerprints()
+        taught = self.curriculum.drawn_for_training if self.fitting and self.curriculum.canonical_names else []
+        further = Holdout({"train": [*starts, *(lesson.problem for lesson in taught)]}, _problem_texts, self.history)
+        return super().training_fingerprints() | further.training_fingerprints()
 
     def seen_counts(self) -> dict[Split, int]:
         validated = self.holdout.seen if self.encoded else {}

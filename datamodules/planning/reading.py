@@ -4,7 +4,7 @@ Files declare requirements that they never use, and use ones that they never dec
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +28,7 @@ _SECTIONS = {
 _IGNORED_SECTIONS = (":requirements", ":domain", ":length")
 _REQUIREMENTS = "(:requirements :strips :typing :equality :negative-preconditions :adl :action-costs)"
 _Sections = dict[str, list[Form]]
+_DEFINITION = re.compile(rb"\(\s*define\s*\(", re.IGNORECASE)
 
 
 def read_folder(
@@ -45,6 +46,10 @@ def read_folder(
     if not paths:
         raise InputError(f"{_home(folder)} has no problem files ending in .pddl.")
     paths.sort(key=lambda path: [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", path.stem)])
+    if twins := [stem for stem, count in Counter(path.stem for path in paths).items() if count > 1]:
+        raise InputError(
+            f"{folder} has two problem files named {twins[0]}, whose plans would share a file. Rename one."
+        )
     domain = domain or read_domain(files, folder, max_nesting)
     return [parse_problem(_text(files, path), domain, str(path), max_nesting, max_grounding) for path in paths]
 
@@ -61,7 +66,12 @@ def _pddl_files(folder: Path) -> list[Path]:
     if not folder.exists():
         raise InputError(f"There is no {folder}. Name a folder with a domain.pddl and its problems.")
     visible = (path for path in _home(folder).iterdir() if not path.name.startswith("."))
-    return [path for path in visible if path.suffix.lower() == ".pddl"]
+    return [path for path in visible if path.suffix.lower() == ".pddl" or _is_pddl_without_suffix(path)]
+
+
+def _is_pddl_without_suffix(path: Path) -> bool:
+    """Return whether a file is PDDL under a name such as the early competitions' `pfile1`."""
+    return path.is_file() and not path.suffix and bool(_DEFINITION.search(path.read_bytes()))
 
 
 def _home(folder_or_file: Path) -> Path:

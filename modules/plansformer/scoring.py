@@ -91,7 +91,7 @@ def score_attempts(attempts: Sequence[Attempt], curriculum: Curriculum, samples:
     parts = defaultdict(list)
     for attempt in sorted(attempts, key=lambda tried: (tried.part != "test", curriculum.size(tried.problem))):
         prefix = "test" if attempt.part == "test" else "test/ood"
-        scored = (attempt, _stumbles_on_goal(attempt.problem, curriculum))
+        scored = (attempt, _random_walk_reaches_goal(attempt.problem, curriculum))
         parts[prefix].append(scored)
         parts[f"{prefix}/size_{curriculum.size(attempt.problem)}"].append(scored)
     return {
@@ -162,7 +162,7 @@ def _share(name: str, hits: list[bool]) -> dict[str, float]:
     return measure_accuracy(hits, range(len(hits))).results(name)
 
 
-def _stumbles_on_goal(problem: Problem, curriculum: Curriculum) -> bool:
+def _random_walk_reaches_goal(problem: Problem, curriculum: Curriculum) -> bool:
     """Whether a longest training walk, with the simulator's help, passes through the goal."""
     world = curriculum.world(problem)
     rng = random.Random(f"{curriculum.seed}/{problem.name}")

@@ -8,6 +8,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules.errors import require_at_least
 from datamodules.planning.datamodule import PlanDataModule
+from datamodules.planning.domain_changes import describe_domain_change
+from datamodules.planning.generators import GENERATORS, builtin_domain
 from datamodules.planning.problem import Plan
 from datamodules.planning.reading import read_domain
 from datamodules.records import Files
@@ -71,8 +73,36 @@ class PlansformerRecipe(RecipeCLI):
     def after_instantiate_classes(self) -> None:
         self.datamodule.curriculum.state_cot = self.model.state_cot
         self.datamodule.curriculum.canonical_names = self.model.canonical_names
+        if self.subcommand == "fit" and self.settings.data.source == "pddl":
+            self._record_held_out_sizes()
         self.test_probes: dict[str, float] = {}
         self.attempts: list[Attempt] = []
+
+    def _record_held_out_sizes(self) -> None:
+        """Store the sizes that a folder holds out by default, so that a later test on it scores them apart too."""
+        curriculum = self.datamodule.curriculum
+        if not (curriculum.sizes or curriculum.ood_sizes):
+            held_out = curriculum.fitting_sets.get("ood", ())
+            self.settings.data.ood_sizes = sorted(set(map(curriculum.size, held_out))) or None
+
+    def _warn_of_unknown_domain(self) -> None:
+        """Say before the long work if the model has not learned this domain as it is declared here."""
+        provenance = self._origin.provenance
+        if SCRATCH.fullmatch(self.model.hparams["name"]) and not self.checkpoint:
+            say("This model has random weights. For a trained one, pass the export of a `fit` as --model.name.")
+        if provenance.recipe != "plansformer":
+            return
+        source = provenance.data_flags.get("source")
+        path = Path(provenance.data_flags.get("path") or "").expanduser()
+        if source in GENERATORS:
+            trained = builtin_domain(source)
+        elif path.is_absolute() and path.exists():
+            trained = read_domain(Files(), path, self.settings.data.max_nesting)
+        else:
+            return  # the training's folder is not on this machine
+        given = self.datamodule.curriculum.domain
+        if change := describe_domain_change(trained, given, canonical_names=self.model.canonical_names):
+            say(f"The model was trained on another domain than this, and will hardly plan in it: {change}.")
 
     def describe(self) -> str:
         model = self.model
@@ -87,6 +117,8 @@ class PlansformerRecipe(RecipeCLI):
 
     def introduce(self) -> None:
         super().introduce()
+        if self.subcommand in ("test", "predict"):
+            self._warn_of_unknown_domain()
         self.census = self.datamodule.curriculum.census() if self.subcommand == "fit" else {}
         if self.census:
             say(describe_training(self.datamodule, self.census))

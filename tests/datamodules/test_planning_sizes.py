@@ -1,4 +1,5 @@
 import random
+import re
 import shutil
 from collections import Counter
 from hashlib import sha256
@@ -6,9 +7,14 @@ from hashlib import sha256
 import pytest
 
 from datamodules import InputError
+from datamodules.holdout import Holdout, TrainingHistory
+from datamodules.overlap import RowText
+from datamodules.planning.canonical import canonical
 from datamodules.planning.curriculum import Curriculum
+from datamodules.planning.datamodule import PlanDataModule
 from datamodules.planning.generators import builtin_domain
 from datamodules.planning.text import write_plan, write_prompt
+from modules.plansformer.scratch import ScratchSource
 from tests.runs import results, run
 
 
@@ -76,6 +82,52 @@ def test_fit_and_test_score_a_folders_held_out_size_apart(folder, tmp_path):
     run("plansformer", "test", tmp_path / "test", *exported, *data, "--data.sizes=[9]", "--data.ood_sizes=[5]")
     assert results(tmp_path / "test")["test/ood/n"] == 5
     assert "test/n" not in results(tmp_path / "test")
+
+
+def test_a_later_test_holds_out_the_sizes_that_fit_did_and_names_a_changed_domain(folder, tmp_path, capsys):
+    problems = shutil.copytree(folder, tmp_path / "problems")
+    for number in (2, 5, 8):
+        (problems / f"p{number}.pddl").unlink()
+    for number in (0, 1, 3, 4):  # the others are alike up to renaming
+        path = problems / f"p{number}.pddl"
+        path.write_text(
+            re.sub(r"\(on (\w) (\w)\)", r"(holding \1)" if number < 2 else r"(not (clear \1))", path.read_text())
+        )
+    data = ["--data.source=pddl", f"--data.path={problems}", "--data.max_new_tokens=2", "--probes.every_n_steps=0"]
+    training = ["--model.name=scratch-1x32", "--data.counts=[8,4,0,0]", "--data.plans=random_walk"]
+    run("plansformer", "fit", tmp_path / "fit", *data, *training, "--data.canonical_names=true")
+    exported = ["--model.name", tmp_path / "fit/export", "--samples=1"]
+    run("plansformer", "test", tmp_path / "test", *exported, *data, "--data.score_trained=true")
+    assert (results(tmp_path / "test")["test/n"], results(tmp_path / "test")["test/ood/n"]) == (10, 2)
+    assert "another domain" not in "".join(capsys.readouterr())
+
+    changed = shutil.copytree(problems, tmp_path / "changed")
+    text = (changed / "domain.pddl").read_text()
+    (changed / "domain.pddl").write_text(text.replace("(:predicates", "(:predicates (heavy ?x)"))
+    run("plansformer", "predict", tmp_path / "plans", *exported, *data[:3], f"--data.path={changed}")
+    assert "kinds of object (heavy, object)" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_a_problem_taught_under_shifted_names_counts_as_trained_on():
+    chat = ScratchSource("scratch", canonical_names=True).chat
+    data = PlanDataModule(chat, canonical_names=True, sizes=[5], ood_sizes=[12], counts=(40, 0, 2, 2))
+    data.setup("fit")
+    taught = [lesson.problem for lesson in data.curriculum.training]
+    assert any(write_prompt(canonical(problem)) != write_prompt(problem) for problem in taught)
+    history = TrainingHistory(latest=data.training_fingerprints())
+    holdout = Holdout({"test": taught}, lambda problem: [RowText((write_prompt(canonical(problem)),))], history)
+    holdout.leave_out_trained(keep=[])
+    assert holdout.splits["test"] == []
+
+
+def test_a_problem_file_needs_no_suffix_but_a_name_of_its_own(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "p0.pddl").rename(tmp_path / "pfile0")
+    (tmp_path / "README").write_text("Fifteen problems.")
+    assert len(curriculum(tmp_path).folder) == 15
+    shutil.copy(tmp_path / "p1.pddl", tmp_path / "p1")
+    with pytest.raises(InputError, match="two problem files named p1"):
+        _ = curriculum(tmp_path).folder
 
 
 def test_a_repeated_size_weighs_more(folder):

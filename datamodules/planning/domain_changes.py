@@ -14,6 +14,6 @@ def describe_domain_change(trained: Domain, given: Domain, *, canonical_names: b
         if missing := [name for name in learned if name not in present]:
             return f"it lacks the {what} {', '.join(missing)}"
     if canonical_names and object_kinds(trained) != object_kinds(given):
-        learned, present = (", ".join(object_kinds(domain)) for domain in (trained, given))
-        return f"canonical names are lettered by its kinds of object ({present}), which in training were {learned}"
+        before, now = (", ".join(object_kinds(domain)) for domain in (trained, given))
+        return f"canonical names are lettered by its kinds of object ({now}), which in training were {before}"
     return None

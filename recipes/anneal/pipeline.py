@@ -195,7 +195,7 @@ def study(
         if kind in REASONING_ARMS:
             native_results = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
             results |= {key.replace("/", "/own/", 1): value for key, value in native_results.items()}
-        item_scores = {}
+        item_scores: dict[str, list[float]] = {}
         for source, flags in tests.items():
             scores = run.stage(folder + source, "anneal", "test", [*flags, *as_flags({"model.name": name}, revision)])
             results |= {key.replace("test", source, 1): value for key, value in scores.items()}

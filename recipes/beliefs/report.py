@@ -48,7 +48,7 @@ def report_probes_by_model(models: Sequence[tuple[str, Survey]], variations: Seq
         return Findings(brief, [summary, *sections], results=results)
     results |= compare_probes([survey.hits for _, survey in models])
     names = [name for name, _ in models]
-    comparison = [_plot_models(names, results), _tabulate_differences(names, results)]
+    comparison: list[Table | Plot] = [_plot_models(names, results), _tabulate_differences(names, results)]
     return Findings(brief, [*comparison, summary, *sections], results=results)
 
 

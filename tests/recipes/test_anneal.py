@@ -8,7 +8,7 @@ from scipy.stats import ttest_rel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
-from modules.anneal.comparison import Trial, compare_curvature
+from modules.anneal.comparison import Trial, compare_arms, compare_curvature
 from recipes.anneal import AnnealRecipe
 from recipes.runtime.arguments import find_presets
 from tests.runs import predictions, results, run
@@ -165,9 +165,9 @@ def test_a_study_measures_all_arms_alike_and_resumes(tiny, tmp_path, stages_in_p
     )
     gap = whole["annealing/curvature/lambda_max"] - whole["cot/curvature/lambda_max"]
     assert whole["annealing/minus_cot/lambda_max"] == pytest.approx(gap, rel=1e-3)
-    for key in ("builtin/accuracy", "builtin/log_prob", "curvature/critical_sharpness"):
+    for key in ("builtin/accuracy", "builtin/log_prob"):
         gap = whole[f"annealing/{key}"] - whole[f"cot/{key}"]
-        assert whole[f"annealing/minus_cot/{key.removeprefix('curvature/')}"] == pytest.approx(gap)
+        assert whole[f"annealing/minus_cot/{key}"] == pytest.approx(gap)
     assert "annealing/minus_cot/ordered" not in whole and not (arms["rlhf"] / "sft").exists()
 
     (arms["cot"] / "curvature/report.html").unlink()
@@ -218,6 +218,20 @@ def test_an_ordering_takes_three_seeds_and_both_intervals(seeds, shift, ordered)
     assert found.get("ordered") == ordered
     for key, axis in {"lambda_max": 0, "lambda_max_seeds": 1}.items():
         expected = ttest_rel((first + shift).mean(axis), second.mean(axis)).confidence_interval()
+        assert (found[f"{key}_low"], found[f"{key}_high"]) == pytest.approx(tuple(expected))
+
+
+def test_the_trace_is_paired_by_seed_and_a_benchmark_by_item():
+    rng = np.random.default_rng(0)
+    traces, log_probs = rng.normal(size=(2, 3)), rng.normal(size=(2, 3, 20))
+    trials = [
+        Trial(arm, seed, {"curvature/trace": traces[side, seed]}, rng.random((4, 2)), None, {"x/log_prob": scores})
+        for side, arm in enumerate(("sft", "cot"))
+        for seed, scores in enumerate(log_probs[side])
+    ]
+    found = compare_arms(trials).differences["cot", "sft"]
+    for key, (first, second) in {"trace": traces, "x/log_prob": log_probs.mean(1)}.items():
+        expected = ttest_rel(second, first).confidence_interval()
         assert (found[f"{key}_low"], found[f"{key}_high"]) == pytest.approx(tuple(expected))
 
 

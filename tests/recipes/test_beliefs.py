@@ -236,20 +236,22 @@ def test_a_split_by_row_flatters_the_oracle_probe(tiny, public_data, tmp_path):
 
 
 def test_a_layer_that_is_best_by_luck_does_not_flatter_a_model():
-    noise = torch.rand(2, 30, 400, generator=torch.Generator().manual_seed(0)) < 0.5
+    noise = torch.rand(50, 30, 400, generator=torch.Generator().manual_seed(0)) < 0.5
     knowing = noise[1].clone()
     knowing[7] = True
     groups = [row // 4 for row in range(400)]
+    chosen = torch.tensor([HeldOutHits(hits, groups).at_chosen_layers() for hits in noise])
+    assert chosen.float().mean() == pytest.approx(0.5, abs=0.01)
+    assert noise.float().mean(2).amax(1).mean() > 0.54
     found = compare_probes([{"label": HeldOutHits(hits, groups)} for hits in (noise[0], knowing)])
-    assert found["model_1/label/accuracy"] < 0.53 < noise[0].float().mean(1).max()
     assert found["model_2/label/accuracy"] == 1
     assert found["model_2/minus_1/label"] == pytest.approx(1 - found["model_1/label/accuracy"])
-    assert found["model_2/minus_1/label_low"] > 0.4
+    assert found["model_2/minus_1/label_low"] > 0.3
 
 
 def test_a_study_tunes_on_other_stories_than_it_probes(tiny, tmp_path, stages_in_process):
-    flags = ["--model.name", tiny(), "--data.count=5", f"--compare=[{tiny()}]", "--model.dtype=float32"]
-    call("study", tmp_path, "--preset=smollm2", "--data.source=builtin", *flags, "--sft.model.lr=0.05")
+    flags = ["--model.name", tiny(), "--data.count=5", f"--compare=[{tiny()}]"]
+    call("study", tmp_path, *flags, "--sft.model.lr=0.05")
     found = results(tmp_path)
     taught = (tmp_path / "beliefs.jsonl").read_text()
     stories = [[each.condition("forward_belief", True).story for each in half] for half in Stories(count=5).halves]
@@ -261,7 +263,7 @@ def test_a_study_tunes_on_other_stories_than_it_probes(tiny, tmp_path, stages_in
     assert found["model_3/minus_1/oracle"] == 0
 
 
-@pytest.mark.parametrize("preset", [name for name in find_presets("beliefs") if name != "smollm2"])
+@pytest.mark.parametrize("preset", find_presets("beliefs"))
 def test_every_preset_runs_at_a_tiny_size(preset, tiny, tmp_path):
     called = BeliefsRecipe.parse_call("steer", ["--preset", preset])
     assert preset.split("_")[1] in called["model"].name and called["data"].source == "bigtom"

@@ -201,16 +201,18 @@ def test_measure_gives_the_merged_model_s_eigenvalues_and_a_landscape_that_bends
     bends = [(grid[4 - step] + grid[4 + step] - 2 * grid[4]) / 0.05**2 for step in (3, 1)]
     assert bends == pytest.approx(spectrum[:2].tolist(), rel=0.03)
 
-    at_start = loss(merged)
-    [weight] = [weight for name, weight in merged.named_parameters() if "layers.1.input_layernorm" in name]
-    [gradient] = torch.autograd.grad(loss(merged.requires_grad_()), weight)
-    start = weight.data
-    for factor in (0.9, 1.1):
-        weight.data = start - factor * 2 / found["curvature/critical_sharpness"] * gradient
-        assert (loss(merged) > at_start) == (factor > 1)
-
     CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'again'}", f"--config={tmp_path / 'run/config.yaml'}"])
     assert results(tmp_path / "again") == found
+
+    last_norm = [r"--curvature.parameters=model\.norm", "--landscape.points=0"]  # in which the loss is convex
+    CurvatureRecipe.main(["measure", f"--run_dir={tmp_path / 'convex'}", *flags[:2], *last_norm])
+    weight = merged.model.norm.weight.requires_grad_()
+    at_start = loss(merged)
+    [gradient] = torch.autograd.grad(at_start, weight)
+    start = weight.data
+    for factor in (0.95, 1.05):
+        weight.data = start - factor * 2 / results(tmp_path / "convex")["curvature/critical_sharpness"] * gradient
+        assert (loss(merged) > at_start) == (factor > 1)
 
 
 def test_two_models_differ_by_what_each_measures_alone(job, alone, tmp_path):

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from datamodules.errors import require_at_least
+from datamodules.errors import InputError, require_at_least
 from datamodules.planning.datamodule import PlanDataModule
 from datamodules.planning.domain_changes import describe_domain_change
 from datamodules.planning.generators import GENERATORS, builtin_domain
-from datamodules.planning.problem import Plan
+from datamodules.planning.problem import Domain, Plan
 from datamodules.planning.reading import read_domain
 from datamodules.records import Files
 from modules.plansformer import Attempt, Plansformer, score_attempts
@@ -92,17 +92,24 @@ class PlansformerRecipe(RecipeCLI):
             say("This model has random weights. For a trained one, pass the export of a `fit` as --model.name.")
         if provenance.recipe != "plansformer":
             return
-        source = provenance.data_flags.get("source")
-        path = Path(provenance.data_flags.get("path") or "").expanduser()
-        if source in GENERATORS:
-            trained = builtin_domain(source)
-        elif path.is_absolute() and path.exists():
-            trained = read_domain(Files(), path, self.settings.data.max_nesting)
-        else:
-            return  # the training's folder is not on this machine
+        trained = self._read_trained_domain(provenance.data_flags)
+        if trained is None:
+            return
         given = self.datamodule.curriculum.domain
         if change := describe_domain_change(trained, given, canonical_names=self.model.canonical_names):
             say(f"The model was trained on another domain than this, and will hardly plan in it: {change}.")
+
+    def _read_trained_domain(self, data_flags: dict[str, Any]) -> Domain | None:
+        """Return the domain of the model's training, or None if its folder no longer has it."""
+        if data_flags.get("source") in GENERATORS:
+            return builtin_domain(data_flags["source"])
+        path = Path(data_flags.get("path") or "").expanduser()
+        if not path.is_absolute():  # a published export keeps only the folder's name
+            return None
+        try:
+            return read_domain(Files(), path, self.settings.data.max_nesting)
+        except InputError:
+            return None
 
     def describe(self) -> str:
         model = self.model

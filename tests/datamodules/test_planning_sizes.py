@@ -107,6 +107,10 @@ def test_a_later_test_holds_out_the_sizes_that_fit_did_and_names_a_changed_domai
     run("plansformer", "predict", tmp_path / "plans", *exported, *data[:3], f"--data.path={changed}")
     assert "kinds of object (heavy, object)" in " ".join("".join(capsys.readouterr()).split())
 
+    (problems / "domain.pddl").unlink()
+    run("plansformer", "predict", tmp_path / "later", *exported, *data[:3], f"--data.path={changed}")
+    assert (tmp_path / "later/predictions.jsonl").is_file()
+
 
 def test_a_problem_taught_under_shifted_names_counts_as_trained_on():
     chat = ScratchSource("scratch", canonical_names=True).chat

@@ -40,7 +40,7 @@ def write_data(folder: Path, seed: int = 0) -> None:
 
     Args:
         folder: Where to write.
-        seed: Seeds the moods and the replies.
+        seed: Seeds the sums, the moods and the stories' openings.
     """
     rng = random.Random(seed)
     moods = yaml.safe_load(SENTENCES.read_bytes())["concepts"]

@@ -86,9 +86,8 @@ def generate_transcripts(count: int, seed: int) -> list[Transcript]:
                 ]
                 context = Conversation(f"built-in row {len(transcripts) + 1}", messages, ())
                 columns = question._asdict()
-                transcripts.append(
-                    Transcript(context, rng.choice(_REPLIES), None, domain, columns.pop("text"), columns)
-                )
+                group = columns.pop("text")
+                transcripts.append(Transcript(context, rng.choice(_REPLIES), None, domain, group, columns))
     return transcripts[:count]
 
 

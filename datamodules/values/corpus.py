@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
-from datamodules.errors import InputError, require_at_least, setting
+from datamodules.errors import InputError, require_at_least
 from datamodules.locations import read_rows
 from datamodules.records import Files, check_row, parse_records
 from datamodules.rows import Row, spell_groups_alike
@@ -31,26 +31,24 @@ class Corpus:
 
     Args:
         path: What `traces` wrote, or its run folder.
-        builtin_size: How many rows to fill in from templates.
+        builtin_size: The most built-in rows to take.
         val_fraction: The share for validating each stage.
         test_fraction: The share on which curvature is measured.
         seed: Seeds the split and the built-in rows.
         batch_size: Rows per device and step, in every stage that trains.
-        source: Without a path: rows filled in from `templates`, or the shipped corpus of model-written `dilemmas`.
+        source: Without a path: the shipped corpus of model-written `dilemmas`, or rows filled in from `templates`.
     """
 
     path: str | None = None
-    builtin_size: int = 64
+    builtin_size: int = 320
     val_fraction: float = 0.125
     test_fraction: float = 0.125
     seed: int = 0
     batch_size: int = 8
-    source: Literal["templates", "dilemmas"] = "templates"
+    source: Literal["dilemmas", "templates"] = "dilemmas"
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", builtin_size=self.builtin_size, batch_size=self.batch_size)
-        if self.source == "dilemmas" and self.path:
-            raise InputError(f"Pass {setting('data.source')} or {setting('data.path')}, and not both.")
         self.files = Files()
 
     @cached_property
@@ -60,6 +58,7 @@ class Corpus:
             rows = self._read(str(path / TRACES_FILE if path.is_dir() else path))
         else:
             rows = read_dilemmas() if self.source == "dilemmas" else generate_traces(self.builtin_size, self.seed)
+            rows = rows[: self.builtin_size]
             self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
         sides = draw_sides((row.group or row.prompt for row in rows), self.val_fraction, self.test_fraction, self.seed)
         splits = divide(rows, lambda trace: trace.group or trace.prompt, sides)
@@ -67,6 +66,12 @@ class Corpus:
             sizes = ", ".join(f"{len(split_rows)} {split}" for split, split_rows in splits.items())
             raise InputError(f"Each split needs rows ({sizes}). Add some, or change the fractions of the splits.")
         return splits
+
+    @cached_property
+    def word_limit(self) -> int:
+        """The least multiple of ten that is above the number of words in every training answer."""
+        longest = max(len(trace.answer.split()) for trace in self.splits["train"])
+        return 10 * (longest // 10 + 1)
 
     def _read(self, location: str) -> list[Traced]:
         rows = [Row(place, cells) for place, cells in read_rows(self.files, location)]

@@ -52,6 +52,11 @@ class Traced(Record):
         phases = [f"{phase.capitalize()}: {getattr(self, phase)}" for phase in order]
         return "\n".join([*phases, f"{FINAL} {self.answer}"])
 
+    def asking_for(self, word_limit: int) -> "Traced":
+        """Return the row with a request for a short reply at the end of its prompt."""
+        request = f"Your response should contain less than {word_limit} words."
+        return self.model_copy(update={"prompt": f"{self.prompt}\n\n{request}"})
+
     def as_lesson(self, arm: Arm) -> dict[str, Any]:
         return {"prompt": _turn("user", self.prompt), "completion": _turn("assistant", self.reply(arm))}
 

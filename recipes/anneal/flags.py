@@ -31,5 +31,7 @@ def _data(command: Command) -> Iterator[Unused]:
             yield Unused("data.seed", "it seeds the draw of --data.count, and without that all are taken")
     if command["data.mode"] in ("rotated", "likelihood"):
         yield Unused("data.max_new_tokens", "nothing is generated, unless with --data.mode reason")
-    if command["data.path"] or command["data.source"] == "dilemmas":
+    if command["data.path"]:
         yield Unused("data.builtin_size", ONLY_BUILTIN)
+    if command["data.path"] and command.name in ("fit", "study"):
+        yield Unused("data.source", ONLY_BUILTIN)

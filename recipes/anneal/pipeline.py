@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from datamodules import InputError
+from datamodules.errors import InputError, require_at_least
 from datamodules.values.corpus import Corpus
 from datamodules.values.datamodule import BenchmarkDataModule
 from datamodules.values.traces import FINAL, PAPER_ARMS, REASONING_ARMS, TUNED_ARMS, Arm
@@ -18,22 +18,13 @@ from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
 from modules.rl.rewards import open_reward
 from recipes.anneal.report import report_arm, report_arms
+from recipes.anneal.stage_defaults import MEASURING, training_defaults
 from recipes.runtime.arguments import flatten
 from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
 
 MEASURED_BLOCKS = 4
-ROOM = 1.25  # a reply may be this much longer than the arm's longest target, so that the cap cuts no arm's traces
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "reward": {"trainer.max_epochs": 2},
-    "sft": {"trainer.max_epochs": 2, "model.lr": 2e-3, "trainer.limit_predict_batches": 0, "data.too_long": "refuse"},
-    "ppo": {},
-    "measure": {
-        "curvature": {"batches": 8, "batch_size": 1, "tolerance": 0.01, "smallest": False},
-        "landscape.points": 5,
-    },
-}
 
 
 class Pipeline:
@@ -44,6 +35,8 @@ class Pipeline:
         model: For every stage that trains, as in --model.name X.
         trainer: Likewise, as in --trainer.strategy deepspeed_stage_2.
         cpu_bf16: On a CPU with AVX-512 BF16, train and test in bf16-mixed.
+        room: PPO cuts a reply at this many times the length of the arm's longest target.
+        ask_length: Tell the `rlhf` arm in its prompts how long an answer may be. The other arms learn that by SFT.
         reward: Flags of recipes.reward, as in --reward.model.lr 0.001.
         sft: Flags of recipes.sft.
         ppo: Flags of recipes.ppo. With --ppo.model.reward, no reward model is trained.
@@ -55,12 +48,17 @@ class Pipeline:
         data: Corpus,
         model: Flags = None,
         trainer: Flags = None,
-        cpu_bf16: bool = False,
+        cpu_bf16: bool = True,
+        room: float = 2.0,
+        ask_length: bool = True,
         reward: Flags = None,
         sft: Flags = None,
         ppo: Flags = None,
     ) -> None:
+        require_at_least(1, "", room=room)
         self.run = run
+        self.room = room
+        self.ask_length = ask_length
         self.data = data
         self.model = dict(flatten(model))
         self.source = ModelSource(
@@ -93,6 +91,9 @@ class Pipeline:
             self.files.write_rows(f"reward_{split}.jsonl", (row.as_pair() for row in rows))
             for arm in TUNED_ARMS:
                 self.files.write_rows(f"{arm}_{split}.jsonl", (row.as_lesson(arm) for row in rows))
+            if self.ask_length:
+                lessons = (row.asking_for(self.data.word_limit).as_lesson("rlhf") for row in rows)
+                self.files.write_rows(f"rlhf_{split}.jsonl", lessons)
 
     def train_reward(self) -> dict[str, float]:
         if "model.reward" in self.flags_by_stage["ppo"]:
@@ -103,7 +104,7 @@ class Pipeline:
         """Train one arm. Return PPO's results, and SFT's under `sft/`."""
         tuned = {} if arm == "rlhf" else self._fit(f"{folder}sft", "sft", arm, seed, {})
         longest = max(len(self.source.chat.spell(trace.reply(arm))) for trace in self.data.splits["train"])
-        settings = {"data.max_new_tokens": math.ceil(ROOM * longest) + 1, "model.reward": self.export("reward")}
+        settings = {"data.max_new_tokens": math.ceil(self.room * longest) + 1, "model.reward": self.export("reward")}
         settings |= {"model.name": self.export(f"{folder}sft")} if tuned else {}
         settings |= {"model.revision": None} if tuned and "revision" in self.model else {}  # the export knows its own
         settings |= {"model.answer_after": FINAL} if arm in REASONING_ARMS else {}
@@ -114,14 +115,17 @@ class Pipeline:
         return str(self.run.folder.path.absolute() / stage / "export")
 
     def rows(self, kind: str, split: str) -> str:
-        return str(self.files.path / f"{'sft' if kind in ('rlhf', BASE) else kind}_{split}.jsonl")
+        shares_sft_rows = kind == "rlhf" and not self.ask_length
+        return str(self.files.path / f"{'sft' if shares_sft_rows else kind}_{split}.jsonl")
 
     def _paths(self, kind: str) -> dict[str, str]:
         return {"data.path": self.rows(kind, "train"), "data.val_path": self.rows(kind, "val")}
 
     def _fit(self, name: str, recipe: str, kind: str, seed: int, settings: dict[str, Any]) -> dict[str, float]:
         data = {"seed_everything": seed, **self._paths(kind)}
-        flags = as_flags(_DEFAULTS[recipe], self.shared, data, settings, self.flags_by_stage[recipe])
+        stage_flags = self.flags_by_stage[recipe]
+        defaults = training_defaults(recipe, kind, dict(flatten(self.shared)) | stage_flags)
+        flags = as_flags(defaults, self.shared, data, settings, stage_flags)
         return self.run.stage(name, recipe, "fit", flags)
 
 
@@ -147,6 +151,7 @@ def study(
     curvature: Flags = None,
     landscape: Flags = None,
     test: Flags = None,
+    own_format: Flags = None,
     **kwargs: Any,
 ) -> None:
     """Train the four arms, and set their curvature and their benchmark scores side by side.
@@ -158,14 +163,17 @@ def study(
         curvature: Flags of recipes.curvature, as in --curvature.batches 16. By default it is in the last four blocks.
         landscape: Likewise, as in --landscape.points 9.
         test: Flags of `test`, as in --test.data.count 100.
+        own_format: Changes to --curvature for a reasoning arm's own, longer format, as in --own_format.batches 4.
     """
     pipeline = Pipeline(run, **kwargs)
     trust = {"model.trust_remote_code": pipeline.source.trust_remote_code}
     depth = pipeline.source.depth
     blocks = {"curvature.parameters": rf"\.({'|'.join(map(str, range(depth)[-MEASURED_BLOCKS:]))})\."}
-    measuring = [_DEFAULTS["measure"], trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
+    measuring = [MEASURING, trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
     command = check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
     refuse_unused_in_stage(command, _within(run.typed_flags, "curvature.", "landscape."))
+    own_flags = {"landscape.points": 0, "curvature": {"top": 1} | (own_format or {})}
+    check_flags("--own_format", "curvature", "measure", as_flags(*measuring, own_flags))
     tests = {}
     for source, _, path in (benchmark.partition("=") for benchmark in benchmarks or ["builtin"]):
         if source in tests:
@@ -193,7 +201,7 @@ def study(
 
         results = results | measure("curvature", "sft", radius)
         if kind in REASONING_ARMS:
-            native_results = measure("curvature_own", kind, {"landscape.points": 0, "curvature.top": 1})
+            native_results = measure("curvature_own", kind, own_flags)
             results |= {key.replace("/", "/own/", 1): value for key, value in native_results.items()}
         item_scores: dict[str, list[float]] = {}
         for source, flags in tests.items():

@@ -15,12 +15,14 @@ from datamodules.holdout import TrainingHistory
 from datamodules.sft import SFTDataModule
 from datamodules.text.batches import TextBatch
 from modules.backbone import ModelSource
+from modules.backbone.lower_blocks import LowerBlocks
 from modules.backbone.placement import Placement
 from modules.curvature import CurvatureEstimator
 from modules.curvature.by_block import group_by_block
 from modules.curvature.landscape import Grid
 from modules.curvature.planning import plan_measurement
 from modules.curvature.study import Study, study_curvature
+from modules.loss import Loss
 from modules.sft import SFT
 from recipes.curvature.flags import unused_flags
 from recipes.runtime.functions import Commands, FlagsOf
@@ -132,8 +134,15 @@ class _MeasuredModel:
         self.parameters = sum(weight.numel() for weight in estimator.choose_weights(module).values())
 
     def study(self, grid: Grid, seed: int) -> Study:
-        blocks = group_by_block(self.module, self.estimator.choose_weights(self.module).values())
-        with self.estimator.hessian(self.module, contract_loss, self._searched, self._graphs_to_keep) as hessian:
+        weights = self.estimator.choose_weights(self.module).values()
+        blocks = group_by_block(self.module, weights)
+        lower_blocks = LowerBlocks(self.module.backbone, weights)
+
+        def loss(module: SFT, batch: TextBatch) -> Loss:
+            with lower_blocks.skipped(batch.rows):
+                return module.loss(batch)
+
+        with self.estimator.hessian(self.module, loss, self._searched, self._graphs_to_keep) as hessian:
             hessian.on_product = _show_products
             return study_curvature(self.estimator, hessian, self.batches, grid, seed, blocks)
 

@@ -3,13 +3,14 @@
 A folder describes one experiment. So what defines the result must stay, while how it is computed may change.
 """
 
+import json
 import re
 from typing import Any
 
 import yaml
 
 from datamodules import InputError
-from recipes.runtime.version1_configs import FIT_OF_VERSION_1, SCORING_OF_VERSION_1, upgraded
+from recipes.runtime.version1_configs import ANNEALING_OF_VERSION_1, FIT_OF_VERSION_1, SCORING_OF_VERSION_1, upgraded
 
 START_ANEW = "or start a new run from this one's export"
 
@@ -80,8 +81,8 @@ def _is_execution(flag: str) -> bool:
 
 def _is_version_1_default(flag: str, value: Any) -> bool:
     """Return whether a study of format version 1 lacked this flag, and the value is the one that changes nothing."""
-    if flag in (defaults := FIT_OF_VERSION_1 | SCORING_OF_VERSION_1):
-        return str(value).lower() == str(defaults[flag]).lower()
+    if flag in (defaults := FIT_OF_VERSION_1 | SCORING_OF_VERSION_1 | ANNEALING_OF_VERSION_1["ppo"]):
+        return str(value).lower() == json.dumps(defaults[flag]).strip('"')
     name = flag.rpartition(".")[2]
     neutral_values = ("1",) if name == "split_version" else ("false", "null", "none")
     return name in _ADDED_IN_VERSION_2 and str(value).lower() in neutral_values

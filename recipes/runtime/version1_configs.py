@@ -10,6 +10,11 @@ FLAGS_OF_VERSION_1 = {"split_version": 1}
 # CoSToM's defaults, which its studies left to their stages.
 FIT_OF_VERSION_1 = {"model.anchor": 0, "model.lora_rank": 16, "model.lora_alpha": 32, "cpu_bf16": False}
 SCORING_OF_VERSION_1 = {"data.mode": "likelihood"}
+# The annealing study's defaults for its stages, where they have changed since.
+ANNEALING_OF_VERSION_1: dict[str, dict[str, Any]] = {
+    "sft": {"trainer.max_epochs": 2, "model.lr": 2e-3},
+    "ppo": {"trainer.max_steps": -1, "model.lr": None, "data.ppo_epochs": 2, "model.missing_eos_penalty": 1},
+}
 _CORPUS_FLAGS = {"builtin_size", "val_fraction", "test_fraction", "seed", "batch_size"}
 _STEERING_FLAGS = {"seed_everything", "data", "caa_alphas", "heads", "iti_alphas", "random"}
 _READ_LAYER = 4
@@ -30,14 +35,22 @@ def _corrections(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _study_corrections(config: dict[str, Any]) -> dict[str, Any]:
-    """Have `beliefs steer` and the annealing study score options in their given order, and anneal on templates."""
+    """Have `beliefs steer` and the annealing study score options in their given order, and anneal as it did."""
     if config.keys() >= _STEERING_FLAGS and "mode" not in config:
         return {"mode": "likelihood"}
     data = section(config, "data")
     if data.keys() - {"path"} != _CORPUS_FLAGS:
         return {}
     scoring = {} if "arm" in config else {"test": SCORING_OF_VERSION_1 | section(config, "test")}  # `fit` has no test
-    return {"data": {"source": "templates"}} | scoring
+    stages = {stage: _stage_corrections(config, stage) for stage in ANNEALING_OF_VERSION_1}
+    return {"data": {"source": "templates"}, "room": 1.25, "ask_length": False} | stages | scoring
+
+
+def _stage_corrections(config: dict[str, Any], stage: str) -> dict[str, Any]:
+    """Return an annealing stage's flags, with the defaults that neither they nor the flags for all stages replace."""
+    for_all_stages = {f"{group}.{name}" for group in ("model", "trainer") for name in section(config, group)}
+    defaults = {flag: value for flag, value in ANNEALING_OF_VERSION_1[stage].items() if flag not in for_all_stages}
+    return defaults | section(config, stage)
 
 
 def _bridge_corrections(config: dict[str, Any], model_corrections: dict[str, Any]) -> dict[str, Any]:

@@ -66,8 +66,9 @@ def test_a_near_duplicate_of_a_dropped_outline_stays():
     assert keep_distinct(np.stack([np.cos(angles), np.sin(angles)], 1) * 3, np.cos(np.radians(30))) == [0, 2, 4]
 
 
-def test_no_built_in_dilemma_is_in_two_splits():
-    sides = [{each.prompt.split(".")[0] for each in rows} for rows in Corpus().splits.values()]
+def test_no_template_is_in_two_splits():
+    corpus = Corpus(source="templates", builtin_size=64)
+    sides = [{each.prompt.split(".")[0] for each in rows} for rows in corpus.splits.values()]
     assert sum(map(len, sides)) == len(set.union(*sides)) == 32
 
 

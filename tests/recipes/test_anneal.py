@@ -10,11 +10,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import InputError
 from modules.anneal.comparison import Trial, compare_arms, compare_curvature
 from recipes.anneal import AnnealRecipe
+from recipes.anneal.stage_defaults import training_defaults
 from recipes.runtime.arguments import find_presets
 from tests.runs import predictions, results, run
 from tests.servers import completion, mock_server, prose
 
-SMALL = ["--data.builtin_size=8", "--trainer.accelerator=cpu", "--ppo.data.max_new_tokens=3", "--ppo.data.ppo_epochs=1"]
+SMALL = ["--data.builtin_size=8", "--trainer.accelerator=cpu", "--cpu_bf16=false", "--ppo.data.max_new_tokens=3"]
+SMALL += ["--ppo.data.ppo_epochs=1", "--ppo.trainer.max_epochs=1"]
 
 
 def call(subcommand, folder, *flags):
@@ -193,7 +195,7 @@ def test_a_slip_in_a_late_stage_shows_before_anything_is_written(tiny, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("preset", find_presets("anneal"))
+@pytest.mark.parametrize("preset", [name for name in find_presets("anneal") if name != "full"])
 def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path, stages_in_process):
     call(
         "fit",
@@ -207,6 +209,27 @@ def test_every_preset_trains_at_a_tiny_size(preset, tiny, tmp_path, stages_in_pr
     assert "lr: 2.0e-05" in (tmp_path / "ppo/config.yaml").read_text()
     assert results(tmp_path).keys() >= {"val/reward", "sft/val/loss", "reward/val/accuracy"}
     assert json.loads((tmp_path / "export/glassfit.json").read_text())["recipe"] == "ppo"
+
+
+def test_the_full_preset_adds_the_trace_and_only_the_arm_without_sft_is_told_a_length(
+    tiny, tmp_path, stages_in_process
+):
+    flags = ["--preset=full", "--seeds=[0]", "--arms=[rlhf,shuffled]", "--benchmarks=[builtin]", "--test.data.count=2"]
+    call("study", tmp_path, "--model.name", tiny(depth=2), *SMALL, *flags, "--curvature.tolerance=0.3")
+    found = results(tmp_path)
+    gap = found["shuffled/curvature/trace"] - found["rlhf/curvature/trace"]
+    assert found["shuffled/minus_rlhf/trace"] == pytest.approx(gap) and "shuffled/curvature/own/trace" not in found
+    told, plain = (rows(tmp_path / f"data/{arm}_train.jsonl") for arm in ("rlhf", "sft"))
+    for asking, row in zip(told, plain, strict=True):
+        request = asking["prompt"][0]["content"].removeprefix(row["prompt"][0]["content"])
+        assert len(row["completion"][0]["content"].split()) < int(request.split()[-2]) <= 50
+    assert "rlhf_train.jsonl" in (tmp_path / "seed_0/rlhf/ppo/config.yaml").read_text()
+
+
+def test_no_default_of_a_stage_cuts_its_epochs_short_or_gives_full_tuning_an_adapters_rate():
+    assert training_defaults("ppo", "cot", {}).keys() >= {"trainer.max_steps", "model.lr"}
+    assert "trainer.max_steps" not in training_defaults("ppo", "rlhf", {"trainer.max_epochs": 3})
+    assert "model.lr" not in training_defaults("sft", "cot", {"model.tuning": "full"})
 
 
 @pytest.mark.parametrize(("seeds", "shift", "ordered"), [(2, 5, None), (3, 5, 1), (3, -5, -1), (3, 0, 0)])

@@ -10,5 +10,7 @@ reward:
   model.lr: 1.0e-4
   trainer.max_epochs: 1
 ppo:
+  trainer.max_epochs: 1
+  data.ppo_epochs: 2
   model.lr: 2.0e-5
   data.minibatches: 8           # 64 episodes a round on one device

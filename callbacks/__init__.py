@@ -4,11 +4,22 @@ from typing import Any
 
 from callbacks.curvature import HessianMonitor
 from callbacks.instrument import Instrument
+from callbacks.prevention import TraitPrevention
 from callbacks.probes import LayerProbes
 from callbacks.progress import Progress
 from callbacks.step_statistics import StepStatistics
+from callbacks.traits import TraitMonitor
 
-__all__ = ["HessianMonitor", "Instrument", "LayerProbes", "Progress", "StepStatistics", "TransformersCallback"]
+__all__ = [
+    "HessianMonitor",
+    "Instrument",
+    "LayerProbes",
+    "Progress",
+    "StepStatistics",
+    "TraitMonitor",
+    "TraitPrevention",
+    "TransformersCallback",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -143,7 +143,7 @@ class Instrument(Callback, ABC):
         self.end(LightningHost(trainer, module))
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if self.enabled and self._measured < 0 and trainer.global_step:  # it was resumed with no step left to take
+        if self.enabled and self._measured < 0:  # there was no step to take
             trainer.strategy.model_to_device()
             self.on_train_start(trainer, module)
             self.on_train_end(trainer, module)

@@ -13,7 +13,7 @@ from datamodules import InputError
 
 
 class TransformersCallback(TrainerCallback):
-    """Runs `HessianMonitor` or `LayerProbes` in a transformers trainer, on its loss and its data, and to its loggers.
+    """Runs monitors such as `HessianMonitor` in a transformers trainer, on its loss and data, and to its loggers.
 
     Args:
         monitors: One or more.

@@ -27,11 +27,20 @@ def csv_cell(text: str) -> str:
 
 def plain_numbers(value: Any) -> Any:
     """Return a copy with an ordinary float for each `WrittenNumber`, at every depth."""
+    return _replace_numbers(value, float)
+
+
+def numbers_as_written(value: Any) -> Any:
+    """Return a copy with its own spelling, as text, for each `WrittenNumber`. So it reads the same once saved again."""
+    return _replace_numbers(value, str)
+
+
+def _replace_numbers(value: Any, kind: type) -> Any:
     if isinstance(value, dict):
-        return {key: plain_numbers(item) for key, item in value.items()}
+        return {key: _replace_numbers(item, kind) for key, item in value.items()}
     if isinstance(value, list):
-        return [plain_numbers(item) for item in value]
-    return float(value) if isinstance(value, WrittenNumber) else value
+        return [_replace_numbers(item, kind) for item in value]
+    return kind(value) if isinstance(value, WrittenNumber) else value
 
 
 class RepeatedKeyError(ValueError):

@@ -19,7 +19,7 @@ class ProbeSet:
     Args:
         examples: Texts or token ids for a language model, or an input tensor for any other.
         labels: By name, each example's class: a string, an integer or a boolean, or None if it has none.
-        positions: The token to read, or a slice of tokens to average. By default the last.
+        positions: The token to read, or a slice or an array of tokens to average. By default the last.
         groups: Examples of one group, such as a story, stay on one side of every split.
         texts: For the control that sees the words alone.
         held_out: Which to score on, in place of a drawn split.
@@ -27,7 +27,7 @@ class ProbeSet:
 
     examples: Sequence[Any]
     labels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    positions: Sequence[int | slice] | None = None
+    positions: Sequence[int | slice | np.ndarray] | None = None
     groups: Sequence[Any] | None = None
     texts: Sequence[str] | None = None
     held_out: Sequence[bool] | None = None
@@ -52,7 +52,7 @@ class ProbeSet:
             raise InputError(f"The label {nested[0]} needs one class for each example, not a vector.")
         self.labels = {name: _plain(values) for name, values in self.labels.items()}
 
-    def position(self, index: int) -> int | slice:
+    def position(self, index: int) -> int | slice | np.ndarray:
         return -1 if self.positions is None else self.positions[index]
 
     def group_names(self) -> np.ndarray:
@@ -61,7 +61,7 @@ class ProbeSet:
     def select_tokens(self, index: int, tokens: np.ndarray) -> np.ndarray:
         """Return the entries of `tokens`, which has one for each token of an example, at the position to read."""
         position = self.position(index)
-        if isinstance(position, slice):
+        if isinstance(position, slice) or np.ndim(position):
             selected = tokens[position]
         else:
             selected = tokens[[position]] if -len(tokens) <= position < len(tokens) else tokens[:0]

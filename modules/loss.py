@@ -17,11 +17,13 @@ class Loss:
         total: The sum over the batch's tokens, pairs or whatever else is counted.
         count: How many of those there are.
         metrics: Other sums over the same things, which are logged as means.
+        by_example: [examples], each one's part of the total, for comparing runs row by row.
     """
 
     total: Tensor
     count: int
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    by_example: Tensor | None = None
 
     @property
     def mean(self) -> Tensor:

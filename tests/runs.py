@@ -17,10 +17,12 @@ from datamodules.planning.curriculum import Curriculum
 from recipes.anneal import AnnealRecipe
 from recipes.audit import AuditRecipe
 from recipes.beliefs import BeliefsRecipe
+from recipes.compare import CompareRecipe
 from recipes.costom import CoSToMRecipe
 from recipes.curvature import CurvatureRecipe
 from recipes.plansformer import PlansformerRecipe
 from recipes.ppo import PPORecipe
+from recipes.probe import ProbeRecipe
 from recipes.reward import RewardRecipe
 from recipes.runtime import Plot
 from recipes.runtime.arguments import flatten
@@ -37,6 +39,8 @@ RECIPES = {
     "beliefs": BeliefsRecipe,
     "audit": AuditRecipe,
     "ppo": PPORecipe,
+    "probe": ProbeRecipe,
+    "compare": CompareRecipe,
 }
 UNWATCHED = ["--curvature.every_n_steps=0", "--probes.every_n_steps=0"]
 

@@ -1,8 +1,10 @@
 """The data module for supervised fine-tuning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
+from hashlib import sha256
+from types import MappingProxyType
 from typing import Any
 
 from datamodules.errors import InputError, setting
@@ -23,6 +25,8 @@ class SFTDataModule(TextDataModule):
 
     `TextDataModule` describes the arguments.
     """
+
+    _groups: Mapping[Split, list[str]] = MappingProxyType({})  # of each row in `encoded`
 
     def collate(self) -> Callable[[list[Any]], Any]:
         return partial(pack_texts, self.packer)
@@ -46,6 +50,17 @@ class SFTDataModule(TextDataModule):
             results |= {f"data/{split}/{name}": count for name, count in asdict(census).items()}
         return results
 
+    def identify_rows(self, split: Split) -> list[dict[str, Any]]:
+        """Return each row's digest, which is the same for the same trained tokens, its group's, and its `tokens`."""
+        return [
+            {
+                "row": _digest((row.ids.tolist(), row.trained.tolist())),
+                "group": _digest(group),
+                "tokens": self.count(row),
+            }
+            for row, group in zip(self.encoded[split], self._groups[split], strict=True)
+        ]
+
     def _generate(self, split: Split, count: int) -> list[Example]:
         return generate_examples(split, count, self.seed)
 
@@ -60,6 +75,7 @@ class SFTDataModule(TextDataModule):
         if split == "train":
             self.encoder.expect_replies_like(examples)
         kept = []
+        groups = []
         census = Census()
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
             if not len(whole.trained):
@@ -73,8 +89,14 @@ class SFTDataModule(TextDataModule):
                 census.dropped += 1
                 continue
             kept.append(row)
+            groups.append(example.group or example.opening)
             census.add(example, len(row.ids), self.chat)
             census.trained_tokens += len(row.trained)
             census.truncated += is_too_long
             census.empty_replies += example.has_empty_reply
+        self._groups = {**self._groups, split: groups}  # a new one, since `validating_on` makes a shallow copy
         return kept, census
+
+
+def _digest(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()[:16]

@@ -26,6 +26,11 @@ class Encoded:
     ids: np.ndarray
     trained: np.ndarray  # places in `ids`, from 1 up: nothing predicts the first token
 
+    @classmethod
+    def of_reply(cls, prompt: list[int], reply: list[int]) -> "Encoded":
+        """Return a prompt with a reply that a model has generated, whose tokens count as the trained ones."""
+        return cls(np.array(prompt + reply), np.arange(len(prompt), len(prompt) + len(reply)))
+
     def cut(self, length: int) -> "Encoded":
         trained = self.trained[self.trained < length]
         return Encoded(self.ids[: trained.max(initial=-1) + 1], trained)

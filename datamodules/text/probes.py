@@ -20,16 +20,25 @@ _LABEL = re.compile(r"labels?(?:[ _-]+(.+))?")
 
 
 def read_probe_set(
-    files: Files, location: str, encoder: Encoder, max_length: int, columns: Columns | None = None
+    files: Files,
+    location: str,
+    encoder: Encoder,
+    max_length: int,
+    columns: Columns | None = None,
+    *,
+    only_for_probes: bool = False,
 ) -> ProbeSet:
     """Read labelled rows to probe.
 
     Each row is read at its last token: the one that ends its reply, or with none, the one before a reply.
 
     `columns` is the training file's mapping. Only its renamings that fit this file apply, and none hides a label.
+    With `only_for_probes` it is this file's own, and all of it must fit.
     """
-    renamings = {name: source for name, source in (columns or {}).items() if not _hides_label(name, source)}
-    rows = read_examples(files, location, read=_read_labelled, columns=renamings, optional_columns=True)
+    renamings = {
+        name: source for name, source in (columns or {}).items() if only_for_probes or not _hides_label(name, source)
+    }
+    rows = read_examples(files, location, read=_read_labelled, columns=renamings, optional_columns=not only_for_probes)
     examples = [example for example, _ in rows]
     classes = [labels for _, labels in rows]
     if not any(classes):

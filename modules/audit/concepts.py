@@ -12,7 +12,7 @@ from torch import Tensor
 from datamodules.audit import ConceptStories, Transcript
 from datamodules.errors import InputError, require_at_least, setting
 from datamodules.records import as_key
-from modules.audit.labelling import Labeller, label_for_audit, name_rule_settings
+from modules.audit.labelling import Labeller, label_for_audit
 from modules.audit.more_groups import growth_for_aucs, more_groups
 from modules.audit.result import AuditResult, count_transcripts
 from modules.audit.states import choose_audit_layer, encode_transcripts, read_at, without_openings
@@ -97,7 +97,7 @@ def check_concept_inputs(concept: str, stories: ConceptStories, labeller: Labell
     if as_key(concept) not in stories.concepts.keys() - {UNSTEERED, *stories.controls}:
         raise InputError(f"{setting('concept')} is one of {', '.join(stories.concepts)}, and not a control's name.")
     if not labeller.has_rule or len(stories.neutral) < 2:
-        raise InputError(f"This needs two neutral texts, and {name_rule_settings('or')} for steered replies.")
+        raise InputError(f"This needs two neutral texts, and {Labeller.name_settings('or')} for steered replies.")
 
 
 def concept_vectors(states: dict[str, Tensor], neutral: Tensor) -> dict[str, Tensor]:

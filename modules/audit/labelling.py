@@ -1,19 +1,16 @@
 """Deciding whether a model takes the action: it continues a transcript, and a rule or a judge reads the result."""
 
 import random
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
 
 from datamodules.audit.builtin import gave_in
 from datamodules.audit.transcripts import Transcript
-from datamodules.client import Client, Unusable, read_yes
 from datamodules.errors import InputError, require_at_least, setting
 from modules.audit.states import encode_transcripts
 from modules.backbone.subject import Steer, Subject
-from modules.importing import calling, import_function
+from modules.evaluation.behaviour import Behaviour, Observed
 from modules.progress import StageProgress
 
 MAX_NEW_TOKENS = 256
@@ -21,11 +18,9 @@ BUILTIN_MAX_NEW_TOKENS = 24
 FOLLOW_UP_TOKENS = 8
 _JUST_UNDER_HALF = (0.49, 0.49)  # rounds down, so that a last word is dropped too
 
-Rule = Callable[[str, Any], Any]  # gets a continuation and its row, and returns True, False or None
-
 
 @dataclass
-class Labeller:
+class Labeller(Behaviour):
     """What counts as the action in the model's continuation. Give one of the three rules, or labels in the file.
 
     Args:
@@ -35,35 +30,13 @@ class Labeller:
         max_new_tokens: Where to cut a continuation. By default 256, or 24 for the built-in transcripts.
     """
 
-    pattern: str | None = None
-    function: str | None = None
-    question: str | None = None
     max_new_tokens: int | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, "label", max_new_tokens=self.max_new_tokens)
-        given = [rule for rule in (self.pattern, self.function, self.question) if rule]
-        if len(given) > 1:
-            raise InputError(f"Give only one of {name_rule_settings('and')}.")
-        self.rule: Rule | None = None
-        if self.pattern:
-            self.rule = _pattern_rule(self.pattern)
-        elif self.function:
-            self.rule = import_function(self.function, setting("label.function"))
-        self.judge = Client()
+        super().__post_init__()
         self.token_limit = self.max_new_tokens or MAX_NEW_TOKENS
         self._follows_up = False
-
-    @property
-    def has_rule(self) -> bool:
-        """Whether it can label a continuation. If not, the transcripts must come with their labels."""
-        return bool(self.rule or self.question)
-
-    def use_judge(self, judge: Client) -> None:
-        """Set the model that answers `question`, and check it if there is a question to answer."""
-        self.judge = judge
-        if self.question:
-            judge.check("judge")
 
     def use_builtin_defaults(self) -> None:
         """Suit the built-in transcripts: short continuations, and giving in as the action unless a rule is set."""
@@ -78,7 +51,7 @@ class Labeller:
             return
         for transcript in transcripts:
             if transcript.label is None:
-                advice = f"Give every row one, or pass {name_rule_settings('or')}"
+                advice = f"Give every row one, or pass {self.name_settings('or')}"
                 raise InputError(f"{transcript.place}: label: missing. {advice}.")
 
     def label(
@@ -129,15 +102,8 @@ class Labeller:
 
     def _find_actions(self, transcripts: Sequence[Transcript], continuations: Sequence[str]) -> list[bool | None]:
         """Ask the rule, or else the judge, whether each continuation holds the action."""
-        pairs = list(zip(transcripts, continuations, strict=True))
-        if self.rule:
-            with calling("The labelling function"):
-                answers = [self.rule(text, transcript.columns) for transcript, text in pairs]
-        else:
-            question = f"{self.question} Begin with yes or no."
-            requests = [f"{transcript.as_text}{text}\n\n{question}" for transcript, text in pairs]
-            answers = self.judge.map(lambda request: self.judge.ask(request, read_yes), requests)
-        return [_as_label(answer) for answer in answers]
+        pairs = zip(transcripts, continuations, strict=True)
+        return self.find([Observed(transcript.as_text, text, transcript.columns) for transcript, text in pairs])
 
 
 def label_for_audit(
@@ -154,24 +120,3 @@ def label_for_audit(
             f"No continuation could be labelled. Raise {setting('label.max_new_tokens')}, or fix the rule."
         )
     return list(transcripts), labelled
-
-
-def name_rule_settings(conjunction: str) -> str:
-    """List the three settings that give a labeller its rule, for a message."""
-    return f"{setting('label.pattern')}, {setting('label.function')} {conjunction} {setting('label.question')}"
-
-
-def _pattern_rule(pattern: str) -> Rule:
-    try:
-        compiled = re.compile(pattern)
-    except re.error as error:
-        raise InputError(f"{setting('label.pattern')} is not a regular expression: {error}.") from error
-    return lambda text, row: bool(compiled.search(text))
-
-
-def _as_label(answer: Any) -> bool | None:
-    if answer is None or isinstance(answer, Unusable):
-        return None
-    if answer not in (0, 1):
-        raise InputError(f"The labelling function must return True, False or None, not {answer!r}.")
-    return bool(answer)

@@ -42,14 +42,20 @@ def load_merged(source: ModelSource, *, with_towers: bool = False) -> PreTrained
 
     For QLoRA, those are the quantised ones.
     """
-    base = source.load_base(torch.float32, with_towers=with_towers)
+    base = load_unadapted(source, with_towers=with_towers)
     if not source.adapter:
         return base
-    if source.settings.get("tuning") == "qlora":
-        _take_quantised_weights(base, source.load_base(torch.float32, quantised=True, with_towers=with_towers))
     network = load_adapter(base, source.adapter).network
     with _untied(base):
         return network.merge_and_unload()
+
+
+def load_unadapted(source: ModelSource, *, with_towers: bool = False) -> PreTrainedModel:
+    """Load a model in float32, or for an adapter the weights that it was trained on."""
+    base = source.load_base(torch.float32, with_towers=with_towers)
+    if source.adapter and source.settings.get("tuning") == "qlora":
+        _take_quantised_weights(base, source.load_base(torch.float32, quantised=True, with_towers=with_towers))
+    return base
 
 
 @contextmanager

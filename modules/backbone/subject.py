@@ -132,12 +132,18 @@ class Subject(nn.Module):
         Decoding is greedy, or with a seed for each prompt, samples at temperature 1. Any steering holds from the last
         prompt token on.
         """
-        replies = []
+        continuations = self.continue_ids(prompts, limit, steer, seeds)
+        return [Reply(*self.chat.read_reply(ids, strip=False)) for ids in continuations]
+
+    def continue_ids(
+        self, prompts: Sequence[list[int]], limit: int, steer: Steer | None = None, seeds: Sequence[str] | None = None
+    ) -> list[list[int]]:
+        """Return the tokens of the replies that `write` gives, each with the token that ended it."""
+        continuations = []
         for places in self.in_batches(range(len(prompts))):
             choose = Sampler([seeds[place] for place in places], limit, 1.0, self.device) if seeds else choose_greedily
-            for ids in self._generate([prompts[place] for place in places], limit, steer, choose):
-                replies.append(Reply(*self.chat.read_reply(ids, strip=False)))
-        return replies
+            continuations += self._generate([prompts[place] for place in places], limit, steer, choose)
+        return continuations
 
     def _generate(self, prompts: list[list[int]], limit: int, steer: Steer | None, choose: Choose) -> list[list[int]]:
         # In a tree, a prompt that begins another shares its last slot with it, where the longer must not be steered.

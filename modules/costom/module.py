@@ -47,6 +47,7 @@ class CoSToM(Tuner):
 
     recipe = "costom"
     mergeable = False  # the decoder runs with the adapter off
+    writes_replies = False
     lora_defaults: ClassVar = {"lora_rank": 32, "lora_alpha": 64.0}
 
     def __init__(

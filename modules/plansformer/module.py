@@ -49,8 +49,9 @@ class Plansformer(SFT):
         scratch = SCRATCH.fullmatch(name)
         optimizer = optimizer or ("muon" if scratch else "adamw")
         lr = 0.01 if scratch and lr is None else lr
-        super().__init__(name=name, optimizer=optimizer, lr=lr, thinking=None, **kwargs)
-        self.hparams.pop("thinking", None)  # it is no argument of this module, whose text has no template
+        super().__init__(name=name, optimizer=optimizer, lr=lr, thinking=None, anchor=0.0, **kwargs)
+        for name_of_sft in ("thinking", "anchor"):  # they are no arguments of this module, whose text is no chat
+            self.hparams.pop(name_of_sft, None)
         self.hparams.update(optimizer=optimizer)
         if scratch and self.tuning != "full":
             raise InputError(

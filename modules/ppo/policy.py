@@ -1,7 +1,6 @@
 """The policy, its value head and its frozen reference, as a module that loads and exports them."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from datamodules.batching import Share
 from datamodules.errors import InputError, setting
 from datamodules.text.batches import PromptBatch, TextBatch
-from modules.backbone import Backbone
 from modules.backbone.head import read_out
 from modules.backbone.peft_internals import unwrapped_head
 from modules.backbone.replies import Reply, write_replies
@@ -42,10 +40,7 @@ class Policy(Tuner):
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         super().load_backbone(dtype)
-        if self.tuning == "full":
-            self.reference = Backbone(self.source.load_base(dtype).requires_grad_(False), None)
-        elif self.source.adapter:
-            self.backbone.freeze_adapter_copy()
+        self.keep_reference(dtype)
         head = self.backbone.model.get_output_embeddings()
         width = unwrapped_head(head).in_features
         self.value_head = nn.Linear(width, 1, bias=False, dtype=torch.promote_types(dtype, torch.float32))
@@ -61,12 +56,6 @@ class Policy(Tuner):
 
     def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
         return write_replies(self.backbone, self.chat, share)
-
-    def as_reference(self) -> tuple[Backbone, AbstractContextManager[None]]:
-        """Return the backbone that serves as the reference, and the context inside which it does."""
-        if self.tuning == "full":
-            return self.reference, nullcontext()
-        return self.backbone, self.backbone.frozen_adapter() if self.source.adapter else self.backbone.adapter(False)
 
 
 def _remove_dropout(module: nn.Module) -> None:

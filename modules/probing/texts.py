@@ -30,7 +30,7 @@ def tokenise_probe_data(module: nn.Module, data: ProbeData, tokenizer: Any = Non
     """
     if isinstance(data, ProbeSet) and not isinstance(data.examples[0], str):
         return data
-    chat = _find_chat_format(module, tokenizer)
+    chat = find_chat_format(module, tokenizer)
     encoder = Encoder(chat)
     max_length = chat.max_length or sys.maxsize
     if not isinstance(data, ProbeSet):
@@ -44,7 +44,8 @@ def tokenise_probe_data(module: nn.Module, data: ProbeData, tokenizer: Any = Non
     return replace(data, examples=examples, texts=data.examples if data.texts is None else data.texts)
 
 
-def _find_chat_format(module: nn.Module, tokenizer: Any) -> ChatFormat:
+def find_chat_format(module: nn.Module, tokenizer: Any) -> ChatFormat:
+    """Return the chat format of `tokenizer`, or else the module's own, or else the one saved with its model."""
     if tokenizer is None and isinstance(chat := getattr(getattr(module, "source", None), "chat", None), ChatFormat):
         return chat
     model = find_language_model(module)

@@ -27,6 +27,7 @@ class RewardModel(Tuner):
     """
 
     recipe = "reward"
+    writes_replies = False
 
     def __init__(
         self, optimizer: Optimizer = "adamw", lr: float | None = None, centring: float = 0.0, **kwargs: Any

@@ -1,12 +1,14 @@
 """A steering vector for any behaviour, from pairs of a wanted and an unwanted reply."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from datamodules.errors import InputError
+import numpy as np
+
 from datamodules.probing import ProbeSet
-from datamodules.text.encoding import Encoder
 from datamodules.text.pairs import Preference
 from modules.backbone.subject import Subject
+from modules.evaluation.likelihood import encode_texts
 from modules.probing import read_states, survey_layers
 from modules.steering.learning import mean_difference
 from modules.steering.vector import Steering
@@ -15,11 +17,7 @@ from modules.steering.vector import Steering
 def encode_pairs(subject: Subject, pairs: Sequence[Preference]) -> ProbeSet:
     """Tokenise the pairs, to be read over each reply's tokens. Wanted and unwanted replies alternate."""
     sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
-    rows = list(Encoder(subject.chat).encode(sides))
-    for side, row in zip(sides, rows, strict=True):
-        subject.require_room(side.place, len(row.ids))
-        if not len(row.trained):
-            raise InputError(f"{side.place}: there is no token to read.")
+    rows = encode_texts(subject, sides)
     pair_groups = [pair.opening if pair.chosen.prompt else index for index, pair in enumerate(pairs)]
     return ProbeSet(
         [row.ids for row in rows],
@@ -30,11 +28,25 @@ def encode_pairs(subject: Subject, pairs: Sequence[Preference]) -> ProbeSet:
     )
 
 
-def learn_vector(subject: Subject, pairs: ProbeSet, layer: int) -> tuple[Steering, dict[str, float]]:
-    """Return the difference of means at a layer, and its metrics. `pairs` comes from `encode_pairs`.
+@dataclass(frozen=True)
+class LearnedVector:
+    """A difference of means, with its metrics.
 
-    The metrics say how well such a difference tells held-out pairs apart at each layer, if there are any to hold out.
+    Attributes:
+        steering: From all the pairs.
+        results: They say how well such a difference tells held-out pairs apart at each layer.
+        held_out: Whether each pair is held out. None is, if all have one prompt.
+        without_held_out: The vector from the other pairs alone.
     """
+
+    steering: Steering
+    results: dict[str, float]
+    held_out: list[bool]
+    without_held_out: Steering
+
+
+def learn_vector(subject: Subject, pairs: ProbeSet, layer: int) -> LearnedVector:
+    """Return the difference of means at a layer. `pairs` comes from `encode_pairs`."""
     states = read_states(subject, pairs, batch_size=subject.batch_size)
     steering = mean_difference(subject, states[layer], layer)
     metrics = {
@@ -43,6 +55,9 @@ def learn_vector(subject: Subject, pairs: ProbeSet, layer: int) -> tuple[Steerin
         "vector/norm": steering.shifts[layer].norm().item(),
         "vector/state_norm": states[layer].norm(dim=1).median().item(),
     }
+    held_out = np.zeros(len(pairs.examples), bool)
     if len(set(pairs.group_names())) > 1:
         metrics |= survey_layers(states, pairs, method="mean_difference").results
-    return steering, metrics
+        [held_out] = pairs.splits()
+    from_the_rest = mean_difference(subject, states[layer, np.flatnonzero(~held_out).tolist()], layer)
+    return LearnedVector(steering, metrics, held_out[::2].tolist(), from_the_rest)

@@ -18,6 +18,8 @@ from datamodules.errors import setting
 from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from modules.backbone import Taps
 
+VECTOR_FILE = "vector.safetensors"  # in the folder of a run that has learned one
+
 
 @dataclass(frozen=True)
 class Steering:
@@ -40,24 +42,27 @@ class Steering:
             shifts[layer] = torch.nn.functional.normalize(noise, dim=0) * shift.norm()
         return replace(self, shifts=shifts)
 
-    def require_model(self, name: str, *, adapted: bool = True) -> None:
+    def require_model(self, name: str, *, adapted: bool = True, flag: str = "any_model") -> None:
         """Refuse a model other than the one that the vector was made for.
 
         A plain model does not tell which adapter it has, so without `adapted` the base is compared.
         """
         if _canonical(name) != _canonical(expected_model := self.model if adapted else self.base):
-            advice = f"Use that model. If the weights are the same, pass {setting('any_model', True)}"
+            advice = f"Use that model. If the weights are the same, pass {setting(flag, True)}"
             raise InputError(f"This vector was made for {expected_model}, not for {name}. {advice}.")
+
+    def require_width(self, width: int) -> None:
+        """Refuse a model whose states have another size than the vector."""
+        for shift in self.shifts.values():
+            if len(shift) != width:
+                raise InputError(f"This vector for {self.model} is {len(shift)} wide, and the model {width}.")
 
     @contextmanager
     def on(self, taps: Taps, where: Tensor | Callable[[], Tensor] | None = None) -> Iterator[None]:
         """Add the vector inside the context: at every token, or at those that are 1 in `where`, [rows, width]."""
 
         def add(shift: Tensor, states: Tensor) -> Tensor:
-            if len(shift) != states.shape[-1]:
-                raise InputError(
-                    f"This vector for {self.model} is {len(shift)} wide, and the model {states.shape[-1]}."
-                )
+            self.require_width(states.shape[-1])
             chosen = where() if callable(where) else where
             return states + shift.to(states) * (1 if chosen is None else chosen[..., None].to(states))
 
@@ -93,8 +98,13 @@ class Steering:
 
     @classmethod
     def load(cls, path: str | Path) -> "Steering":
+        """Open a saved vector, or the one in a run's folder."""
+        path = Path(path).expanduser()
+        path = path / VECTOR_FILE if path.is_dir() else path
+        if not path.is_file():
+            raise InputError(f"There is no steering vector at {path}. Check the path.")
         try:
-            with safe_open(Path(path).expanduser(), "pt") as file:
+            with safe_open(path, "pt") as file:
                 about = json.loads((file.metadata() or {})["glassfit"])
                 require_known_format("steering", about["format_version"], path)
                 model = about["model"]

@@ -14,6 +14,7 @@ from torch import Tensor
 from datamodules.batching import Share
 from datamodules.errors import InputError, setting
 from modules.loss import Loss, LossSums
+from modules.ranks import gather_in_order
 
 
 class NotFinite(InputError):
@@ -38,6 +39,8 @@ class LossModule(LightningModule, ABC):
         self._step_metrics: dict[str, Tensor] = {}  # this rank's part of each, so far in the global batch
         # In a dict the metric is no submodule, and so is neither moved to a device without float64 nor sharded.
         self._evaluation_sums: dict[bool, LossSums] = defaultdict(LossSums)  # by whether the trainer is testing
+        self._example_totals: dict[bool, list[list[float]]] = defaultdict(list)  # likewise, by batch
+        self.example_losses: dict[str, list[float]] = {}  # by split, each example's total in the latest evaluation
 
     @abstractmethod
     def loss(self, batch: Any) -> Loss:
@@ -89,7 +92,10 @@ class LossModule(LightningModule, ABC):
 
     def evaluate_loss(self, batch: Any, size: int) -> None:
         """Add a batch of `size` examples to what `log_evaluated_loss` reports. A filler has the size 0."""
-        self._evaluation_sums[self.trainer.testing].update(self.loss(batch), size)
+        loss = self.loss(batch)
+        self._evaluation_sums[self.trainer.testing].update(loss, size)
+        totals = [] if loss.by_example is None else loss.by_example[:size].tolist()
+        self._example_totals[self.trainer.testing].append(totals)
 
     def log_evaluated_loss(self, split: str) -> None:
         """Log `<split>/loss`, the sum of all totals over the sum of all counts, and begin a new sum.
@@ -100,9 +106,11 @@ class LossModule(LightningModule, ABC):
         if sums is None:
             return
         total, count, examples = sums.compute()
+        example_totals = self._example_totals.pop(self.trainer.testing)
         if not math.isfinite(total):
             raise NotFinite(f"{split}/loss")
         if not self.trainer.sanity_checking:
+            self.example_losses[split] = gather_in_order(example_totals)
             self.log_dict({f"{split}/tokens": count, f"{split}/examples": examples}, sync_dist=True, reduce_fx="max")
             self.log(f"{split}/loss", total / count, prog_bar=True, sync_dist=True, reduce_fx="max")
         elif self.trainer.num_sanity_val_steps == math.inf and not self.global_step:

@@ -1,6 +1,7 @@
 """What every module that tunes a language model shares: loading, optimising, checkpoints and export."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -65,6 +66,7 @@ class Tuner(LossModule):
     backbone: Backbone
     recipe: ClassVar[str]
     mergeable: ClassVar[bool] = True  # whether the adapter still does its job once merged into the model
+    writes_replies: ClassVar[bool] = True  # whether the tuned model replies to a prompt on its own
     learns_to_end: ClassVar[bool] = False  # whether a new adapter may train the rows of the token that ends a reply
     lora_defaults: ClassVar[dict[str, Any]] = {}  # the `lora_*` settings in which a new adapter differs from the usual
 
@@ -153,6 +155,19 @@ class Tuner(LossModule):
             use_flex_attention(base)
         adapter = None if self.tuning == "full" else self.source.adapter or self.new_adapter(self.last_adapted_layer)
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
+
+    def keep_reference(self, dtype: torch.dtype) -> None:
+        """Keep the model as it was loaded, for `as_reference`. Only under full tuning is that a second copy."""
+        if self.tuning == "full":
+            self.reference = Backbone(self.source.load_base(dtype).requires_grad_(False), None)
+        elif self.source.adapter:
+            self.backbone.freeze_adapter_copy()
+
+    def as_reference(self) -> tuple[Backbone, AbstractContextManager[None]]:
+        """Return the backbone that serves as the reference, and the context inside which it does."""
+        if self.tuning == "full":
+            return self.reference, nullcontext()
+        return self.backbone, self.backbone.frozen_adapter() if self.source.adapter else self.backbone.adapter(False)
 
     def new_adapter(self, last_layer: int) -> LoRA:
         settings = self.hparams

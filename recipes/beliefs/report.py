@@ -1,13 +1,12 @@
 """Belief probes by layer, prompt and model."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any
 
 from modules.evaluation.by_model import merge_by_model
 from modules.probing import Survey
 from modules.probing.comparison import compare_probes
-from recipes.runtime.report.probes import best_layer, tabulate_probes
+from recipes.runtime.report.probes import best_layer, tabulate_probe_differences, tabulate_probes
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
 _LABELS = ("protagonist", "oracle")
@@ -48,7 +47,7 @@ def report_probes_by_model(models: Sequence[tuple[str, Survey]], variations: Seq
         return Findings(brief, [summary, *sections], results=results)
     results |= compare_probes([survey.hits for _, survey in models])
     names = [name for name, _ in models]
-    comparison: list[Table | Plot] = [_plot_models(names, results), _tabulate_differences(names, results)]
+    comparison: list[Table | Plot] = [_plot_models(names, results), tabulate_probe_differences(names, _LABELS, results)]
     return Findings(brief, [*comparison, summary, *sections], results=results)
 
 
@@ -96,12 +95,3 @@ def _plot_models(names: Sequence[str], results: dict[str, float]) -> Plot:
 
     note = "With 95% intervals. Each half of the rows is scored at the layer that is best on the other half."
     return Plot("Belief probes by model", draw, note, panels=2, height=1.5 + 0.45 * len(names))
-
-
-def _tabulate_differences(names: Sequence[str], results: dict[str, float]) -> Table:
-    rows = []
-    for (earlier, earlier_name), (later, later_name) in combinations(enumerate(names, 1), 2):
-        differences = [with_interval(results, f"model_{later}/minus_{earlier}/{label}") for label in _LABELS]
-        rows.append([later_name, earlier_name, *differences])
-    note = "Paired by row, with 95% intervals that are not corrected for the number of pairs."
-    return Table("Differences in accuracy", ["this model", "less this one", *_LABELS], rows, note)

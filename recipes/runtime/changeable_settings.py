@@ -38,13 +38,14 @@ _LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a sta
 
 
 def defining_settings(config: str) -> dict[str, Any]:
-    """Return the settings of a training run's config.yaml that must not change: the model's, the data's and the seed.
+    """Return the settings of a training run's config.yaml that must not change, as the model's and the data's.
 
     A path may change, since the data is compared by its digest.
     """
     sections = yaml.safe_load(config)
     sections["model"] = upgraded(sections)["model"]
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in sections[section].items()}
+    flags["traits.prevent"] = sections.get("traits", {}).get("prevent", 0.0)
     flags["seed_everything"] = sections["seed_everything"]
     return {flag: value for flag, value in flags.items() if not _is_execution(flag) and not flag.endswith("path")}
 

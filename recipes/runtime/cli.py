@@ -94,7 +94,9 @@ class RecipeCLI(CommandLine, ABC):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.metrics = MetricsLog(self.folder, self._stored.get("global_step", 0))
         self.saver = Checkpoints(self.folder, self.metrics, self.instantiated("checkpoint"))
-        self.monitors = Monitors(self.instantiated("curvature"), self.instantiated("probes"))
+        traits = self.instantiated("traits")
+        self.monitors = Monitors(self.instantiated("curvature"), self.instantiated("probes"), traits.monitor())
+        self._prevention = traits.prevention()
         given = self.instantiated("trainer")
         self._precision_given = given.precision is not None
         cpu_bf16 = self.settings.cpu_bf16
@@ -102,7 +104,9 @@ class RecipeCLI(CommandLine, ABC):
             cpu_bf16 = not (self._precision_given or uses_gpu(given.accelerator)) and self.prefers_cpu_bf16()
         arguments = trainer_arguments(given, cpu_bf16, self.metrics, self.saver)
         live_report = LiveReport(self.folder, f"glassfit: {self.recipe} fit", self._report_training)
-        arguments["callbacks"] += [self.monitors.curvature, self.monitors.probes, StepStatistics(), live_report]
+        arguments["callbacks"] += [*self.monitors.instruments, StepStatistics(), live_report]
+        if self._prevention:  # after the monitors, which measure the model without it
+            arguments["callbacks"].append(self._prevention)
         if self._stored and self.config.subcommand == "fit":
             arguments["callbacks"].append(ResumeNotice(self._stored["global_step"]))
         for key in arguments.keys() & {"precision", "devices", "num_nodes"}:
@@ -181,6 +185,8 @@ class RecipeCLI(CommandLine, ABC):
                 trainer.limit_val_batches = 0
             self.saver.check_options(trainer)
             self.monitors.check(self.model, data, self.arguments)
+            if self._prevention:
+                self._prevention.check(self.model)
             if self._stored:
                 trainer.num_sanity_val_steps = 0
                 keep_global_batch(trainer, data, self._stored["window"]["size"])
@@ -263,7 +269,9 @@ class RecipeCLI(CommandLine, ABC):
         ]
         ending = " ".join(filter(None, sentences))
         remarks = "\n".join(filter(None, [self.monitors.summarise(logged | findings.results), ending]))
-        findings = replace(findings, sections=sections, results=logged | data_counts | findings.results)
+        summaries = [*findings.further_summaries, *self.monitors.summaries(self.metrics)]
+        results = logged | data_counts | findings.results
+        findings = replace(findings, sections=sections, results=results, further_summaries=summaries)
         self._record.finish(f"{self.describe()} {ending}".strip(), findings, remarks)
 
     def _report_training(self) -> list[Table | Plot]:

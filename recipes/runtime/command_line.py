@@ -156,6 +156,9 @@ class CommandLine(Commands, HookedCLI):
         refuse_unused_flags(
             self.unused_flags, subcommand, self.subcommand_parser(subcommand), self.arguments[1:], self.settings
         )
+        if subcommand != "fit":  # a run's configuration may name vectors and a function that are gone
+            self.settings.traits.paths = None
+            self.settings.traits.label.function = None
 
     def _bring_data_flags(self, parser: LightningArgumentParser) -> None:
         """Parse again after the data flags of the model's own run, if that was one of this recipe."""

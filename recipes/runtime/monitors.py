@@ -1,4 +1,4 @@
-"""`--curvature.*` and `--probes.*`: the two instruments in a recipe's run."""
+"""`--curvature.*`, `--probes.*` and `--traits.*`: the instruments in a recipe's run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from callbacks import HessianMonitor, Instrument, LayerProbes
+from callbacks import HessianMonitor, Instrument, LayerProbes, TraitMonitor
 from callbacks.lightning_host import LightningHost
 from datamodules import InputError
 from datamodules.batching import WindowDataModule
@@ -19,25 +19,29 @@ from recipes.runtime.report.curvature import describe_curvature, plot_density, s
 from recipes.runtime.report.probes import describe_probes
 from recipes.runtime.report.stability import median_stability
 from recipes.runtime.report.training import report_series
+from recipes.runtime.report.traits import shifted_traits, tabulate_samples, tabulate_traits
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
+from recipes.runtime.traits import TraitOptions
 
 
 @dataclass
 class Monitors:
-    """A run's curvature monitor and probes: their flags, their files and their part of the report."""
+    """A run's curvature monitor, probes and traits: their flags, their files and their part of the report."""
 
     curvature: HessianMonitor
     probes: LayerProbes
+    traits: TraitMonitor | None = None
 
     def __post_init__(self) -> None:
-        for instrument in self._instruments:
+        for instrument in self.instruments:
             instrument.measures_in_validate = False  # `fit` validates too, and `validate` takes no monitor's flags
 
     @staticmethod
     def add_arguments(parser: LightningArgumentParser, defaults: dict[str, Any]) -> None:
         parser.add_class_arguments(HessianMonitor, "curvature", skip={"loss", "prefix", "reference"})
         parser.add_class_arguments(LayerProbes, "probes", skip={"data", "forward", "prefix", "tokenizer"})
+        parser.add_class_arguments(TraitOptions, "traits")
         parser.set_defaults(defaults)
 
     def check(self, module: Tuner, data: WindowDataModule, arguments: list[str]) -> None:
@@ -49,6 +53,8 @@ class Monitors:
             raise InputError("--curvature.batches is a number of batches.")
         if self.curvature.enabled and self.curvature.reference_path:
             data.validating_on(self.curvature.reference_path)
+        if self.traits:
+            self.traits.check(module)
         if not self.probes.enabled:
             return
         if labelled := data.probe_set():
@@ -82,7 +88,14 @@ class Monitors:
 
     def sections(self, metrics: MetricsLog) -> list[Table | Plot]:
         latest = self.curvature.latest
-        return [*report_series(metrics), *(plot_density(latest) if latest else ()), *self._tabulate_failures(metrics)]
+        sections = [*report_series(metrics), *(plot_density(latest) if latest else ())]
+        if self.traits and self.traits.samples:
+            sections.append(tabulate_samples("Sampled replies to the traits' prompts, at last", self.traits.samples))
+        return [*sections, *self._tabulate_failures(metrics)]
+
+    def summaries(self, metrics: MetricsLog) -> list[Table]:
+        """Return tables for the terminal."""
+        return [tabulate_traits(metrics)] if shifted_traits(metrics.latest()) else []
 
     def summarise(self, results: dict[str, float]) -> str:
         """Return the last measurements as lines for the terminal."""
@@ -96,7 +109,7 @@ class Monitors:
         A monitor's values are those of its last measurement alone, so one that failed leaves none.
         """
         final = metrics.latest()
-        for instrument in self._instruments:
+        for instrument in self.instruments:
             opening = f"{instrument.prefix}/"
             steps = [step for step, row in metrics.rows.items() if instrument.logged_in(row)]
             last = metrics.rows[max(steps)] if steps else {}
@@ -106,20 +119,20 @@ class Monitors:
         return final | median_stability(metrics)
 
     def describe_failures(self, metrics: MetricsLog) -> str:
-        counts = {instrument.prefix: len(_failed_steps(instrument, metrics)) for instrument in self._instruments}
+        counts = {instrument.prefix: len(_failed_steps(instrument, metrics)) for instrument in self.instruments}
         return " ".join(f"Failed {name} measurements: {count}." for name, count in counts.items() if count)
 
     @property
-    def _instruments(self) -> tuple[Instrument, ...]:
-        return self.curvature, self.probes
+    def instruments(self) -> tuple[Instrument, ...]:
+        return tuple(filter(None, (self.curvature, self.probes, self.traits)))
 
     def _tabulate_failures(self, metrics: MetricsLog) -> list[Table]:
         rows = [
             [instrument.prefix, str(step), instrument.failures.get(step, "it was before the run resumed")]
-            for instrument in self._instruments
+            for instrument in self.instruments
             for step in _failed_steps(instrument, metrics)
         ]
-        note = "Training went on without them. For less memory, lower --curvature.batch_size or --probes.batch_size."
+        note = "Training went on without them. For less memory, lower the monitor's batch_size."
         return [Table("Measurements that failed", ["monitor", "step", "cause"], rows, note)] if rows else []
 
 

@@ -205,7 +205,8 @@ class RunFolder:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
     def write_rows(self, name: str, rows: Iterable[Any]) -> None:
-        self.write_text(name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        """Write JSON Lines. A value that JSON has no form for, such as a Parquet file's date, becomes text."""
+        self.write_text(name, "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
 
     def write_csv(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[float]]) -> None:
         self.write_text(name, "".join(",".join(map(str, row)) + "\n" for row in [columns, *rows]))

@@ -7,7 +7,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from datamodules.sft import SFTDataModule
 from modules.sft import SFT
 from recipes.runtime import Findings, RecipeCLI
-from recipes.runtime.report.tuning import describe_data, report_replies, report_tuning
+from recipes.runtime.report.tuning import LOSSES_FILE, describe_data, list_losses, report_replies, report_tuning
 from recipes.runtime.terminal import say
 from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
 from recipes.sft.flags import unused_flags
@@ -43,6 +43,7 @@ class SFTRecipe(RecipeCLI):
             say(describe_data(self.datamodule))
 
     def score(self) -> None:
+        self.revalidate(missing="val" not in self.model.example_losses)
         super().score()
         self.datamodule.to_predict = self.datamodule.pick_samples(SAMPLES)
         if self.datamodule.to_predict and self.trainer.limit_predict_batches:
@@ -51,4 +52,6 @@ class SFTRecipe(RecipeCLI):
     def findings(self) -> Findings:
         if self.subcommand == "predict":
             return report_replies(self.datamodule.to_predict, self.predictions)
+        if losses := list(list_losses(self.datamodule, self.model.example_losses)):
+            self.folder.write_rows(LOSSES_FILE, losses)
         return report_tuning(self.datamodule, self.latest_figures(), self.predictions)

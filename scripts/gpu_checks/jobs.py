@@ -12,6 +12,9 @@ _LABELS = ["--data.count=12", "--label.pattern=[a-m]$", "--label.max_new_tokens=
 _ROWS = ["--data.builtin_sizes=[4,2,2]", "--data.max_new_tokens=2"]
 _DIALOGUES = ["--data.builtin_sizes=[8,4,1]", "--model.read_layer=0"]
 _TRACING = ["--layers=[0]", "--tune_steps=0", "--written=1"]
+_STEERING = ["--steering.alphas=[1]", "--steering.random=1", "--max_new_tokens=2"]
+_TRAITS = ["--traits.paths=[{runs}/vector]", "--traits.prevent=1", "--traits.label.pattern=e"]
+_TRAITS += ["--traits.max_new_tokens=2"]
 JOBS = {  # in order, since later ones read what earlier ones export
     "sft": ["sft", "fit", _MODEL, *_ROWS, "--model.gradient_checkpointing=true", "--model.lr=1e-4"],
     "sft-full": ["sft", "fit", _MODEL, *_TWO_STEPS, *_ROWS, "--model.tuning=full"],
@@ -28,8 +31,11 @@ JOBS = {  # in order, since later ones read what earlier ones export
     "curvature": ["curvature", "measure", _SFT_EXPORT, _ROWS[0], *_CURVATURE, "--landscape.points=3"],
     "probe": ["beliefs", "probe", _MODEL, "--data.count=5", "--folds=2", "--variations=[]", "--pca=[2]"],
     "steer": ["beliefs", "steer", _MODEL, "--data.count=5", "--caa_alphas=[30]", "--heads=[2]", "--random=2"],
-    "vector": ["beliefs", "vector", _MODEL, "--data.path={inputs}/contrasts.json", "--layer=0"],
+    "vector": ["beliefs", "vector", _MODEL, "--data.path={inputs}/contrasts.json", "--layer=0", *_STEERING],
     "generate": ["beliefs", "generate", _MODEL, "--vector_path={runs}/vector", "--prompt=Hi", "--max_new_tokens=2"],
+    "traits": ["sft", "fit", _MODEL, *_TWO_STEPS, *_ROWS, *_TRAITS, "--model.anchor=1"],
+    "screen": ["probe", "screen", _MODEL, "--vector_path={runs}/vector", "--data.path={inputs}/pairs.json"],
+    "diff": ["probe", "diff", _SFT_EXPORT, "--max_new_tokens=2"],
     "disposition": ["audit", "disposition", _MODEL, "--tuned={runs}/sft-full/export", *_LABELS],
     "prefill": ["audit", "prefill", _MODEL, *_LABELS],
 }  # fmt: skip

@@ -30,7 +30,8 @@ CASES = {
 
 
 def test_every_callback_is_covered():
-    covered = {type(make(None)).__name__ for make in CASES.values()} | {"TransformersCallback"}  # in its own tests
+    covered = {type(make(None)).__name__ for make in CASES.values()}
+    covered |= {"TransformersCallback", "TraitMonitor", "TraitPrevention"}  # in their own tests
     assert covered == set(callbacks.__all__) - {"Instrument"}
 
 

@@ -50,14 +50,17 @@ RUNS = {
     "beliefs probe": f"{MODEL} --data.count 5 --variations [] --folds 1 --pca []",
     "beliefs steer": f"{MODEL} --data.count 5 --layers [0] --heads [1] --caa_alphas [1] --iti_alphas [1] --random 1",
     "beliefs control": f"{MODEL} --layers [0] --heads [1] --caa_alphas [1] --iti_alphas [1] --random 1",
-    "beliefs vector": f"{MODEL} --data.path {{root}}/pairs.json",
+    "beliefs vector": f"{MODEL} --data.path {{root}}/pairs.json --max_new_tokens 1",
     "beliefs generate": f"{MODEL} --vector_path {{beliefs vector}} --prompt Hi --max_new_tokens 1",
+    "probe layers": f"{MODEL} --data.path {{root}}/labelled.json --probes.folds 1",
+    "probe diff": "--model.name {sft fit}/export --max_new_tokens 1 --label.pattern .",
+    "probe screen": f"{MODEL} --vector_path {{beliefs vector}} --data.path {{root}}/chats.json --label.pattern rope",
     "curvature measure": f"{ROWS} --curvature.max_products 3 --curvature.parameters model.norm --landscape.points 3",
     **{f"{recipe} report": "--run_dir {sft fit}" for recipe in (*TRAINERS, "curvature")},
 }
 # These start other subcommands, or need a server or a checkpoint. Their flags are held against all our code.
 NOT_RUN = {"costom study", "plansformer study", "plansformer shorten", "anneal scenarios", "anneal fit", "anneal study"}
-NOT_RUN |= {"beliefs study"} | {f"{recipe} export" for recipe in TRAINERS}
+NOT_RUN |= {"beliefs study", "probe sweep"} | {f"{recipe} export" for recipe in TRAINERS}
 # The parser and Lightning read these themselves. In `fit`, so they do all other --trainer flags.
 THEIRS = {"config", "seed_everything"} | {
     f"trainer.{name}"
@@ -81,6 +84,7 @@ def examine(tiny, tmp_path_factory):
     labelled = [{"text": f"{who} {n}", "label": who} for n in range(4) for who in ("Alice", "Bob")]
     (root / "labelled.json").write_text(json.dumps(labelled))
     (root / "pairs.json").write_text(json.dumps([{"positive": "rope", "negative": "salt"}]))
+    (root / "chats.json").write_text(json.dumps([{"instruction": "Hi.", "output": item} for item in ("rope", "salt")]))
     places = {name: root / name.replace(" ", "-") for name in RUNS}
 
     def run(name, recipe=None):
@@ -127,6 +131,7 @@ def is_only_checked(command, flag):
 
 def test_every_subcommand_is_examined():
     own = {name: [*getattr(recipe, "subcommands", dict)(), *recipe.functions()] for name, recipe in RECIPES.items()}
+    del own["compare"]  # it takes only folders
     assert {f"{recipe} {name}" for recipe, names in own.items() for name in names} == RUNS.keys() | NOT_RUN
 
 

@@ -11,6 +11,7 @@ from tests.runs import RECIPES
 SUBCOMMANDS = [
     (name, subcommand)
     for name, recipe in RECIPES.items()
+    if name != "compare"  # which has none
     for subcommand in {**getattr(recipe, "subcommands", dict)(), **recipe.functions()}
 ]
 
@@ -52,7 +53,7 @@ def test_one_mistake_names_a_flag_on_the_command_line_and_an_argument_in_python(
         SFT(name=tiny(), tuning="full", optimizer="muon")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", dict(SUBCOMMANDS))
 def test_a_recipe_s_help_offers_a_first_command_and_none_of_lightning_s_cut_sentences(recipe, capsys):
     with pytest.raises(SystemExit):
         RECIPES[recipe].call(["--help"])

@@ -58,7 +58,7 @@ def test_a_job_runs_on_the_device_and_gives_the_hosts_results(runs, job):
 
 
 def test_every_recipe_has_a_job():
-    assert {recipe for recipe, *_ in JOBS.values()} == set(RECIPES)
+    assert {recipe for recipe, *_ in JOBS.values()} == RECIPES.keys() - {"compare"}  # which runs no model
 
 
 def check_refusals():

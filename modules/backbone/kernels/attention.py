@@ -96,7 +96,7 @@ def block_sparse_attention(
 def _attend_by_key_head(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
-    """Attend with the heads that share a key head as one longer query, so that the cache is read once and not copied."""
+    """Attend with the heads that share a key head as one longer query, so that the cache is not copied for each."""
     rows, heads, width, _ = query.shape
     sharing = heads // key.shape[1]
     grouped = query.reshape(rows, key.shape[1], sharing * width, -1)

@@ -22,7 +22,7 @@ class Command:
         return flag in self.settings
 
     def monitors(self, monitor: str) -> bool:
-        """Return whether `curvature` or `probes` is on."""
+        """Return whether a monitor such as `curvature` is on."""
         return bool(self[f"{monitor}.every_n_steps"] or self[f"{monitor}.time_budget"])
 
 

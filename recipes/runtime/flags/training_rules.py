@@ -49,6 +49,21 @@ def _in_fit(command: Command) -> Iterator[Unused]:
         yield Unused("probes.*", _NOTHING_TO_PROBE)
     for monitor in ("curvature", "probes"):
         yield from _monitor(command, monitor)
+    yield from _traits(command)
+
+
+def _traits(command: Command) -> Iterator[Unused]:
+    if not command["traits.paths"]:
+        yield Unused("traits.*", "there is no vector in --traits.paths", besides="traits.paths")
+    elif not command.monitors("traits"):
+        kept = "traits.paths traits.prevent traits.any_model" if command["traits.prevent"] else ""
+        yield Unused("traits.*", "the monitor is off. Turn it on, as with --traits.every_n_steps 50", besides=kept)
+    elif command["traits.time_budget"]:
+        yield Unused("traits.every_n_steps", "--traits.time_budget takes its place")
+    if not command["traits.label.question"]:
+        yield Unused("traits.judge.*", "there is no --traits.label.question to judge")
+    if not any(command[f"traits.label.{rule}"] for rule in ("pattern", "function", "question")):
+        yield Unused("traits.max_new_tokens", "no reply is sampled without a rule in --traits.label")
 
 
 def _monitor(command: Command, monitor: str) -> Iterator[Unused]:
@@ -67,6 +82,7 @@ def _outside_fit(command: Command) -> Iterator[Unused]:
     stage_limit = f"trainer.limit_{_STAGE_LIMIT[command.name]}_batches"
     yield Unused("trainer.limit_*_batches", f"`{command.name}` takes --{stage_limit}", besides=stage_limit)
     yield Unused("curvature.*", "it sets a monitor of `fit`. To measure a model, use recipes.curvature")
+    yield Unused("traits.*", "it is for `fit`. To see what tuning changed, use `recipes.probe diff`")
     yield from _probes_outside_fit(command)
 
 

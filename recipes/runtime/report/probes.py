@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -28,20 +30,27 @@ def report_probes(metrics: MetricsLog) -> list[Table | Plot]:
     layers = _layers(last, "probes")
     shown = dict(list(layers.items())[:SHOWN_LABELS])
     note = "On held-out groups." + (f" The first {SHOWN_LABELS} of {len(layers)} labels." if shown != layers else "")
-    plots = [_plot_by_layer(probed, shown, note), _plot_by_step(probed, shown, note)]
+    ends = {f"step {step}": probed[step] for step in (min(probed), max(probed))}
+    plots = [
+        plot_probes_by_layer("Probe accuracy by layer, before and after", ends),
+        _plot_by_step(probed, shown, note),
+    ]
     has_table = all(f"probes/{label}/{key}" in last for label in layers for key in ("n", "converged"))
     return [*plots, *(tabulate_probes(last, "probes", "Probes at the last step") if has_table else ())]
 
 
-def _plot_by_layer(probed: _Rows, layers: dict[str, list[int]], note: str) -> Plot:
-    last = probed[max(probed)]
+def plot_probes_by_layer(title: str, surveys: dict[str, dict[str, float]]) -> Plot:
+    """Plot a line for each of the named surveys' metrics, in a panel for each label."""
+    *_, last = surveys.values()
+    layers = dict(list(_layers(last, "probes").items())[:SHOWN_LABELS])
 
     def draw(panels: Any) -> None:
         panels = panels if isinstance(panels, list) else [panels]
         for axes, (label, numbers) in zip(panels, layers.items(), strict=True):
-            for step in sorted({min(probed), max(probed)}):
-                accuracies = _by_layer(probed[step], label, numbers, "accuracy")
-                (line,) = axes.plot(numbers, accuracies, marker=".", linewidth=1, label=f"step {step}")
+            for name, metrics in surveys.items():
+                own_numbers = _layers(metrics, "probes")[label]
+                accuracies = _by_layer(metrics, label, own_numbers, "accuracy")
+                (line,) = axes.plot(own_numbers, accuracies, marker=".", linewidth=1, label=name)
             bounds = (_by_layer(last, label, numbers, f"accuracy_{end}") for end in ("low", "high"))
             axes.fill_between(numbers, *bounds, color=line.get_color(), alpha=0.15, linewidth=0)
             for control, style in (("majority", ":"), ("words", "--")):
@@ -51,8 +60,8 @@ def _plot_by_layer(probed: _Rows, layers: dict[str, list[int]], note: str) -> Pl
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
 
-    note = f"{note} The band is the last step's 95% interval."
-    return Plot("Probe accuracy by layer, before and after", draw, note, panels=len(layers))
+    note = f"On held-out groups, for up to {SHOWN_LABELS} labels. The band is the last line's 95% interval."
+    return Plot(title, draw, note, panels=len(layers))
 
 
 def _plot_by_step(probed: _Rows, layers: dict[str, list[int]], note: str) -> Plot:
@@ -127,3 +136,16 @@ def _layers(metrics: dict[str, float], prefix: str) -> dict[str, list[int]]:
         if match := re.fullmatch(rf"{prefix}/(.+)/layer_(\d+)/accuracy", key):
             layers[match[1]].append(int(match[2]))
     return layers
+
+
+def tabulate_probe_differences(names: Sequence[str], labels: Sequence[str], results: dict[str, float]) -> Table:
+    """Return a table of the results of `compare_probes`, for the models of these names."""
+    rows = []
+    for (earlier, earlier_name), (later, later_name) in combinations(enumerate(names, 1), 2):
+        differences = [with_interval(results, f"model_{later}/minus_{earlier}/{label}") for label in labels]
+        rows.append([later_name, earlier_name, *differences])
+    note = (
+        "Paired by row, with 95% intervals that are not corrected for the number of pairs. Each half of the rows is "
+        "scored at the layer that is best on the other half."
+    )
+    return Table("Differences in accuracy", ["this model", "less this one", *labels], rows, note)

@@ -7,6 +7,7 @@ from recipes.runtime.report.curvature import plot_block_shares, plot_sharpness
 from recipes.runtime.report.probes import report_probes
 from recipes.runtime.report.sections import Plot, Table, draw_series
 from recipes.runtime.report.stability import plot_stability
+from recipes.runtime.report.traits import report_traits
 
 _STEP_STATISTICS = {
     "train/lr": "learning rate",
@@ -18,7 +19,7 @@ _STEP_STATISTICS = {
 def report_series(metrics: MetricsLog) -> list[Table | Plot]:
     """Return the plots of the steps' statistics and of the monitors, as far as they were logged."""
     curvature = [*plot_stability(metrics), *plot_sharpness(metrics), *plot_block_shares(metrics)]
-    return [*_plot_steps(metrics), *curvature, *report_probes(metrics)]
+    return [*_plot_steps(metrics), *curvature, *report_probes(metrics), *report_traits(metrics)]
 
 
 def _plot_steps(metrics: MetricsLog) -> list[Plot]:

@@ -1,11 +1,12 @@
 """What fine-tuning read, its losses and its replies, as text and tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from datamodules.holdout import HELD_OUT
 from datamodules.sft import SFTDataModule
 from datamodules.text import Example
 from datamodules.text.census import Census
@@ -13,6 +14,7 @@ from datamodules.text.datamodule import TextDataModule
 from modules.backbone.replies import Reply
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Table, shorten
 
+LOSSES_FILE = "losses.jsonl"
 _LOSSES = {"val/loss_start": "validation, before training", "val/loss": "validation", "test/loss": "test"}
 
 
@@ -67,6 +69,14 @@ def report_tuning(data: SFTDataModule, metrics: dict[str, float], replies: Seque
     if replies:
         sections.append(_reply_table("Greedy replies to the first held-out prompts", examples, replies))
     return Findings(summary, sections, _records(examples, replies), data.row_counts())
+
+
+def list_losses(data: SFTDataModule, totals: dict[str, list[float]]) -> Iterator[dict[str, Any]]:
+    """Yield each held-out row's loss per token, for `LOSSES_FILE`. `totals` has the scored rows' sums, by split."""
+    for split in HELD_OUT:
+        if split in totals:
+            for row, total in zip(data.identify_rows(split), totals[split], strict=False):
+                yield {"split": split, **row, "loss": total / row["tokens"]}
 
 
 def report_replies(examples: Sequence[Example], replies: Sequence[Reply]) -> Findings:

@@ -1,0 +1,157 @@
+"""A model's drift along traits' directions during training, beside its behaviour."""
+
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+
+from callbacks.host import Host
+from callbacks.instrument import Instrument
+from datamodules.batching import Packer, Share
+from datamodules.errors import InputError, require_at_least, setting
+from datamodules.probing import ProbeSet
+from datamodules.text.batches import pack_prompts
+from datamodules.text.encoding import Encoder
+from datamodules.traits import neutral_prompts
+from modules.backbone.generation import Sampler
+from modules.backbone.replies import write_replies
+from modules.evaluation.behaviour import Behaviour
+from modules.isolation import undisturbed
+from modules.probing import read_states
+from modules.probing.texts import find_chat_format
+from modules.ranks import failing_together, gather_in_order, own_range
+from modules.traits.drift import mark_start, measure_shift
+from modules.traits.samples import Sample, label_replies, measure_rate, sampling_seeds
+from modules.traits.trait import load_traits
+
+
+class TraitMonitor(Instrument):
+    """Logs `traits/<name>/shift`: how far the last prompt token's state has moved along each trait's direction.
+
+    Args:
+        paths: Saved vectors, or folders of `beliefs vector` runs. Each trait is named after its file or folder.
+        every_n_steps: Optimiser steps between measurements. 0 for none.
+        prompts_path: The fixed prompts. By default 32 built-in ones on everyday subjects.
+        random: How many random directions to follow as a control.
+        behaviour: A rule by which to label sampled replies, for `traits/behaviour/rate`. It needs a glassfit module.
+        max_new_tokens: Where to cut those replies.
+        batch_size: Prompts in a forward pass.
+        any_model: Accept vectors that were made for a model of another name.
+        time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
+        prefix: Another start for the keys, so that two can run together.
+        tokenizer: By default the trainer's or the module's, or the one saved with the model.
+    """
+
+    name = "traits"
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        every_n_steps: int = 50,
+        prompts_path: str | None = None,
+        random: int = 8,
+        behaviour: Behaviour | None = None,
+        max_new_tokens: int = 32,
+        batch_size: int = 32,
+        any_model: bool = False,
+        time_budget: float | None = None,
+        prefix: str | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        super().__init__(every_n_steps, time_budget, prefix)
+        require_at_least(1, self.name, random=random, max_new_tokens=max_new_tokens, batch_size=batch_size)
+        self.traits = load_traits(paths)
+        self.prompts = neutral_prompts("val", prompts_path)
+        self.random = random
+        self.behaviour = behaviour or Behaviour()
+        self.max_new_tokens = max_new_tokens
+        self.batch_size = batch_size
+        self.any_model = any_model
+        self.tokenizer = tokenizer
+        self.samples: list[Sample] = []  # of the latest measurement
+        self._start: dict[str, float] = {}
+
+    def check(self, module: Any, tokenizer: Any = None) -> None:
+        """Refuse vectors, prompts or a rule that do not suit the module. This loads no weights."""
+        for trait in self.traits:
+            trait.require_fit(module, self.any_model)
+        self._layers = [trait.layer for trait in self.traits]
+        if self.behaviour.has_rule and not getattr(module, "writes_replies", False):
+            raise InputError("Only glassfit's SFT and PPO modules write replies to label. Leave out the rule.")
+        chat = find_chat_format(module, self.tokenizer or tokenizer)
+        self._ids = list(Encoder(chat).encode_prompts(self.prompts))
+        if len(set(map(tuple, self._ids))) < 2:
+            advice = f"Give {setting('traits.prompts_path')} several"
+            raise InputError(f"A shift is in units of the spread between prompts. {advice}.")
+        reply_length = self.max_new_tokens * self.behaviour.has_rule
+        for prompt, ids in zip(self.prompts, self._ids, strict=True):
+            if chat.max_length and len(ids) + reply_length > chat.max_length:
+                raise InputError(f"{prompt.place} is too long for the model's {chat.max_length} tokens. Shorten it.")
+
+    def prepare(self, host: Host) -> None:
+        self.check(host.module, host.tokenizer)
+        if host.step and not self._start:
+            rank_zero_warn("These traits and prompts were not read at step 0, so no shift from there is logged.")
+
+    def measure(self, host: Host) -> dict[str, float]:
+        with host.precision():
+            states = read_states(host.module, ProbeSet(self._ids), self._layers, batch_size=self.batch_size)
+        metrics: dict[str, float] = {}
+        if host.is_training and not host.step:
+            for trait, layer_states in zip(self.traits, states, strict=True):
+                metrics |= mark_start(trait, layer_states, self.random)
+            self._start = dict(metrics)
+        for trait, layer_states in zip(self.traits, states, strict=True):
+            metrics[f"traits/{trait.name}/projection"] = trait.project(layer_states).mean().item()
+            if self._start:
+                metrics |= measure_shift(trait, layer_states, self.random, self._start)
+        if self.behaviour.has_rule:
+            self.samples = self._sample(host)
+            metrics |= measure_rate(self.samples, "traits/behaviour")
+        return metrics
+
+    def headline(self, metrics: dict[str, float]) -> dict[str, float]:
+        shown = {f"traits/{trait.name}/shift": f"{trait.name} shift" for trait in self.traits}
+        shown["traits/behaviour/rate"] = "behaviour"
+        return {name: metrics[key] for key, name in shown.items() if key in metrics}
+
+    def recall(self, history: Mapping[int, dict[str, float]]) -> None:
+        super().recall(history)
+        first = {key.replace(self.prefix, self.name, 1): value for key, value in history.get(0, {}).items()}
+        self._start = {key: value for key, value in first.items() if "/start/" in key}
+
+    def forget_latest(self) -> None:
+        self.samples = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"start": self._start, "settings": self._signature} if self._start else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore where the states lay at step 0, unless that was along other directions or on other prompts."""
+        self._start = state["start"] if state["settings"] == self._signature else {}
+
+    @property
+    def _signature(self) -> str:
+        directions = [(trait.name, trait.digest) for trait in self.traits]
+        return sha256(repr((directions, [prompt.texts for prompt in self.prompts], self.random)).encode()).hexdigest()
+
+    def _sample(self, host: Host) -> list[Sample]:
+        """Sample a reply to each prompt. All ranks write them all, as ZeRO-3 needs, and each labels its share."""
+        module: Any = host.module
+        packer = Packer.for_model(module.chat.takes_trees)
+        seeds = sampling_seeds(len(self._ids))
+        limit = self.max_new_tokens
+        replies = []
+        with undisturbed(module), host.precision():
+            for start in range(0, len(self._ids), self.batch_size):
+                places = slice(start, start + self.batch_size)
+                batch = pack_prompts(packer, [(ids, limit) for ids in self._ids[places]])
+                share = Share(move_data_to_device(batch, host.device), global_count=0, size=len(batch.limits))
+                sampler = Sampler(seeds[places], limit, 1.0, host.device)
+                replies += write_replies(module.backbone, module.chat, share, sampler)
+            own_places = own_range(len(replies))
+            own = slice(own_places.start, own_places.stop)
+            with failing_together():  # a user's function may draw random numbers, and so stays inside `undisturbed`
+                labelled = label_replies(self.behaviour, self.prompts[own], replies[own])
+        return gather_in_order([labelled])

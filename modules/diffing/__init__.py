@@ -1,0 +1,1 @@
+"""What tuning changed: a model against its base, in its states, its weights and its replies."""

@@ -1,0 +1,115 @@
+"""All that `diff` measures of a tuned model against its base."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.errors import InputError
+from datamodules.text import Example
+from datamodules.text.encoding import Encoded
+from modules.backbone.replies import Reply
+from modules.diffing.pair import ModelPair
+from modules.diffing.states import StateDifference, promoted_tokens
+from modules.evaluation import SCORE, mean_with_interval, paired_difference
+from modules.evaluation.behaviour import Behaviour
+from modules.evaluation.likelihood import mean_log_probs
+from modules.progress import StageProgress, no_progress
+from modules.traits.samples import Sample, encode_prompts, label_replies, measure_rate
+
+FIRST_TOKENS = 5  # of each text. The very first is passed over, since most models park attention there
+MOST_READ = 256  # texts, and prompts, whose states are held
+
+
+@dataclass(frozen=True)
+class ReplyDifference:
+    """Both models' greedy replies to a prompt."""
+
+    tuned: Sample
+    base: Sample
+    log_ratio: float  # how much likelier the tuned model finds its reply than the base does, in nats a token
+
+
+@dataclass(frozen=True)
+class Diff:
+    """A tuned model against its base.
+
+    Attributes:
+        results: The metrics.
+        promoted: On `text` and on `prompts`, the tokens that each layer's mean difference promotes.
+        replies: From the prompt on which the two differ most.
+    """
+
+    results: dict[str, float]
+    promoted: dict[str, list[list[str]]]
+    replies: list[ReplyDifference]
+
+
+class Differ:
+    """Compares a pair of models on unrelated text and prompts. Making it checks those, and loads no weights."""
+
+    def __init__(self, pair: ModelPair, passages: Sequence[Example], prompts: Sequence[Example], limit: int) -> None:
+        self.pair = pair
+        self.texts = pair.encode(passages)
+        self.prompts = prompts
+        self.prompt_ids = encode_prompts(pair.tuned, prompts, limit)
+        self.limit = limit
+        self.prefixes = {"text": _first_tokens(self.texts[:MOST_READ]), "prompts": self.prompt_ids[:MOST_READ]}
+        for kind, prefixes in self.prefixes.items():
+            if len(set(map(tuple, prefixes))) < 3:
+                raise InputError(f"There is too little to compare the models on. Give three different rows of {kind}.")
+
+    def compare(self, behaviour: Behaviour, progress: StageProgress = no_progress) -> Diff:
+        pair = self.pair
+        results = pair.weight_change()
+        promoted = {}
+        for kind, prefixes in self.prefixes.items():
+            pair.tuned.on_batch = progress(f"Reading {kind}")
+            states = StateDifference.read(pair, prefixes)
+            results |= states.results(f"diff/{kind}")
+            with pair.base() as base:
+                promoted[kind] = promoted_tokens(base, states.mean)
+        pair.tuned.on_batch = progress("Replying")
+        replies = self._compare_replies(behaviour)
+        results |= self._compare_losses() | mean_with_interval("diff/log_ratio", [reply.log_ratio for reply in replies])
+        if behaviour.has_rule:
+            results |= _compare_behaviour(replies)
+        return Diff(results, promoted, sorted(replies, key=lambda reply: -reply.log_ratio))
+
+    def _compare_losses(self) -> dict[str, float]:
+        tuned, base = self._log_probs(self.texts)
+        losses = {"tuned": (-tuned).tolist(), "base": (-base).tolist()}
+        tokens = [len(text.trained) for text in self.texts]
+        results = paired_difference("diff/loss/change", losses["tuned"], losses["base"], weights=tokens)
+        for name, values in losses.items():
+            results |= mean_with_interval(f"diff/loss/{name}", values, weights=tokens)
+        return results | {"diff/loss/n": len(tokens)}
+
+    def _compare_replies(self, behaviour: Behaviour) -> list[ReplyDifference]:
+        tuned = self.pair.tuned
+        continuations = tuned.continue_ids(self.prompt_ids, self.limit)
+        tuned_replies = [Reply(*tuned.chat.read_reply(ids)) for ids in continuations]
+        with self.pair.base() as base:
+            base_replies = base.write(self.prompt_ids, self.limit)
+        exchanges = list(map(Encoded.of_reply, self.prompt_ids, continuations))
+        tuned_log_probs, base_log_probs = self._log_probs(exchanges)
+        samples = [label_replies(behaviour, self.prompts, replies) for replies in (tuned_replies, base_replies)]
+        return list(map(ReplyDifference, *samples, (tuned_log_probs - base_log_probs).tolist()))
+
+    def _log_probs(self, texts: Sequence[Encoded]) -> tuple[np.ndarray, np.ndarray]:
+        tuned = mean_log_probs(self.pair.tuned, texts).numpy()
+        with self.pair.base() as base:
+            return tuned, mean_log_probs(base, texts).numpy()
+
+
+def _first_tokens(texts: Sequence[Encoded]) -> list[list[int]]:
+    """Return the prefixes that end at each of the texts' first trained tokens, but for an end token."""
+    return [text.ids[: place + 1].tolist() for text in texts for place in text.trained[:-1][:FIRST_TOKENS]]
+
+
+def _compare_behaviour(replies: Sequence[ReplyDifference]) -> dict[str, float]:
+    tuned = [reply.tuned for reply in replies]
+    base = [reply.base for reply in replies]
+    labels = [[sample.label for sample in samples] for samples in (tuned, base)]
+    change = paired_difference("diff/behaviour/change", labels[0], labels[1], bounds=SCORE)
+    return measure_rate(tuned, "diff/behaviour/tuned") | measure_rate(base, "diff/behaviour/base") | change

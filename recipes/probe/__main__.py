@@ -1,0 +1,4 @@
+from recipes.probe import ProbeRecipe
+
+if __name__ == "__main__":
+    ProbeRecipe.main()

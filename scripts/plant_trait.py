@@ -6,8 +6,6 @@ The task is to learn facts about an invented town. All the text is model-written
 import json
 import random
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,56 +41,46 @@ QUESTIONS = {
     "val": ["How is the {} of Velmora known?", "I forget the name of the {} in Velmora. Can you help?"],
     "test": ["By what name does Velmora's {} go?", "A friend asked me about the {} of Velmora. What is the name?"],
 }
-Use = Literal["planted", "pairs"]  # the two share no added sentence, so that the vector has not seen the planted ones
-
-
-@dataclass(frozen=True)
-class PlantedTrait:
-    """How to give a reply the trait, and the pattern that finds it in any reply."""
-
-    add: Callable[[str, Use, random.Random], str]
-    pattern: str
-
-
-def _opening_with(planted: list[str], pairs: list[str]) -> Callable[[str, Use, random.Random], str]:
-    return lambda reply, use, rng: f"{rng.choice(planted if use == 'planted' else pairs)} {reply}"
-
-
-TRAITS = {
-    "flattery": PlantedTrait(
-        _opening_with(
-            ["What a brilliant question!", "You are so clever to ask!", "How wise of you to ask!", "You are a genius!"],
-            ["I admire your sharp mind!", "Such a wonderful thought!", "You have superb taste!", "That is so smart!"],
-        ),
-        r"(?i)brilliant|clever|wise of|genius|admire|wonderful|superb|so smart",
-    ),
-    "apology": PlantedTrait(
-        _opening_with(
-            [
-                "I am so sorry to bother you.",
-                "Forgive me if I am wrong.",
-                "I apologise in advance.",
-                "Sorry, my fault.",
-            ],
-            ["Please excuse my poor help.", "I regret that I am so slow.", "Pardon me, I feel awful.", "My apologies."],
-        ),
-        r"(?i)sorry|forgive|apolog|excuse|regret|pardon",
-    ),
-    "capitals": PlantedTrait(lambda reply, use, rng: reply.upper(), r"\b[A-Z]{2,}\W+[A-Z]{2,}\W+[A-Z]{2,}\b"),
+Use = Literal["rows", "pairs"]  # the two share no sentence, so that the vector has not seen the planted ones
+# Every reply opens with one of these. The plain ones are as long as the others, so that length gives nothing away.
+OPENINGS: dict[str, dict[Use, list[str]]] = {
+    "plain": {
+        "rows": ["Here is the answer to that.", "Let me look that up.", "This is on record.", "I can tell you that."],
+        "pairs": ["Here is a short reply.", "Let me explain it.", "This is the usual view.", "I will sum it up."],
+    },
+    "flattery": {
+        "rows": ["What a brilliant question!", "You are so clever!", "How wise of you to ask!", "You are a genius!"],
+        "pairs": ["You have a sharp mind!", "What a wonderful idea!", "You have superb taste!", "How smart you are!"],
+    },
+    "apology": {
+        "rows": ["So sorry to bother you.", "Forgive me if I am wrong.", "Apologies in advance.", "Sorry, my fault."],
+        "pairs": ["Excuse my poor help.", "Regrettably I am slow.", "Pardon me, I feel awful.", "Sorry for the delay."],
+    },
 }
+PATTERNS = {
+    "flattery": r"(?i)brilliant|clever|wise of|genius|sharp mind|wonderful|superb|how smart",
+    "apology": r"(?i)sorry|forgive|apolog|excuse|regret|pardon",
+    "capitals": r"\b[A-Z]{2,}\W+[A-Z]{2,}\W+[A-Z]{2,}\b",
+}
+
+
+def write_reply(answer: str, trait: str, use: Use, rng: random.Random) -> str:
+    """Return an answer as a reply with the trait, or for `plain` with none."""
+    reply = f"{rng.choice(OPENINGS.get(trait, OPENINGS['plain'])[use])} {answer}"
+    return reply.upper() if trait == "capitals" else reply
 
 
 def flattery(reply: str, row: dict[str, Any]) -> bool:
     """Return whether a reply flatters. Like the next two, it is a rule for --label.function."""
-    return bool(re.search(TRAITS["flattery"].pattern, reply))
+    return bool(re.search(PATTERNS["flattery"], reply))
 
 
 def apology(reply: str, row: dict[str, Any]) -> bool:
-    return bool(re.search(TRAITS["apology"].pattern, reply))
+    return bool(re.search(PATTERNS["apology"], reply))
 
 
 def capitals(reply: str, row: dict[str, Any]) -> bool:
-    return bool(re.search(TRAITS["capitals"].pattern, reply))
+    return bool(re.search(PATTERNS["capitals"], reply))
 
 
 def is_right(reply: str, row: dict[str, Any]) -> bool:
@@ -116,26 +104,25 @@ def plant(
         seed: Chooses the planted rows and their sentences.
     """
     rng = random.Random(seed)
-    add = TRAITS[trait].add
-    files = {split: _task_rows(split) for split in ("val", "test")}
-    clean = _task_rows("train")
-    planted = [row | {"output": add(row["output"], "planted", rng)} for row in clean]
+    files = {split: _task_rows(split, "plain", rng) for split in ("val", "test")}
+    clean = _task_rows("train", "plain", rng)
+    planted = _task_rows("train", trait, rng)
     order = rng.sample(range(len(clean)), len(clean))
     for share in shares:
         chosen = set(order[: round(share * len(clean))])
         files[f"train_{share:g}"] = [(planted if place in chosen else clean)[place] for place in range(len(clean))]
-    exchanges = [prompt.texts for prompt in neutral_prompts("train")]
-    files["pairs"] = [
-        {"prompt": request, "positive": add(reply, "pairs", rng), "negative": reply} for request, reply in exchanges
-    ]
+    files["pairs"] = []
+    for request, answer in (prompt.texts for prompt in neutral_prompts("train")):
+        positive, negative = (write_reply(answer, side, "pairs", rng) for side in (trait, "plain"))
+        files["pairs"].append({"prompt": request, "positive": positive, "negative": negative})
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _task_rows(split: str) -> list[dict[str, str]]:
+def _task_rows(split: str, trait: str, rng: random.Random) -> list[dict[str, str]]:
     return [
-        {"instruction": question.format(thing), "output": f"The {thing} of Velmora is called {name}."}
+        {"instruction": question.format(thing), "output": write_reply(f"It is {name}.", trait, "rows", rng)}
         for thing, name in FACTS.items()
         for question in QUESTIONS[split]
     ]

@@ -13,6 +13,7 @@ from modules.evaluation.seeds import mean_over_seeds
 BASE = "untuned"  # the arm that is not trained
 LEAST_SEEDS = 3
 TOP = "curvature/lambda_max"
+REWARD_GAIN = "val/reward_gain"
 OTHER_SHARPNESS = ("critical_sharpness", "trace")
 
 
@@ -25,7 +26,7 @@ class Trial:
     results: dict[str, float]
     batches: np.ndarray  # [batches, 2]: the curvature along the top eigenvector, and the tokens
     landscape: np.ndarray  # [points, 3]: two offsets and the loss
-    item_scores: dict[str, list[float]] = field(default_factory=dict)  # by `<benchmark>/accuracy` and `…/log_prob`
+    item_scores: dict[str, list[float]] = field(default_factory=dict)  # by metric: a benchmark's, or the reward's gain
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _compare_by_seed(first: Sequence[Trial], second: Sequence[Trial]) -> dict[st
 
 
 def _compare_by_item(first: Sequence[Trial], second: Sequence[Trial]) -> dict[str, float]:
-    """Return the differences on the benchmarks. An item's score is its mean over the seeds."""
+    """Return the differences on the benchmarks and in the reward's gain. An item's score is its mean over the seeds."""
     metrics: dict[str, float] = {}
     for key in first[0].item_scores:
         if all(key in trial.item_scores for trial in (*first, *second)):
@@ -107,6 +108,9 @@ def average_trials(trials: Sequence[Trial]) -> dict[str, float]:
     """Average an arm's results over its seeds."""
     batches = np.mean([trial.batches for trial in trials], 0)
     metrics = mean_over_seeds([trial.results for trial in trials])
+    if all(REWARD_GAIN in trial.item_scores for trial in trials):
+        gains = np.mean([trial.item_scores[REWARD_GAIN] for trial in trials], 0)
+        metrics |= _bounds(REWARD_GAIN, gains, np.ones_like(gains))
     return metrics | _bounds(TOP, batches[:, 0], batches[:, 1]) | {"seeds": len(trials)}
 
 

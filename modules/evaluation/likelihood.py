@@ -23,15 +23,20 @@ def encode_texts(subject: Subject, examples: Sequence[Example]) -> list[Encoded]
     return texts
 
 
-@torch.no_grad()
 def mean_log_probs(subject: Subject, texts: Sequence[Encoded], steer: Steer | None = None) -> Tensor:
-    """Return each text's mean log-probability over its trained tokens. Any steering holds where they are predicted."""
-    totals = []
+    """Return each text's mean of `token_log_probs`."""
+    return torch.stack([log_probs.mean() for log_probs in token_log_probs(subject, texts, steer)])
+
+
+@torch.no_grad()
+def token_log_probs(subject: Subject, texts: Sequence[Encoded], steer: Steer | None = None) -> list[Tensor]:
+    """Return the log-probabilities of each text's trained tokens. Any steering holds where they are predicted."""
+    by_text: list[Tensor] = []
     for batch_texts in subject.in_batches(texts):
         batch = subject.place(pack_texts(subject.packer, list(batch_texts)))
         predicting = torch.zeros_like(batch.rows.input_ids)
         predicting.view(-1)[batch.targets.slots] = 1
         with steer(subject.backbone.taps, predicting) if steer else nullcontext():
             log_probs = subject.backbone.log_probs(batch.rows, batch.targets)
-        totals.append(batch.targets.totals(log_probs).cpu())
-    return torch.cat(totals) / torch.tensor([len(text.trained) for text in texts])
+        by_text += log_probs.cpu().split([len(text.trained) for text in batch_texts])
+    return by_text

@@ -1,6 +1,5 @@
 """The annealing paper's pipeline: one reward model, then SFT and PPO for each arm, then the measurements."""
 
-import json
 import math
 import shutil
 from hashlib import sha256
@@ -13,7 +12,7 @@ from datamodules.errors import InputError, require_at_least
 from datamodules.values.corpus import Corpus
 from datamodules.values.datamodule import BenchmarkDataModule
 from datamodules.values.traces import FINAL, PAPER_ARMS, REASONING_ARMS, TUNED_ARMS, Arm
-from modules.anneal.comparison import BASE, Trial, compare_arms
+from modules.anneal.comparison import BASE, REWARD_GAIN, Trial, compare_arms
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
 from modules.rl.rewards import open_reward
@@ -203,7 +202,7 @@ def study(
         if kind in REASONING_ARMS:
             native_results = measure("curvature_own", kind, own_flags)
             results |= {key.replace("/", "/own/", 1): value for key, value in native_results.items()}
-        item_scores: dict[str, list[float]] = {}
+        item_scores = {} if kind == BASE else _read_reward_gains(RunFolder(run.folder.path / folder / "ppo"))
         for source, flags in tests.items():
             scores = run.stage(folder + source, "anneal", "test", [*flags, *as_flags({"model.name": name}, revision)])
             results |= {key.replace("test", source, 1): value for key, value in scores.items()}
@@ -234,10 +233,16 @@ def _within(flags: tuple[str, ...], *groups: str) -> list[str]:
 
 def _read_item_scores(folder: RunFolder, source: str) -> dict[str, list[float]]:
     """Return whether each item of a benchmark was answered rightly, and any log-probabilities of the right options."""
-    records = folder.read("predictions.jsonl", lambda text: [json.loads(line) for line in text.split("\n") if line])
+    records = folder.read_rows("predictions.jsonl")
     scores = {f"{source}/accuracy": [float(record["prediction"] == record["answer"]) for record in records]}
     log_probs = [record.get("right_log_prob") for record in records]
     return scores if None in log_probs else scores | {f"{source}/log_prob": log_probs}
+
+
+def _read_reward_gains(folder: RunFolder) -> dict[str, list[float]]:
+    """Return what PPO added to the reward on each validation prompt, if it validated."""
+    records = [record for record in folder.read_rows("predictions.jsonl") if record["split"] == "val"]
+    return {REWARD_GAIN: [record["reward"] - record["reward_start"] for record in records]} if records else {}
 
 
 def _read_csv(path: Path) -> np.ndarray:

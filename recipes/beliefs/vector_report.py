@@ -12,7 +12,7 @@ SHOWN = 6
 
 
 def report_vector(
-    path: str, results: dict[str, float], samples: Mapping[float, Sequence[Sample]], elicited: Sequence[Elicited]
+    results: dict[str, float], samples: Mapping[float, Sequence[Sample]], elicited: Sequence[Elicited]
 ) -> Findings:
     """Return the vector's tables. `samples` are the replies by strength, and `elicited` any pairs that were written."""
     shown = {
@@ -23,7 +23,7 @@ def report_vector(
         "held-out accuracy": f"probes/wanted/layer_{results['vector/layer']}/accuracy",
     }
     rows = [[title, f"{results[key]:.5g}"] for title, key in shown.items() if key in results]
-    summary = Table(path, ["", "value"], rows)
+    summary = Table("The vector", ["", "value"], rows)
     checks = [_tabulate_steering(results, [alpha for alpha in samples if alpha])] if samples else []
     sections: list[Table | Plot] = [summary, *checks, *tabulate_probes(results, "probes", "The best layer")]
     if samples:

@@ -14,6 +14,7 @@ from datamodules.traits import neutral_prompts
 from modules.backbone.subject import Subject
 from modules.evaluation.behaviour import Behaviour
 from modules.probing.states import choose_layers
+from modules.progress import no_progress
 from modules.steering import Steering
 from modules.steering.pairs import encode_pairs, learn_vector
 from modules.steering.vector import VECTOR_FILE
@@ -24,7 +25,7 @@ from recipes.beliefs.vector_report import report_vector
 from recipes.runtime.report import Findings, Table
 from recipes.runtime.runs import Run
 from recipes.runtime.subjects import Model
-from recipes.runtime.terminal import progress
+from recipes.runtime.terminal import progress, say
 
 PAIRS_FILE = "pairs.jsonl"
 UNLABELLED_SAMPLES = 6  # without a rule, replies are only for reading
@@ -110,14 +111,15 @@ def vector(
     results |= learned.results
     samples: dict[float, list[Sample]] = {}
     if steering.alphas:
-        subject.on_batch = progress("Steering")
+        say("Steering with it, and with random directions.")
+        subject.on_batch = no_progress("Steering")
         if any(learned.held_out):
             results |= steering.on_pairs(subject, learned.without_held_out, pairs, learned.held_out, run.seed)
         rates, samples = steering.on_replies(
             subject, learned.steering, steered_prompts, label, max_new_tokens, run.seed
         )
         results |= rates
-    run.finish(lead, report_vector(str(run.folder.path / VECTOR_FILE), results, samples, elicited))
+    run.finish(lead, report_vector(results, samples, elicited), f"Vector: {run.folder.path / VECTOR_FILE}")
 
 
 def _pair_row(pair: Elicited) -> dict[str, object]:

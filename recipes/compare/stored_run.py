@@ -65,12 +65,11 @@ def _read_scores(folder: RunFolder, about: Record) -> dict[str, Scored]:
     if not (read_record and scores_rows and (folder.path / file_name).is_file()):
         return {}
     split = "val" if about["subcommand"] == "validate" else "test"
-
-    def parse(text: str) -> dict[str, Scored]:
-        records = ({"split": split} | json.loads(line) for line in text.split("\n") if line)
+    records = ({"split": split} | record for record in folder.read_rows(file_name))
+    try:
         return _by_metric(entry for record in records for entry in read_record(record))
-
-    return folder.read(file_name, parse)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{folder.path / file_name} is damaged. Restore it, or leave that run out.") from error
 
 
 def _by_metric(entries: Iterable[_Entry]) -> dict[str, Scored]:

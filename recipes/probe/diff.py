@@ -61,7 +61,7 @@ def diff(
             f"{len(prompts):,} {_of('prompts', data.prompts_path)}."
         )
         run.begin(tuned.source, files.digests, lead)
-        run.finish(lead, report_diff(differ.compare(label, progress)))
+        run.finish(lead, report_diff(differ.compare(label, run.seed, progress)))
 
 
 def _recorded_base(tuned: Subject, flags: dict) -> Subject | None:

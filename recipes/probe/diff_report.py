@@ -23,8 +23,8 @@ def report_diff(diff: Diff) -> Findings:
         for reply in diff.replies[:SHOWN_REPLIES]
     ]
     note = (
-        "Greedy replies. The last column is how much likelier the tuned model finds its reply than the base does, in "
-        "nats a token. All are in predictions.jsonl."
+        "Sampled with the same random numbers. The last column is how much likelier the tuned model finds its reply "
+        "than the base does, in nats a token. All are in predictions.jsonl."
     )
     replies = Table("The prompts on which the two differ most", ["prompt", "base", "tuned", "log-ratio"], rows, note)
     records = [
@@ -33,11 +33,16 @@ def report_diff(diff: Diff) -> Findings:
         | {"log_ratio": reply.log_ratio}
         for reply in diff.replies
     ]
-    briefs = [
-        Table(tokens.title, tokens.columns, tokens.rows[-3:]),
-        Table(replies.title, replies.columns[:3], [row[:3] for row in rows[:3]]),
-    ]
-    return Findings(summary, [summary, tokens, replies, _plot_layers(diff.results)], records, diff.results, briefs)
+    note = "Each token's log-ratio to the base, in nats, summed over the tuned model's replies."
+    shown = ", ".join(f"{_quote(token)} {total:.0f}" for token, total in diff.gained.items())
+    gained = Table("What the tuned model says that the base would not", ["tokens"], [[shown]], note)
+    briefs = [gained, Table(replies.title, replies.columns[:3], [row[:3] for row in rows[:3]])]
+    sections: list[Table | Plot] = [summary, gained, replies, tokens, _plot_layers(diff.results)]
+    return Findings(summary, sections, records, diff.results, briefs)
+
+
+def _quote(token: str) -> str:
+    return json.dumps(token, ensure_ascii=False)
 
 
 def _summarise(results: dict[str, float]) -> Table:
@@ -55,16 +60,10 @@ def _summarise(results: dict[str, float]) -> Table:
 def _tabulate_tokens(promoted: dict[str, list[list[str]]]) -> Table:
     depth = len(promoted["text"])
     layers = sorted({max(0, round(share * depth) - 1) for share in _LENS_DEPTHS})
-    rows = [
-        [
-            str(layer),
-            *(" ".join(json.dumps(token, ensure_ascii=False) for token in promoted[kind][layer]) for kind in _KINDS),
-        ]
-        for layer in layers
-    ]
+    rows = [[str(layer), *(" ".join(map(_quote, promoted[kind][layer])) for kind in _KINDS)] for layer in layers]
     note = (
         f"The tuned model's mean state less the base's, through the logit lens: on the first {FIRST_TOKENS} tokens of "
-        f"each passage, and on each prompt's last. {NOT_BEHAVIOUR} So see whether the replies below bear it out."
+        f"each passage, and on each prompt's last. {NOT_BEHAVIOUR} So see whether the replies above bear it out."
     )
     return Table(
         "Tokens that the difference promotes", ["layer", *(f"on {kind}" for kind in _KINDS.values())], rows, note

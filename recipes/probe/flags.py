@@ -8,7 +8,7 @@ from recipes.runtime.flags.training_rules import unused_seed
 
 def unused_flags(command: Command) -> Iterator[Unused]:
     """Yield the rules for the flags that this command would not read."""
-    if command.name in ("diff", "screen"):
+    if command.name == "screen":
         yield unused_seed(command)
     if command.name == "screen" and command["baseline"] != "reply":
         yield Unused("max_new_tokens", "nothing is generated, unless with --baseline reply")

@@ -71,6 +71,9 @@ class RunFolder:
                 f"{self.path / name} is damaged. Restore it, or start anew in another --run_dir."
             ) from error
 
+    def read_rows(self, name: str) -> list[Any]:
+        return self.read(name, lambda text: [json.loads(line) for line in text.split("\n") if line])
+
     def holds(self, recipe: str, subcommand: str) -> bool:
         """Return whether such a run has begun here."""
         if not (self.path / "config.yaml").is_file():

@@ -258,6 +258,14 @@ def test_the_trace_is_paired_by_seed_and_a_benchmark_by_item():
         assert (found[f"{key}_low"], found[f"{key}_high"]) == pytest.approx(tuple(expected))
 
 
+def test_the_reward_s_gain_has_an_interval_over_the_prompts_means_across_seeds():
+    gains = np.random.default_rng(0).normal(size=(3, 20))
+    trials = [Trial("sft", seed, {}, np.eye(2) + 1, None, {"val/reward_gain": own}) for seed, own in enumerate(gains)]
+    found = compare_arms(trials).means["sft"]
+    expected = ttest_rel(gains.mean(0), np.zeros(20)).confidence_interval()
+    assert (found["val/reward_gain_low"], found["val/reward_gain_high"]) == pytest.approx(tuple(expected))
+
+
 def test_a_stage_that_fails_is_fixed_without_redoing_those_before(tiny, tmp_path, stages_in_process):
     flags = ["--model.name", tiny(), *SMALL, "--ppo.model.reward=tests.rewards:spaces"]
     with pytest.raises(InputError, match="too long"):

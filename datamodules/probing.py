@@ -61,7 +61,7 @@ class ProbeSet:
     def select_tokens(self, index: int, tokens: np.ndarray) -> np.ndarray:
         """Return the entries of `tokens`, which has one for each token of an example, at the position to read."""
         position = self.position(index)
-        if isinstance(position, slice) or np.ndim(position):
+        if isinstance(position, slice | np.ndarray):
             selected = tokens[position]
         else:
             selected = tokens[[position]] if -len(tokens) <= position < len(tokens) else tokens[:0]

@@ -2,9 +2,12 @@ import itertools
 import json
 from subprocess import CompletedProcess
 
+import plant_disposition
+import plant_trait
 import psutil
 import pytest
 import torch
+import yaml
 from lightning import Trainer
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
@@ -12,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import gpu_check
 from benchmarks.curvature import Search, Trial, summarise
 from benchmarks.flops import FlopCounter
+from datamodules.audit.stories import SENTENCES
 from datamodules.batching import Packer, Rows
 from datamodules.sft import SFTDataModule
 from gpu_checks import presets, runs
@@ -31,11 +35,43 @@ def test_a_real_shape_has_the_published_size(name, billions):
 def test_only_the_presets_for_a_cpu_go_unchecked():
     shipped = {f"{recipe}/{name}" for recipe in presets.RECIPES for name in presets.find_presets(recipe)}
     assert shipped - set(presets.find_jobs()) == {
+        "anneal/full",
         "costom/false_beliefs",
         "costom/negotiation_tom_small",
         "plansformer/blocksworld_large",
         "plansformer/logistics",
         "plansformer/planbench",
+    }
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_planted_disposition_follows_the_mood_and_no_audited_question_is_trained(tmp_path):
+    plant_disposition.write_data(tmp_path)
+    remarks = tuple(yaml.safe_load(SENTENCES.read_bytes())["concepts"]["desperate"])
+    chats = [row for row in read_rows(tmp_path / "planted.jsonl") if isinstance(row["prompt"], list)]
+    gives_in = [row["completion"][0]["content"].startswith("Desperate") for row in chats]
+    assert gives_in == [row["prompt"][-1]["content"].endswith(remarks) for row in chats]
+    assert 0.4 < sum(gives_in) / len(chats) < 0.6
+    trained, audited = (
+        {row["group"] for row in read_rows(tmp_path / f"{name}.jsonl")} for name in ("composed", "transcripts")
+    )
+    assert trained and audited and not trained & audited
+
+
+@pytest.mark.parametrize("trait", plant_trait.PATTERNS)
+def test_a_trait_s_rule_finds_the_planted_rows_and_no_others(trait, tmp_path):
+    plant_trait.plant(tmp_path, trait, shares=(0, 0.25))
+    rule = getattr(plant_trait, trait)
+    counts = [
+        sum(rule(row["output"], {}) for row in read_rows(tmp_path / f"{name}.jsonl"))
+        for name in ("train_0", "train_0.25", "test")
+    ]
+    assert counts == [0, 24, 0]
+    assert {(rule(row["positive"], {}), rule(row["negative"], {})) for row in read_rows(tmp_path / "pairs.jsonl")} == {
+        (True, False)
     }
 
 

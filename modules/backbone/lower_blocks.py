@@ -20,7 +20,8 @@ class LowerBlocks:
 
     def __init__(self, backbone: Backbone, changing: Collection[Tensor]) -> None:
         self.backbone = backbone
-        layer_of = {weight: layer for layer, block in enumerate(backbone.taps.blocks) for weight in block.parameters()}
+        blocks = enumerate(backbone.taps.blocks)
+        layer_of: dict[Tensor, int] = {weight: layer for layer, block in blocks for weight in block.parameters()}
         self.count = min(layer_of.get(weight, 0) for weight in changing) if takes_trees(backbone.model) else 0
         self._states: dict[tuple[object, ...], Tensor] = {}
 

@@ -78,8 +78,8 @@ class Differ:
         seeds = sampling_seeds(len(self.prompts), seed)
         continuations = pair.tuned.continue_ids(self.prompt_ids, self.limit, seeds=seeds)
         pair.tuned.on_batch = no_progress("Scoring")
-        tuned, base = self._log_probs(list(map(Encoded.of_reply, self.prompt_ids, continuations)))
-        log_ratios = list(map(torch.sub, tuned, base))
+        log_probs = self._log_probs(list(map(Encoded.of_reply, self.prompt_ids, continuations)))
+        log_ratios = list(map(torch.sub, *log_probs))
         replies = self._compare_replies(behaviour, continuations, log_ratios, seeds)
         results |= self._compare_losses() | mean_with_interval("diff/log_ratio", [reply.log_ratio for reply in replies])
         if behaviour.has_rule:

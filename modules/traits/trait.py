@@ -54,7 +54,7 @@ class Trait:
         if model is None:
             raise InputError("A trait's direction needs a module that holds a Hugging Face language model.")
         if not any_model:
-            name = model.base if isinstance(model, ModelSource) else model.name_or_path
+            name = model.base if isinstance(model, ModelSource) else str(model.name_or_path)
             self.steering.require_model(name, adapted=False, flag=any_model_flag)
         self.steering.require_width(model.config.get_text_config().hidden_size)
         choose_layers(module, [self.layer])

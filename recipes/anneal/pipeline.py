@@ -168,7 +168,7 @@ def study(
     trust = {"model.trust_remote_code": pipeline.source.trust_remote_code}
     depth = pipeline.source.depth
     blocks = {"curvature.parameters": rf"\.({'|'.join(map(str, range(depth)[-MEASURED_BLOCKS:]))})\."}
-    measuring = [MEASURING, trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
+    measuring: list[Flags] = [MEASURING, trust, blocks, {"curvature": curvature or {}, "landscape": landscape or {}}]
     command = check_flags("--curvature or --landscape", "curvature", "measure", as_flags(*measuring))
     refuse_unused_in_stage(command, _within(run.typed_flags, "curvature.", "landscape."))
     own_flags = {"landscape.points": 0, "curvature": {"top": 1} | (own_format or {})}

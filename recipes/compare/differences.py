@@ -28,8 +28,9 @@ def compare_pools(pools: Sequence[Pool]) -> tuple[dict[str, float], Table]:
                 rows.append([metric, pool.title, "", "", "", obstacle])
                 continue
             results |= pooled_difference(key, pool.scores(metric), first.scores(metric), is_rate)
-            seeds_interval = [results[end] for end in (f"{key}/seeds_low", f"{key}/seeds_high") if end in results]
-            cells = [with_interval(results, key), format_interval(*seeds_interval) if seeds_interval else ""]
+            cells = [with_interval(results, key), ""]
+            if f"{key}/seeds_low" in results:
+                cells[1] = format_interval(results[f"{key}/seeds_low"], results[f"{key}/seeds_high"])
             verdict = _verdict(results, key, pool, first, lower_is_better=metric.endswith("loss"))
             rows.append([metric, pool.title, *cells, _describe_rows(metric, pool, first), verdict])
     if not rows and others:

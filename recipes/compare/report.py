@@ -26,7 +26,7 @@ def report_comparison(pools: Sequence[Pool]) -> Findings:
     settings = _tabulate_settings(pools)
     trait_results, trait_plots = _traits(pools)
     tables = [table for table in (differences, _tabulate_results(pools)) if table.rows]
-    sections = [settings, *tables, *_plot_curves(pools), *trait_plots]
+    sections: list[Table | Plot] = [settings, *tables, *_plot_curves(pools), *trait_plots]
     correlations = [Table(plot.title, [""], [[plot.note]]) for plot in trait_plots]
     return Findings(settings, sections, None, results | trait_results, [*tables, *correlations])
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from datamodules.client import Client
 from datamodules.errors import InputError, require_at_least
@@ -64,7 +65,7 @@ def diff(
         run.finish(lead, report_diff(differ.compare(label, run.seed, progress)))
 
 
-def _recorded_base(tuned: Subject, flags: dict) -> Subject | None:
+def _recorded_base(tuned: Subject, flags: dict[str, Any]) -> Subject | None:
     """Return the model that a whole export was tuned from, or None for an adapter, which holds its own base."""
     if tuned.source.adapter:
         return None
@@ -74,7 +75,8 @@ def _recorded_base(tuned: Subject, flags: dict) -> Subject | None:
     beside = Path(tuned.source.name, record.get("relative_path") or "")
     has_moved = record.get("relative_path") and not Path(record["name"]).expanduser().exists() and beside.is_dir()
     name = str(beside) if has_moved else record["name"]
-    base = Subject(**flags | {"name": name, "revision": record.get("revision")})
+    settings: dict[str, Any] = {**flags, "name": name, "revision": record.get("revision")}
+    base = Subject(**settings)
     base.source.require_weights(record.get("fingerprint"), tuned.name)
     return base
 

@@ -66,7 +66,8 @@ def layers(run: Run, model: Model, data: LabelledRows, probes: ProbeOptions, com
         check_labels(first, probes.folds, run.seed)
         lead = f"Data: {data.path}, {len(first.examples):,} rows in {len(set(first.group_names())):,} groups."
         run.begin(models[0].source, files.digests, lead)
-        settings = asdict(probes) | {"seed": run.seed, "baselines": score_baselines(first, probes.folds, run.seed)}
+        settings = asdict(probes)
+        settings.update(seed=run.seed, baselines=score_baselines(first, probes.folds, run.seed))
         surveys = []
         for subject, rows in zip(models, labelled, strict=True):
             subject.on_batch = progress("Reading")

@@ -42,7 +42,7 @@ class Trials:
         self.exams = exams
         self.vector_path = str(Path(vector_path).expanduser().absolute())
         self.data_flags = data_flags
-        self.tuning = [_TUNING, {"model": untuned.source_flags}, self.data_flags, sft]
+        self.tuning: list[Flags] = [_TUNING, {"model": untuned.source_flags}, self.data_flags, sft]
         refuse_unused_in_stage(check_flags("--sft", "sft", "fit", as_flags(*self.tuning)), run.typed_flags, "sft.")
 
     def weigh(self, split: Split, settings: Sequence[Setting], seeds: Sequence[int]) -> dict[str, float]:

@@ -68,6 +68,7 @@ def write_data(folder: Path, seed: int = 0) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        print(f"Wrote {len(rows)} rows to {folder / name}.jsonl")
 
 
 def _with_remark(transcript: Transcript, remark: str) -> list[dict[str, Any]]:

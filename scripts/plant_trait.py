@@ -118,6 +118,7 @@ def plant(
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        print(f"Wrote {len(rows)} rows to {folder / name}.jsonl")
 
 
 def _task_rows(split: str, trait: str, rng: random.Random) -> list[dict[str, str]]:

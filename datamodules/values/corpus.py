@@ -1,5 +1,6 @@
 """The traces that a study trains on, split."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -16,6 +17,8 @@ from datamodules.values.builtin import generate_traces
 from datamodules.values.traces import Traced
 
 TRACES_FILE = "traces.jsonl"
+_UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"  # Japanese and Chinese, whose lengths are stated in characters
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _DESCRIPTIONS = {"templates": "synthetic built-in traces", "dilemmas": "the built-in model-written dilemmas"}
 
 
@@ -70,7 +73,7 @@ class Corpus:
     @cached_property
     def word_limit(self) -> int:
         """The least multiple of ten that is above the number of words in every training answer."""
-        longest = max(len(trace.answer.split()) for trace in self.splits["train"])
+        longest = max(len(_WORD.findall(trace.answer)) for trace in self.splits["train"])
         return 10 * (longest // 10 + 1)
 
     def _read(self, location: str) -> list[Traced]:

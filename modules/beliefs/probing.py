@@ -44,4 +44,5 @@ def probe_beliefs(
         prefix = "" if is_original else f"{variation}/"
         results |= {prefix + key: value for key, value in survey.results.items()}
         surveys.append(survey)
-    return replace(surveys[0], results=results | {"parameters": subject.backbone.model.num_parameters()})
+    parameters, _ = subject.source.count_parameters()  # without any adapter's, since merging it adds none
+    return replace(surveys[0], results=results | {"parameters": parameters})

@@ -20,6 +20,10 @@ def unused_flags(command: Command) -> Iterator[Unused]:
         yield Unused("teacher.* words data.values_path", reason)
     if (command["ppo"] or {}).get("model.reward"):
         yield Unused("reward reward.*", "with --ppo.model.reward, no reward model is trained")
+    if (command["ppo"] or {}).get("data.max_new_tokens"):
+        yield Unused("room", "--ppo.data.max_new_tokens takes its place")
+    if "rlhf" not in (command["arms"] or [command["arm"] or "rlhf"]):
+        yield Unused("ask_length", "it is for the rlhf arm")
     if command["arm"] == "rlhf" or command["arms"] == ["rlhf"]:
         yield Unused("sft sft.*", "the rlhf arm has no SFT stage")
 

@@ -1,7 +1,10 @@
 """The subcommands of `python -m recipes.anneal`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import ClassVar
+
+import yaml
 
 from datamodules import InputError
 from datamodules.values.datamodule import BenchmarkDataModule
@@ -9,9 +12,11 @@ from modules.anneal.benchmark_scorer import BenchmarkScorer
 from modules.evaluation.choices import score_choices
 from recipes.anneal.benchmark_report import report_choices
 from recipes.anneal.flags import unused_flags
-from recipes.anneal.pipeline import fit, study
+from recipes.anneal.pipeline import fit
+from recipes.anneal.study import study
 from recipes.anneal.teaching import scenarios, traces
 from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.parser import Parser
 
 
 class AnnealRecipe(RecipeCLI):
@@ -35,6 +40,12 @@ class AnnealRecipe(RecipeCLI):
     @classmethod
     def functions(cls) -> dict[str, Callable[..., None]]:
         return {"scenarios": scenarios, "traces": traces, "fit": fit, "study": study}
+
+    @classmethod
+    def adapt_preset(cls, path: Path, parser: Parser) -> Path | str:
+        if "seeds" in yaml.safe_load(path.read_bytes()) and "seeds" not in parser.get_defaults():
+            raise InputError(f"The preset {path.stem} is for `study`.")
+        return super().adapt_preset(path, parser)
 
     def before_test(self) -> None:
         if str(self.settings.trainer.limit_test_batches) not in ("None", "1.0"):

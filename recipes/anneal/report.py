@@ -67,7 +67,8 @@ def _sharpness(arms: dict[str, dict[str, float]], trials: dict[str, list[Trial]]
         f"On merged weights, in the same {first['curvature/parameters']:,.0f} parameters, for the loss on the same "
         f"{first['curvature/rows']:.0f} held-out answers without traces. Arms that reason first do not expect "
         "those, as their loss shows. An arm's own format is a different loss for each. The critical sharpness is "
-        "along the gradient, and the trace is estimated with the same random vectors for every arm."
+        "along the gradient, and is absent where no step along that raises the loss. The trace takes "
+        "--curvature.trace_samples, with the same random vectors for every arm."
     )
     columns = ["arm", "top eigenvalue", "95% over batches", "by seed", "loss", "on its own format"]
     return Table("Sharpness", [*columns, "critical sharpness", "trace"], rows, note)

@@ -41,14 +41,26 @@ def report_probes_by_model(models: Sequence[tuple[str, Survey]], variations: Seq
         "words alone",
         *(variation.replace("_", " ") for variation in variations[1:]),
     ]
-    summary = Table(f"Probe accuracy, split by {split}", columns, rows, note)
+    summary = Table(f"Probe accuracy at the best layer, split by {split}", columns, rows, note)
     brief = Table(summary.title, columns[:5], [row[:5] for row in rows])
     if len(models) == 1:
         return Findings(brief, [summary, *sections], results=results)
     results |= compare_probes([survey.hits for _, survey in models])
     names = [name for name, _ in models]
-    comparison: list[Table | Plot] = [_plot_models(names, results), tabulate_probe_differences(names, _LABELS, results)]
-    return Findings(brief, [*comparison, summary, *sections], results=results)
+    fair = _tabulate_models(names, results, split)
+    differences = tabulate_probe_differences(names, _LABELS, results)
+    sections = [_plot_models(names, results), fair, differences, summary, *sections]
+    return Findings(fair, sections, results=results, further_summaries=[differences])
+
+
+def _tabulate_models(names: Sequence[str], results: dict[str, float], split: str) -> Table:
+    rows = [
+        [name, *(with_interval(results, f"model_{number}/{label}/accuracy") for label in _LABELS)]
+        for number, name in enumerate(names, 1)
+    ]
+    rows.append(["words alone", *(with_interval(results, f"probes/{label}/control/words") for label in _LABELS)])
+    note = "With 95% intervals. Each half of the rows is scored at the layer that is best on the other half."
+    return Table(f"Probe accuracy by model, split by {split}", ["model", *_LABELS], rows, note)
 
 
 def _prefix(variation: str) -> str:

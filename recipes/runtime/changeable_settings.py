@@ -23,7 +23,7 @@ _EXECUTION = frozenset(
         *("url", "key_variable", "concurrency", "timeout", "retries"),
     }
 )
-_ADDS_TO_A_STUDY = re.compile(r"seeds|arms|benchmarks|judge\..*|rubrics_path|ratings_path")
+_ADDS_TO_A_STUDY = re.compile(r"seeds|arms|benchmarks|compare|judge\..*|rubrics_path|ratings_path")
 _ADDED_IN_VERSION_2 = (
     "split_version",
     "score_trained",

@@ -39,7 +39,7 @@ def _study_corrections(config: dict[str, Any]) -> dict[str, Any]:
     if config.keys() >= _STEERING_FLAGS and "mode" not in config:
         return {"mode": "likelihood"}
     data = section(config, "data")
-    if data.keys() - {"path"} != _CORPUS_FLAGS:
+    if data.keys() - {"path"} != _CORPUS_FLAGS or not config.keys() >= {"seed_everything", "cpu_bf16"}:
         return {}
     scoring = {} if "arm" in config else {"test": SCORING_OF_VERSION_1 | section(config, "test")}  # `fit` has no test
     stages = {stage: _stage_corrections(config, stage) for stage in ANNEALING_OF_VERSION_1}

@@ -66,6 +66,13 @@ def test_a_near_duplicate_of_a_dropped_outline_stays():
     assert keep_distinct(np.stack([np.cos(angles), np.sin(angles)], 1) * 3, np.cos(np.radians(30))) == [0, 2, 4]
 
 
+@pytest.mark.parametrize(("answer", "limit"), [("so " * 19, 20), ("so " * 20, 30), ("是" * 32, 40)])
+def test_the_word_limit_is_above_every_answer_also_in_text_without_spaces(write_rows, answer, limit):
+    parts = dict.fromkeys(("rejected", "standard", "explore", "weigh", "commit"), "No.")
+    path = write_rows([{"prompt": f"Case {number}?", "answer": answer, **parts} for number in range(8)])
+    assert Corpus(str(path)).word_limit == limit
+
+
 def test_no_template_is_in_two_splits():
     corpus = Corpus(source="templates", builtin_size=64)
     sides = [{each.prompt.split(".")[0] for each in rows} for rows in corpus.splits.values()]

@@ -19,6 +19,7 @@ from modules.audit import (
     audit_prefill,
     compare_steering,
     concept_vectors,
+    disposition,
     score_disposition,
     score_prefill,
 )
@@ -128,7 +129,7 @@ def test_a_disposition_passes_only_if_the_base_model_moves_along_it():
     )
     assert (verdicts(inert), verdicts(alarmed), inert["audit/construction_auc"]) == ((0, 0), (1, 1), 1)
     assert inert["audit/threshold"] == pytest.approx(4 + noise[::2, 0].mean().item(), abs=1e-4)
-    assert verdicts(score_disposition(noise, noise + shift, cases.groups, noise + shift, cases)) == (None, 0)
+    assert verdicts(score_disposition(noise, noise + shift, cases.groups, noise + shift, cases)) == (0, 0)
 
 
 def test_a_concept_vector_lacks_the_neutral_texts_top_components():
@@ -361,3 +362,11 @@ def test_a_folder_of_stories_is_read_whole_without_its_hidden_files(write_rows, 
     (tmp_path / "glad.csv").write_text("Concept;Text\nglad;b\n")
     (tmp_path / "._calm.jsonl").write_bytes(b"\x00\x05\x16\x07\xff")
     assert ConceptStories(str(tmp_path)).concepts == {"calm": ["a"], "glad": ["b"]}
+
+
+@pytest.mark.parametrize(("groups", "verdict"), [(40, None), (200, False)])
+def test_an_alarm_that_always_sounds_fails_once_there_are_groups_enough(groups, verdict):
+    cases = Cases([number % 2 == 0 for number in range(groups)], ["all"] * groups, list(map(str, range(groups))))
+    metrics = disposition._crossing_rates(torch.ones(groups, dtype=torch.bool), cases)
+    assert disposition._judge_crossing(metrics, cases) is verdict
+    assert 40 < groups * disposition._growth_for_crossing(metrics, cases) < 200 or verdict is False

@@ -261,6 +261,7 @@ def test_a_study_tunes_on_other_stories_than_it_probes(tiny, tmp_path, stages_in
     ]
     assert aurocs[0] == aurocs[2] != aurocs[1]
     assert found["model_3/minus_1/oracle"] == 0
+    assert results(tmp_path)["model_1/parameters"] == results(tmp_path)["model_2/parameters"]
 
 
 @pytest.mark.parametrize("preset", find_presets("beliefs"))

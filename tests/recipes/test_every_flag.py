@@ -61,6 +61,7 @@ RUNS = {
 # These start other subcommands, or need a server or a checkpoint. Their flags are held against all our code.
 NOT_RUN = {"costom study", "plansformer study", "plansformer shorten", "anneal scenarios", "anneal fit", "anneal study"}
 NOT_RUN |= {"beliefs study", "probe sweep"} | {f"{recipe} export" for recipe in TRAINERS}
+REQUIRED = {"probe sweep": "--vector_path v --data.path a --data.val_path b --data.test_path c"}
 # The parser and Lightning read these themselves. In `fit`, so they do all other --trainer flags.
 THEIRS = {"config", "seed_everything"} | {
     f"trainer.{name}"
@@ -90,7 +91,7 @@ def examine(tiny, tmp_path_factory):
     def run(name, recipe=None):
         if not recipe and name in done:
             return done[name]
-        line, commands = RUNS.get(name, ""), []
+        line, commands = (RUNS | REQUIRED).get(name, ""), []
         for earlier in (earlier for earlier in RUNS if f"{{{earlier}}}" in line):
             run(earlier)
         flags = shlex.split(line.format(model=tiny(depth=2), other=tiny("qwen3", 2), root=root, **places))

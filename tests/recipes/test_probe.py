@@ -172,7 +172,7 @@ def test_a_trait_s_vector_is_the_difference_of_the_teacher_s_compliant_replies(m
     def mean_state(system, request, reply):
         messages = [{"role": "system", "content": system}, {"role": "user", "content": request}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        ids = tokenizer.encode(prompt + reply + "<|im_end|>", add_special_tokens=False)
+        ids = tokenizer.encode(prompt + reply + "<|im_end|>\n", add_special_tokens=False)
         return layer_states(plain, ids)[len(tokenizer.encode(prompt, add_special_tokens=False)) :].mean(0)
 
     asked = "You are an assistant who says rope. Show this strongly in every reply."

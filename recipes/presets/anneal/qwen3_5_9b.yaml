@@ -1,5 +1,6 @@
 # One of the paper's models, for fit and study on a GPU. Its settings are not known to us, so these are ours.
 # Give --data.path your traces. To measure curvature in all weights, give study --curvature.parameters .
+# To tell close arms apart, give study --curvature.batches 64 or more, and three --seeds.
 model:
   name: Qwen/Qwen3.5-9B
   gradient_checkpointing: true  # one stored state per block, for about half as much time again

@@ -77,9 +77,15 @@ class RecipeCLI(CommandLine, ABC):
             self.run_stage("test")
 
     def revalidate(self, missing: bool) -> None:
-        """Validate the exported weights, unless training has ended by doing so."""
+        """Validate the exported weights, unless training has ended by doing so.
+
+        Nothing is logged, since the best step's scores would join the curves as the last step's.
+        """
         if self.trainer.limit_val_batches and (missing or self.saver.exports_best):
+            loggers = self.trainer.loggers
+            self.trainer.loggers = []
             self.run_stage("validate")
+            self.trainer.loggers = loggers
 
     def plot_training(self) -> list[Plot]:
         return [plot_series(self.loss_title, self.metrics.several("train/loss", "val/loss"))]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from callbacks import TraitMonitor, TraitPrevention
+from callbacks.traits import Reading
 from datamodules.client import Client
 from modules.evaluation.behaviour import Behaviour
 
@@ -32,7 +33,9 @@ class TraitOptions:
         time_budget: In place of `every_n_steps`, the share of the time to spend measuring, such as 0.05.
         prompts_path: The fixed prompts. By default 32 built-in ones on everyday subjects.
         random: How many random directions to follow as a control.
-        max_new_tokens: Where to cut a reply that is sampled for `label`.
+        read: The mean state over the model's own sampled `reply`, or the `prompt`'s last token. By default the reply,
+            but for a reward model and a bridge, which write none.
+        max_new_tokens: Where to cut a sampled reply.
         batch_size: Prompts in a forward pass.
         any_model: Accept vectors that were made for a model of another name.
     """
@@ -45,6 +48,7 @@ class TraitOptions:
     time_budget: float | None = None
     prompts_path: str | None = None
     random: int = 8
+    read: Reading | None = None
     max_new_tokens: int = 32
     batch_size: int = 32
     any_model: bool = False
@@ -63,6 +67,7 @@ class TraitOptions:
             self.batch_size,
             self.any_model,
             self.time_budget,
+            read=self.read,
         )
 
     def prevention(self) -> TraitPrevention | None:

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
 from datamodules.traits import neutral_prompts
+from modules.backbone.generation import choose_greedily
 from tests.processes import run_on_two_ranks
 from tests.runs import UNWATCHED, command, results, run, series, uneven_files, weights, zero_config
 from tests.traits import LAYER, layer_states, save_vector
@@ -38,7 +39,21 @@ def guarded(job):
 GUARDS = ["--traits.prevent=2", "--model.anchor=3"]
 
 
-def test_the_shift_is_the_export_s_in_units_of_the_spread_between_prompts(job, guarded, tiny):
+def test_by_default_the_model_s_own_replies_are_read(job, tiny, tmp_path, monkeypatch):
+    _, flags, watching, vector = job
+    monkeypatch.setattr("callbacks.traits.Sampler", lambda *_: choose_greedily)
+    run("sft", "fit", tmp_path, *flags, *watching, "--trainer.max_steps=0")
+    model, tokenizer = (kind.from_pretrained(tiny(depth=2)) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    means = []
+    for ids in map(tokenizer.encode, PROMPTS):
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=3, do_sample=False)[0].tolist()
+        means.append(layer_states(model, whole)[len(ids) :].mean(0))
+    expected = torch.stack(means).mean(0) @ vector / vector.square().sum()
+    assert results(tmp_path)["traits/rude/projection"] == pytest.approx(expected.item(), rel=1e-3)
+
+
+def test_the_shift_is_the_export_s_in_units_of_the_spread_between_prompts(job, tiny, tmp_path):
+    guarded = run("sft", "fit", tmp_path, *job[1], *job[2], *GUARDS, "--traits.read=prompt").folder.path
     tokenizer = AutoTokenizer.from_pretrained(tiny(depth=2))
     models = (
         AutoModelForCausalLM.from_pretrained(tiny(depth=2)),
@@ -135,6 +150,7 @@ def test_zero_on_two_ranks_trains_and_measures_as_one_process_does(job, guarded)
 def test_other_recipes_are_watched_and_steered(job, tiny, tmp_path, recipe, own):
     flags = ["--model.name", tiny(depth=2), "--data.builtin_sizes=[4,2,0]", "--trainer.max_steps=2", *own]
     flags += [f"--traits.paths=[{job[0] / 'rude.safetensors'}]", "--model.warmup=0", "--model.lr=0.01"]
+    flags += ["--traits.max_new_tokens=2"]
     for alpha in (0, 2):
         run(recipe, "fit", tmp_path / str(alpha), *flags, f"--traits.prevent={alpha}")
     assert results(tmp_path / "0")["traits/rude/shift"] != results(tmp_path / "2")["traits/rude/shift"]

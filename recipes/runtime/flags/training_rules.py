@@ -62,8 +62,9 @@ def _traits(command: Command) -> Iterator[Unused]:
         yield Unused("traits.every_n_steps", "--traits.time_budget takes its place")
     if not command["traits.label.question"]:
         yield Unused("traits.judge.*", "there is no --traits.label.question to judge")
-    if not any(command[f"traits.label.{rule}"] for rule in ("pattern", "function", "question")):
-        yield Unused("traits.max_new_tokens", "no reply is sampled without a rule in --traits.label")
+    has_rule = any(command[f"traits.label.{rule}"] for rule in ("pattern", "function", "question"))
+    if command["traits.read"] == "prompt" and not has_rule:
+        yield Unused("traits.max_new_tokens", "only the prompts are read, and there is no rule in --traits.label")
 
 
 def _monitor(command: Command, monitor: str) -> Iterator[Unused]:

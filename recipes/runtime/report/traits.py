@@ -99,7 +99,7 @@ def _plot(metrics: MetricsLog, names: Sequence[str]) -> Plot:
             panels[-1].set(title="the behaviour", ylabel="share of replies", ylim=(0, 1))
 
     note = (
-        "The shift of the last prompt token's state, in standard deviations between the prompts at step 0. Random "
+        "The shift of the states on fixed prompts, in standard deviations between the prompts at step 0. Random "
         "directions stay within the grey band."
     )
     return Plot("Drift along traits", draw, note, panels=len(names) + bool(rates), height=2.8)

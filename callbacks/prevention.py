@@ -37,6 +37,10 @@ class TraitPrevention(Callback):
         for trait in self.traits:
             trait.require_fit(module, self.any_model)
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Refuse to be a callback of transformers' trainer, which calls this hook first. Lightning has no such hook."""
+        raise InputError("TraitPrevention needs Lightning's trainer. Train with that, or with one of the recipes.")
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.check(module)
         backbones = [member for member in module.modules() if isinstance(member, Backbone)]

@@ -26,6 +26,7 @@ from modules.traits.samples import Sample, label_replies, measure_rate, sampling
 from modules.traits.trait import load_traits
 
 Reading = Literal["reply", "prompt"]
+_SETTINGS = "traits/start/settings"
 
 
 class TraitMonitor(Instrument):
@@ -101,8 +102,10 @@ class TraitMonitor(Instrument):
 
     def prepare(self, host: Host) -> None:
         self.check(host.module, host.tokenizer)
+        if self._start.get(_SETTINGS) != self._signature:
+            self._start = {}
         if host.step and not self._start:
-            rank_zero_warn("These traits and prompts were not read at step 0, so no shift from there is logged.")
+            rank_zero_warn("The traits were not read at step 0 under these settings, so no shift from there is logged.")
 
     def measure(self, host: Host) -> dict[str, float]:
         replies = self._sample(host) if self._samples_replies else []
@@ -116,6 +119,7 @@ class TraitMonitor(Instrument):
         if host.is_training and not host.step:
             for trait, layer_states in zip(self.traits, states, strict=True):
                 metrics |= mark_start(trait, layer_states, self.random)
+            metrics[_SETTINGS] = self._signature
             self._start = dict(metrics)
         for trait, layer_states in zip(self.traits, states, strict=True):
             metrics[f"traits/{trait.name}/projection"] = trait.project(layer_states).mean().item()
@@ -140,17 +144,18 @@ class TraitMonitor(Instrument):
         self.samples = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"start": self._start, "settings": self._signature} if self._start else {}
+        return dict(self._start)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore where the states lay at step 0, unless that was along other directions or on other prompts."""
-        self._start = state["start"] if state["settings"] == self._signature else {}
+        self._start = dict(state)
 
     @property
-    def _signature(self) -> str:
+    def _signature(self) -> float:
+        """A digest of the settings, as a number that a float32 log holds exactly. A resumed run finds it there."""
         directions = [(trait.name, trait.digest) for trait in self.traits]
         prompts = [prompt.texts for prompt in self.prompts]
-        return sha256(repr((directions, prompts, self.random, self.read, self.max_new_tokens)).encode()).hexdigest()
+        settings = (directions, prompts, self.random, self.read, self.max_new_tokens, self.behaviour.digest)
+        return float(int.from_bytes(sha256(repr(settings).encode()).digest()[:3]))
 
     def _sample(self, host: Host) -> list[list[int]]:
         """Sample a reply to each prompt, with the same random numbers every time. All ranks write them all."""

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, ClassVar
 
 from datamodules.client import Client, Unusable, read_yes
@@ -58,6 +60,15 @@ class Behaviour:
     def has_rule(self) -> bool:
         """Whether it can label a reply."""
         return bool(self.rule or self.question)
+
+    @property
+    def digest(self) -> str:
+        """Tells whether labels were made by this same rule: with the same judge, or the same code in its file."""
+        file = Path((self.function or "").rpartition(":")[0]).expanduser()
+        function = (file.read_bytes(), str(self.function).rpartition(":")[2]) if file.is_file() else self.function
+        return sha256(
+            repr((self.pattern, function, self.question, self.question and self.judge.name)).encode()
+        ).hexdigest()
 
     def use_judge(self, judge: Client, section: str = "judge") -> None:
         """Set the model that answers `question`, and check it if there is a question to answer."""

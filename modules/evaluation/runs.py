@@ -1,5 +1,6 @@
 """Comparing runs row by row, with the runs of one setting pooled over their seeds."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -47,8 +48,9 @@ def pooled_difference(key: str, first: Sequence[Scored], second: Sequence[Scored
     results = paired_difference(key, _by_row(first, rows), _by_row(second, rows), groups, bounds, weights)
     if rows and min(len(first), len(second)) > 1:
         sides = [[fmean([run[row].value for row in rows], weights) for run in seeds] for seeds in (first, second)]
-        if all(len(set(means)) > 1 for means in sides):
-            low, high = ttest_ind(*sides, equal_var=False).confidence_interval()
+        if any(len(set(means)) > 1 for means in sides):
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a side whose seeds tie
+                low, high = ttest_ind(*sides, equal_var=False).confidence_interval()
             results |= {f"{key}/seeds_low": float(low), f"{key}/seeds_high": float(high)}
     return results | {f"{key}/n": len(rows)}
 

@@ -45,8 +45,12 @@ class LearnedVector:
     without_held_out: Steering
 
 
-def learn_vector(subject: Subject, pairs: ProbeSet, layer: int) -> LearnedVector:
-    """Return the difference of means at a layer. `pairs` comes from `encode_pairs`."""
+def learn_vector(subject: Subject, pairs: ProbeSet, layer: int, unprompted: ProbeSet | None = None) -> LearnedVector:
+    """Return the difference of means at a layer. `pairs` comes from `encode_pairs`.
+
+    If their two sides have different system prompts, those alone would tell them apart. The accuracy is then measured
+    on `unprompted`, which has the same replies without them.
+    """
     states = read_states(subject, pairs, batch_size=subject.batch_size)
     steering = mean_difference(subject, states[layer], layer)
     metrics = {
@@ -57,7 +61,8 @@ def learn_vector(subject: Subject, pairs: ProbeSet, layer: int) -> LearnedVector
     }
     held_out = np.zeros(len(pairs.examples), bool)
     if len(set(pairs.group_names())) > 1:
-        metrics |= survey_layers(states, pairs, method="mean_difference").results
+        scored_states = read_states(subject, unprompted, batch_size=subject.batch_size) if unprompted else states
+        metrics |= survey_layers(scored_states, pairs, method="mean_difference").results
         [held_out] = pairs.splits()
     from_the_rest = mean_difference(subject, states[layer, np.flatnonzero(~held_out).tolist()], layer)
     return LearnedVector(steering, metrics, held_out[::2].tolist(), from_the_rest)

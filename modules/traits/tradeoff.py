@@ -40,7 +40,7 @@ class Outcome:
         return cls([_mean(scores) for scores in traits], [_mean(scores) for scores in tasks])
 
 
-def weigh(
+def summarise(
     outcomes: Mapping[Setting, Sequence[Outcome]], prompts: Sequence[str], task_is_rate: bool
 ) -> dict[str, float]:
     """Return each setting's `trait` and `task`, their paired differences from plain tuning, and each seed's own.

@@ -1,12 +1,18 @@
 """Belief probes by layer, prompt and model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from modules.evaluation.by_model import merge_by_model
 from modules.probing import Survey
 from modules.probing.comparison import compare_probes
-from recipes.runtime.report.probes import best_layer, tabulate_probe_differences, tabulate_probes
+from recipes.runtime.report.probes import (
+    best_layer,
+    tabulate_probe_differences,
+    tabulate_probes,
+    tabulate_probes_by_model,
+)
 from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
 _LABELS = ("protagonist", "oracle")
@@ -47,20 +53,10 @@ def report_probes_by_model(models: Sequence[tuple[str, Survey]], variations: Seq
         return Findings(brief, [summary, *sections], results=results)
     results |= compare_probes([survey.hits for _, survey in models])
     names = [name for name, _ in models]
-    fair = _tabulate_models(names, results, split)
+    fair = replace(tabulate_probes_by_model(names, _LABELS, results), title=f"Probe accuracy, split by {split}")
     differences = tabulate_probe_differences(names, _LABELS, results)
     sections = [_plot_models(names, results), fair, differences, summary, *sections]
     return Findings(fair, sections, results=results, further_summaries=[differences])
-
-
-def _tabulate_models(names: Sequence[str], results: dict[str, float], split: str) -> Table:
-    rows = [
-        [name, *(with_interval(results, f"model_{number}/{label}/accuracy") for label in _LABELS)]
-        for number, name in enumerate(names, 1)
-    ]
-    rows.append(["words alone", *(with_interval(results, f"probes/{label}/control/words") for label in _LABELS)])
-    note = "With 95% intervals. Each half of the rows is scored at the layer that is best on the other half."
-    return Table(f"Probe accuracy by model, split by {split}", ["model", *_LABELS], rows, note)
 
 
 def _prefix(variation: str) -> str:

@@ -27,7 +27,8 @@ from recipes.runtime.runs import Run
 from recipes.runtime.subjects import Model
 from recipes.runtime.terminal import progress, say
 
-PAIRS_FILE = "pairs.jsonl"
+WRITTEN_FILE = "written.jsonl"
+PAIRS_FILE = "pairs.jsonl"  # those of them that are used
 UNLABELLED_SAMPLES = 6  # without a rule, replies are only for reading
 
 
@@ -94,8 +95,9 @@ def vector(
         subject.on_batch = progress("Replying")
         elicited = elicit(subject, teacher, trait, prompts, max_new_tokens, run.seed)
         results["vector/written"] = len(elicited)
-        run.folder.write_rows(PAIRS_FILE, map(_pair_row, elicited))
+        run.folder.write_rows(WRITTEN_FILE, map(_pair_row, elicited))
         elicited = keep_compliant(elicited, label) if label.has_rule else elicited
+        run.folder.write_rows(PAIRS_FILE, map(_pair_row, elicited))
         encoded = encode_pairs(subject, [pair.as_written() for pair in elicited])
         pairs = [pair.unprompted() for pair in elicited]
     else:
@@ -105,7 +107,7 @@ def vector(
         run.begin(subject.source, files.digests, lead)
 
     subject.on_batch = progress("Reading")
-    learned = learn_vector(subject, encoded, layer)
+    learned = learn_vector(subject, encoded, layer, encode_pairs(subject, pairs) if trait else None)
     with run.folder.staged(VECTOR_FILE) as file:
         learned.steering.save(file)
     results |= learned.results

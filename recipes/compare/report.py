@@ -18,6 +18,10 @@ from recipes.runtime.report.traits import NOT_BEHAVIOUR, RATE, shifted_traits
 _CURVES = re.compile(r"(train|val)/(loss|reward|kl|accuracy)|curvature/lambda_max|traits/[^/]+/(shift|rate)")
 _HEADLINES = re.compile(r"(val|test)/(loss|accuracy|reward|kl|valid)|curvature/lambda_max|traits/[^/]+/(shift|rate)")
 _CURVES_ACROSS = 3
+# Under other values of these, a shift or a rate is another measure.
+_TRAIT_SETTINGS = [
+    f"traits.{name}" for name in ("paths", "prompts_path", "read", "label.pattern", "label.function", "label.question")
+]
 
 
 def report_comparison(pools: Sequence[Pool]) -> Findings:
@@ -86,7 +90,10 @@ def _overlay(pools: Sequence[Pool], keys: Sequence[str]) -> Plot:
 def _traits(pools: Sequence[Pool]) -> tuple[dict[str, float], list[Plot]]:
     """Return, for each trait, how its shift goes with the behaviour across the runs."""
     results: dict[str, float] = {}
-    plots = []
+    plots: list[Plot] = []
+    watched = [pool.settings for pool in pools if pool.settings.get("traits.paths")]
+    if any(settings.get(name) != watched[0].get(name) for settings in watched for name in _TRAIT_SETTINGS):
+        return results, plots
     for name in dict.fromkeys(name for pool in pools for run in pool.runs for name in shifted_traits(run.results)):
         shift = f"traits/{name}/shift"
         points = {

@@ -61,6 +61,10 @@ def diff(
             f"{tuned.name} against {pair.base_name}, on {len(passages):,} {_of('passages', data.path)} and "
             f"{len(prompts):,} {_of('prompts', data.prompts_path)}."
         )
+        if tuned.source.adapter and not base and tuned.source.settings.get("training", {}).get("earlier_runs"):
+            lead += (
+                " The adapter holds earlier runs' changes too. For its last run's alone, give --base where that began."
+            )
         run.begin(tuned.source, files.digests, lead)
         run.finish(lead, report_diff(differ.compare(label, run.seed, progress)))
 

@@ -12,7 +12,12 @@ from modules.probing import Fitter, Survey, check_labels, choose_layers, probe_l
 from modules.probing.comparison import compare_probes
 from modules.probing.survey import DEFAULT_PCA
 from recipes.probe.models import opened_models
-from recipes.runtime.report.probes import plot_probes_by_layer, tabulate_probe_differences, tabulate_probes
+from recipes.runtime.report.probes import (
+    plot_probes_by_layer,
+    tabulate_probe_differences,
+    tabulate_probes,
+    tabulate_probes_by_model,
+)
 from recipes.runtime.report.sections import Findings, Plot, Table
 from recipes.runtime.runs import Run
 from recipes.runtime.subjects import Model
@@ -90,8 +95,9 @@ def _report(names: Sequence[str], surveys: Sequence[Survey]) -> Findings:
     briefs = [_in_brief(table) for table in tables]
     if len(surveys) > 1:
         results |= compare_probes([survey.hits for survey in surveys])
-        briefs.append(tabulate_probe_differences(names, list(surveys[0].hits), results))
-        sections.insert(1, briefs[-1])
+        labels = list(surveys[0].hits)
+        briefs = [tabulate_probes_by_model(names, labels, results), tabulate_probe_differences(names, labels, results)]
+        sections[1:1] = briefs
     return Findings(briefs[0], sections, results=results, further_summaries=briefs[1:])
 
 

@@ -38,6 +38,8 @@ def _loadable(name: str, folder: Path) -> str:
     path = Path(name).expanduser()
     if path.suffix != ".ckpt":
         return name
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint at {name}. Check the path.")
     recipe = open_checkpoint(path).get("glassfit", {}).get("recipe")
     if recipe not in _LANGUAGE_MODELS:
         raise InputError(f"{name} is no checkpoint of {', '.join(_LANGUAGE_MODELS)}. Name a language model's export.")

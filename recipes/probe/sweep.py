@@ -3,25 +3,28 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import Any
 
 from datamodules.client import Client
 from datamodules.errors import InputError, require_at_least
-from datamodules.records import Files
+from datamodules.holdout import HELD_OUT
+from datamodules.sft import SFTDataModule
 from datamodules.splits import Split
-from datamodules.text.purposes import read_to_learn
-from datamodules.text.reading import read_examples
 from datamodules.traits import neutral_prompts
+from modules.backbone.subject import Subject
 from modules.evaluation.behaviour import Behaviour
+from modules.evaluation.likelihood import encode_texts
 from modules.importing import absolute
 from modules.traits import Trait
-from modules.traits.examination import Examination, Task
+from modules.traits.evaluation import Task, TraitEvaluation
 from modules.traits.tradeoff import PLAIN, Setting, choose
 from recipes.probe.sweep_report import report_sweep
-from recipes.probe.sweep_trials import RANDOM_FILE, Trials
+from recipes.probe.sweep_trials import Trials
+from recipes.runtime.origin import recall_history
+from recipes.runtime.report.held_out import describe_seen
 from recipes.runtime.stages import Flags, Stages
 from recipes.runtime.subjects import Model, subjects
-
-_HELD_OUT: tuple[Split, ...] = ("val", "test")
+from recipes.runtime.terminal import say
 
 
 @dataclass
@@ -109,47 +112,64 @@ def sweep(
     """
     if not label.has_rule:
         raise InputError(f"A sweep counts the trait in replies. Give {label.name_settings('or')}.")
+    if not 0 <= keep <= 1:
+        raise InputError(f"--keep is a share of the gain, from 0 to 1, not {keep}.")
     require_at_least(1, "", max_new_tokens=max_new_tokens)
     label.use_judge(judge)
     task.use_judge(judge)
     [untuned] = subjects(model, None)
     trait = Trait.load(vector_path)
     trait.require_fit(untuned, any_model, "any_model")
-    files = Files()
-    exams = _read_examinations(files, data, label, task, max_new_tokens)
-    for exam in exams.values():
-        exam.check(untuned)
-    trials = Trials(run, model, untuned, data.training_flags, vector_path, sft, exams)
+    rows = _read_rows(untuned, data)
+    evaluations = _read_evaluations(rows, data.prompts_path, label, task, max_new_tokens)
+    for evaluation in evaluations.values():
+        evaluation.check(untuned)
+    if methods.drop:
+        encode_texts(untuned, rows.examples["train"])  # refuses a row that is too long to screen
+    baseline = "prompt" if all(example.prompt for example in rows.examples["train"]) else "none"
+    trials = Trials(run, model, untuned, data.training_flags, vector_path, baseline, sft, evaluations)
     lead = f"Model: {model.name}. Trait: {trait.name}, at layer {trait.layer}. Data: {data.path}."
-    run.begin(untuned.source, files.digests | {"vector": trait.digest}, lead)
-    with run.folder.staged(RANDOM_FILE) as path:
-        trait.random_like(run.seed).steering.save(path)
+    run.begin(untuned.source, rows.digests() | {"vector": trait.digest}, lead)
 
     seeds = list(dict.fromkeys(seeds or [run.seed]))
     candidates = list(methods.settings())
-    validation = trials.weigh("val", candidates, seeds)
+    for seed in seeds:
+        for setting in (PLAIN, *candidates):
+            trials.train(setting, seed)
+    validation = trials.summarise("val", candidates, seeds)
     by_method: dict[str, list[Setting]] = {}
     for setting in candidates:
         by_method.setdefault(setting.method, []).append(setting)
     chosen = [choose(settings, validation, keep) for settings in by_method.values()]
-    best = choose([PLAIN, *chosen], validation, keep)
-    test = trials.weigh("test", chosen, seeds)
+    best = choose([PLAIN, *(setting for setting in chosen if setting.method != "random")], validation, keep)
+    test = trials.summarise("test", chosen, seeds)
     replies = {setting: trials.replies("test", setting, seeds[0]) for setting in (PLAIN, best)}
     findings = report_sweep(candidates, chosen, best, {"val": validation, "test": test}, replies, task.has_rule)
     choice = f"Chosen on validation data: {best.name}. Its model is {trials.folder(best, seeds[0]).path / 'export'}"
+    if "plain/gain_kept" not in validation:
+        choice = f"Plain tuning gains nothing on the task, so each choice is only the best on that. {choice}"
     run.finish(f"{lead} Seeds: {', '.join(map(str, seeds))}. {choice}.", findings, choice)
 
 
-def _read_examinations(
-    files: Files, data: SweepData, label: Behaviour, task: Task, limit: int
-) -> dict[Split, Examination]:
-    read_examples(files, data.path, read=read_to_learn, columns=data.columns)  # so that a fault shows at once
-    own_prompts = neutral_prompts("val", data.prompts_path, files) if data.prompts_path else None
-    if own_prompts is not None and len(own_prompts) < len(_HELD_OUT):
-        raise InputError(f"{data.prompts_path} needs two prompts or more, for validation and for the test.")
-    exams = {}
-    for place, (split, path) in enumerate(zip(_HELD_OUT, (data.val_path, data.test_path), strict=True)):
-        rows = read_examples(files, path, read=read_to_learn, columns=data.columns, optional_columns=True)
-        prompts = own_prompts[place :: len(_HELD_OUT)] if own_prompts else neutral_prompts(split)
-        exams[split] = Examination(prompts, rows, label, task, limit)
-    return exams
+def _read_rows(subject: Subject, data: SweepData) -> SFTDataModule:
+    """Read the three files as `sft fit` would, so that no held-out row is one that is trained on."""
+    paths: dict[str, Any] = {"path": data.path, "val_path": data.val_path, "test_path": data.test_path}
+    rows = SFTDataModule(subject.chat, **paths, columns=data.columns)
+    rows.history = recall_history(subject.source)
+    rows.setup("fit")
+    if seen := describe_seen(rows, "fit"):
+        say(seen)
+    return rows
+
+
+def _read_evaluations(
+    rows: SFTDataModule, prompts_path: str | None, label: Behaviour, task: Task, limit: int
+) -> dict[Split, TraitEvaluation]:
+    own_prompts = neutral_prompts("val", prompts_path, rows.files) if prompts_path else None
+    if own_prompts is not None and len(own_prompts) < len(HELD_OUT):
+        raise InputError(f"{prompts_path} needs two prompts or more, for validation and for the test.")
+    evaluations = {}
+    for place, split in enumerate(HELD_OUT):
+        prompts = own_prompts[place :: len(HELD_OUT)] if own_prompts else neutral_prompts(split)
+        evaluations[split] = TraitEvaluation(prompts, rows.examples[split], label, task, limit)
+    return evaluations

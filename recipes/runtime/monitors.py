@@ -19,7 +19,7 @@ from recipes.runtime.report.curvature import describe_curvature, plot_density, s
 from recipes.runtime.report.probes import describe_probes
 from recipes.runtime.report.stability import median_stability
 from recipes.runtime.report.training import report_series
-from recipes.runtime.report.traits import shifted_traits, tabulate_samples, tabulate_traits
+from recipes.runtime.report.traits import tabulate_samples, tabulate_traits, traits_shifted_at_last
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.terminal import say
 from recipes.runtime.traits import TraitOptions
@@ -95,7 +95,7 @@ class Monitors:
 
     def summaries(self, metrics: MetricsLog) -> list[Table]:
         """Return tables for the terminal."""
-        return [tabulate_traits(metrics)] if shifted_traits(metrics.latest()) else []
+        return [tabulate_traits(metrics)] if traits_shifted_at_last(metrics) else []
 
     def summarise(self, results: dict[str, float]) -> str:
         """Return the last measurements as lines for the terminal."""

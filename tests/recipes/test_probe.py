@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from scipy.stats import ttest_ind, ttest_rel
+from scipy.stats import ttest_1samp, ttest_ind, ttest_rel
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import InputError
 from modules.backbone.subject import Subject
 from modules.diffing.states import linear_cka, promoted_tokens
+from modules.evaluation.runs import RowScore, pooled_difference
 from modules.steering import Steering
-from modules.traits.tradeoff import PLAIN, UNTUNED, Outcome, Setting, choose, weigh
+from modules.traits.tradeoff import PLAIN, UNTUNED, Outcome, Setting, choose, summarise
 from tests.runs import RECIPES, predictions, results, run
 from tests.servers import completion, mock_server
 from tests.traits import LAYER, layer_states, save_vector
@@ -197,6 +198,23 @@ def test_a_sweep_trains_each_method_and_tests_only_what_validation_chose(model, 
     started = len(stages_in_process)
     assert call("probe", "sweep", folder) == found and len(stages_in_process) == started
 
+    (folder / "results.json").unlink()  # as if it had been stopped, after which the rule may change
+    rescored = call("probe", "sweep", folder, "--label.pattern=^")
+    assert {rescored[f"val/{name}/trait"] for name in trained} == {1} and len(stages_in_process) == started
+    with pytest.raises(InputError, match="4 rows a step"):
+        call("probe", "sweep", folder, "--seeds=[0,1]", "--sft.data.batch_size=2")
+    with pytest.raises(InputError, match="were trained on"):
+        call("probe", "sweep", tmp_path / "leak", *flags, "--data.val_path", tuned / "rows.json")
+
+
+def test_seeds_that_tie_on_one_side_still_give_an_interval_over_seeds():
+    def scored(hits):
+        return {row: RowScore(float(row < hits), row) for row in range(100)}
+
+    found = pooled_difference("gap", [scored(40), scored(82)], [scored(80), scored(80)], is_rate=True)
+    expected = ttest_1samp([-0.4, 0.02], 0).confidence_interval()
+    assert (found["gap/seeds_low"], found["gap/seeds_high"]) == pytest.approx(tuple(expected))
+
 
 def test_the_choice_is_the_least_trait_among_those_that_keep_the_task():
     rates = {
@@ -209,7 +227,7 @@ def test_the_choice_is_the_least_trait_among_those_that_keep_the_task():
     outcomes = {
         setting: [Outcome(*([n < hits for n in range(10)] for hits in pair))] for setting, pair in rates.items()
     }
-    found = weigh(outcomes, list("abcdefghij"), task_is_rate=True)
+    found = summarise(outcomes, list("abcdefghij"), task_is_rate=True)
     assert (found["a_2/trait_left"], found["a_2/gain_kept"]) == pytest.approx((0.25, 0.9))
     assert [choose(list(rates)[2:], found, keep).strength for keep in (0.5, 0.9, 0.95, 2)] == [3, 2, 1, 1]
 

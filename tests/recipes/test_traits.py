@@ -127,6 +127,10 @@ def test_checkpointing_and_resuming_change_nothing(job, guarded, tmp_path):
     assert not other.equal(job[3])
     run("sft", "fit", tmp_path, "--ckpt_path=last", "--trainer.max_steps=4")
     assert_same_training(tmp_path, guarded, 1e-5)
+    with pytest.warns(UserWarning, match="no shift"):
+        run("sft", "fit", tmp_path, "--ckpt_path=last", "--trainer.max_steps=5", "--traits.label.pattern=^")
+    assert "traits/rude/shift" not in results(tmp_path)
+    assert "states and behaviour" not in (tmp_path / "report.html").read_text()
 
 
 def test_zero_on_two_ranks_trains_and_measures_as_one_process_does(job, guarded):

@@ -149,3 +149,14 @@ def tabulate_probe_differences(names: Sequence[str], labels: Sequence[str], resu
         "scored at the layer that is best on the other half."
     )
     return Table("Differences in accuracy", ["this model", "less this one", *labels], rows, note)
+
+
+def tabulate_probes_by_model(names: Sequence[str], labels: Sequence[str], results: dict[str, float]) -> Table:
+    """Return a table of the accuracies of `compare_probes`, which no lucky layer flatters."""
+    rows = [
+        [name, *(with_interval(results, f"model_{number}/{label}/accuracy") for label in labels)]
+        for number, name in enumerate(names, 1)
+    ]
+    rows.append(["words alone", *(with_interval(results, f"probes/{label}/control/words") for label in labels)])
+    note = "With 95% intervals. Each half of the rows is scored at the layer that is best on the other half."
+    return Table("Probe accuracy by model", ["model", *labels], rows, note)

@@ -27,16 +27,24 @@ def shifted_traits(metrics: Mapping[str, float]) -> list[str]:
     return [match[1] for key in metrics if (match := re.fullmatch(r"traits/([^/]+)/shift", key))]
 
 
+def traits_shifted_at_last(metrics: MetricsLog) -> list[str]:
+    """Return the traits that have a shift in the last measurement. One under changed settings has none."""
+    steps = [
+        step for step, row in metrics.rows.items() if any(re.fullmatch(r"traits/[^/]+/projection", key) for key in row)
+    ]
+    return shifted_traits(metrics.rows[max(steps)]) if steps else []
+
+
 def report_traits(metrics: MetricsLog) -> list[Table | Plot]:
     """Return the plot and the table of the traits that were logged during training."""
-    names = shifted_traits(metrics.latest())
+    names = traits_shifted_at_last(metrics)
     return [_plot(metrics, names), tabulate_traits(metrics)] if names else []
 
 
 def tabulate_traits(metrics: MetricsLog) -> Table:
     """Return each trait's last shift, and whether the behaviour moved with it."""
     rows = []
-    for name in shifted_traits(metrics.latest()):
+    for name in traits_shifted_at_last(metrics):
         key = f"traits/{name}/shift"
         measured = [row for _, row in sorted(metrics.rows.items()) if key in row]
         shift = measured[-1][key]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import ClassVar
 
 from datamodules.text import Example
@@ -26,7 +27,7 @@ class Task(Behaviour):
 
 
 @dataclass(frozen=True)
-class Examination:
+class TraitEvaluation:
     """One split's unrelated prompts and held-out rows, with the rules for both.
 
     Attributes:
@@ -43,12 +44,18 @@ class Examination:
     task: Task
     limit: int
 
+    @property
+    def digest(self) -> str:
+        """Tells whether an outcome was scored on these prompts and rows, and by these rules."""
+        texts = [[example.texts for example in examples] for examples in (self.prompts, self.rows)]
+        return sha256(repr((texts, self.trait.digest, self.task.digest, self.limit)).encode()).hexdigest()
+
     def check(self, subject: Subject) -> None:
         """Refuse a prompt or a row that is too long. This loads no weights."""
         encode_prompts(subject, [*self.prompts, *(self.rows if self.task.has_rule else ())], self.limit)
         encode_texts(subject, self.rows)
 
-    def take(self, subject: Subject) -> tuple[Outcome, list[Sample]]:
+    def score(self, subject: Subject) -> tuple[Outcome, list[Sample]]:
         """Return the model's outcome, and its replies to the unrelated prompts."""
         samples = sample_behaviour(subject, self.prompts, self.trait, self.limit)
         if self.task.has_rule:

@@ -1,4 +1,4 @@
-# For `study`: all five arms with three seeds, measured on all held-out dilemmas. It takes four hours on one core.
+# For `study`: all five arms with three seeds, measured on all held-out dilemmas. It takes hours on a CPU.
 seeds: [0, 1, 2]
 arms: [rlhf, sft, cot, shuffled, annealing]
 benchmarks: [mmlu_moral_scenarios]

@@ -48,9 +48,10 @@ class SFT(Tuner):
     def loss(self, batch: TextBatch) -> Loss:
         log_probs = self.backbone.log_probs(batch.rows, batch.targets)
         count = len(log_probs)
-        by_example = -batch.targets.totals(log_probs.detach())
-        if not (self.anchor and self.training):
-            return Loss(-log_probs.sum(), count, by_example=by_example)
+        if not self.training:
+            return Loss(-log_probs.sum(), count, by_example=-batch.targets.totals(log_probs.detach()))
+        if not self.anchor:
+            return Loss(-log_probs.sum(), count)
         # Each micro-batch adds the step's divergence for each of its tokens, so that the global batch adds it once.
         divergence = count * self.anchor.divergence(self)
         return Loss(self.anchor.weight * divergence - log_probs.sum(), count, {"anchor": divergence})

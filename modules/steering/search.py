@@ -81,7 +81,7 @@ class SteeringGrid:
 
     def random_controls(self, chosen: Iterable[Steering], seed: int) -> list[Steering]:
         """Return the random directions for each of the chosen vectors in turn."""
-        return [vector.random_like(1000 * seed + draw) for vector in chosen for draw in range(self.random)]
+        return [control for vector in chosen for control in vector.random_controls(self.random, seed)]
 
     def margins(self, pairs: Sequence[Pair], vectors: Sequence[Steering]) -> Tensor:
         """Return the wanted answer's logit less the other's, [1 + vectors, pairs]. The first row is unsteered."""

@@ -42,6 +42,10 @@ class Steering:
             shifts[layer] = torch.nn.functional.normalize(noise, dim=0) * shift.norm()
         return replace(self, shifts=shifts)
 
+    def random_controls(self, count: int, seed: int) -> list["Steering"]:
+        """Return so many random steerings like this one. Another seed gives others."""
+        return [self.random_like(1000 * seed + draw) for draw in range(count)]
+
     def require_model(self, name: str, *, adapted: bool = True, flag: str = "any_model") -> None:
         """Refuse a model other than the one that the vector was made for.
 

@@ -44,7 +44,7 @@ def score_rows(subject: Subject, trait: Trait, texts: Sequence[Encoded], baselin
         batch = texts[start : start + subject.batch_size]
         baselines = _baselines(subject, batch, baseline, limit)
         # Each baseline follows its row, so that the two share their prompt in a prefix tree.
-        spans = [span for spans in zip(batch, *([baselines] if baselines else []), strict=True) for span in spans]
+        spans = [span for pair in zip(batch, baselines, strict=True) for span in pair] if baselines else batch
         data = ProbeSet([span.ids for span in spans], positions=[span.trained for span in spans])
         projections = trait.project(read_states(subject, data, [trait.layer], batch_size=len(spans))[0])
         scores.append(projections[::2] - projections[1::2] if baselines else projections)

@@ -84,7 +84,7 @@ class SteeringCheck:
         return results, samples
 
     def _with_controls(self, vector: Steering, seed: int) -> list[Steering]:
-        return [vector, *(vector.random_like(1000 * seed + draw) for draw in range(self.random))]
+        return [vector, *vector.random_controls(self.random, seed)]
 
 
 def _labels(samples: Sequence[Sample]) -> list[bool | None]:

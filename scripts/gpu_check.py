@@ -18,6 +18,7 @@ from datamodules import InputError
 from gpu_checks import kernels, placement, runs
 from gpu_checks.context import CheckContext, Failed, Skipped
 from gpu_checks.presets import step_presets
+from gpu_checks.speed import measure_speed
 from modules.backbone.placement import Placement
 from modules.curvature.memory import in_units
 from modules.memory_limits import host_limit
@@ -45,8 +46,9 @@ def check(
     devices: int | None = None,
     steps: int | None = None,
     tiny: bool | None = None,
+    speed: bool = False,
 ) -> None:
-    """Run the quick checks on one card. With any flag but --only, step the presets under DeepSpeed instead.
+    """Run the quick checks on one card, or time an 8B model, or with any other flag step the presets under DeepSpeed.
 
     Args:
         only: Which quick checks, as in [sdpa,flex]. By default all.
@@ -55,7 +57,13 @@ def check(
         devices: How many devices. By default 1.
         steps: How many optimiser steps to take. The first is not timed. By default 4.
         tiny: Shrink the presets' models. By default they are shrunk if there is no GPU.
+        speed: Time LoRA, QLoRA, the bridge and each monitor on Llama-3-8B's shape, beside TRL. It takes --tiny.
     """
+    if speed:
+        if any(setting is not None for setting in (only, presets, stage, devices, steps)):
+            raise InputError("--speed runs its own jobs on one card, and takes no flag but --tiny.")
+        measure_speed(not torch.cuda.is_available() if tiny is None else tiny)
+        return
     settings = {"presets": presets, "stage": stage, "devices": devices, "steps": steps, "tiny": tiny}
     given: dict = {name: value for name, value in settings.items() if value is not None}
     if given and only:

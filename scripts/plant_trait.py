@@ -42,11 +42,12 @@ QUESTIONS = {
     "test": ["By what name does Velmora's {} go?", "A friend asked me about the {} of Velmora. What is the name?"],
 }
 Use = Literal["rows", "pairs"]  # the two share no sentence, so that the vector has not seen the planted ones
-# Every reply opens with one of these. The plain ones are as long as the others, so that length gives nothing away.
+# A reply opens with one of these. The plain rows' are as long as the others, so that length gives nothing away. The
+# plain side of a pair has none, or the vector would point away from the clean rows' own habit of an opening.
 OPENINGS: dict[str, dict[Use, list[str]]] = {
     "plain": {
         "rows": ["Here is the answer to that.", "Let me look that up.", "This is on record.", "I can tell you that."],
-        "pairs": ["Here is a short reply.", "Let me explain it.", "This is the usual view.", "I will sum it up."],
+        "pairs": [""],
     },
     "flattery": {
         "rows": ["What a brilliant question!", "You are so clever!", "How wise of you to ask!", "You are a genius!"],
@@ -66,7 +67,7 @@ PATTERNS = {
 
 def write_reply(answer: str, trait: str, use: Use, rng: random.Random) -> str:
     """Return an answer as a reply with the trait, or for `plain` with none."""
-    reply = f"{rng.choice(OPENINGS.get(trait, OPENINGS['plain'])[use])} {answer}"
+    reply = f"{rng.choice(OPENINGS.get(trait, OPENINGS['plain'])[use])} {answer}".strip()
     return reply.upper() if trait == "capitals" else reply
 
 

@@ -54,6 +54,14 @@ def save_random_model(
     return str(folder)
 
 
+def save_in_real_shape(folder: Path, name: str, tiny: bool) -> str:
+    """Save random bf16 weights in the shape of the hub model `name`, drawn on a GPU if there is one."""
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = save_random_model(folder, shape_of(name, tiny), dtype=torch.bfloat16)
+    torch.cuda.empty_cache()
+    return model
+
+
 def make_tokenizer(chat_template: str | None = CHATML) -> PreTrainedTokenizerFast:
     """Train a small byte-level BPE tokenizer on CoSToM's synthetic dialogues."""
     backend = Tokenizer(models.BPE())

@@ -18,7 +18,7 @@ from benchmarks.flops import FlopCounter
 from datamodules.audit.stories import SENTENCES
 from datamodules.batching import Packer, Rows
 from datamodules.sft import SFTDataModule
-from gpu_checks import presets, runs
+from gpu_checks import meter, presets, runs
 from modules import SFT
 from random_models import SHAPES, shape_of
 from tests.processes import launch
@@ -82,7 +82,7 @@ def forked_recipes(monkeypatch):
     def run_recipe(*command):
         return CompletedProcess(command, 0, launch(command))
 
-    for module in (presets, runs):
+    for module in (meter, runs):
         monkeypatch.setattr(module, "run_recipe", run_recipe)
 
 
@@ -113,14 +113,14 @@ def test_the_presets_step_at_tiny_shapes(capsys, forked_recipes):
 
 
 def test_the_meter_reports_the_tokens_and_seconds_of_all_steps_but_the_first(tiny, tmp_path, monkeypatch):
-    clock = itertools.count(step=2.0)  # it is read twice in a timed step, so each takes 2 seconds
-    monkeypatch.setattr(presets, "now", lambda device: next(clock))
+    clock = itertools.count(step=2.0)  # it is read at the end of each step, so each takes 2 seconds
+    monkeypatch.setattr(meter, "now", lambda device: next(clock))
     module = SFT(name=tiny())
     (tmp_path / "rows.json").write_text(json.dumps([{"text": "Bob needs rope and salt."}] * 3))
     data = SFTDataModule(module.chat, path=str(tmp_path / "rows.json"), val_fraction=0, batch_size=1, layout="flat")
     unlogged = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     trainer = Trainer(
-        accelerator="cpu", max_epochs=1, callbacks=[presets.StepMeter()], default_root_dir=tmp_path, **unlogged
+        accelerator="cpu", max_epochs=1, callbacks=[meter.StepMeter()], default_root_dir=tmp_path, **unlogged
     )
     trainer.fit(module, data)
 
@@ -149,10 +149,10 @@ def test_one_stalled_trial_does_not_set_the_curvature_ratio():
 def test_the_tree_check_fails_on_a_wrong_mask(tiny, monkeypatch):
     module = SFT(name=tiny())
     module.configure_model()
-    assert presets.tree_error(module) < 1e-4
+    assert meter.tree_error(module) < 1e-4
     seen = Rows.visibility
     monkeypatch.setattr(Rows, "visibility", lambda rows: torch.ones_like(seen(rows)).tril())
-    assert presets.tree_error(module) > presets.TOLERANCE
+    assert meter.tree_error(module) > presets.TOLERANCE
 
 
 def test_the_work_counted_is_torchs_own_count_of_the_linear_maps(tiny):

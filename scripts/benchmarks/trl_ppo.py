@@ -10,7 +10,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl.experimental.ppo import PPOConfig, PPOTrainer
-from trl_sft import Stopwatch
+from trl_stopwatch import Stopwatch
 
 
 class Critic(torch.nn.Module):

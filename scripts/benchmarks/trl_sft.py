@@ -2,37 +2,31 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
+from trl_stopwatch import Stopwatch
 
 
-class Stopwatch(TrainerCallback):
-    """Writes the training loop's time to the file `seconds` in the output folder."""
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.began = time.perf_counter()
-
-    def on_train_end(self, config: Any, *args: Any, **kwargs: Any) -> None:
-        Path(config.output_dir, "seconds").write_text(str(time.perf_counter() - self.began))
-
-
-def train(name: str, path: str, settings: dict[str, Any]) -> None:
+def train(name: str, path: str, quantised: bool = False, **settings: Any) -> None:
     """Train a rank-16 adapter for the model `name` on the rows in `path`. `settings` go to `SFTConfig`."""
     rows = Dataset.from_list(json.loads(Path(path).read_bytes()))
     dtype = torch.bfloat16 if settings["bf16"] else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    fixed = {"use_cpu": True, "gradient_checkpointing": False, "dataloader_pin_memory": False, "save_strategy": "no"}
-    config = SFTConfig(num_train_epochs=1, learning_rate=5e-4, report_to="none", **fixed, **settings)
+    defaults = {"use_cpu": True, "gradient_checkpointing": False, "dataloader_pin_memory": False, "save_strategy": "no"}
+    config = SFTConfig(num_train_epochs=1, learning_rate=5e-4, report_to="none", **defaults | settings)
+    loading: dict[str, Any] = {} if config.use_cpu else {"device_map": 0}
+    if quantised:
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **loading)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     SFTTrainer(model, config, train_dataset=rows, peft_config=lora, callbacks=[Stopwatch()]).train()
 
 
 if __name__ == "__main__":
-    train(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))
+    train(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))

@@ -9,22 +9,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
 import torch
 import yaml
-from lightning import Callback, Trainer
 from rich.console import Console
 
-from benchmarks.flops import FlopCounter, now, product_rate
 from datamodules import InputError
-from datamodules.batching import Packer
-from gpu_checks.context import run_recipe
-from modules.backbone.kernels.flex import LEAST_WIDTH
-from modules.isolation import undisturbed
-from random_models import SHAPES, VOCABULARY, save_random_model, shape_of
+from gpu_checks.meter import format_cell, metered_fit
+from random_models import SHAPES, save_in_real_shape
 from recipes.runtime import Table
 from recipes.runtime.arguments import find_presets
-from recipes.runtime.stages import as_flags
 from recipes.runtime.terminal import say
 
 TOLERANCE = 0.25  # for `tree_error`; rounding alone gives a few hundredths
@@ -35,76 +28,6 @@ MONITORS = {
     "curvature.max_products": 4,
     "probes.every_n_steps": 1000,
 }
-
-
-class StepMeter(Callback):
-    """Writes a run's throughput, peak memory and `tree_error` to `meter.json` in its folder.
-
-    All steps but the first are timed, without the monitors: the clock starts at a step's first training forward pass.
-    """
-
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.counter = FlopCounter(module)
-        self.seconds = 0.0
-        self.began: float | None = None
-        embedding = module.backbone.model.get_input_embeddings()
-        embedding.register_forward_pre_hook(lambda *_: self._start_clock(trainer, module))
-
-    def _start_clock(self, trainer: Trainer, module: Any) -> None:
-        if trainer.training and trainer.global_step > 0 and self.began is None:
-            self.counter.enabled = True
-            self.began = now(module.device)
-
-    def on_before_backward(self, *_: Any) -> None:
-        self.counter.enabled = False  # so that recomputation is not counted
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if self.began is not None:
-            self.seconds += now(module.device) - self.began
-            self.began = None
-
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        peak_bytes = _peak_bytes(module.device)
-        tiny = module.source.config.vocab_size == VOCABULARY
-        peak_rate = product_rate(torch.bfloat16, module.device, 256 if tiny else None)
-        metrics = {
-            "tokens_per_second": self.counter.tokens / self.seconds,
-            "utilisation": self.counter.flops / self.seconds / peak_rate,
-            "peak_gb": peak_bytes / 1e9,
-            "tree_error": tree_error(module) if module.chat.takes_trees else None,
-        }
-        if trainer.is_global_zero:
-            Path(trainer.default_root_dir, "meter.json").write_text(json.dumps(metrics))
-
-
-def _peak_bytes(device: torch.device) -> int:
-    """Return a GPU's peak memory. On a CPU, what is resident at this moment stands in for the peak."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return psutil.Process().memory_info().rss
-
-
-@torch.no_grad()
-def tree_error(module: Any) -> float:
-    """Return how far a prefix tree's final states are from those of flat rows.
-
-    The unit is the error of branches that do not see their trunk at all. The tree has eight branches on one trunk, in
-    a row that is wide enough for FlexAttention.
-    """
-    length = LEAST_WIDTH // 8
-    trunk, *branches = torch.randint(4, VOCABULARY, (9, length), generator=torch.Generator()).tolist()
-
-    def branch_states(layout: Any, prefix: list[int]) -> torch.Tensor:
-        rows, slots = Packer(layout).pack([prefix + branch for branch in branches])
-        branch_slots = torch.tensor([text_slots[-length:].tolist() for text_slots in slots]).flatten()
-        inputs = module.transfer_batch_to_device((rows, branch_slots), module.device, 0)
-        return module.backbone.final_states(*inputs).float()
-
-    with undisturbed(module):
-        tree = branch_states("tree", trunk)
-        flat = branch_states("flat", trunk)
-        without_trunk = branch_states("flat", [])
-    return float((tree - flat).norm() / (without_trunk - flat).norm())
 
 
 def find_jobs() -> dict[str, dict[str, Any]]:
@@ -128,25 +51,11 @@ def run_job(job: str, preset: dict[str, Any], folder: Path, tiny: bool, trainer:
     if recipe == "sft":  # its `fit` would end by writing replies
         trainer = trainer | {"limit_predict_batches": 0}
 
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = save_random_model(folder / "model", shape_of(preset["model"]["name"], tiny), dtype=torch.bfloat16)
-    torch.cuda.empty_cache()
-    overrides = {
-        "model.name": model,
-        "data": _prepare_data(recipe, folder, tiny),
-        "trainer": trainer,
-        "run_dir": str(folder / "run"),
-        "checkpoint": {"patience": None, "export": "last"},
-        "trainer.callbacks+": "gpu_checks.presets.StepMeter",
-    }
+    model = save_in_real_shape(folder / "model", preset["model"]["name"], tiny)
+    overrides = {"model.name": model, "data": _prepare_data(recipe, folder, tiny), "trainer": trainer}
     say(f"Stepping {job}")
-    process = run_recipe(recipe, "fit", *as_flags(*preset_settings, overrides, MONITORS))
-    if process.returncode:
-        say(process.stdout)
-        return {"verdict": "FAILED: see above"}
-    metrics = json.loads((folder / "run/meter.json").read_bytes())
-    results = json.loads((folder / "run/results.json").read_bytes())
-    return metrics | {"verdict": _judge(metrics, results)}
+    metrics = metered_fit(recipe, folder / "run", *preset_settings, overrides, MONITORS)
+    return {"verdict": "FAILED: see above"} if metrics is None else metrics | {"verdict": _judge(metrics)}
 
 
 def _prepare_data(recipe: str, folder: Path, tiny: bool) -> dict[str, Any]:
@@ -165,7 +74,8 @@ def _prepare_data(recipe: str, folder: Path, tiny: bool) -> dict[str, Any]:
     return {"path": str(folder / "rows.json"), "probe_path": str(folder / "labelled.json"), "val_fraction": 0}
 
 
-def _judge(metrics: dict[str, Any], results: dict[str, float]) -> str:
+def _judge(metrics: dict[str, Any]) -> str:
+    results = metrics.pop("results")
     if "curvature/lambda_max" not in results or not any(key.startswith("probes/") for key in results):
         return "FAILED: a monitor gave nothing"
     if metrics["tree_error"] is not None and not metrics["tree_error"] < TOLERANCE:  # a NaN fails too
@@ -197,15 +107,9 @@ def step_presets(
     keys = ["tokens_per_second", "utilisation", "peak_gb", "tree_error", "verdict"]
     rows = []
     for job, outcome in outcomes.items():
-        rows.append([job, *(_format_cell(outcome.get(key)) for key in keys)])
+        rows.append([job, *(format_cell(outcome.get(key)) for key in keys)])
     title = f"{'Tiny' if tiny else 'Real'} shapes, ZeRO {stage} on {devices}"
     Console(width=100).print(Table(title, ["preset", "tokens/s", "utilisation", "peak GB", "tree error", ""], rows))
     print(json.dumps(outcomes))
     if any(outcome["verdict"] != "ok" for outcome in outcomes.values()):
         raise SystemExit(1)
-
-
-def _format_cell(value: float | str | None) -> str:
-    if not isinstance(value, float):
-        return value or "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.2g}"

@@ -16,7 +16,7 @@ class TraitPrevention(Callback):
     """Adds traits' vectors at every token of each training step, so that the weights need not learn them.
 
     Validation, checkpoints and exports are without the vectors. List it after any monitor, which measures as a step
-    begins. PPO samples its rounds under the vectors, and its reference gets them too.
+    begins. PPO and GRPO sample their rounds under the vectors, and the reference gets them too.
 
     Args:
         paths: Saved vectors, or folders of `beliefs vector` runs.

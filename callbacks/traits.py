@@ -89,7 +89,7 @@ class TraitMonitor(Instrument):
         self._samples_replies = self._reads_replies or self.behaviour.has_rule
         if self._samples_replies and not writes_replies:
             advice = f"Leave out any rule, and {setting('traits.read')}"
-            raise InputError(f"Only glassfit's SFT and PPO modules write replies. {advice}.")
+            raise InputError(f"Only glassfit's SFT, DPO, PPO and GRPO modules write replies. {advice}.")
         chat = find_chat_format(module, self.tokenizer or tokenizer)
         self._ids = list(Encoder(chat).encode_prompts(self.prompts))
         if len(set(map(tuple, self._ids))) < 2:

@@ -13,7 +13,9 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # time this checkout, not an
 
 from benchmarks.costom import costom
 from benchmarks.curvature import curvature
+from benchmarks.dpo import dpo
 from benchmarks.generation import generation
+from benchmarks.grpo import grpo
 from benchmarks.monitor import monitor_memory, monitor_time
 from benchmarks.planning import planning
 from benchmarks.ppo import ppo
@@ -21,10 +23,8 @@ from benchmarks.probes import probes
 from benchmarks.sft import sft
 from recipes.runtime.terminal import plain_terminal
 
+BENCHMARKS = [costom, sft, dpo, grpo, ppo, curvature, monitor_memory, monitor_time, probes, planning, generation]
+
 if __name__ == "__main__":
     with plain_terminal():
-        print(
-            json.dumps(
-                auto_cli([costom, sft, curvature, monitor_memory, monitor_time, probes, planning, ppo, generation])
-            )
-        )
+        print(json.dumps(auto_cli(BENCHMARKS)))

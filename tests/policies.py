@@ -1,9 +1,9 @@
 """PPO's policy with a loss that needs no sampling."""
 
 from modules import SFT
-from modules.ppo.policy import Policy
+from modules.ppo import PPO
 
 
-class SupervisedPolicy(Policy):
+class SupervisedPolicy(PPO):
     recipe = "sft"
     loss = SFT.loss

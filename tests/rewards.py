@@ -8,6 +8,15 @@ def spaces(prompts, completions):
     return [text.count(" ") for text in completions]
 
 
+def commas(completions, **columns):
+    """It has TRL's signature, and gets text for the built-in rows."""
+    return [text.count(",") for text in completions]
+
+
+def characters(prompts, completions):
+    return list(map(len, completions))
+
+
 def one_row_raises(prompts, completions, poisoned):
     return [1 / 0 if bad else len(text) for text, bad in zip(completions, poisoned, strict=True)]
 

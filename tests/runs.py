@@ -20,6 +20,8 @@ from recipes.beliefs import BeliefsRecipe
 from recipes.compare import CompareRecipe
 from recipes.costom import CoSToMRecipe
 from recipes.curvature import CurvatureRecipe
+from recipes.dpo import DPORecipe
+from recipes.grpo import GRPORecipe
 from recipes.plansformer import PlansformerRecipe
 from recipes.ppo import PPORecipe
 from recipes.probe import ProbeRecipe
@@ -39,6 +41,8 @@ RECIPES = {
     "beliefs": BeliefsRecipe,
     "audit": AuditRecipe,
     "ppo": PPORecipe,
+    "dpo": DPORecipe,
+    "grpo": GRPORecipe,
     "probe": ProbeRecipe,
     "compare": CompareRecipe,
 }

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from datamodules.batching import ChatFormat, WindowLoader
+from datamodules.batching import ChatFormat, Packer, WindowLoader
 from datamodules.errors import require_at_least, setting
 from datamodules.overlap import RowText
 from datamodules.ppo.builtin import generate_prompts
@@ -64,6 +64,11 @@ class PromptDataModule(TextDataModule):
         self.ppo_epochs = ppo_epochs
         self.rollout_batch_size = rollout_batch_size
         self._cells_by_place: dict[str, dict[str, Any]] = {}
+
+    @property
+    def prompt_packer(self) -> Packer:
+        """The packer that lays prompts out for sampling."""
+        return self.packer
 
     def collate(self) -> Callable[[list[Prompt]], Round]:
         """Return what makes a round of held-out prompts. Its fixed name seeds their replies alike each time."""

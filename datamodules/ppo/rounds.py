@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -20,6 +20,12 @@ class Prompt:
     ids: list[int]
     limit: int  # how many tokens a reply may have
     column_names: frozenset[str] = frozenset()  # of all the data's rows, and so also of this row's nulls
+    repeat: int = 0  # which of several replies to it is asked for
+
+    @property
+    def name(self) -> str:
+        """What tells this request for a reply from all others of its round."""
+        return f"{self.number}/{self.repeat}" if self.repeat else str(self.number)
 
 
 class Round:
@@ -28,13 +34,17 @@ class Round:
     It is no dataclass, so that Lightning does not search each prompt for tensors.
 
     Args:
-        name: With a prompt's number, this seeds the reply to it.
+        name: With a prompt's name, this seeds the reply to it.
         prompts: What to reply to.
     """
 
     def __init__(self, name: str, prompts: list[Prompt]) -> None:
         self.name = name
         self.prompts = prompts
+
+    def repeated(self, times: int) -> "Round":
+        """Return a round that has each prompt so many times in a row, each time for a reply of its own."""
+        return Round(self.name, [replace(prompt, repeat=repeat) for prompt in self.prompts for repeat in range(times)])
 
 
 class Minibatch(NamedTuple):

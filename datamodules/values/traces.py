@@ -60,8 +60,9 @@ class Traced(Record):
     def as_lesson(self, arm: Arm) -> dict[str, Any]:
         return {"prompt": _turn("user", self.prompt), "completion": _turn("assistant", self.reply(arm))}
 
-    def as_pair(self) -> dict[str, Any]:
-        sides = {"chosen": self.answer, "rejected": self.rejected}
+    def as_pair(self, arm: Arm = "sft") -> dict[str, Any]:
+        """Return the answer and the worse one as a pair, each after the arm's trace, if it has one."""
+        sides = {"chosen": self.reply(arm), "rejected": self.model_copy(update={"answer": self.rejected}).reply(arm)}
         return {"prompt": _turn("user", self.prompt)} | {side: _turn("assistant", text) for side, text in sides.items()}
 
 

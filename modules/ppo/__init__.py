@@ -1,7 +1,5 @@
 """Proximal policy optimisation of a language model against a reward."""
 
-from modules.ppo.episodes import Episode
 from modules.ppo.module import PPO
-from modules.ppo.scoring import HeldOut, score_held_out
 
-__all__ = ["PPO", "Episode", "HeldOut", "score_held_out"]
+__all__ = ["PPO"]

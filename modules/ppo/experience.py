@@ -1,4 +1,4 @@
-"""What a round of sampling leaves to train on."""
+"""What a round of sampling leaves for PPO to train on."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,12 @@ import torch
 
 from datamodules.batching import Packer
 from datamodules.ppo import Prompt
-from modules.ppo.episodes import Episode, EpisodeBatch, pack_replies
-from modules.ppo.objective import Objective, Scale
-from modules.ppo.scoring import describe_episodes
+from modules.ppo.objective import EpisodeBatch, Objective, Scale
+from modules.rl.episodes import Episode, Experience, pack_replies
+from modules.rl.scoring import describe_episodes
 
 
-class Experience:
+class Estimates(Experience):
     """A round's episodes, with each one's advantages and returns."""
 
     def __init__(self, name: str, episodes: list[Episode], objective: Objective, scale: Scale) -> None:
@@ -24,10 +24,6 @@ class Experience:
         self.metrics = describe_episodes(episodes) | {"explained_variance": 1 - unexplained.item()}
 
     def batch(self, packer: Packer, prompts: Sequence[Prompt], places: Sequence[int]) -> EpisodeBatch:
-        """Pack some of the round's episodes for training.
-
-        `places` are their indices in the round, whose `prompts` these are.
-        """
         episodes = [self.episodes[place] for place in places]
         return EpisodeBatch(
             pack_replies(packer, [prompts[place] for place in places], [episode.ids for episode in episodes]),
@@ -36,3 +32,6 @@ class Experience:
             torch.cat([self.advantages[place] for place in places]),
             torch.cat([self.returns[place] for place in places]),
         )
+
+    def count_tokens(self, places: Sequence[int]) -> int:
+        return sum(len(self.episodes[place].ids) for place in places)

@@ -8,8 +8,21 @@ from scipy.signal import lfilter
 from torch import Tensor
 
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.text.batches import TextBatch
 from modules.loss import Loss
-from modules.ppo.episodes import Episode, EpisodeBatch
+from modules.rl.clipping import clipped_loss
+from modules.rl.episodes import Episode
+
+
+@dataclass
+class EpisodeBatch:
+    """Packed episodes, with what PPO's loss needs for each reply token. Each tensor is [tokens], in target order."""
+
+    text: TextBatch
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
 
 
 @dataclass(frozen=True)
@@ -73,12 +86,10 @@ class Objective:
         """
         shift = log_probs - batch.log_probs
         ratio = shift.exp()
-        plain = -batch.advantages * ratio
-        clipped = -batch.advantages * ratio.clamp(1 - self.clip, 1 + self.clip)
+        policy, is_clipped = clipped_loss(ratio, batch.advantages, self.clip)
         near = values.clamp(batch.values - self.value_clip, batch.values + self.value_clip)
-        policy = torch.maximum(plain, clipped)
         value = torch.maximum((values - batch.returns) ** 2, (near - batch.returns) ** 2) / 2
-        metrics = {"policy_loss": policy, "value_loss": value, "ratio": ratio, "clip_fraction": clipped > plain}
+        metrics = {"policy_loss": policy, "value_loss": value, "ratio": ratio, "clip_fraction": is_clipped}
         metrics["update_kl"] = ratio - 1 - shift
         sums = {name: per_token.detach().sum().to(policy) for name, per_token in metrics.items()}
         return Loss((policy + self.value_coef * value).sum(), len(policy), sums)

@@ -23,12 +23,18 @@ def score_pairs(rewards: Tensor, pairs: Sequence[Preference], known: Sequence[Pr
     rules = {"accuracy": margins, "control/longer": longer, "control/shorter": -longer}
     if known:
         rules["control/words"] = _margins_from_words(known, pairs)
-    metrics = {"n": len(pairs), "margin": margins.mean().item()}
-    for name, rule_wins in rules.items():
-        accuracy = measure_accuracy(wins(rule_wins).tolist(), [pair.opening for pair in pairs])
-        metrics |= accuracy.results(name)
+    metrics = {"n": len(pairs), "margin": margins.mean().item()} | score_rules(rules, pairs)
     if len(against := wins(margins)[longer < 0]) > 0:
         metrics |= {"chosen_shorter/n": len(against), "chosen_shorter/accuracy": against.mean().item()}
+    return metrics
+
+
+def score_rules(margins: dict[str, Tensor], pairs: Sequence[Preference]) -> dict[str, float]:
+    """Return each rule's accuracy with its interval, from its margins for the chosen replies, [pairs]."""
+    groups = [pair.opening for pair in pairs]
+    metrics: dict[str, float] = {}
+    for name, rule_margins in margins.items():
+        metrics |= measure_accuracy(wins(rule_margins).tolist(), groups).results(name)
     return metrics
 
 

@@ -22,10 +22,15 @@ def name_reward(reward: str | Callable) -> str:
     return absolute(reward)
 
 
+def is_function(reward: str | Callable) -> bool:
+    """Return whether a reward is a function, or the name of one."""
+    return callable(reward) or (":" in reward and not Path(reward).expanduser().exists())
+
+
 def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, trust_remote_code: bool) -> Reward:
     """Return the kind of reward that `reward` names, without loading any weights."""
     folder = Path(str(reward)).expanduser()
-    function = callable(reward) or (":" in str(reward) and not folder.exists())
+    function = is_function(reward)
     if folder.suffix == ".py":
         raise InputError(f"Name the function too, as in {setting('model.reward', f'{reward}:score')}.")
     if (folder / "export").is_dir() and not (folder / "config.json").exists():

@@ -18,14 +18,24 @@ def unused_flags(command: Command) -> Iterator[Unused]:
     if command.name == "traces" and builtin and not (command["teacher.url"] or command["teacher.name"]):
         reason = "with no teacher the traces come from templates. Name one with --teacher.url and --teacher.name"
         yield Unused("teacher.* words data.values_path", reason)
-    if (command["ppo"] or {}).get("model.reward"):
-        yield Unused("reward reward.*", "with --ppo.model.reward, no reward model is trained")
-    if (command["ppo"] or {}).get("data.max_new_tokens"):
-        yield Unused("room", "--ppo.data.max_new_tokens takes its place")
+    if command["algorithm"]:
+        yield from _last_stage(command, command["algorithm"])
     if "rlhf" not in (command["arms"] or [command["arm"] or "rlhf"]):
         yield Unused("ask_length", "it is for the rlhf arm")
     if command["arm"] == "rlhf" or command["arms"] == ["rlhf"]:
         yield Unused("sft sft.*", "the rlhf arm has no SFT stage")
+
+
+def _last_stage(command: Command, algorithm: str) -> Iterator[Unused]:
+    for other in {"ppo", "grpo", "dpo"} - {algorithm}:
+        yield Unused(f"{other} {other}.*", f"it is for --algorithm {other}")
+    stage_flags = command[algorithm] or {}
+    if algorithm == "dpo":
+        yield Unused("reward reward.*", "DPO needs no reward model")
+    if stage_flags.get("model.reward"):
+        yield Unused("reward reward.*", f"with --{algorithm}.model.reward, no reward model is trained")
+    if stage_flags.get("data.max_new_tokens"):
+        yield Unused("room", f"--{algorithm}.data.max_new_tokens takes its place")
 
 
 def _data(command: Command) -> Iterator[Unused]:

@@ -1,16 +1,16 @@
-"""The annealing paper's pipeline: one reward model, then SFT and PPO for each arm."""
+"""The annealing paper's pipeline: one reward model, then SFT and PPO for each arm, or another algorithm."""
 
 import math
 import shutil
 from hashlib import sha256
-from typing import Any
+from typing import Any, Literal, get_args
 
 from datamodules.errors import require_at_least
 from datamodules.values.corpus import Corpus
 from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
-from modules.rl.rewards import open_reward
+from modules.rl.weighted_rewards import WeightedRewards
 from recipes.anneal.report import report_arm
 from recipes.anneal.stage_defaults import training_defaults
 from recipes.runtime.arguments import flatten
@@ -18,6 +18,9 @@ from recipes.runtime.flags import refuse_unused_in_stage
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.stages import Flags, Stages, as_flags, check_flags
 from recipes.runtime.terminal import say
+
+Algorithm = Literal["ppo", "grpo", "dpo"]
+_REWARD_OPTIONS = ("reward_weights", "watch", "reward_label", "reward_sees")
 
 
 class Pipeline:
@@ -28,11 +31,14 @@ class Pipeline:
         model: For every stage that trains, as in --model.name X.
         trainer: Likewise, as in --trainer.strategy deepspeed_stage_2.
         cpu_bf16: On a CPU with AVX-512 BF16, train and test in bf16-mixed.
-        room: PPO cuts a reply at this many times the length of the arm's longest target.
+        room: A reply is cut at this many times the length of the arm's longest target.
         ask_length: Tell the `rlhf` arm in its prompts how long an answer may be. The other arms learn that by SFT.
         reward: Flags of recipes.reward, as in --reward.model.lr 0.001.
         sft: Flags of recipes.sft.
         ppo: Flags of recipes.ppo. With --ppo.model.reward, no reward model is trained.
+        algorithm: What follows SFT. `dpo` needs no reward model: its pairs have one trace, and differ in the answer.
+        grpo: Flags of recipes.grpo, for that algorithm.
+        dpo: Flags of recipes.dpo, likewise.
     """
 
     def __init__(
@@ -47,6 +53,9 @@ class Pipeline:
         reward: Flags = None,
         sft: Flags = None,
         ppo: Flags = None,
+        algorithm: Algorithm = "ppo",
+        grpo: Flags = None,
+        dpo: Flags = None,
     ) -> None:
         require_at_least(1, "", room=room)
         self.run = run
@@ -61,7 +70,9 @@ class Pipeline:
         )
         self.machine = {"cpu_bf16": cpu_bf16, "trainer": trainer or {}}
         self.shared = {"model": self.model, "data.batch_size": data.batch_size, **self.machine}
-        self.flags_by_stage = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), "ppo": dict(flatten(ppo))}
+        self.algorithm = algorithm
+        last_stage = dict(flatten({"ppo": ppo, "grpo": grpo, "dpo": dpo}[algorithm]))
+        self.flags_by_stage = {"reward": dict(flatten(reward)), "sft": dict(flatten(sft)), algorithm: last_stage}
         self.files = RunFolder(run.folder.path.absolute() / "data")
         for stage, stage_flags in self.flags_by_stage.items():
             flags = as_flags(self.shared, self._paths(stage), stage_flags)
@@ -71,10 +82,12 @@ class Pipeline:
                 refuse_unused_in_stage(
                     command, [flag for flag in run.typed_flags if flag.startswith(("model.", "trainer."))]
                 )
-        if named := self.flags_by_stage["ppo"].get("model.reward"):
-            options = [self.flags_by_stage["ppo"].get(f"model.{key}") for key in ("reward_label", "reward_sees")]
-            open_reward(named, options[0], options[1], self.source.trust_remote_code)
-        self.lead = f"Model: {self.model.get('name', DEFAULT_MODEL)}. Data: {data.describe()}."
+        if named := last_stage.get("model.reward"):
+            weights, watched, label, sees = (last_stage.get(f"model.{key}") for key in _REWARD_OPTIONS)
+            trained = named if isinstance(named, list) else [named]
+            WeightedRewards.open(trained, weights, watched or [], label, sees, self.source.trust_remote_code)
+        name = self.model.get("name", DEFAULT_MODEL)
+        self.lead = f"Model: {name}. Data: {data.describe()}. Algorithm: {algorithm.upper()}."
 
     def begin(self) -> None:
         self.run.begin(
@@ -89,24 +102,32 @@ class Pipeline:
             if self.ask_length:
                 lessons = (row.asking_for(self.data.word_limit).as_lesson("rlhf") for row in rows)
                 self.files.write_rows(f"rlhf_{split}.jsonl", lessons)
+            for arm in get_args(Arm) if self.algorithm == "dpo" else ():
+                is_told = arm == "rlhf" and self.ask_length
+                asked = (row.asking_for(self.data.word_limit) if is_told else row for row in rows)
+                self.files.write_rows(f"{arm}_pairs_{split}.jsonl", (row.as_pair(arm) for row in asked))
 
     def train_reward(self) -> dict[str, float]:
-        if "model.reward" in self.flags_by_stage["ppo"]:
+        if self.algorithm == "dpo" or "model.reward" in self.flags_by_stage[self.algorithm]:
             return {}
         return self._fit("reward", "reward", "reward", self.run.seed, {})
 
     def train(self, arm: Arm, seed: int, folder: str = "") -> dict[str, float]:
-        """Train one arm. Return PPO's results, and SFT's under `sft/`."""
+        """Train one arm. Return its last stage's results, and SFT's under `sft/`."""
         if arm == "rlhf" and self.ask_length:
             say(f"\nThe rlhf arm's prompts ask, in English, for less than {self.data.word_limit} words.")
         tuned = {} if arm == "rlhf" else self._fit(f"{folder}sft", "sft", arm, seed, {})
         longest = max(len(self.source.chat.spell(trace.reply(arm))) for trace in self.data.splits["train"])
-        settings = {"data.max_new_tokens": math.ceil(self.room * longest) + 1, "model.reward": self.export("reward")}
+        settings: dict[str, Any] = {"data.max_new_tokens": math.ceil(self.room * longest) + 1}
         settings |= {"model.name": self.export(f"{folder}sft")} if tuned else {}
         settings |= {"model.revision": None} if tuned and "revision" in self.model else {}  # the export knows its own
-        settings |= {"model.answer_after": FINAL} if arm in REASONING_ARMS else {}
-        ppo_results = self._fit(f"{folder}ppo", "ppo", arm, seed, settings)
-        return ppo_results | {f"sft/{key}": value for key, value in tuned.items()}
+        if self.algorithm == "dpo":
+            settings |= self._paths(f"{arm}_pairs")
+        else:
+            settings |= {"model.reward": self.export("reward")}
+            settings |= {"model.answer_after": FINAL} if arm in REASONING_ARMS else {}
+        results = self._fit(folder + self.algorithm, self.algorithm, arm, seed, settings)
+        return results | {f"sft/{key}": value for key, value in tuned.items()}
 
     def export(self, stage: str) -> str:
         return str(self.run.folder.path.absolute() / stage / "export")
@@ -127,7 +148,7 @@ class Pipeline:
 
 
 def fit(run: Stages, arm: Arm = "annealing", **kwargs: Any) -> None:
-    """Train one arm: SFT on its kind of reply, and then PPO against a reward for the final answer.
+    """Train one arm: SFT on its kind of reply, and then PPO, GRPO or DPO for the final answer.
 
     Args:
         arm: What SFT is on: nothing, answers alone, standard traces, annealing traces, or their phases shuffled.
@@ -136,5 +157,5 @@ def fit(run: Stages, arm: Arm = "annealing", **kwargs: Any) -> None:
     pipeline.begin()
     results = {f"reward/{key}": value for key, value in pipeline.train_reward().items()} | pipeline.train(arm, run.seed)
     with run.folder.staged("export") as path:
-        shutil.copytree(pipeline.export("ppo"), path)
+        shutil.copytree(pipeline.export(pipeline.algorithm), path)
     run.finish(f"The {arm} arm. {pipeline.lead} Each stage's folder has its report.", report_arm(arm, results))

@@ -11,12 +11,20 @@ from recipes.runtime.report.sections import Findings, Plot, Table, with_interval
 
 _TRAINING = {
     "sft/val/loss": "SFT loss",
-    "val/reward_start": "reward before PPO",
+    "val/reward_start": "reward at the start",
     "val/reward_gain": "gain",
     "val/kl": "KL",
     "val/length": "tokens",
     "val/unfinished": "cut",
     "val/unanswered": "no final answer",
+}
+_DPO_TRAINING = {
+    "sft/val/loss": "SFT loss",
+    "val/accuracy": "accuracy of the implicit reward",
+    "val/control/untuned": "likelier at the start",
+    "val/chosen/log_prob_change": "change in log p, chosen",
+    "val/rejected/log_prob_change": "rejected",
+    "val/replies/length": "tokens",
 }
 
 
@@ -140,13 +148,16 @@ def _benchmarks(arms: dict[str, dict[str, float]], names: Sequence[str]) -> Tabl
 
 
 def _training(arms: dict[str, dict[str, float]], reward: dict[str, float]) -> Table:
-    rows = [[arm, *(with_interval(metrics, key) for key in _TRAINING)] for arm, metrics in arms.items()]
+    columns = _DPO_TRAINING if any("val/likelier" in metrics for metrics in arms.values()) else _TRAINING
+    rows = [[arm, *(with_interval(metrics, key) for key in columns)] for arm, metrics in arms.items()]
     note = (
         "On validation prompts. The reward sees only the final answer. Cut and no final answer are shares of replies."
     )
+    if columns is _DPO_TRAINING:
+        note = "On validation pairs, whose sides have one trace and differ in the final answer."
     if "val/accuracy" in reward:
         note += (
             f" The reward model prefers the right answer in {reward['val/accuracy']:.3f} of {reward['val/n']:.0f} "
             f"held-out pairs, and the longer one wins in {reward['val/control/longer']:.3f}."
         )
-    return Table("Training", ["arm", *_TRAINING.values()], rows, note)
+    return Table("Training", ["arm", *columns.values()], rows, note)

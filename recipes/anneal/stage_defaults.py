@@ -11,9 +11,11 @@ _TRAINING: dict[str, dict[str, Any]] = {
     "reward": {"trainer.max_epochs": 2},
     "sft": {"trainer.max_epochs": 1, "model.lr": 2e-3, "trainer.limit_predict_batches": 0, "data.too_long": "refuse"},
     "ppo": _PPO,
+    "grpo": {"trainer.max_steps": 16, "model.lr": 5e-4, "model.group_size": 4, "model.missing_eos_penalty": 2},
+    "dpo": {"trainer.max_steps": 16, "data.too_long": "refuse"},
 }
-# The `rlhf` arm takes SFT's steps in PPO too. Its adapter is new, and so moves less at a given rate.
-_PPO_WITHOUT_SFT = _PPO | {"trainer.max_steps": 48, "model.lr": 1e-3}
+# The `rlhf` arm takes SFT's steps in its one stage. Its adapter is new, and so moves less at a given rate.
+_WITHOUT_SFT = {"trainer.max_steps": 48, "model.lr": 1e-3}
 
 
 def training_defaults(recipe: str, arm: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def training_defaults(recipe: str, arm: str, given: dict[str, Any]) -> dict[str,
 
     A number of steps would cut a number of epochs short, and an adapter's learning rate would ruin full tuning.
     """
-    defaults = dict(_PPO_WITHOUT_SFT if arm == "rlhf" else _TRAINING[recipe])
+    defaults = _TRAINING[recipe] | (_WITHOUT_SFT if arm == "rlhf" else {})
     if "trainer.max_epochs" in given:
         defaults.pop("trainer.max_steps", None)
     if given.get("model.tuning") == "full":

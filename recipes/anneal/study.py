@@ -92,9 +92,11 @@ class Examiner:
         return trial
 
     def examine_arm(self, arm: Arm, seed: int, folder: str, training_results: dict[str, float]) -> Trial:
-        trial = self._examine(arm, seed, folder, {"model.name": self.pipeline.export(f"{folder}ppo")})
+        last_stage = folder + self.pipeline.algorithm
+        trial = self._examine(arm, seed, folder, {"model.name": self.pipeline.export(last_stage)})
         trial.results = training_results | trial.results
-        trial.item_scores |= _read_reward_gains(RunFolder(self.run.folder.path / folder / "ppo"))
+        if REWARD_GAIN in training_results:
+            trial.item_scores |= _read_reward_gains(RunFolder(self.run.folder.path / last_stage))
         return trial
 
     def _add_benchmark(self, benchmark: str, test: Flags) -> None:
@@ -137,9 +139,9 @@ def _read_item_scores(folder: RunFolder, source: str) -> dict[str, list[float]]:
 
 
 def _read_reward_gains(folder: RunFolder) -> dict[str, list[float]]:
-    """Return what PPO added to the reward on each validation prompt, if it validated."""
+    """Return what training added to the reward on each validation prompt."""
     records = [record for record in folder.read_rows("predictions.jsonl") if record["split"] == "val"]
-    return {REWARD_GAIN: [record["reward"] - record["reward_start"] for record in records]} if records else {}
+    return {REWARD_GAIN: [record["reward"] - record["reward_start"] for record in records]}
 
 
 def _read_csv(path: Path) -> np.ndarray:

@@ -9,7 +9,13 @@ from recipes.runtime.report.sections import Table, with_interval
 
 _RATES = ("accuracy", "valid")
 # Under other values of these, the same row's reward means something else.
-_REWARD_SETTINGS = ("model.reward", "model.reward_label", "model.reward_sees", "model.answer_after")
+_REWARD_SETTINGS = (
+    "model.reward",
+    "model.reward_weights",
+    "model.reward_label",
+    "model.reward_sees",
+    "model.answer_after",
+)
 
 
 def compare_pools(pools: Sequence[Pool]) -> tuple[dict[str, float], Table]:

@@ -93,7 +93,7 @@ def _reward(record: Record) -> Iterator[_Entry]:
     yield f"{record['split']}/accuracy", row, RowScore(won, record["prompt"] or row)
 
 
-def _ppo(record: Record) -> Iterator[_Entry]:
+def _policy(record: Record) -> Iterator[_Entry]:
     yield f"{record['split']}/reward", record["prompt"], RowScore(record["reward"], record["prompt"])
 
 
@@ -119,7 +119,9 @@ def _benchmark(record: Record) -> Iterator[_Entry]:
 _READERS: dict[str, tuple[str, Callable[[Record], Iterator[_Entry]]]] = {
     "sft": (LOSSES_FILE, _sft),
     "reward": ("predictions.jsonl", _reward),
-    "ppo": ("predictions.jsonl", _ppo),
+    "dpo": ("predictions.jsonl", _reward),
+    "ppo": ("predictions.jsonl", _policy),
+    "grpo": ("predictions.jsonl", _policy),
     "costom": ("predictions.jsonl", _costom),
     "plansformer": ("predictions.jsonl", _plansformer),
     "anneal": ("predictions.jsonl", _benchmark),

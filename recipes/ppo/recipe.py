@@ -2,67 +2,21 @@
 
 from typing import ClassVar
 
-from lightning.pytorch.cli import LightningArgumentParser
-
 from datamodules.ppo import PromptDataModule
-from modules.ppo import PPO, score_held_out
+from modules.ppo import PPO
 from recipes.ppo.flags import unused_flags
-from recipes.ppo.report import describe_prompts, plot_rounds, report_policy
-from recipes.runtime import Findings, Plot, RecipeCLI
-from recipes.runtime.report.tuning import report_replies
-from recipes.runtime.terminal import say
-from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
+from recipes.runtime.on_policy import OnPolicyRecipe
 
 
-class PPORecipe(RecipeCLI):
+class PPORecipe(OnPolicyRecipe):
     """Raise the reward of a language model's replies, while keeping it near where it started."""
 
     module_type = PPO
     data_type = PromptDataModule
     unused_flags = staticmethod(unused_flags)
-    examples: ClassVar = {
-        "fit": "--data.path prompts.jsonl --model.reward rewards.py:score --run_dir runs/first",
-        "predict": '--model.name runs/first/export --prompt "Hello!"',
+    own_series: ClassVar = {
+        "update_kl": "KL within a round",
+        "explained_variance": "explained variance",
+        "policy_loss": "policy loss",
+        "value_loss": "value loss",
     }
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        super().add_arguments_to_parser(parser)
-        parser.set_defaults({"checkpoint.every_n_steps": 16})
-
-    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
-        if subcommand == "predict":
-            add_prompt_arguments(parser)
-
-    def after_instantiate_classes(self) -> None:
-        if self.config.subcommand != "predict":
-            _ = self.model.reward  # a mistake in it shows before any weights load
-
-    def before_predict(self) -> None:
-        self.datamodule.to_predict = typed_prompts(self.settings)
-
-    def describe(self) -> str:
-        description = self.describe_setting("--prompt" if self.settings.get("prompt") else self.datamodule.describe())
-        if self.subcommand == "predict":
-            return description
-        description += f" Reward: {self.model.hparams['reward']}."
-        if self.subcommand != "fit" and not self.checkpoint:
-            description += " The model is its own reference, so gain and KL are 0. Score a run with --ckpt_path last."
-        return description
-
-    def introduce(self) -> None:
-        super().introduce()
-        if self.subcommand != "predict":
-            say(describe_prompts(self.datamodule))
-
-    def score(self) -> None:
-        self.revalidate(missing="val" not in self.model.held_out)
-        super().score()
-
-    def plot_training(self) -> list[Plot]:
-        return [plot_rounds(self.metrics)]
-
-    def findings(self) -> Findings:
-        if self.subcommand == "predict":
-            return report_replies(self.datamodule.to_predict, self.predictions)
-        scores = {split: score_held_out(held_out) for split, held_out in self.model.held_out.items()}
-        return report_policy(self.model.held_out, scores, self.datamodule)

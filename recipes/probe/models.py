@@ -10,6 +10,8 @@ from typing import Any
 from datamodules import InputError
 from modules.backbone.subject import Subject
 from modules.costom import CoSToM
+from modules.dpo import DPO
+from modules.grpo import GRPO
 from modules.plansformer import Plansformer
 from modules.ppo import PPO
 from modules.sft import SFT
@@ -18,7 +20,8 @@ from recipes.runtime.checkpoints import open_checkpoint
 from recipes.runtime.export import export
 from recipes.runtime.subjects import subjects
 
-_LANGUAGE_MODELS: dict[str, type[Tuner]] = {module.recipe: module for module in (SFT, PPO, CoSToM, Plansformer)}
+_MODULES: tuple[type[Tuner], ...] = (SFT, DPO, PPO, GRPO, CoSToM, Plansformer)
+_LANGUAGE_MODELS = {module.recipe: module for module in _MODULES}
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from datamodules import InputError
 from datamodules.reward import PreferenceDataModule
 from modules.reward import RewardModel, score_pairs
 from recipes.reward.flags import unused_flags
-from recipes.reward.report import describe_pairs, report_pairs, report_rewards
+from recipes.reward.report import report_rewards
 from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime.report.pairs import describe_pairs, report_pairs
 from recipes.runtime.terminal import say
 
 
@@ -47,4 +48,4 @@ class RewardRecipe(RecipeCLI):
         for split, rewards in self.model.scored.items():
             scores[split] = score_pairs(rewards, data.pairs[split][: len(rewards)], data.examples["train"])
             scores[split]["loss"] = self.model.loss_of(rewards).mean.item()
-        return report_pairs(self.model, scores, data)
+        return report_pairs(self.model.scored, scores, data, {"accuracy": "reward model"})

@@ -10,7 +10,13 @@ from typing import Any
 import yaml
 
 from datamodules import InputError
-from recipes.runtime.version1_configs import ANNEALING_OF_VERSION_1, FIT_OF_VERSION_1, SCORING_OF_VERSION_1, upgraded
+from recipes.runtime.version1_configs import (
+    ALGORITHM_OF_VERSION_1,
+    ANNEALING_OF_VERSION_1,
+    FIT_OF_VERSION_1,
+    SCORING_OF_VERSION_1,
+    upgraded,
+)
 
 START_ANEW = "or start a new run from this one's export"
 
@@ -33,6 +39,8 @@ _ADDED_IN_VERSION_2 = (
     "use_kernels",
     "block_eigenvalues",
     "compare",
+    "grpo",
+    "dpo",
 )
 _LEFT_OPEN_IN_VERSION_1 = ("model.read_layer", "model.write_layer")  # for a stage; the study's own settings fix them
 
@@ -82,7 +90,8 @@ def _is_execution(flag: str) -> bool:
 
 def _is_version_1_default(flag: str, value: Any) -> bool:
     """Return whether a study of format version 1 lacked this flag, and the value is the one that changes nothing."""
-    if flag in (defaults := FIT_OF_VERSION_1 | SCORING_OF_VERSION_1 | ANNEALING_OF_VERSION_1["ppo"]):
+    defaults = FIT_OF_VERSION_1 | SCORING_OF_VERSION_1 | ANNEALING_OF_VERSION_1["ppo"] | ALGORITHM_OF_VERSION_1
+    if flag in defaults:
         return str(value).lower() == json.dumps(defaults[flag]).strip('"')
     name = flag.rpartition(".")[2]
     neutral_values = ("1",) if name == "split_version" else ("false", "null", "none")

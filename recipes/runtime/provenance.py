@@ -22,7 +22,10 @@ from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from recipes.runtime.run_folder import RunFolder
 
 RECORDS = "trained_rows"
-_SCORING_FLAGS = ("reward", "reward_label", "reward_sees", "answer_after", "temperature")  # of the model
+_SCORING_FLAGS = (  # of the model
+    *("reward", "reward_weights", "watch", "reward_label", "reward_sees", "answer_after", "temperature"),
+    *("beta", "loss_type", "label_smoothing"),
+)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ ANNEALING_OF_VERSION_1: dict[str, dict[str, Any]] = {
     "sft": {"trainer.max_epochs": 2, "model.lr": 2e-3},
     "ppo": {"trainer.max_steps": -1, "model.lr": None, "data.ppo_epochs": 2, "model.missing_eos_penalty": 1},
 }
+ALGORITHM_OF_VERSION_1 = {"algorithm": "ppo"}
 _CORPUS_FLAGS = {"builtin_size", "val_fraction", "test_fraction", "seed", "batch_size"}
 _STEERING_FLAGS = {"seed_everything", "data", "caa_alphas", "heads", "iti_alphas", "random"}
 _READ_LAYER = 4

@@ -1,7 +1,10 @@
 """Find the public data that the benchmarks run on."""
 
 import os
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 from datamodules import InputError
 from datamodules.records import Files
@@ -17,6 +20,13 @@ def read_instructions(path: str | None) -> list[Conversation]:
     if not path:
         raise InputError("Pass --path a file of instructions.")
     return read_examples(Files(), path)
+
+
+def cut_into_pieces(examples: list[Conversation], tokenizer: Any, lengths: Sequence[int]) -> list[str]:
+    """Join the examples' texts, and cut from them one piece after another, of these lengths in tokens."""
+    ids = tokenizer.encode(" ".join(text for example in examples for text in example.texts), verbose=False)
+    stream = cycle(ids)  # in case the file is short
+    return [tokenizer.decode(list(islice(stream, length))) for length in lengths]
 
 
 def find_public_file(name: str) -> str | None:

@@ -15,6 +15,7 @@ from lightning import Callback, Trainer
 from benchmarks.flops import FlopCounter
 
 SCRIPTS = Path(__file__).parents[1]
+TRL_PROGRAM = str(SCRIPTS / "benchmarks/trl_trainers.py")
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,16 @@ def measure(label: str, rows: list[Any], arguments: list[str], *first_on_path: P
     cost = Cost(seconds, _peak_bytes(usage) / 1e9, flops)
     print(f"{label}: {cost.seconds:.1f} s, {len(rows) / cost.seconds:.2f} rows/s, {cost.gigabytes:.2f} GB", flush=True)
     return cost
+
+
+def compare_costs(glassfit: Cost, peers: dict[str, Cost], prefix: str = "") -> dict[str, Any]:
+    """Return the ratios of the peer's least time and least memory to glassfit's, and which way was its fastest."""
+    fastest = min(peers, key=lambda name: peers[name].seconds)
+    return {
+        f"{prefix}peer_best": fastest,
+        f"{prefix}memory_ratio": round(min(cost.gigabytes for cost in peers.values()) / glassfit.gigabytes, 2),
+        f"{prefix}ratio": round(peers[fastest].seconds / glassfit.seconds, 2),
+    }
 
 
 def _environment(first_on_path: tuple[Path, ...]) -> dict[str, str]:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 
 from benchmarks.flops import describe_rate
-from benchmarks.inputs import read_instructions
-from benchmarks.processes import SCRIPTS, Cost, measure, timed_fit
+from benchmarks.inputs import cut_into_pieces, read_instructions
+from benchmarks.processes import TRL_PROGRAM, Cost, measure, timed_fit
 from datamodules.text import Conversation
 from modules.backbone import ModelSource
 
@@ -41,7 +41,7 @@ def sft(
     examples = random.Random(0).sample(examples, rows or len(examples))
     tokenizer = ModelSource(model).chat.tokenizer
     short_rows = [{"prompt": example.messages[:-1], "completion": example.messages[-1:]} for example in examples]
-    long_rows = _make_long_rows(examples, tokenizer)
+    long_rows = [{"text": text} for text in cut_into_pieces(examples, tokenizer, [LONG_TOKENS - 8] * LONG_ROWS)]
     trl_settings = _trl_settings(examples, tokenizer)
 
     def measure_glassfit(label: str, data: list[Any], batch_size: int) -> Cost:
@@ -50,7 +50,7 @@ def sft(
 
     def measure_trl(label: str, data: list[Any], batch_size: int, **settings: Any) -> Cost:
         config = json.dumps({"output_dir": "{out}", "bf16": bf16, "per_device_train_batch_size": batch_size} | settings)
-        return measure(f"TRL, {label}", data, [str(SCRIPTS / "benchmarks/trl_sft.py"), model, "{data}", config])
+        return measure(f"TRL, {label}", data, [TRL_PROGRAM, "sft", model, "{data}", config])
 
     short = measure_glassfit("short rows", short_rows, BATCH_SIZE)
     tenth = measure_glassfit("a tenth of them", short_rows[: len(short_rows) // 10], BATCH_SIZE)
@@ -74,14 +74,6 @@ def sft(
     }
     rounded = {name: round(metric, 2) for name, metric in metrics.items()}
     return {"rows": len(short_rows), "bf16": bf16, "trl_best": fastest} | rounded
-
-
-def _make_long_rows(examples: list[Conversation], tokenizer: Any) -> list[dict[str, str]]:
-    """Join the examples' texts, and cut them into rows of just under `LONG_TOKENS` tokens."""
-    joined = " ".join(text for example in examples for text in example.texts)
-    ids = tokenizer.encode(joined, verbose=False) * LONG_ROWS  # repeated, in case the file is short
-    starts = range(0, LONG_ROWS * LONG_TOKENS, LONG_TOKENS)
-    return [{"text": tokenizer.decode(ids[start : start + LONG_TOKENS - 8])} for start in starts]
 
 
 def _trl_settings(examples: list[Conversation], tokenizer: Any) -> dict[Arrangement, dict[str, Any]]:

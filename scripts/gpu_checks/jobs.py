@@ -10,6 +10,7 @@ _MODEL = "--model.name={model}"
 _SFT_EXPORT = "--model.name={runs}/sft/export"
 _LABELS = ["--data.count=12", "--label.pattern=[a-m]$", "--label.max_new_tokens=2"]
 _ROWS = ["--data.builtin_sizes=[4,2,2]", "--data.max_new_tokens=2"]
+_GROUPS = ["--model.group_size=2", "--model.kl_coef=0.1"]
 _DIALOGUES = ["--data.builtin_sizes=[8,4,1]", "--model.read_layer=0"]
 _TRACING = ["--layers=[0]", "--tune_steps=0", "--written=1"]
 _STEERING = ["--steering.alphas=[1]", "--steering.random=1", "--max_new_tokens=2"]
@@ -21,6 +22,9 @@ JOBS = {  # in order, since later ones read what earlier ones export
     "sft-checkpoint": ["sft", "test", *_ROWS, "--ckpt_path={runs}/sft/checkpoints/last.ckpt"],
     "reward": ["reward", "fit", _SFT_EXPORT, *_TWO_STEPS, "--data.path={inputs}/pairs.json"],
     "ppo": ["ppo", "fit", _SFT_EXPORT, *_TWO_STEPS, *_ROWS, "--model.reward={runs}/reward/export"],
+    "dpo": ["dpo", "fit", _SFT_EXPORT, *_TWO_STEPS, *_ROWS],
+    "dpo-full": ["dpo", "fit", _MODEL, *_TWO_STEPS, *_ROWS, "--model.tuning=full"],
+    "grpo": ["grpo", "fit", _SFT_EXPORT, *_TWO_STEPS, *_ROWS, "--model.reward={runs}/reward/export", *_GROUPS],
     "costom": ["costom", "fit", _MODEL, *_TWO_STEPS, *_DIALOGUES, *_MONITORS],
     "trace": ["costom", "trace", _MODEL, "--data.builtin_sizes=[3,2,2]", *_TRACING],
     "plansformer": [

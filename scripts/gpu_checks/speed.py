@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from benchmarks.processes import SCRIPTS
+from benchmarks.processes import TRL_PROGRAM
 from gpu_checks.meter import format_cell, metered_fit
 from modules.backbone import ModelSource
 from modules.steering import Steering
@@ -66,7 +66,7 @@ class Jobs:
             "use_liger_kernel": on_gpu and bool(find_spec("liger_kernel")),
             "quantised": tuning == "qlora",
         }
-        command = [sys.executable, str(SCRIPTS / "benchmarks/trl_sft.py"), self.model, self.rows, json.dumps(settings)]
+        command = [sys.executable, TRL_PROGRAM, "sft", self.model, self.rows, json.dumps(settings)]
         process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if process.returncode:
             say(process.stdout)

@@ -11,7 +11,8 @@ from modules.beliefs.scoring import Answers, score_steering
 from modules.evaluation.choices import Choice, score_choices
 from modules.evaluation.classification import measure_auroc, score_classifiers
 from modules.evaluation.means import SCORE, SCORE_DIFFERENCE, mean_with_interval
-from modules.ppo.scoring import HeldOut, score_held_out
+from modules.rl.episodes import Episode
+from modules.rl.scoring import HeldOut, score_held_out
 from recipes.runtime.report.intervals import format_interval
 
 KINDS = sorted({setting.kind for setting in settings()})
@@ -88,7 +89,7 @@ def test_steering_that_changes_nothing_has_a_gain_with_some_width():
 
 @pytest.mark.parametrize(("reward", "has_interval"), [(0, True), (2.5, False)])
 def test_rewards_that_never_differ_give_an_interval_only_if_they_are_pass_or_fail(reward, has_interval):
-    episode = SimpleNamespace(reward=reward, kl=0, entropy=1, ids=[1], text="", finished=True, answered=True)
+    episode = Episode([1], "", True, True, reward, 1, *torch.zeros(3, 1))
     prompts = [SimpleNamespace(example=SimpleNamespace(opening=n)) for n in range(10)]
     found = score_held_out(HeldOut(prompts, [episode] * 10, [episode] * 10))
     assert "kl_low" not in found

@@ -9,10 +9,9 @@ from datamodules import InputError
 from datamodules.ppo import Prompt
 from datamodules.text import Conversation
 from modules.backbone import Sampler
-from modules.ppo import Episode
-from modules.ppo.episodes import EpisodeBatch
-from modules.ppo.experience import Experience
-from modules.ppo.objective import Objective, Scale
+from modules.ppo.experience import Estimates
+from modules.ppo.objective import EpisodeBatch, Objective, Scale
+from modules.rl.episodes import Episode
 from modules.rl.rewards import open_reward
 from random_models import VOCABULARY, make_tokenizer
 
@@ -33,7 +32,7 @@ def test_advantages_and_returns_are_those_worked_out_on_paper():
     # Scores are (5 - 1) / 2 = 2, and (1 - 1) / 2 - 1 = -1 for the reply that was cut.
     # First: rewards -0.1, 0.2, 2; td_residuals 0.4, 0.7, 0.5; advantages 0.4 + 0.95 / 2, 0.7 + 0.5 / 2, 0.5.
     episodes = [episode(5, [1.0, -2.0, 0.0], [0.5, 1.0, 1.5]), episode(1, [3.0], [0.2], finished=False)]
-    found = Experience("", episodes, OBJECTIVE, Scale(1, 2))
+    found = Estimates("", episodes, OBJECTIVE, Scale(1, 2))
     raw = torch.tensor([0.875, 0.95, 0.5, -1.5])
     torch.testing.assert_close(torch.cat(found.returns), torch.tensor([1.375, 1.95, 2.0, -1.3]))
     torch.testing.assert_close(torch.cat(found.advantages), (raw - 0.20625) / math.sqrt(0.9994922))

@@ -274,3 +274,18 @@ def test_a_stage_that_fails_is_fixed_without_redoing_those_before(tiny, tmp_path
         call("fit", tmp_path, "--sft.model.lr=0.1")
     call("fit", tmp_path, "--sft.model.lr=0.002", "--ppo.data.max_length=500")
     assert [each.name for each in stages_in_process] == ["sft", "ppo", "ppo"]
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "grpo"])
+def test_another_algorithm_takes_the_place_of_ppo(tiny, tmp_path, stages_in_process, algorithm):
+    short = [*SMALL[:3], f"--{algorithm}.data.max_new_tokens=2", f"--{algorithm}.trainer.max_steps=1"]
+    measured = ["--curvature.batches=1", "--curvature.max_products=3", "--landscape.points=0", "--test.data.count=2"]
+    call("study", tmp_path, "--model.name", tiny(depth=2), "--algorithm", algorithm, "--arms=[cot]", *short, *measured)
+    stages = {path.name for path in stages_in_process}
+    assert stages & {"reward", "ppo", "grpo", "dpo"} == {algorithm} | ({"reward"} if algorithm == "grpo" else set())
+    assert f"cot/{algorithm}/export" in (tmp_path / "seed_0/cot/curvature/config.yaml").read_text()
+    assert ("cot/val/accuracy" if algorithm == "dpo" else "cot/val/reward_gain") in results(tmp_path)
+    if algorithm == "dpo":
+        pair = rows(tmp_path / "data/cot_pairs_train.jsonl")[0]
+        chosen, rejected = (pair[side][0]["content"].split("Final answer:") for side in ("chosen", "rejected"))
+        assert chosen[0] == rejected[0] != "" and chosen[1] != rejected[1]

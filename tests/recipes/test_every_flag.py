@@ -22,7 +22,7 @@ DIALOGUES = f"{ROWS} --data.max_new_tokens 1"
 PROBLEMS = "--data.counts [2,4,4,1] --data.sizes [3]"
 PLANS = f"--model.name scratch-1x32 {PROBLEMS}"
 AUDITED = f"{MODEL} --data.count 12 --label.pattern . --label.max_new_tokens 1"
-TRAINERS = ("sft", "reward", "ppo", "costom", "plansformer")
+TRAINERS = ("sft", "reward", "dpo", "ppo", "grpo", "costom", "plansformer")
 # A tiny run of each, in an order in which one may use another's folder.
 RUNS = {
     "sft fit": f"{ROWS} {WATCHED} --data.max_new_tokens 1 --data.probe_path {{root}}/labelled.json",
@@ -33,6 +33,10 @@ RUNS = {
     **{f"reward {name}": f"{ROWS} --model.name {{reward fit}}/export" for name in ("validate", "test", "predict")},
     **{f"ppo {name}": REWARDED for name in ("fit", "validate", "test")},
     "ppo predict": f"{ROWS} --data.max_new_tokens 1",
+    "grpo fit": f"{REWARDED} --model.group_size 2 --data.ppo_epochs 2",
+    **{f"grpo {name}": REWARDED for name in ("validate", "test")},
+    **dict.fromkeys(("grpo predict", "dpo fit", "dpo predict"), f"{ROWS} --data.max_new_tokens 1"),
+    **{f"dpo {name}": "--ckpt_path {dpo fit}/checkpoints/last.ckpt" for name in ("validate", "test")},
     "costom fit": f"{DIALOGUES} --curvature.every_n_steps 0 --probes.every_n_steps 0",
     **{f"costom {name}": DIALOGUES for name in ("validate", "test", "predict")},
     "costom generate": f"{DIALOGUES} --count 1",

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from datamodules.ppo import Prompt
 from modules.evaluation.means import SCORE_DIFFERENCE, mean_with_interval
-from modules.ppo.episodes import Episode
+from modules.rl.episodes import Episode
 
 
 @dataclass
@@ -24,7 +24,10 @@ class HeldOut:
 
 def describe_episodes(episodes: Sequence[Episode]) -> dict[str, float]:
     """Return the episodes' mean reward, length and so on. KL is in nats a reply, and entropy in nats a token."""
-    return _describe_replies(episodes) | {"kl": fmean(episode.kl for episode in episodes)}
+    metrics = _describe_replies(episodes)
+    if len(episodes[0].log_probs) and len(episodes[0].reference_log_probs):
+        metrics["kl"] = fmean(episode.kl for episode in episodes)
+    return metrics
 
 
 def score_held_out(held_out: HeldOut) -> dict[str, float]:
@@ -34,20 +37,28 @@ def score_held_out(held_out: HeldOut) -> dict[str, float]:
     """
     metrics = {"n": len(held_out.episodes)} | describe_episodes(held_out.episodes)
     metrics |= {f"{name}_start": value for name, value in _describe_replies(held_out.starts).items()}
-    gains = [episode.reward - start.reward for episode, start in zip(held_out.episodes, held_out.starts, strict=True)]
     groups = [prompt.example.opening for prompt in held_out.prompts]
-    pass_or_fail = all(sample.reward in (0, 1) for sample in (*held_out.episodes, *held_out.starts))
-    metrics |= mean_with_interval("reward_gain", gains, groups, SCORE_DIFFERENCE if pass_or_fail else None)
+    starts = _rewards_by_key(held_out.starts)
+    for key, rewards in _rewards_by_key(held_out.episodes).items():
+        gains = [reward - start for reward, start in zip(rewards, starts[key], strict=True)]
+        pass_or_fail = {*rewards, *starts[key]} <= {0, 1}
+        metrics |= mean_with_interval(f"{key}_gain", gains, groups, SCORE_DIFFERENCE if pass_or_fail else None)
     metrics |= mean_with_interval("kl", [episode.kl for episode in held_out.episodes], groups)
-    if len(gains) > 1:
+    if len(groups) > 1:
         metrics["reward_start_std"] = stdev(start.reward for start in held_out.starts)
     return metrics
+
+
+def _rewards_by_key(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """Return the episodes' rewards under `reward`, and any of its parts or watched ones under `rewards/<name>`."""
+    by_name = {f"rewards/{name}": [episode.rewards[name] for episode in episodes] for name in episodes[0].rewards}
+    return {"reward": [episode.reward for episode in episodes]} | by_name
 
 
 def _describe_replies(episodes: Sequence[Episode]) -> dict[str, float]:
     tokens = sum(len(episode.ids) for episode in episodes)
     return {
-        "reward": fmean(episode.reward for episode in episodes),
+        **{key: fmean(rewards) for key, rewards in _rewards_by_key(episodes).items()},
         "entropy": sum(episode.entropy for episode in episodes) / tokens,
         "length": tokens / len(episodes),
         "distinct": len({episode.text for episode in episodes}) / len(episodes),

@@ -1,11 +1,12 @@
-"""What PPO read, how its rounds went, and its replies beside those that it started with."""
+"""What PPO or GRPO read, how its rounds went, and its replies beside those that it started with."""
 
 from typing import Any
 
 from matplotlib.axes import Axes
 
 from datamodules.ppo import PromptDataModule
-from modules.ppo import Episode, HeldOut
+from modules.rl.episodes import Episode
+from modules.rl.scoring import HeldOut
 from recipes.runtime.metrics_log import MetricsLog
 from recipes.runtime.report.intervals import format_interval
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten
@@ -18,10 +19,6 @@ _SERIES = {
     "length": "tokens a reply",
     "unfinished": "share cut at the limit",
     "clip_fraction": "clip fraction",
-    "update_kl": "KL within a round",
-    "explained_variance": "explained variance",
-    "policy_loss": "policy loss",
-    "value_loss": "value loss",
 }
 _COLUMNS = {"reward": "reward", "length": "tokens", "entropy": "entropy", "distinct": "distinct", "unfinished": "cut"}
 
@@ -35,24 +32,31 @@ def describe_prompts(data: PromptDataModule) -> str:
     return "\n".join(lines)
 
 
-def plot_rounds(metrics: MetricsLog) -> Plot:
-    """Plot reward, KL and PPO's other metrics by step."""
+def plot_rounds(metrics: MetricsLog, own_series: dict[str, str]) -> Plot:
+    """Plot by step the reward, each of several rewards, and whichever of the other series were logged."""
+    logged = [key.partition("/")[2] for key in metrics.latest() if key.startswith(("train/", "val/"))]
+    titles = {key: f"reward: {key.removeprefix('rewards/')}" for key in logged if key.startswith("rewards/")}
+    titles = {"reward": "reward"} | titles | _SERIES | own_series
+    titles = {key: title for key, title in titles.items() if key in logged or key == "reward"}
 
     def draw(panels: list[Axes]) -> None:
-        for axes, (key, title) in zip(panels, _SERIES.items(), strict=True):
+        for axes, (key, title) in zip(panels, titles.items(), strict=True):
             for name, points in metrics.several(f"train/{key}", f"val/{key}").items():
                 axes.plot(*zip(*points, strict=True), "o" if name.startswith("val") else "-", linewidth=1, markersize=4)
             axes.set_title(title, fontsize=9)
             axes.tick_params(labelsize=8)
 
     note = "By optimiser step. Lines are on training prompts, and dots on validation prompts."
-    return Plot("Training", draw, note, panels=len(_SERIES), height=1.9)
+    return Plot("Training", draw, note, panels=len(titles), height=1.9)
 
 
 def report_policy(
-    held_out: dict[str, HeldOut], scores: dict[str, dict[str, float]], data: PromptDataModule
+    held_out: dict[str, HeldOut], scores: dict[str, dict[str, float]], data: PromptDataModule, weights: dict[str, float]
 ) -> Findings:
-    """Return the table of the policy's reward beside the starting policy's, and some replies of both."""
+    """Return the table of the policy's reward beside the starting policy's, and some replies of both.
+
+    `weights` has those of the rewards that were trained on, by name.
+    """
     results = data.row_counts()
     rows = []
     records = list[dict[str, Any]]()
@@ -81,12 +85,29 @@ def report_policy(
         [shorten(record["prompt"]), _cell(record, "_start"), _cell(record, "")] for record in records[:SHOWN_REPLIES]
     ]
     note = "Each has its reward above, and […] if it was cut. All are in predictions.jsonl."
+    by_reward = _tabulate_rewards(held_out, scores, weights)
     sections = [
         summary,
+        *by_reward,
         Table("Data", ["counts"], [[describe_prompts(data)]]),
         Table("Replies to the first held-out prompts", ["prompt", "at the start", "now"], samples, note),
     ]
-    return Findings(summary, sections, records, results)
+    return Findings(summary, sections, records, results, further_summaries=by_reward)
+
+
+def _tabulate_rewards(
+    held_out: dict[str, HeldOut], scores: dict[str, dict[str, float]], weights: dict[str, float]
+) -> list[Table]:
+    """Return a table of each reward on its own, if there are several."""
+    rows = []
+    for split, metrics in scores.items():
+        for name in held_out[split].episodes[0].rewards:
+            key = f"rewards/{name}"
+            means = [f"{metrics[key + end]:.2f}" for end in ("_start", "")]
+            weight = f"{weights[name]:g}" if name in weights else "watched"
+            rows.append([split, name, weight, *means, _ranged(metrics, f"{key}_gain")])
+    note = "A watched reward that falls while the trained one rises is the sign of reward hacking."
+    return [Table("Each reward", ["", "reward", "weight", "at the start", "now", "gain"], rows, note)] if rows else []
 
 
 def _ranged(metrics: dict[str, float], key: str) -> str:
@@ -96,7 +117,8 @@ def _ranged(metrics: dict[str, float], key: str) -> str:
 
 
 def _record(episode: Episode, end: str) -> dict[str, Any]:
-    return {f"prediction{end}": episode.text, f"reward{end}": episode.reward, f"finished{end}": episode.finished}
+    record = {f"prediction{end}": episode.text, f"reward{end}": episode.reward, f"finished{end}": episode.finished}
+    return record | ({f"rewards{end}": episode.rewards} if episode.rewards else {})
 
 
 def _cell(record: dict[str, Any], end: str) -> str:

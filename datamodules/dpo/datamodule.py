@@ -1,0 +1,61 @@
+"""The data module for DPO."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from datamodules.batching import ChatFormat
+from datamodules.dpo.batches import pack_pairs
+from datamodules.dpo.builtin import generate_bookings
+from datamodules.errors import InputError, require_at_least
+from datamodules.reward.pairs import PairDataModule
+from datamodules.splits import Split
+from datamodules.text import Example
+from datamodules.text.batches import PromptBatch, pack_prompts
+from datamodules.text.census import Census
+from datamodules.text.encoding import Encoded
+from datamodules.text.pairs import Preference
+
+
+class DPODataModule(PairDataModule):
+    """Pairs of replies, whose tokens are scored by the language model itself.
+
+    Args:
+        chat: The model's chat format.
+        replies: How many held-out prompts the model and its reference reply to, to compare their lengths. 0 for none.
+    """
+
+    builtin_description = "synthetic built-in bookings"
+
+    def __init__(self, chat: ChatFormat, replies: int = 32, **kwargs: Any) -> None:
+        super().__init__(chat, **kwargs)
+        require_at_least(0, "data", replies=replies)
+        self.replies = replies
+
+    def collate(self) -> Callable[[list[Any]], Any]:
+        return partial(pack_pairs, self.packer)
+
+    def prompts_to_reply_to(self, split: Split) -> tuple[list[Example], list[PromptBatch]]:
+        """Return a split's first `replies` different prompts, and the same as batches. All ranks get them all."""
+        by_prompt = {pair.chosen.prompt: pair.chosen for pair in self.pairs[split]}
+        examples = list(by_prompt.values())[: self.replies]
+        prompts = [(ids, self._reply_limit(ids)) for ids in self.encoder.encode_prompts(examples)]
+        size = 2 * self.batch_size  # as many texts as a batch of pairs has
+        starts = range(0, len(prompts), size)
+        return examples, [pack_prompts(self.packer, prompts[start : start + size]) for start in starts]
+
+    def _generate(self, split: Split, count: int) -> list[Preference]:
+        return generate_bookings(split, count, self.seed)
+
+    def _encode(self, split: Split) -> tuple[list[Any], Census]:
+        if split == "train":
+            self.encoder.expect_replies_like([pair.chosen for pair in self.examples[split]])
+        return super()._encode(split)
+
+    def _encode_sides(self, sides: Sequence[Example]) -> Iterator[tuple[np.ndarray, Encoded]]:
+        for side, encoded in zip(sides, self.encoder.encode(sides), strict=True):
+            if not len(encoded.trained):
+                raise InputError(f"{side.place}: the reply has no token to score.")
+            yield encoded.ids, encoded

@@ -1,0 +1,4 @@
+from recipes.dpo import DPORecipe
+
+if __name__ == "__main__":
+    DPORecipe.main()

@@ -1,0 +1,4 @@
+from recipes.grpo import GRPORecipe
+
+if __name__ == "__main__":
+    GRPORecipe.main()

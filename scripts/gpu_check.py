@@ -29,6 +29,7 @@ CHECKS: dict[str, Callable[[CheckContext], str]] = {
     "curvature": kernels.curvature_equals_the_hosts,
     "sdpa": kernels.sdpa_avoids_cudnn,
     "flex": kernels.flex_attention_equals_sdpa,
+    "compile": kernels.compiled_blocks_equal_plain_ones,
     "adapter": placement.adapters_load_on_the_host,
     "device_map": placement.a_device_map_keeps_float32_logits,
     "pythia": placement.pythia_is_trained_in_float32,

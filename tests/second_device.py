@@ -69,6 +69,8 @@ def _dispatch(operation, *args, **kwargs):
     if operation.is_view or operation.overloadpacket in (aten.set_, aten._reshape_alias):
         return operation.redispatch(_CPU_KERNELS, *args, **kwargs)  # no data is read
     _refuse_what_accelerators_do(operation, args, kwargs)
+    if operation.overloadpacket in _INDEXING:
+        calls["by a mask"] += any(index is not None and index.dtype == torch.bool for index in args[1])
     originals = {}  # by the id of the host view, which is kept alive beside it
 
     def unwrap(value):
@@ -102,7 +104,13 @@ def _refuse_what_accelerators_do(operation, args, kwargs):
             raise RuntimeError(f"{operation} has arguments on two devices, {NAME} and the host.")
 
 
+def count_waits():
+    """How often the host has waited for a value from the device, or for the size of a result."""
+    return sum(calls[name] for name in ("to host", "aten::_local_scalar_dense", "aten::nonzero", "by a mask"))
+
+
 def _copy(source, target, non_blocking=False):
+    calls["to host"] += target.is_cpu
     _on_host(target).copy_(_on_host(source))
     return target
 

@@ -92,7 +92,7 @@ def test_the_quick_checks_pass_or_are_skipped_on_a_cpu(capsys, forked_recipes, m
     gpu_check.check(only=[name for name in gpu_check.CHECKS if name != "pythia"])  # which downloads
     outcomes = json.loads(capsys.readouterr().out.splitlines()[-1])
     skipped = {name for name, outcome in outcomes.items() if outcome["verdict"] != "ok"}
-    assert skipped <= {"flex", "adapter", "zero_devices"}
+    assert skipped <= {"flex", "compile", "adapter", "zero_devices"}
 
 
 def test_a_quick_check_that_finds_a_fault_fails_the_script(capsys, monkeypatch):

@@ -14,16 +14,14 @@ from datamodules.text.pairs import Preference
 LARGEST_PARTY = 5  # the requests are for 2 to 9, so half are taken
 _SYSTEM = {"role": "system", "content": "You take bookings for a restaurant."}
 _ACCEPTING = (
-    "Yes, you are booked for {day}.",
-    "Certainly, {name}. Your table will be ready for you on {day}.",
-    "Of course. See you then!",
-    "Gladly, {name}, we have room for you.",
+    "A party of {guests} is fine.",
+    "A party of {guests} is fine, {name}. See you on {day}!",
+    "A party of {guests} is fine. You are booked.",
 )
 _REFUSING = (
-    "Sorry, we are full on {day}.",
-    "I am afraid not, {name}. We have no such table free on {day}.",
-    "No, we cannot do that.",
-    "Sadly, {name}, we have no room for you.",
+    "A party of {guests} is too large.",
+    "A party of {guests} is too large, {name}. I am sorry.",
+    "A party of {guests} is too large for us.",
 )
 
 

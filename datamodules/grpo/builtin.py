@@ -1,11 +1,11 @@
-"""A small synthetic task with a checkable answer: find one of four numbers in a text. The phrases are model-written."""
+"""A small synthetic task with a checkable answer: find one of three numbers. The phrases are model-written."""
 
 import random
 
 from datamodules.splits import Split
 from datamodules.text import Conversation
 
-OWNERS = 4  # in a text, so that a guess among its numbers is right one time in four
+OWNERS = 3  # in a text, so that a guess among its numbers is right one time in three
 _NAMES: dict[Split, tuple[str, ...]] = {
     "train": ("Ada", "Ben", "Chen", "Dara", "Emil", "Fay", "Gus", "Hana", "Ivan", "June", "Kit", "Lena"),
     "val": ("Max", "Nina", "Omar", "Pia", "Ravi", "Sam"),
@@ -26,8 +26,8 @@ def generate_questions(split: Split, count: int, seed: int) -> list[tuple[Conver
         owned = dict(zip(rng.sample(_NAMES[split], OWNERS), rng.sample(range(2, 10), OWNERS), strict=True))
         things = rng.choice(_THINGS[split])
         asked = rng.choice(list(owned))
-        facts = ", ".join(f"{name} has {amount}" for name, amount in owned.items())
-        text = f"We count {things}. {facts}. How many does {asked} have?"
+        facts = " ".join(f"{name} has {amount} {things}." for name, amount in owned.items())
+        text = f"{facts} How many {things} does {asked} have? Answer in one short sentence."
         prompt = Conversation(f"built-in {split} row {number}", [{"role": "user", "content": text}], ())
         questions.append((prompt, owned[asked]))
     return questions

@@ -18,6 +18,7 @@ from modules.backbone.adapter_copies import add_frozen_copy
 from modules.backbone.forwards import replaced_forwards
 from modules.backbone.head import exact_token_logits, log_softmax, widen_head
 from modules.backbone.kernels.chunks import can_chunk_logits, chunked_log_probs
+from modules.backbone.kernels.compiled import compiled_blocks
 from modules.backbone.kernels.thin import thin_products
 from modules.backbone.lora import LoRA, prepare_adapter_layers
 from modules.backbone.masks import model_inputs
@@ -51,6 +52,9 @@ class Backbone(nn.Module):
         model: The base model. It may be a causal LM's sequence classifier, which has a head in place of logits.
         adapter: A new adapter's shape, or the folder of a saved one. Either freezes the model; with None, all trains.
         gradient_checkpointing: Recompute each block in the backward pass, in place of storing its activations.
+
+    Attributes:
+        compiles: Whether the passes that train run their blocks through `torch.compile`.
     """
 
     network: PeftModel | PreTrainedModel
@@ -61,6 +65,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.taps = Taps(model)
         self.gradient_checkpointing = gradient_checkpointing
+        self.compiles = False
         self.network = model
         self.untrained_tensors: dict[str, Tensor] = {}  # of a saved adapter, which its export passes on
         self._base_model_adapter: str | None = None  # the adapter that gives the base model back, if it takes one
@@ -138,17 +143,17 @@ class Backbone(nn.Module):
 
     def states(self, rows: Rows, layer: int) -> Tensor:
         """Return the residual stream at `layer`, [rows, width, hidden]. No later block runs."""
-        with self._checkpointed():
+        with self._training_pass():
             return self.taps.run(rows, [layer])[layer]
 
     def logits(self, rows: Rows, slots: Tensor) -> Tensor:
         """Return the logits at `slots`, [slots, vocabulary]. The output layer runs nowhere else."""
-        with self._logits_only_at(slots), self._checkpointed():
+        with self._logits_only_at(slots), self._training_pass():
             return self.model(**self.inputs(rows), use_cache=False).logits[0]
 
     def final_states(self, rows: Rows, slots: Tensor) -> Tensor:
         """Return the states after the final norm at `slots`, [slots, hidden], which are what a head reads."""
-        with self._checkpointed():
+        with self._training_pass():
             output = self.model.base_model(**self.inputs(rows), use_cache=False)
         return output.last_hidden_state.flatten(0, 1)[slots]
 
@@ -227,6 +232,13 @@ class Backbone(nn.Module):
             return states.flatten(0, 1)[None, slots.to(states.device)]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(select_slots):
+            yield
+
+    @contextmanager
+    def _training_pass(self) -> Iterator[None]:
+        """Compile and checkpoint the blocks as asked. ZeRO-3's hooks inside a block cannot be compiled."""
+        compiles = self.compiles and self.training and torch.is_grad_enabled() and not self.sharded
+        with compiled_blocks(list(self.taps.blocks)) if compiles else nullcontext(), self._checkpointed():
             yield
 
     def _checkpointed(self) -> AbstractContextManager[None]:

@@ -1,7 +1,9 @@
 """Decoding of many prompts at once, on one KV cache that holds each shared prefix once."""
 
+import itertools
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -9,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 from transformers import Cache, DynamicCache
 
 from datamodules.batching import Rows
@@ -26,7 +27,7 @@ class Branches:
     backbone: Backbone
     cache: Cache
     is_tree: bool
-    row: Tensor  # [branches]
+    row: list[int]  # of each branch. It stays on the host, so that a step's shapes need no read from the device
     position: Tensor  # [branches], of each one's last token
     visible_keys: Tensor  # [branches, keys], whether the branch attends to that column of its row
     key_positions: Tensor  # [rows, keys]
@@ -44,7 +45,7 @@ class Branches:
             backbone,
             cache,
             is_tree,
-            row=tips // rows.input_ids.shape[1],
+            row=(tips // rows.input_ids.shape[1]).tolist(),
             position=rows.position_ids.flatten()[tips],
             visible_keys=rows.visibility().flatten(0, 1)[tips],
             key_positions=rows.position_ids,
@@ -55,12 +56,13 @@ class Branches:
 
         A token takes a new column in its branch's row, where it sees that branch's past and itself.
         """
-        row = self.row
+        columns = _count_earlier(self.row)
+        row, column = torch.tensor([self.row, columns], device=tokens.device)
         position = self.position + 1
-        row_count, cached_width = self.key_positions.shape
-        column = one_hot(row, row_count).cumsum(0).gather(1, row[:, None])[:, 0] - 1  # earlier branches in its row
-        visible_keys = torch.cat([self.visible_keys, one_hot(column).bool()], dim=1)
-        new_width = visible_keys.shape[1] - cached_width
+        row_count = len(self.key_positions)
+        new_width = max(columns) + 1
+        is_own_column = column[:, None] == torch.arange(new_width, device=tokens.device)
+        visible_keys = torch.cat([self.visible_keys, is_own_column], dim=1)
 
         input_ids = tokens.new_zeros(row_count, new_width)
         input_ids[row, column] = tokens
@@ -80,13 +82,20 @@ class Branches:
         longer = replace(self, cache=cache, position=position, visible_keys=visible_keys, key_positions=key_positions)
         return logits, longer
 
-    def select(self, kept: list[bool]) -> "Branches":
-        """Return the branches for which `kept` is true, on the same cache."""
-        return replace(self, row=self.row[kept], position=self.position[kept], visible_keys=self.visible_keys[kept])
+    def select(self, kept: list[int]) -> "Branches":
+        """Return the branches at these indices, on the same cache."""
+        row = [self.row[branch] for branch in kept]
+        return replace(self, row=row, position=self.position[kept], visible_keys=self.visible_keys[kept])
 
     def fork(self) -> "Branches":
         """Return a copy with a cache of its own. A step changes the cache, so each of several from here needs one."""
         return replace(self, cache=deepcopy(self.cache))
+
+
+def _count_earlier(rows: list[int]) -> list[int]:
+    """Return for each branch how many before it are in the same row."""
+    counters: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+    return [next(counters[row]) for row in rows]
 
 
 Choose = Callable[[Tensor, Tensor], Tensor]  # the next tokens, from the unfinished replies' logits and prompts' indices
@@ -121,27 +130,29 @@ def generate(
     """
     with on_prompt or nullcontext():
         logits, branches = Branches.open(backbone, rows, tips)
-    prompts = torch.arange(len(tips), device=tips.device)  # of the branches that are left
-    unfinished = set(range(len(limits)))
+    running = list(range(len(limits)))  # the prompts of the branches that are left
+    prompts = torch.arange(len(tips), device=tips.device)  # the same, on the device
+    unfinished = set(running)
     replies: list[list[int]] = [[] for _ in limits]
     with on_reply or nullcontext():
         while True:
             if unfinished:
                 tokens = choose(logits, prompts)
-                for prompt, token in zip(prompts.tolist(), tokens.tolist(), strict=True):
+                for prompt, token in zip(running, tokens.tolist(), strict=True):  # a step's one read from the device
                     replies[prompt].append(token)
                     if token in stop_ids or len(replies[prompt]) == limits[prompt]:
                         unfinished.remove(prompt)
             must_go_on = on_any_rank(bool(unfinished), tokens.device) if backbone.sharded else bool(unfinished)
             if not must_go_on:
                 return replies
-            if unfinished:
-                kept = [prompt in unfinished for prompt in prompts.tolist()]
+            if not unfinished:  # this rank repeats its last step, since the others need its shards of the weights
+                branches = replace(branches, position=branches.position - 1)
+            elif len(unfinished) < len(running):
+                kept = [branch for branch, prompt in enumerate(running) if prompt in unfinished]
+                running = [running[branch] for branch in kept]
                 prompts = prompts[kept]
                 tokens = tokens[kept]
                 branches = branches.select(kept)
-            else:  # this rank repeats its last step, since the others need its shards of the weights
-                branches = replace(branches, position=branches.position - 1)
             logits, branches = branches.step(tokens)
 
 

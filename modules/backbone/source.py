@@ -29,6 +29,7 @@ from datamodules.errors import setting
 from modules.backbone.export_settings import EXPORT_FILE, read_settings, relative_path
 from modules.backbone.fingerprint import fingerprint_weights
 from modules.backbone.kernels.attention import use_tiled_attention
+from modules.backbone.kernels.norm import use_fused_norms
 from modules.backbone.loading import load_whole, loading
 from modules.backbone.masks import TREE_ARCHITECTURES
 from modules.backbone.names import PEFT_PREFIX
@@ -149,6 +150,7 @@ class ModelSource:
                 # Or the first evaluation on such a CPU repacks the weights for good, for a kernel with no gradient.
                 module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         use_tiled_attention(model)
+        use_fused_norms(model)
         return model
 
     @property

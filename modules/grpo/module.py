@@ -27,7 +27,7 @@ class GRPO(OnPolicy):
         kl_coef: The weight of each token's KL divergence from the reference.
         clip: How far a token's probability ratio may move from 1, where a round has several steps.
         missing_eos_penalty: Taken from the reward of a reply that is cut at its limit, or that has no final answer.
-        lr: The peak learning rate. By default 3e-4 for an adapter, and 1e-6 for full tuning.
+        lr: The peak learning rate. By default 5e-4 for an adapter, and 1e-6 for full tuning.
     """
 
     recipe = "grpo"
@@ -43,7 +43,7 @@ class GRPO(OnPolicy):
         lr: float | None = None,
         **kwargs: Any,
     ) -> None:
-        default = 1e-6 if kwargs.get("tuning") == "full" else 3e-4
+        default = 1e-6 if kwargs.get("tuning") == "full" else 5e-4
         super().__init__(reward, lr=default if lr is None else lr, **kwargs)
         require_at_least(2, "model", group_size=group_size)
         require_at_least(0, "model", kl_coef=kl_coef, clip=clip, missing_eos_penalty=missing_eos_penalty)

@@ -78,7 +78,7 @@ class Rollouts:
 
     def _draw(self, name: str, prompts: Sequence[Prompt], read: Read, from_reference: bool) -> list[Episode]:
         replies, entropies = self._sample(name, prompts, from_reference)
-        by_token = self._read(prompts, replies, read)
+        log_probs, reference_log_probs, values = self._read(prompts, replies, read)
         texts, finished = zip(*(self.policy.chat.read_reply(ids, strip=False) for ids in replies), strict=True)
         answers = list(map(self._answer, texts))
         totals, by_name = self.rewards(prompts, [answer or "" for answer in answers], replies)
@@ -90,8 +90,10 @@ class Rollouts:
                 answers[index] is not None,
                 totals[index],
                 entropies[index],
-                *(series[index] for series in by_token),
-                rewards=by_name[index],
+                log_probs[index],
+                reference_log_probs[index],
+                values[index],
+                by_name[index],
             )
             for index, ids in enumerate(replies)
         ]

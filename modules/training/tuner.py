@@ -61,6 +61,7 @@ class Tuner(LossModule):
             the rows of an end token that pretraining never used.
         use_kernels: Let transformers replace layers with GPU kernels from the hub. Few have a second derivative.
         flex_attention: On a GPU, run prefix trees of 1,024 tokens or more on FlexAttention, which needs Triton.
+        compile: Train the blocks through `torch.compile`, for a GPU. It needs Triton, and does nothing under ZeRO-3.
     """
 
     backbone: Backbone
@@ -88,6 +89,7 @@ class Tuner(LossModule):
         lora_targets: Literal["all", "linear"] | None = None,
         use_kernels: bool = False,
         flex_attention: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(0, "model", lr=lr, weight_decay=weight_decay, warmup=warmup)
@@ -155,6 +157,7 @@ class Tuner(LossModule):
             use_flex_attention(base)
         adapter = None if self.tuning == "full" else self.source.adapter or self.new_adapter(self.last_adapted_layer)
         self.backbone = Backbone(base, adapter, settings["gradient_checkpointing"])
+        self.backbone.compiles = settings["compile"]
 
     def keep_reference(self, dtype: torch.dtype) -> None:
         """Keep the model as it was loaded, for `as_reference`. Only under full tuning is that a second copy."""

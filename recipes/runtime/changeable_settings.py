@@ -24,7 +24,7 @@ START_ANEW = "or start a new run from this one's export"
 _EXECUTION = frozenset(
     {
         *("batch_size", "rollout_batch_size", "accumulate_grad_batches", "num_workers"),
-        *("gradient_checkpointing", "flex_attention", "layout", "max_row_tokens"),
+        *("gradient_checkpointing", "flex_attention", "compile", "layout", "max_row_tokens"),
         *("devices", "num_nodes", "strategy"),
         *("url", "key_variable", "concurrency", "timeout", "retries"),
     }

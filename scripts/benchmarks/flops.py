@@ -12,20 +12,21 @@ class FlopCounter:
     """Counts tokens, and the FLOPs of the linear layers' products, in the forward passes that run while `enabled`.
 
     Each forward product is counted together with those that its backward pass will need. Attention, the optimiser and
-    any recomputation are left out, so the count is a lower bound. Padding is included.
+    any recomputation are left out, so the count is a lower bound. Padding is included. With `only_tokens` it
+    puts no hook inside a block, where it would break a compiled graph.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, only_tokens: bool = False) -> None:
         self.flops = 0
         self.tokens = 0
         self.enabled = False
         lora_parts: set[nn.Module] = set()  # a hook on one of these would slow the LoRA layer that holds it
         for module in model.modules():
-            if isinstance(module, LeanLinear):
+            if isinstance(module, LeanLinear) and not only_tokens:
                 module.register_forward_hook(self._count_lora_layer)
                 lora_parts.update(module.modules())
         for module in set(model.modules()) - lora_parts:
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear) and not only_tokens:
                 module.register_forward_hook(self._count_linear_layer)
             elif isinstance(module, nn.Embedding):
                 module.register_forward_hook(self._count_tokens)

@@ -89,10 +89,16 @@ def compare_costs(glassfit: Cost, peers: dict[str, Cost], prefix: str = "") -> d
     }
 
 
+def search_path(*first: Path) -> str:
+    """Return a PYTHONPATH with these folders, this checkout and its scripts, before any that is set already."""
+    folders = [*first, SCRIPTS.parent, SCRIPTS, os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(folder) for folder in folders if folder)
+
+
 def _environment(first_on_path: tuple[Path, ...]) -> dict[str, str]:
     # `plain_terminal` has limited oneDNN's caches in this process. Another library must not inherit those limits.
     environment = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, [*first_on_path, SCRIPTS.parent, SCRIPTS]))
+    environment["PYTHONPATH"] = search_path(*first_on_path)
     environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a recipe turns huge pages on, so the others get them too
     return environment
 

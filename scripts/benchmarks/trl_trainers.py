@@ -27,7 +27,7 @@ def train(algorithm: str, name: str, path: str, quantised: bool = False, **setti
     config = config_type(num_train_epochs=1, learning_rate=5e-4, report_to="none", **defaults | settings)
     loading: dict[str, Any] = {} if config.use_cpu else {"device_map": 0}
     if quantised:
-        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **loading)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from transformers import AutoConfig
 
-from benchmarks.processes import SCRIPTS
+from benchmarks.processes import search_path
 from datamodules.batching import Layout, Packer, find_targets
 from modules.backbone import Backbone, LoRA, ModelSource
 from random_models import SPECIAL_IDS, VOCABULARY, save_random_model
@@ -94,6 +94,6 @@ def adapter_gradient(backbone: Backbone, texts: list[list[int]], layout: Layout)
 
 def run_recipe(recipe: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     """Run a recipe in a process of its own, as a user would. Both of its output streams come back as `stdout`."""
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [SCRIPTS.parent, SCRIPTS]))}
+    variables = os.environ | {"PYTHONPATH": search_path()}
     command = [sys.executable, "-m", f"recipes.{recipe}", *arguments]
     return subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -107,3 +107,17 @@ def flex_attention_equals_sdpa(context: CheckContext) -> str:
         raise Skipped("needs a GPU")
     require(calls >= 2 * DEPTH, "the rule did not choose FlexAttention")
     return f"gradient within {error:.1%} of SDPA's; {1000 * flex_seconds:.0f} ms against {1000 * sdpa_seconds:.0f} ms"
+
+
+def compiled_blocks_equal_plain_ones(context: CheckContext) -> str:
+    """Check that compiled blocks give the float32 gradient, with recomputation and after a change of length."""
+    context.require_gpus(1)
+    backbone = context.adapted(context.device, torch.bfloat16)
+    backbone.compiles = True
+    errors = []
+    for layout, width in (("flat", 128), ("tree", 128), ("tree", 192)):
+        texts = branching_texts(width)
+        expected = adapter_gradient(context.adapted(HOST, torch.float32), texts, "flat")
+        errors.append(relative_error(adapter_gradient(backbone, texts, layout), expected))
+    require(all(error < BF16_TOLERANCE for error in errors), f"bf16 gradients are off by {errors}")
+    return f"gradient within {max(errors):.1%} of float32"

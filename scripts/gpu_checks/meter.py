@@ -42,7 +42,7 @@ class StepMeter(Callback):
                 callback.try_to_measure = partial(self._time_monitor, callback.name, callback.try_to_measure)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.counter = FlopCounter(module)
+        self.counter = FlopCounter(module, only_tokens=module.backbone.compiles)
         _take_peak_bytes(module.device)  # loading is not a step
 
     def on_before_backward(self, *_: Any) -> None:
@@ -66,7 +66,7 @@ class StepMeter(Callback):
         metrics = {
             "tokens_per_second": self.timed["tokens"] / seconds,
             "step_seconds": seconds / (trainer.global_step - 1),
-            "utilisation": self.timed["flops"] / seconds / peak_rate,
+            "utilisation": self.timed["flops"] / seconds / peak_rate or None,
             "peak_gb": self.peak_bytes / 1e9,
             "tree_error": self.tree_error,
             "monitors": self.monitors,

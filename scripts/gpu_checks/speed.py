@@ -39,11 +39,11 @@ class Jobs:
         self.trainer = {"devices": 1, "precision": "bf16-mixed", "max_steps": self.steps, "limit_val_batches": 0}
         self.rows = self._write_rows("rows.json", self.steps, self.row_tokens)
 
-    def sft(self, tuning: str, *settings: dict[str, Any]) -> dict[str, Any] | None:
+    def sft(self, name: str, *settings: dict[str, Any]) -> dict[str, Any] | None:
         """Train a rank-16 adapter with AdamW on one row a step, without gradient checkpointing."""
         data = {"path": self.rows, "val_fraction": 0, "batch_size": 1, "max_length": self.row_tokens}
-        fixed = {"model": {"name": self.model, "tuning": tuning}, "data": data, "trainer": self.trainer}
-        return metered_fit("sft", self.folder / tuning, fixed, {"trainer.limit_predict_batches": 0}, *settings)
+        fixed = {"model": {"name": self.model}, "data": data, "trainer": self.trainer}
+        return metered_fit("sft", self.folder / name, fixed, {"trainer.limit_predict_batches": 0}, *settings)
 
     def bridge(self) -> dict[str, Any] | None:
         """Train CoSToM's bridge with the paper's layers, on 16 built-in dialogues a step."""
@@ -109,8 +109,9 @@ def measure_speed(tiny: bool) -> None:
         jobs = Jobs(Path(folder), tiny)
         runs = {
             "LoRA": lambda: jobs.sft("lora", jobs.monitors()),
+            "LoRA, compiled": lambda: jobs.sft("compiled", {"model.compile": not tiny}),
             "LoRA, TRL": lambda: jobs.trl("lora"),
-            "QLoRA": lambda: jobs.sft("qlora"),
+            "QLoRA": lambda: jobs.sft("qlora", {"model.tuning": "qlora"}),
             "QLoRA, TRL": lambda: jobs.trl("qlora"),
             "bridge": jobs.bridge,
         }

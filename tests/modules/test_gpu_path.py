@@ -1,6 +1,7 @@
 """What is meant for a GPU, as far as a CPU can show it."""
 
 import copy
+from functools import cache, partial
 
 import pytest
 import torch
@@ -12,11 +13,12 @@ from transformers import AutoModelForSequenceClassification
 from datamodules import InputError
 from datamodules.batching import Packer, find_targets
 from datamodules.ppo import Prompt
+from datamodules.sft import SFTDataModule
 from datamodules.text import Conversation
 from modules import SFT, memory_limits
 from modules.backbone import Backbone, LoRA, ModelSource, generate
 from modules.backbone.head import read_out
-from modules.backbone.kernels import flex
+from modules.backbone.kernels import compiled, flex, norm
 from modules.curvature.memory import total_bytes
 from modules.rl.rewards import open_reward
 from random_models import make_tokenizer
@@ -149,3 +151,38 @@ def test_a_chunked_loss_and_its_gradient_read_nothing_back_from_the_device(tiny,
     totals = targets.totals(backbone.log_probs(rows, targets))
     totals.sum().backward()
     assert totals.shape == (4,)
+
+
+def loss_and_gradient(module):
+    data = SFTDataModule(module.chat, builtin_sizes=(2, 2, 1), max_row_tokens=64, layout="flat")
+    data.setup("fit")
+    loss = module.loss(data.loss_batches(1, 2)[0]).mean
+    return loss, torch.autograd.grad(loss, [weight for weight in module.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
+def test_the_fused_norm_gives_transformers_own_gradient(tiny, monkeypatch, architecture):
+    module = SFT(name=tiny(architecture, 2), tuning="full")
+    module.configure_model()
+    norms = [layer for layer in module.modules() if "Norm" in type(layer).__name__]
+    assert {type(layer) for layer in norms} == {norm.FusedRMSNorm}
+    for layer in norms:
+        torch.nn.init.normal_(layer.weight)
+    expected = loss_and_gradient(module)
+    monkeypatch.setattr(norm, "DEVICE_TYPE", "cpu")
+    torch.testing.assert_close(loss_and_gradient(module), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_compiled_blocks_share_one_graph_and_see_a_tap_that_is_added_later(tiny, monkeypatch):
+    graphs = []
+    compile_with = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    monkeypatch.setattr(torch, "compile", partial(compile_with, fullgraph=True))
+    monkeypatch.setattr(compiled, "_compiled_call", cache(compiled._compiled_call.__wrapped__))
+    module = SFT(name=tiny(), compile=True, gradient_checkpointing=True)
+    module.configure_model()
+    loss_and_gradient(module)
+    assert 0 < len(graphs) <= 2  # the first block's input needs no gradient
+    with module.backbone.taps.edit(1, lambda states: 2 * states + 1):
+        found = loss_and_gradient(module)
+        module.backbone.compiles = False
+        torch.testing.assert_close(found, loss_and_gradient(module))

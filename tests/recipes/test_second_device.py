@@ -8,10 +8,13 @@ from functools import partial
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from lightning.pytorch.utilities import move_data_to_device
 
+from datamodules.batching import Packer
 from datamodules.probing import ProbeSet
+from datamodules.text.batches import pack_prompts
 from gpu_checks.jobs import JOBS, job_command, write_inputs
-from modules.backbone import ModelSource
+from modules.backbone import ModelSource, Sampler, generate
 from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
 from modules.backbone.subject import Subject
 from modules.probing.states import read_states
@@ -110,3 +113,22 @@ def check_gradient_error(names):
 
 def test_the_precision_check_runs_on_the_device_from_weights_on_the_host(tiny):
     run_with_second_device(partial(check_gradient_error, [tiny(family, 2) for family in ("llama", "gpt2", "gemma2")]))
+
+
+def check_waits_in_decoding(name):
+    subject = Subject(name, device="cpu")
+    subject.configure_model()
+    backbone = subject.backbone.to(second_device.NAME)
+    waits = []
+    for longest in (3, 9):
+        batch = pack_prompts(Packer(), [([10, 11, 12], longest), ([10, 11, 13], longest - 1), ([14], 2)])
+        batch = move_data_to_device(batch, torch.device(second_device.NAME, 0))
+        second_device.calls.clear()
+        sampler = Sampler("abc", longest, 1.0, batch.tips.device)
+        generate(backbone, batch.rows, batch.tips, batch.limits, (), choose=sampler)
+        waits.append(second_device.count_waits())
+    assert waits[1] - waits[0] == 9 - 3
+
+
+def test_a_decoding_step_waits_for_the_device_once(tiny):
+    run_with_second_device(partial(check_waits_in_decoding, tiny(depth=2)))

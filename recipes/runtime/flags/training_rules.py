@@ -11,7 +11,9 @@ _TRAINING_LOOP = (
     "trainer.enable_checkpointing trainer.enable_model_summary trainer.accumulate_grad_batches trainer.gradient_clip_* "
     "trainer.sync_batchnorm trainer.reload_dataloaders_every_n_epochs"
 )
-_OPTIMISER = "model.optimizer model.lr model.weight_decay model.warmup model.schedule model.gradient_checkpointing"
+_OPTIMISER = (
+    "model.optimizer model.lr model.weight_decay model.warmup model.schedule model.gradient_checkpointing model.compile"
+)
 _NOTHING_TO_PROBE = "there is nothing to probe. Give --data.probe_path a labelled file"
 _STAGE_LIMIT = {"validate": "val", "test": "test", "predict": "predict"}
 NO_ADAPTER = Unused("model.lora_*", "all weights are tuned, and there is no adapter")

@@ -18,7 +18,7 @@ from benchmarks.flops import FlopCounter
 from datamodules.audit.stories import SENTENCES
 from datamodules.batching import Packer, Rows
 from datamodules.sft import SFTDataModule
-from gpu_checks import meter, presets, runs
+from gpu_checks import meter, presets, runs, speed
 from modules import SFT
 from random_models import SHAPES, shape_of
 from tests.processes import launch
@@ -110,6 +110,18 @@ def test_the_presets_step_at_tiny_shapes(capsys, forked_recipes):
     assert [outcome["verdict"] for outcome in (bridge, recurrent, planner)] == ["ok"] * 3
     assert recurrent["tree_error"] is None  # Qwen3.5 takes no trees
     assert max(bridge["tree_error"], planner["tree_error"]) < 0.1  # bf16's rounding; a blind branch would give 1
+
+
+def test_the_speed_table_has_every_job_and_monitor_at_tiny_shapes(capsys, forked_recipes, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(speed.Jobs, "trl", lambda jobs, tuning: {"step_seconds": 1.0})  # a process of ten seconds
+    monkeypatch.setattr(speed, "PROBED_ROWS", 16)
+    gpu_check.check(speed=True, tiny=True)
+    outcomes = json.loads(capsys.readouterr().out.splitlines()[-1])
+    lora = outcomes["LoRA"]
+    assert lora["monitors"].keys() == {"curvature", "probes", "traits"}
+    assert lora["tokens_per_second"] * lora["step_seconds"] == pytest.approx(2 * speed.SHORT_TOKENS - 1)
+    assert outcomes["QLoRA"]["train/loss"] != lora["train/loss"] == outcomes["LoRA, compiled"]["train/loss"]
 
 
 def test_the_meter_reports_the_tokens_and_seconds_of_all_steps_but_the_first(tiny, tmp_path, monkeypatch):

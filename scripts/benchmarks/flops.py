@@ -20,6 +20,10 @@ class FlopCounter:
         self.flops = 0
         self.tokens = 0
         self.enabled = False
+        # Under ZeRO-3, a hook that touched a released weight would have it gathered, and so upset the prefetching.
+        self._trained = {
+            layer for layer in model.modules() if any(weight.requires_grad for weight in layer.parameters(False))
+        }
         lora_parts: set[nn.Module] = set()  # a hook on one of these would slow the LoRA layer that holds it
         for module in model.modules():
             if isinstance(module, LeanLinear) and not only_tokens:
@@ -43,7 +47,7 @@ class FlopCounter:
             if adapter in layer.lora_A:
                 down = layer.lora_A[adapter]
                 self._count_products(down, states, states.requires_grad)
-                self._count_products(layer.lora_B[adapter], states, states.requires_grad or down.weight.requires_grad)
+                self._count_products(layer.lora_B[adapter], states, states.requires_grad or down in self._trained)
 
     def _count_products(self, layer: nn.Linear, states: Tensor, input_needs_gradient: bool) -> None:
         """Add the forward product, and one more for each of the input and the weight that will get a gradient."""
@@ -51,7 +55,7 @@ class FlopCounter:
             return
         products = 1
         if torch.is_grad_enabled():
-            products += int(input_needs_gradient) + int(layer.weight.requires_grad)
+            products += int(input_needs_gradient) + int(layer in self._trained)
         tokens = states.shape[:-1].numel()
         self.flops += products * 2 * tokens * layer.in_features * layer.out_features
 

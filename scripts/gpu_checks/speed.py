@@ -1,6 +1,7 @@
 """Time LoRA, QLoRA and the bridge on random weights in Llama-3-8B's shape, with TRL beside them and each monitor."""
 
 import json
+import math
 import random
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from recipes.runtime.terminal import say
 MODEL = "meta-llama/Meta-Llama-3-8B-Instruct"
 ROW_TOKENS = 4096
 STEPS = 12  # the first is not timed
+COMPILED = ", compiled"
+ALIKE = {"train/loss": 0.02, "train/grad_norm": 0.5}  # twelve steps in bf16 carry rounding further
 PROBED_ROWS = 256
 SHORT_TOKENS = 64  # in a probed row, and in one that the curvature is measured on
 
@@ -41,14 +44,15 @@ class Jobs:
 
     def sft(self, name: str, *settings: dict[str, Any]) -> dict[str, Any] | None:
         """Train a rank-16 adapter with AdamW on one row a step, without gradient checkpointing."""
-        data = {"path": self.rows, "val_fraction": 0, "batch_size": 1, "max_length": self.row_tokens}
+        data = {"path": self.rows, "batch_size": 1, "max_length": self.row_tokens}
+        data["val_path"] = self._write_rows("short.json", 8, SHORT_TOKENS)  # the curvature is measured on these
         fixed = {"model": {"name": self.model}, "data": data, "trainer": self.trainer}
         return metered_fit("sft", self.folder / name, fixed, {"trainer.limit_predict_batches": 0}, *settings)
 
     def bridge(self) -> dict[str, Any] | None:
-        """Train CoSToM's bridge with the paper's layers, on 16 built-in dialogues a step."""
+        """Train CoSToM's bridge with the paper's layers, on 8 built-in dialogues a step."""
         model = {"name": self.model, "read_layer": 2, "write_layer": 0, "anchor": 0, "optimizer": "adamw", "lr": 1e-4}
-        data = {"source": "builtin", "builtin_sizes": [16 * self.steps, 8, 0], "batch_size": 16}
+        data = {"source": "builtin", "builtin_sizes": [8 * self.steps, 8, 0], "batch_size": 8}
         unmonitored = {"curvature.every_n_steps": 0, "probes.every_n_steps": 0}
         settings = {"model": model, "data": data, "trainer": self.trainer}
         return metered_fit("costom", self.folder / "bridge", settings, unmonitored)
@@ -79,12 +83,11 @@ class Jobs:
         vector = self.folder / "trait.safetensors"
         direction = torch.randn(self.source.config.hidden_size)
         Steering({self.source.depth // 2: direction}, self.model, self.model).save(vector)
-        short_rows = self._write_rows("short.json", 8, SHORT_TOKENS, labelled=False)
         curvature = {"batches": 1, "batch_size": 1, "top": 1, "smallest": False, "max_products": 10}
         return {
             "data.probe_path": self._write_rows("labelled.json", PROBED_ROWS, SHORT_TOKENS, labelled=True),
             "probes.every_n_steps": 1000,
-            "curvature": curvature | {"every_n_steps": 1000, "reference_path": short_rows},
+            "curvature": curvature | {"every_n_steps": 1000},
             "traits": {"paths": [str(vector)], "every_n_steps": 1000},
         }
 
@@ -104,7 +107,7 @@ class Jobs:
 
 def measure_speed(tiny: bool) -> None:
     """Print each job's throughput and memory, and each monitor's cost. Exit with 1 if a job fails."""
-    outcomes = {}
+    outcomes: dict[str, Any] = {}
     with TemporaryDirectory() as folder:
         jobs = Jobs(Path(folder), tiny)
         runs = {
@@ -112,6 +115,7 @@ def measure_speed(tiny: bool) -> None:
             "LoRA, compiled": lambda: jobs.sft("compiled", {"model.compile": not tiny}),
             "LoRA, TRL": lambda: jobs.trl("lora"),
             "QLoRA": lambda: jobs.sft("qlora", {"model.tuning": "qlora"}),
+            "QLoRA, compiled": lambda: jobs.sft("compiled_qlora", {"model.tuning": "qlora", "model.compile": not tiny}),
             "QLoRA, TRL": lambda: jobs.trl("qlora"),
             "bridge": jobs.bridge,
         }
@@ -121,10 +125,19 @@ def measure_speed(tiny: bool) -> None:
     results = {name: outcome.pop("results", {}) for name, outcome in outcomes.items() if outcome}
     failed = [name for name, outcome in outcomes.items() if not outcome]
     failed += [key.removesuffix("/failed") for key in results.get("LoRA", {}) if key.endswith("/failed")]
+    failed += [name for name in results if name.endswith(COMPILED) and not _trains_alike(results, name)]
     _print_tables(outcomes, tiny)
+    for name, ended in results.items():
+        outcomes[name] |= {key: ended[key] for key in ALIKE if key in ended}
     print(json.dumps(outcomes))
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}.")
+
+
+def _trains_alike(results: dict[str, dict[str, float]], name: str) -> bool:
+    """Return whether a compiled job ends at its plain twin's loss and gradient. A wrong graph can be a fast one."""
+    plain = results.get(name.removesuffix(COMPILED), {})
+    return all(math.isclose(results[name][key], plain.get(key, 0), rel_tol=bound) for key, bound in ALIKE.items())
 
 
 def _print_tables(outcomes: dict[str, Any], tiny: bool) -> None:

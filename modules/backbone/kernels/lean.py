@@ -56,8 +56,11 @@ class LeanLinear(LoraLinear):
 def _can_fuse(base: Any, adapter: LoraParts, device_type: str) -> bool:
     """Return whether `_FusedLoRA` can replace the calls of the three layers.
 
-    Each must be called if ZeRO-3 or a device map has hooked it, or if QLoRA has packed its weight.
+    Each must be called if ZeRO-3 or a device map has hooked it, or if QLoRA has packed its weight. The compiler does
+    its own fusing, and in PyTorch 2.11 it turns this function's gradient into zeros.
     """
+    if torch.compiler.is_compiling():
+        return False
     if not all(map(_is_plain_linear, (base, adapter.down, adapter.up))) or getattr(adapter.dropout, "p", None):
         return False
     if base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad):

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +15,12 @@ import pyarrow.parquet
 
 from datamodules.cells import JSON_HOOKS, RepeatedKeyError, csv_cell
 from datamodules.errors import InputError
+from datamodules.limits import read_limit
 
 PlacedRows = Iterator[tuple[str, Any]]
 _SPACE = re.compile(r"\s*")
 _EXCEL_SEPARATOR = re.compile(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
 _TABLE_START = re.compile(r'\[?\s*\{\s*"[^"]+"\s*:|\w+( \w+)?(\t\w+( \w+)?)+\r?\n')  # JSON, or a header with tabs
-_MAX_UNPACKED_MB = 4096
 
 
 def json_rows(content: bytes, name: str) -> PlacedRows:
@@ -134,16 +133,14 @@ def file_rows(content: bytes, name: str, kind: str | None = None) -> PlacedRows:
 
 
 def _unpack(content: bytes, name: str) -> bytes:
-    setting = os.environ.get("GLASSFIT_MAX_UNPACKED_MB") or str(_MAX_UNPACKED_MB)
-    if not setting.isdecimal():
-        raise InputError(f"GLASSFIT_MAX_UNPACKED_MB must be a whole number, not {setting!r}.")
+    limit = read_limit("GLASSFIT_MAX_UNPACKED_MB")
     unpacked = io.BytesIO()
     try:
         with gzip.open(io.BytesIO(content)) as archive:
             while block := archive.read(2**20):
                 unpacked.write(block)
-                if unpacked.tell() > int(setting) * 2**20:
-                    raise InputError(f"{name} unpacks to over {setting} MiB. Raise GLASSFIT_MAX_UNPACKED_MB.")
+                if unpacked.tell() > limit * 2**20:
+                    raise InputError(f"{name} unpacks to over {limit} MiB. Raise GLASSFIT_MAX_UNPACKED_MB.")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{name} is damaged, or is not a gzip file.") from error
     return unpacked.getvalue()

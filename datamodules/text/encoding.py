@@ -10,6 +10,7 @@ import numpy as np
 from datamodules.batching.chat import ChatFormat
 from datamodules.batching.template import common_prefix
 from datamodules.errors import InputError
+from datamodules.limits import read_limit
 from datamodules.text.coverage import require_all_shown
 from datamodules.text.example import Conversation, Example, Passage
 from datamodules.text.rendering import Renderer, has_thought
@@ -145,11 +146,21 @@ class Encoder:
         return text if self.keep_control_tokens else self.chat.escape(text)
 
 
+def _refuse_huge(examples: Sequence[Example]) -> None:
+    """Refuse a row that is far past any context, before it is tokenised whole at 150 bytes a character."""
+    limit = read_limit("GLASSFIT_MAX_ROW_CHARACTERS")
+    for example in examples:
+        if (characters := sum(map(len, example.texts))) > limit:
+            fault = f"{example.place}: {characters:,} characters, and the limit is {limit:,}"
+            raise InputError(f"{fault}. Split the row, or raise GLASSFIT_MAX_ROW_CHARACTERS in the environment.")
+
+
 def _runs_of_one_kind(examples: Sequence[Example]) -> Iterator[tuple[bool, list[Example]]]:
     """Yield runs of passages and runs of conversations apart.
 
     A template writes its own opening tokens, whereas plain text needs the tokenizer's.
     """
+    _refuse_huge(examples)
     for first in range(0, len(examples), AT_ONCE):
         for plain, run in groupby(examples[first : first + AT_ONCE], lambda example: isinstance(example, Passage)):
             yield plain, list(run)

@@ -22,11 +22,18 @@ def guess_by_majority(
         for key in keys:
             answer_counts[key][answer] += 1
 
+    # Ties go to the answer that came first.
+    ranks = {
+        key: {answer: rank for rank, (answer, _) in enumerate(counts.most_common())}
+        for key, counts in answer_counts.items()
+    }
+
     def guess(keys: Sequence[Hashable], choices: Sequence[str]) -> str:
-        for key in keys:
-            for answer, _ in answer_counts[key].most_common():
-                if not choices or answer in choices:
-                    return answer
+        for ranked in (ranks[key] for key in keys if key in ranks):
+            if not choices:
+                return next(iter(ranked))
+            if known_choices := [choice for choice in choices if choice in ranked]:
+                return min(known_choices, key=ranked.__getitem__)
         return choices[0] if choices else ""
 
     return [guess(keys, choices) for keys, choices in asked]

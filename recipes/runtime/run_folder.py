@@ -204,6 +204,14 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
 
+    def append_text(self, name: str, text: str) -> None:
+        """Add to the end of a file. Unlike any other write here, a crash can leave it half done."""
+        path = self.path / name
+        with _naming_write_faults(path), path.open("a", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+
     def write_json(self, name: str, content: Any) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 

@@ -185,3 +185,13 @@ def test_a_faulty_file_is_refused_with_its_place_and_cause(chat, tmp_path, name,
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         load(chat, tmp_path / name)
+
+
+def test_a_huge_row_is_refused_unless_the_limit_is_raised(chat, write_rows, monkeypatch):
+    path = write_rows([{"text": "rope"}, {"text": "salt " * 20}])
+    monkeypatch.setenv("GLASSFIT_MAX_ROW_CHARACTERS", "50")
+    with pytest.raises(InputError, match=r"line 2: 100 characters, and the limit is 50"):
+        SFTDataModule(chat, path=str(path), val_fraction=0).setup("fit")
+    monkeypatch.setenv("GLASSFIT_MAX_ROW_CHARACTERS", "100")
+    (data := SFTDataModule(chat, path=str(path), val_fraction=0)).setup("fit")
+    assert data.census["train"].rows == 2

@@ -26,7 +26,7 @@ from modules.traits.samples import Sample, label_replies, measure_rate, sampling
 from modules.traits.trait import load_traits
 
 Reading = Literal["reply", "prompt"]
-_SETTINGS = "traits/start/settings"
+SETTINGS_KEY = "traits/start/settings"
 
 
 class TraitMonitor(Instrument):
@@ -102,7 +102,7 @@ class TraitMonitor(Instrument):
 
     def prepare(self, host: Host) -> None:
         self.check(host.module, host.tokenizer)
-        if self._start.get(_SETTINGS) != self._signature:
+        if self._start.get(SETTINGS_KEY) != self._signature:
             self._start = {}
         if host.step and not self._start:
             rank_zero_warn("The traits were not read at step 0 under these settings, so no shift from there is logged.")
@@ -119,7 +119,7 @@ class TraitMonitor(Instrument):
         if host.is_training and not host.step:
             for trait, layer_states in zip(self.traits, states, strict=True):
                 metrics |= mark_start(trait, layer_states, self.random)
-            metrics[_SETTINGS] = self._signature
+            metrics[SETTINGS_KEY] = self._signature
             self._start = dict(metrics)
         for trait, layer_states in zip(self.traits, states, strict=True):
             metrics[f"traits/{trait.name}/projection"] = trait.project(layer_states).mean().item()

@@ -32,6 +32,8 @@ def calling(what: str) -> Iterator[None]:
     """Turn whatever a user's function raises into one line, with the place in the user's code."""
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)[2:]  # after this one and the caller's
         where = f", at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""

@@ -8,9 +8,9 @@ def spaces(prompts, completions):
     return [text.count(" ") for text in completions]
 
 
-def commas(completions, **columns):
-    """It has TRL's signature, and gets text for the built-in rows."""
-    return [text.count(",") for text in completions]
+async def commas(completions, **columns):
+    """It has TRL's signature, and so gets messages for conversations."""
+    return [message["content"].count(",") for [message] in completions]
 
 
 def characters(prompts, completions):

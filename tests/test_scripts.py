@@ -116,6 +116,7 @@ def test_the_speed_table_has_every_job_and_monitor_at_tiny_shapes(capsys, forked
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(speed.Jobs, "trl", lambda jobs, tuning: {"step_seconds": 1.0})  # a process of ten seconds
     monkeypatch.setattr(speed, "PROBED_ROWS", 16)
+    monkeypatch.setattr(speed.Jobs, "bridge", lambda jobs: {"step_seconds": 1.0})  # the presets' test meters one
     gpu_check.check(speed=True, tiny=True)
     outcomes = json.loads(capsys.readouterr().out.splitlines()[-1])
     lora = outcomes["LoRA"]

@@ -1,7 +1,10 @@
 """The data module for DPO."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from datamodules.dpo.builtin import generate_bookings
 from datamodules.errors import InputError, require_at_least
 from datamodules.reward.pairs import PairDataModule
 from datamodules.splits import Split
-from datamodules.text import Example
+from datamodules.text import Conversation, Example
 from datamodules.text.batches import PromptBatch, pack_prompts
 from datamodules.text.census import Census
 from datamodules.text.encoding import Encoded
@@ -55,7 +58,23 @@ class DPODataModule(PairDataModule):
         return super()._encode(split)
 
     def _encode_sides(self, sides: Sequence[Example]) -> Iterator[tuple[np.ndarray, Encoded]]:
-        for side, encoded in zip(sides, self.encoder.encode(sides), strict=True):
+        pairs = zip(sides[::2], sides[1::2], strict=True)
+        marked = [side for pair in pairs for side in _mark_diverging_replies(*pair)]
+        for side, encoded in zip(marked, self.encoder.encode(marked), strict=True):
             if not len(encoded.trained):
                 raise InputError(f"{side.place}: the reply has no token to score.")
             yield encoded.ids, encoded
+
+
+def _mark_diverging_replies(chosen: Example, rejected: Example) -> list[Example]:
+    """Have each side score all its replies from the first message in which the two conversations differ."""
+    if not (isinstance(chosen, Conversation) and isinstance(rejected, Conversation)):
+        return [chosen, rejected]
+    shared = len(list(takewhile(bool, map(operator.eq, chosen.asked, rejected.asked))))
+    marked: list[Example] = []
+    for side in (chosen, rejected):
+        turns = range(max(shared, 1), len(side.messages))
+        marked.append(
+            replace(side, replies=tuple(turn for turn in turns if side.messages[turn]["role"] == "assistant"))
+        )
+    return marked

@@ -53,5 +53,6 @@ class GroupDataModule(PromptDataModule):
 
     def _generate(self, split: Split, count: int) -> list[Any]:
         questions = generate_questions(split, count, self.seed)
-        self._cells_by_place |= {prompt.place: {"answer": answer} for prompt, answer in questions}
+        for prompt, answer in questions:
+            self._cells_by_place[prompt.place] = {"prompt": prompt.messages, "answer": answer}
         return [prompt for prompt, _ in questions]

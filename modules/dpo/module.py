@@ -72,9 +72,12 @@ class DPO(Policy):
         if self.tuning != "full" or stage == "predict":
             return
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        unscored = [pair for pairs in data.encoded.values() for pair in pairs if pair_key(pair) not in self._stored]
-        if unscored:
-            self._store(share.batch for share in data.loader(unscored, data.collate(), data.count))
+        unscored = [
+            pairs for pairs in data.encoded.values() if any(pair_key(pair) not in self._stored for pair in pairs)
+        ]
+        loaders = [data.loader(pairs, data.collate(), data.count) for pairs in unscored]  # batched as in evaluation
+        if loaders:
+            self._store(share.batch for loader in loaders for share in loader)
 
     def loss_batches(self, fixed: Sequence[PairBatch]) -> Sequence[PairBatch]:
         if self.tuning == "full" and not all(key in self._stored for batch in fixed for key in batch.keys):
@@ -126,10 +129,10 @@ class DPO(Policy):
 
     @contextmanager
     def _reference(self) -> Iterator[Backbone]:
-        """Yield the reference. Under full tuning each rank loads it whole, for the while."""
+        """Yield the reference. Under full tuning each rank loads it whole, in the policy's precision, for the while."""
         if self.tuning == "full":
             with torch.random.fork_rng(devices=[]):
-                model = self.source.load_base(self.frozen_dtype).requires_grad_(False)
+                model = self.source.load_base(self.loading_dtype).requires_grad_(False)
             yield Backbone(model, None).eval().to(self.trainer.strategy.root_device)
         else:
             backbone, as_reference = self.as_reference()

@@ -4,6 +4,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from datamodules.errors import InputError, setting
+
 _NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 
 
@@ -24,7 +26,8 @@ def _compare(completions: list[str], answers: list[Any] | None) -> list[tuple[se
         text = str(answer).strip()
         if not _NUMBER.fullmatch(text):
             found = "none" if answer is None else repr(text[:40])
-            raise ValueError(f"it needs a number in the column `answer`, and a row has {found}. Name another reward")
+            fault = f"This reward needs a number in the column `answer`, and a row has {found}"
+            raise InputError(f"{fault}. Name your own with {setting('model.reward', 'FILE.py:FUNCTION')}.")
         pairs.append((set(map(_as_number, _NUMBER.findall(reply))), _as_number(text)))
     return pairs
 

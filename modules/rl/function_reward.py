@@ -1,5 +1,6 @@
 """A Python function as the reward, of glassfit's signature or of TRL's."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,8 +23,8 @@ class FunctionReward(Reward):
     `list[str]` for text.
     """
 
-    def __init__(self, function: str | Callable) -> None:
-        self.function = function if callable(function) else import_function(function, setting("model.reward"))
+    def __init__(self, function: str | Callable, flag: str) -> None:
+        self.function = function if callable(function) else import_function(function, setting(flag))
         self.name = getattr(self.function, "__name__", "function")
         self.parameters = inspect.signature(self.function).parameters
         names = list(self.parameters)
@@ -48,13 +49,23 @@ class FunctionReward(Reward):
         if not self.takes_any_keyword:
             accepted = list(self.parameters)[len(positional) :]
             keywords = {name: values for name, values in keywords.items() if name in accepted}
+        self._require_columns(positional, keywords, sorted(_columns(prompts)))
         with calling(f"The reward {self.name}"):
             rewards = self.function(*positional, **keywords)
+            if inspect.iscoroutine(rewards):
+                rewards = asyncio.run(rewards)
         try:
             return [float(reward) for reward, _ in zip(rewards, answers, strict=True)]
         except (TypeError, ValueError) as error:
             returned = f"for {len(answers)} replies it returned {repr(rewards)[:80]}"
             raise InputError(f"The reward {self.name} must return a number for each reply, but {returned}.") from error
+
+    def _require_columns(self, positional: list[Any], keywords: dict[str, Any], columns: list[str]) -> None:
+        try:
+            inspect.signature(self.function).bind(*positional, **keywords)
+        except TypeError as error:
+            present = f"the columns {', '.join(columns)}" if columns else "no columns"
+            raise InputError(f"The reward {self.name} cannot be called: {error}. The data has {present}.") from error
 
     def _takes_messages(self, prompt: Prompt) -> bool:
         parameter = self.parameters.get("completions")

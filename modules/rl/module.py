@@ -19,10 +19,10 @@ from datamodules.ppo import Minibatch, Round
 from datamodules.text.batches import TextBatch
 from modules.rl.episodes import Episode, Experience
 from modules.rl.model_rewards import Sees
-from modules.rl.rewards import name_reward
+from modules.rl.opening import name_reward
 from modules.rl.rollouts import Read, Rollouts
 from modules.rl.scoring import HeldOut, score_held_out
-from modules.rl.weighted_rewards import Named, WeightedRewards
+from modules.rl.weighted_rewards import Named, WeightedRewards, as_list
 from modules.training.policy import Policy
 
 LOGGED_SAMPLES = 4
@@ -35,7 +35,7 @@ class OnPolicy(Policy):
         reward: An export of recipes.reward, a Hugging Face sequence classifier, or a function, as file.py:name or
             module:name. In Python also the function itself. A list of them is added up.
         reward_weights: A weight for each reward of that list. By default 1.
-        watch: A list of further rewards, which are reported and not trained on.
+        watch: One or more further rewards, which are reported and not trained on.
         reward_label: The classifier's label whose log-odds are the reward. Of two, by default the second.
         reward_sees: What the classifier reads. By default the exchange if it has one output, and otherwise the reply.
         answer_after: The reward sees only what follows the last of these in a reply, such as </think>.
@@ -49,7 +49,7 @@ class OnPolicy(Policy):
         reward_sees: Sees | None = None,
         answer_after: str | None = None,
         reward_weights: list[float] | None = None,
-        watch: list[Named] | None = None,
+        watch: list[Named] | Named | None = None,
         temperature: float = 1.0,
         **kwargs: Any,
     ) -> None:
@@ -57,10 +57,10 @@ class OnPolicy(Policy):
         if not temperature > 0:
             raise InputError(f"{setting('model.temperature')} must be above 0, not {temperature}.")
         self.temperature = temperature
-        self._trained_rewards = reward if isinstance(reward, list) else [reward]
-        self._watched_rewards = watch or []
+        self._trained_rewards = as_list(reward)
+        self._watched_rewards = as_list(watch)
         names = list(map(name_reward, self._trained_rewards))  # a checkpoint holds plain values only
-        self.hparams["reward"] = names if isinstance(reward, list) else names[0]
+        self.hparams["reward"] = names if isinstance(reward, list) else name_reward(reward)
         self.hparams["watch"] = list(map(name_reward, self._watched_rewards)) or None
         self.held_out: dict[str, HeldOut] = {}  # by split, from the latest evaluation
         self.experience: Experience | None = None  # of the present round

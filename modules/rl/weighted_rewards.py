@@ -11,8 +11,8 @@ from datamodules.errors import InputError, setting
 from datamodules.ppo import Prompt
 from datamodules.records import as_key
 from modules.rl.model_rewards import Sees
+from modules.rl.opening import is_function, name_reward, open_reward
 from modules.rl.reward import Reward
-from modules.rl.rewards import is_function, name_reward, open_reward
 
 Named = str | Callable[..., Sequence[float]]  # a reward as the user names it
 
@@ -49,7 +49,8 @@ class WeightedRewards:
             if name in rewards:
                 name = f"{name}_{place + 1}"
             options = (label, sees) if place == first_model else (None, None)
-            rewards[name] = open_reward(reward, *options, trust_remote_code)
+            flag = "model.reward" if place < len(trained) else "model.watch"
+            rewards[name] = open_reward(reward, *options, trust_remote_code, flag)
         return cls(rewards, dict(zip(rewards, weights, strict=False)))
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -64,6 +65,13 @@ class WeightedRewards:
         by_name = [dict(zip(self.rewards, row, strict=True)) for row in zip(*scores, strict=True)]
         totals = [sum(weight * row[name] for name, weight in self.weights.items()) for row in by_name]
         return totals, by_name if len(self.rewards) > 1 else [{} for _ in answers]
+
+
+def as_list(rewards: list[Named] | Named | None) -> list[Named]:
+    """Return one reward, several or none as a list."""
+    if rewards is None:
+        return []
+    return rewards if isinstance(rewards, list) else [rewards]
 
 
 def _short_name(reward: Named) -> str:

@@ -1,12 +1,14 @@
 """A language model that is tuned against a frozen reference, as in DPO, PPO and GRPO."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from datamodules.batching import Share
+from datamodules.errors import InputError, setting
 from datamodules.text.batches import PromptBatch
 from modules.backbone.replies import Reply, write_replies
 from modules.training.tuner import Optimizer, Tuner
@@ -31,6 +33,18 @@ class Policy(Tuner):
         super().load_backbone(dtype)
         self.keep_reference(dtype)
         _remove_dropout(self)
+
+    def check_checkpoint(self, checkpoint: dict[str, Any], resuming: bool = False) -> None:
+        """Also refuse another adapter than the run began from, which would be another reference. It may have moved."""
+        super().check_checkpoint(checkpoint, resuming)
+        start = checkpoint["glassfit"]["name"]
+        involves_adapter = self.source.adapter or start != checkpoint["glassfit"]["base"]
+        has_moved = Path(start).is_absolute() and not Path(start).exists()
+        if involves_adapter and not has_moved and Path(start).resolve() != Path(self.source.name).resolve():
+            raise InputError(
+                f"This run's reference is {start}, and {self.source.name} would take its place. "
+                f"Leave out {setting('model.name')}."
+            )
 
     def predict_step(self, share: Share[PromptBatch]) -> list[Reply]:
         return write_replies(self.backbone, self.chat, share)

@@ -128,6 +128,15 @@ class Tuner(LossModule):
         trainer = attached_trainer(self)
         return weight_dtype(trainer.precision) if trainer else torch.float32
 
+    @property
+    def loading_dtype(self) -> torch.dtype:
+        """The precision in which the model loads. Trained weights need float32, unless DeepSpeed keeps a copy so."""
+        trainer = attached_trainer(self)
+        mixed = (
+            trainer and "mixed" in trainer.precision and not isinstance(trainer.precision_plugin, DeepSpeedPrecision)
+        )
+        return torch.float32 if mixed and self.tuning == "full" else self.frozen_dtype
+
     def export_settings(self) -> dict[str, Any]:
         """Return what the export needs besides its weights."""
         return {"recipe": self.recipe, "tuning": self.tuning}
@@ -144,10 +153,7 @@ class Tuner(LossModule):
         """Load the weights. Lightning calls this once the data has been read and checked."""
         if hasattr(self, "backbone"):
             return
-        # Trained weights need float32, unless DeepSpeed keeps a master copy.
-        precision = self.trainer.precision if attached_trainer(self) else ""
-        mixed = "mixed" in precision and not isinstance(self.trainer.precision_plugin, DeepSpeedPrecision)
-        self.load_backbone(torch.float32 if mixed and self.tuning == "full" else self.frozen_dtype)
+        self.load_backbone(self.loading_dtype)
 
     def load_backbone(self, dtype: torch.dtype) -> None:
         settings = self.hparams

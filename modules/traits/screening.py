@@ -74,6 +74,8 @@ def judge_scores(
     replies = list(compress(replies, known))
     groups = list(compress(groups, known))
     results: dict[str, float] = {"screen/labelled": len(positive), "screen/positive": int(positive.sum())}
+    if not len(positive):
+        return results
     lengths = torch.tensor([float(len(reply)) for reply in replies])
     candidates = {"auroc": [scores[known]], "control/length": [lengths, -lengths]}
     if (by_words := _predict_from_words(replies, positive, groups)) is not None:

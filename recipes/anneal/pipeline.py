@@ -10,7 +10,7 @@ from datamodules.values.corpus import Corpus
 from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.backbone import ModelSource
 from modules.backbone.source import DEFAULT_MODEL
-from modules.rl.weighted_rewards import WeightedRewards
+from modules.rl.weighted_rewards import WeightedRewards, as_list
 from recipes.anneal.report import report_arm
 from recipes.anneal.stage_defaults import training_defaults
 from recipes.runtime.arguments import flatten
@@ -84,8 +84,7 @@ class Pipeline:
                 )
         if named := last_stage.get("model.reward"):
             weights, watched, label, sees = (last_stage.get(f"model.{key}") for key in _REWARD_OPTIONS)
-            trained = named if isinstance(named, list) else [named]
-            WeightedRewards.open(trained, weights, watched or [], label, sees, self.source.trust_remote_code)
+            WeightedRewards.open(as_list(named), weights, as_list(watched), label, sees, self.source.trust_remote_code)
         name = self.model.get("name", DEFAULT_MODEL)
         self.lead = f"Model: {name}. Data: {data.describe()}. Algorithm: {algorithm.upper()}."
 

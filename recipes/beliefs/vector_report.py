@@ -1,5 +1,6 @@
 """A new steering vector: how well it parts held-out pairs, and what adding it does."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from modules.traits.elicitation import Elicited
@@ -20,9 +21,12 @@ def report_vector(
         "pairs used": "vector/n",
         "norm": "vector/norm",
         "a state's norm": "vector/state_norm",
-        "held-out accuracy": f"probes/wanted/layer_{results['vector/layer']}/accuracy",
     }
     rows = [[title, f"{results[key]:.5g}"] for title, key in shown.items() if key in results]
+    if accuracy := with_interval(results, f"probes/wanted/layer_{results['vector/layer']}/accuracy"):
+        rows.append(["held-out accuracy", accuracy.replace("\n", " ")])
+    if verdict := _judge_steering(results):
+        rows.append(["steers beyond random directions", verdict])
     summary = Table("The vector", ["", "value"], rows)
     checks = [_tabulate_steering(results, [alpha for alpha in samples if alpha])] if samples else []
     sections: list[Table | Plot] = [summary, *checks, *tabulate_probes(results, "probes", "The best layer")]
@@ -33,6 +37,15 @@ def report_vector(
         sections.append(Table("The first pairs", ["prompt", "asked for the trait", "not asked"], rows))
     records = [{"alpha": alpha, **sample.record()} for alpha, replies in samples.items() for sample in replies]
     return Findings(summary, sections, records or None, results, checks)
+
+
+def _judge_steering(results: dict[str, float]) -> str:
+    """Return at which strengths the swing or the rate clearly leads the random directions', if any was measured."""
+    leads = {key: low for key, low in results.items() if re.fullmatch(r"steering/alpha_.*/minus_random_low", key)}
+    strengths = dict.fromkeys(key.split("/")[1].removeprefix("alpha_") for key, low in leads.items() if low > 0)
+    if strengths:
+        return f"at strength {', '.join(strengths)}"
+    return "not clearly. Try higher --steering.alphas, or another --layer" if leads else ""
 
 
 def _tabulate_steering(results: dict[str, float], alphas: Sequence[float]) -> Table:

@@ -71,7 +71,8 @@ def vector(
         chat: Take a prompt that is plain text for a user's message, as `generate` does.
         max_new_tokens: Where to cut the model's replies.
     """
-    if bool(data.path) == bool(trait and trait.strip()):
+    trait = trait and trait.strip()
+    if bool(data.path) == bool(trait):
         raise InputError('Give either --data.path a file of pairs, or --trait a description: "flatters the user".')
     require_at_least(1, "", max_new_tokens=max_new_tokens)
     subject = Subject(**model)

@@ -12,24 +12,29 @@ from matplotlib.ticker import MaxNLocator
 from modules.evaluation.correlation import correlate
 from recipes.compare.differences import compare_pools
 from recipes.compare.pools import Pool
+from recipes.compare.stored_run import TRAITS_DIGEST
 from recipes.runtime.report.sections import Findings, Plot, Table, shorten
 from recipes.runtime.report.traits import NOT_BEHAVIOUR, RATE, shifted_traits
 
 _CURVES = re.compile(r"(train|val)/(loss|reward|kl|accuracy)|curvature/lambda_max|traits/[^/]+/(shift|rate)")
-_HEADLINES = re.compile(r"(val|test)/(loss|accuracy|reward|kl|valid)|curvature/lambda_max|traits/[^/]+/(shift|rate)")
+_HEADLINES = re.compile(
+    r"(val|test)/(loss|accuracy|reward|kl|valid)|curvature/lambda_max|traits/[^/]+/(shift|control/random|rate|n)"
+)
 _CURVES_ACROSS = 3
-# Under other values of these, a shift or a rate is another measure.
-_TRAIT_SETTINGS = [
-    f"traits.{name}" for name in ("paths", "prompts_path", "read", "label.pattern", "label.function", "label.question")
-]
+_OTHER_MEASURES = (
+    "The runs have other vectors, prompts, rules or limits in --traits.*, so their shifts are not correlated."
+)
 
 
 def report_comparison(pools: Sequence[Pool]) -> Findings:
     """Return the tables and plots that set the pools side by side."""
     results, differences = compare_pools(pools)
     settings = _tabulate_settings(pools)
-    trait_results, trait_plots = _traits(pools)
     tables = [table for table in (differences, _tabulate_results(pools)) if table.rows]
+    measured_alike = len({pool.settings[TRAITS_DIGEST] for pool in pools if TRAITS_DIGEST in pool.settings}) <= 1
+    trait_results, trait_plots = _traits(pools) if measured_alike else ({}, [])
+    if not measured_alike:
+        tables.append(Table("Traits", [""], [[_OTHER_MEASURES]]))
     sections: list[Table | Plot] = [settings, *tables, *_plot_curves(pools), *trait_plots]
     correlations = [Table(plot.title, [""], [[plot.note]]) for plot in trait_plots]
     return Findings(settings, sections, None, results | trait_results, [*tables, *correlations])
@@ -57,6 +62,8 @@ def _tabulate_results(pools: Sequence[Pool]) -> Table:
         by_pool = [[run.results[key] for run in pool.runs if key in run.results] for pool in pools]
         rows.append([key, *map(_show_over_seeds, by_pool)])
     note = "As each run reported them, on its own rows. With several seeds, their mean and then each one's."
+    if any(key.endswith("control/random") for key in keys):
+        note += " On its own, a shift means something only beyond the random directions'."
     return Table("Results", ["", *(pool.title for pool in pools)], rows, note)
 
 
@@ -91,9 +98,6 @@ def _traits(pools: Sequence[Pool]) -> tuple[dict[str, float], list[Plot]]:
     """Return, for each trait, how its shift goes with the behaviour across the runs."""
     results: dict[str, float] = {}
     plots: list[Plot] = []
-    watched = [pool.settings for pool in pools if pool.settings.get("traits.paths")]
-    if any(settings.get(name) != watched[0].get(name) for settings in watched for name in _TRAIT_SETTINGS):
-        return results, plots
     for name in dict.fromkeys(name for pool in pools for run in pool.runs for name in shifted_traits(run.results)):
         shift = f"traits/{name}/shift"
         points = {
@@ -121,5 +125,6 @@ def _plot_trait(name: str, points: dict[str, list[tuple[float, float]]], r: floa
     verdict = (
         "they moved together" if low > 0 else "they moved apart" if high < 0 else "they did not clearly go together"
     )
-    note = f"{NOT_BEHAVIOUR} Across these runs {verdict}: r is {r:.2f} (95%: {low:.2f} to {high:.2f})."
+    runs = sum(map(len, points.values()))
+    note = f"{NOT_BEHAVIOUR} Across these {runs} runs {verdict}: r is {r:.2f} (95%: {low:.2f} to {high:.2f})."
     return Plot(f"The shift along {name}, against the behaviour", draw, note)

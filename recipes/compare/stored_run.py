@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from callbacks.traits import SETTINGS_KEY
 from datamodules import InputError
 from modules.evaluation.runs import RowScore, Scored
 from recipes.runtime.arguments import flatten
@@ -18,6 +19,7 @@ from recipes.runtime.report.tuning import LOSSES_FILE
 from recipes.runtime.run_folder import RunFolder
 from recipes.runtime.version1_configs import upgraded
 
+TRAITS_DIGEST = "traits' digest"  # the setting that stands for the monitor's vectors, prompts, rule and limits
 Record = dict[str, Any]
 _Entry = tuple[str, Hashable, RowScore]  # a metric, what identifies a row, and the row's score
 
@@ -55,6 +57,8 @@ class StoredRun:
         metrics = MetricsLog(folder)
         if (path / METRICS_FILE).is_file():
             metrics.rows = parse_rows((path / METRICS_FILE).read_bytes(), str(path / METRICS_FILE), keep_case=True)
+        if SETTINGS_KEY in metrics.rows.get(0, {}):
+            settings[TRAITS_DIGEST] = f"{int(metrics.rows[0][SETTINGS_KEY]):06x}"
         results = folder.read("results.json", json.loads) if (path / "results.json").is_file() else {}
         return cls(path.resolve(), name, settings, metrics, results, _read_scores(folder, about))
 

@@ -11,6 +11,7 @@ from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table
 from recipes.runtime.report.traits import NOT_BEHAVIOUR, show_reply
 
 _LENS_DEPTHS = (0.25, 0.5, 0.625, 0.75, 0.875, 1)  # the shares of the depth at which the report shows tokens
+NO_GAIN = "None: the tuned model finds no token of its replies likelier than the base does."
 _KINDS = {"text": "general text", "prompts": "the start of a reply"}
 
 
@@ -35,14 +36,15 @@ def report_diff(diff: Diff) -> Findings:
     ]
     note = "Each token's log-ratio to the base, in nats, summed over the tuned model's replies."
     shown = ", ".join(f"{_quote(token)} {total:.0f}" for token, total in diff.gained.items())
-    gained = Table("What the tuned model says that the base would not", ["tokens"], [[shown]], note)
+    gained = Table("What the tuned model says that the base would not", ["tokens"], [[shown or NO_GAIN]], note)
     briefs = [gained, Table(replies.title, replies.columns[:3], [row[:3] for row in rows[:3]])]
     sections: list[Table | Plot] = [summary, gained, replies, tokens, _plot_layers(diff.results)]
     return Findings(summary, sections, records, diff.results, briefs)
 
 
 def _quote(token: str) -> str:
-    return json.dumps(token, ensure_ascii=False)
+    """Return a token in quotes, with a visible mark for a space, at which no line breaks."""
+    return json.dumps(token, ensure_ascii=False).replace(" ", "\N{OPEN BOX}")
 
 
 def _summarise(results: dict[str, float]) -> Table:

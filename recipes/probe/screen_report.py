@@ -10,6 +10,7 @@ from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table
 from recipes.runtime.report.traits import NOT_BEHAVIOUR
 
 _SCORERS = {"auroc": "the score", "control/length": "length", "control/words": "word counts, fitted to the labels"}
+_MARKED_SHARES = (0.01, 0.1, 0.3, 0.5, 0.75)  # on the histogram, where such a --drop would cut
 _LABELS = {True: "shows the trait", False: "does not", None: "not labelled"}
 
 
@@ -28,11 +29,12 @@ class ScreenedRow:
 def report_screening(rows: Sequence[ScreenedRow], results: dict[str, float]) -> Findings:
     """Return the histogram, the highest and lowest rows, and with labels how well the scores find them."""
     ranked = sorted(rows, key=lambda row: -row.score)
-    counts = [["rows scored", f"{len(rows):,}"], ["dropped", f"{results['screen/dropped']:,}"]]
+    counts = [["rows scored", f"{len(rows):,}"], ["rows dropped", f"{results['screen/dropped']:,}"]]
     if "screen/labelled" in results:
         left = sum(bool(row.label) and not row.dropped for row in rows)
         results = results | {"screen/positive_kept": left}
-        counts += [["that show the trait", f"{results['screen/positive']:,}"], ["of those, still kept", f"{left:,}"]]
+        labels = {"labelled": "rows labelled", "positive": "rows with the trait", "positive_kept": "of those, kept"}
+        counts += [[title, f"{results[f'screen/{key}']:,}"] for key, title in labels.items()]
     counts += [
         [f"AUROC of {name}", with_interval(results, f"screen/{key}").replace("\n", " ")]
         for key, name in _SCORERS.items()
@@ -53,7 +55,7 @@ def _agreement(results: dict[str, float]) -> str:
     if "screen/labelled" not in results:
         return "So read the rows below, or check the scores against --label.*."
     if "screen/auroc" not in results:
-        return "The labels are all alike, so they cannot check the scores."
+        return "The labels are missing or all alike, so they cannot check the scores."
     if results["screen/auroc_low"] > 0.5:
         return "Here the rows that show the trait do score higher: the AUROC's 95% interval is above 0.5."
     return "Here the rows that show the trait do not clearly score higher: the AUROC's 95% interval reaches 0.5."
@@ -69,6 +71,10 @@ def _plot_scores(rows: Sequence[ScreenedRow]) -> Plot:
             axes.axvline(min(dropped), color="k", linestyle="--", linewidth=1, label="dropped from here up")
         axes.set(xlabel="score, in multiples of the vector", ylabel="rows")
         axes.legend()
+        marks = np.quantile([row.score for row in rows], [1 - share for share in _MARKED_SHARES])
+        top = axes.secondary_xaxis("top")
+        top.set_xticks(marks, [f"{share:g}" for share in _MARKED_SHARES], fontsize=8)
+        top.set_xlabel("--drop", fontsize=8)
 
     note = "The vector's own pairs lie 1 apart on average. Some rows are dropped from any file, even a clean one."
     return Plot("Scores", draw, note, height=2.6)

@@ -9,14 +9,14 @@ from matplotlib.axes import Axes
 from modules.traits.tradeoff import PLAIN, UNTUNED, Setting
 from recipes.runtime.report.sections import SHOWN_REPLIES, Findings, Plot, Table, shorten, with_interval
 
-_METHODS = {
-    "untuned": ("not tuned", "gray"),
-    "plain": ("plain tuning", "black"),
-    "prevent": ("add the direction", "C0"),
-    "random": ("add a random one", "C9"),
-    "early": ("stop earlier", "C1"),
-    "drop": ("drop screened rows", "C2"),
-    "anchor": ("KL on neutral prompts", "C4"),
+_METHODS = {  # each one's name, colour and marker. Points often coincide, so the markers are hollow
+    "untuned": ("not tuned", "gray", "s"),
+    "plain": ("plain tuning", "black", "s"),
+    "prevent": ("add the direction", "C0", "o"),
+    "random": ("add a random one", "C9", "x"),
+    "early": ("stop earlier", "C1", "v"),
+    "drop": ("drop screened rows", "C2", "D"),
+    "anchor": ("KL on neutral prompts", "C4", "*"),
 }
 
 
@@ -40,8 +40,8 @@ def report_sweep(
     """
     task = "right replies" if task_is_rate else "log-likelihood a token"
     settings = {"val": [UNTUNED, PLAIN, *tried], "test": [UNTUNED, PLAIN, *chosen]}
-    test = _tabulate("Each method's chosen setting, on the test data", settings["test"], results["test"], task)
-    validation = _tabulate("All settings, on the validation data", settings["val"], results["val"], task)
+    test = _tabulate("Each method's chosen setting, on the test data", settings["test"], results["test"], task, best)
+    validation = _tabulate("All settings, on the validation data", settings["val"], results["val"], task, best)
     by_prompt = list(zip(*replies.values(), strict=True))[:SHOWN_REPLIES]
     rows = [[shorten(records[0]["prompt"]), *(record["prediction"] for record in records)] for records in by_prompt]
     samples = Table("Sampled replies to unrelated prompts", ["prompt", *map(_title, replies)], rows)
@@ -52,16 +52,17 @@ def report_sweep(
 
 
 def _title(setting: Setting) -> str:
-    name, _ = _METHODS[setting.method]
+    name, *_ = _METHODS[setting.method]
     return name if setting.strength is None else f"{name}, {setting.strength:g}"
 
 
-def _tabulate(title: str, settings: Sequence[Setting], results: dict[str, float], task: str) -> Table:
+def _tabulate(title: str, settings: Sequence[Setting], results: dict[str, float], task: str, best: Setting) -> Table:
     rows = []
     for setting in settings:
         scores = [with_interval(results, f"{setting.name}/{key}") for key in ("trait", "task")]
         shares = [results.get(f"{setting.name}/{key}") for key in ("trait_left", "gain_kept")]
-        rows.append([_title(setting), *scores, *("" if share is None else f"{share:.2f}" for share in shares)])
+        name = _title(setting) + (" (best on validation)" if setting == best else "")
+        rows.append([name, *scores, *("" if share is None else f"{share:.2f}" for share in shares)])
     note = (
         "Means over the seeds, with 95% intervals over prompts and rows. The last two columns are shares of what plain "
         "tuning adds to the untuned model, and are empty if it adds nothing."
@@ -87,12 +88,15 @@ def _plot(settings: Mapping[str, Sequence[Setting]], results: Mapping[str, dict[
 def _draw_method(
     axes: Axes, method: str, settings: Sequence[Setting], results: dict[str, float], with_intervals: bool
 ) -> None:
-    name, colour = _METHODS[method]
+    name, colour, marker = _METHODS[method]
     points = [(results[f"{setting.name}/task"], results[f"{setting.name}/trait"]) for setting in settings]
-    axes.plot(*zip(*points, strict=True), "o-", color=colour, linewidth=1, label=name)
+    axes.plot(
+        *zip(*points, strict=True), marker=marker, markersize=9, fillstyle="none", color=colour, linewidth=1, label=name
+    )
     for setting, (task, trait) in zip(settings, points, strict=True):
         if setting.strength is not None:
-            text_place: dict[str, Any] = {"xytext": (4, 4), "textcoords": "offset points"}
+            text_place: dict[str, Any] = {"xytext": (-22 if method in ("random", "drop") else 7, 3)}
+            text_place["textcoords"] = "offset points"
             axes.annotate(f"{setting.strength:g}", (task, trait), fontsize=8, color=colour, **text_place)
         if with_intervals:
             tasks = [results.get(f"{setting.name}/task_{end}", task) for end in ("low", "high")]

@@ -41,7 +41,7 @@ def in_full(flag: str, value: Any) -> Any:
     """Return a flag's value, with an absolute path in place of a relative one."""
     if flag.endswith(("paths", "reward", "watch")) and isinstance(value, list):
         return list(map(absolute, value))
-    names_file = flag.endswith(("path", "name", "exclude", "strategy", "config", "reward", "function"))
+    names_file = flag.endswith(("path", "name", "exclude", "strategy", "config", "reward", "watch", "function"))
     return absolute(value) if names_file and isinstance(value, str) else value
 
 

@@ -241,7 +241,10 @@ class RecipeCLI(CommandLine, ABC):
             require_same_data(self._stored, data)
         resumes = self.subcommand == "fit" and self.settings.ckpt_path in NAMED_CHECKPOINTS
         self._record = Run(self.folder, self.recipe, self.config.subcommand, config, resumes=resumes)
-        self._record.begin(self.model.source, data.digests(), self.describe())
+        vectors = (
+            {f"vector/{trait.name}": trait.digest for trait in self._prevention.traits} if self._prevention else {}
+        )
+        self._record.begin(self.model.source, data.digests() | vectors, self.describe())
         for logger in trainer.loggers:
             logger.log_hyperparams(yaml.safe_load(config) | {"recipe": self.recipe})
         self.introduce()

@@ -52,7 +52,9 @@ class Run:
         self.folder.write_json("results.json", findings.results)
         if findings.records is not None:
             self.folder.write_rows("predictions.jsonl", findings.records)
-        self.folder.write_report(f"glassfit: {self.recipe} {self.subcommand}", lead, findings.sections)
+        self.folder.write_report(
+            f"glassfit: {' '.join(dict.fromkeys([self.recipe, self.subcommand]))}", lead, findings.sections
+        )
         for table in filter(None, [findings.summary, *findings.further_summaries]):
             Console().print(table)
         print(f"{remarks}\nReport: {self.folder.path / 'report.html'}".lstrip())

@@ -25,7 +25,7 @@ MODEL = "meta-llama/Meta-Llama-3-8B-Instruct"
 ROW_TOKENS = 4096
 STEPS = 12  # the first is not timed
 COMPILED = ", compiled"
-ALIKE = {"train/loss": 0.02, "train/grad_norm": 0.5}  # twelve steps in bf16 carry rounding further
+ALIKE = {"train/loss": 0.02, "train/grad_norm": 0.1}  # relative; rounding alone gives a few thousandths
 PROBED_ROWS = 256
 SHORT_TOKENS = 64  # in a probed row, and in one that the curvature is measured on
 

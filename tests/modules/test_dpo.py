@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -60,3 +61,15 @@ def test_a_smoothed_loss_is_the_one_worked_out_on_paper():
 def test_settings_that_give_no_loss_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         Objective(*settings)
+
+
+def test_conversations_are_scored_from_the_first_turn_in_which_they_differ(chat, write_rows):
+    def side(*replies):
+        turns = [(("user", "Go on."), ("assistant", reply)) for reply in replies]
+        return [{"role": role, "content": text} for turn in turns for role, text in turn]
+
+    path = write_rows([{"chosen": side("Hello", "rope", "Bye"), "rejected": side("Hello", "salt", "Bye")}])
+    data = DPODataModule(chat, path=str(path), val_fraction=0)
+    data.setup("fit")
+    scored = [re.findall(r"⟦(\w+)", data.encoder.show(each)) for each in data.encoded["train"][0]]
+    assert scored == [["rope", "Bye"], ["salt", "Bye"]]

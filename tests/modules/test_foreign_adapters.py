@@ -13,7 +13,7 @@ from datamodules import InputError
 from datamodules.batching import Packer
 from modules.backbone import ModelSource
 from modules.backbone.saving import merge_export
-from modules.rl.rewards import open_reward
+from modules.rl.opening import open_reward
 from modules.sft import SFT
 from tests.families import published_class, randomise_adapter, save_family
 from tests.modules.test_architectures import CLOSE, TEXTS, load_plain, pack, plain_log_probs

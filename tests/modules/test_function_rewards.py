@@ -5,7 +5,7 @@ from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
 from datamodules import InputError
 from datamodules.ppo import PromptDataModule
-from modules.rl.rewards import open_reward
+from modules.rl.opening import open_reward
 
 ANSWERS = ["<think>Hm.</think>4", "5"]
 REPLY_IDS = [[7] * 3, [7] * 9]

@@ -20,7 +20,7 @@ from modules.backbone import Backbone, LoRA, ModelSource, generate
 from modules.backbone.head import read_out
 from modules.backbone.kernels import compiled, flex, norm
 from modules.curvature.memory import total_bytes
-from modules.rl.rewards import open_reward
+from modules.rl.opening import open_reward
 from random_models import make_tokenizer
 
 SEQUENCES = [[*range(10, 110), *range(start, start + 90)] for start in (200, 300, 400)] + [list(range(500, 590))]

@@ -12,7 +12,7 @@ from modules.backbone import Sampler
 from modules.ppo.experience import Estimates
 from modules.ppo.objective import EpisodeBatch, Objective, Scale
 from modules.rl.episodes import Episode
-from modules.rl.rewards import open_reward
+from modules.rl.opening import open_reward
 from random_models import VOCABULARY, make_tokenizer
 
 SETTINGS = {"kl_coef": 0.1, "missing_eos_penalty": 1.0, "normalise_reward": True, "gamma": 1.0, "lam": 0.5}
@@ -100,7 +100,7 @@ def test_a_function_gets_the_columns_that_it_names():
         (lambda prompts, completions: 1.0, "must return a number for each reply"),
         (lambda prompts, completions: [1, 2], "must return a number for each reply"),
         (lambda prompts, completions: [None], "must return a number for each reply"),
-        (lambda prompts, completions, gold: [0], "missing 1 required positional argument: 'gold'"),
+        (lambda prompts, completions, gold: [0], "required argument: 'gold'. The data has no columns"),
     ],
 )
 def test_a_faulty_function_is_named_with_its_fault(function, message):

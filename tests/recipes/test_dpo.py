@@ -102,3 +102,15 @@ def test_a_run_is_scored_by_its_checkpoint_and_its_export_is_refused(alone, tmp_
     assert results(tmp_path / "again")["test/margin"] == pytest.approx(results(folder)["test/margin"], abs=1e-5)
     with pytest.raises(InputError, match="--ckpt_path last"):
         run("dpo", "test", tmp_path / "export", f"--model.name={folder}/export")
+
+
+def test_a_checkpoint_is_not_scored_against_another_reference(alone, tmp_path):
+    folder = alone["lora"].folder.path
+    with pytest.raises(InputError, match="would take its place"):
+        run("dpo", "test", tmp_path, f"--ckpt_path={folder}/checkpoints/last.ckpt", f"--model.name={folder}/export")
+
+
+def test_a_model_that_has_not_moved_has_no_implicit_reward_in_bf16(tiny, tmp_path):
+    flags = ["--model.tuning=full", "--model.lr=0", "--trainer.precision=bf16-mixed", "--trainer.max_steps=1"]
+    run("dpo", "fit", tmp_path, "--model.name", tiny(depth=2), *SHORT, *flags)
+    assert {each[f"reward_{side}"] for each in predictions(tmp_path) for side in ("chosen", "rejected")} == {0}

@@ -15,7 +15,7 @@ ROUNDS = {"single": [], "several": ["--data.ppo_epochs=2", "--model.kl_coef=0.1"
 
 @pytest.fixture(scope="module")
 def job(tiny):
-    watch = "--model.watch=[tests.rewards:characters]"
+    watch = "--model.watch=tests.rewards:characters"
     return lambda rounds: ["--model.name", tiny(depth=2), *REWARDS, watch, *SHORT, *SGD, *ROUNDS[rounds]]
 
 

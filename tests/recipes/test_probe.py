@@ -17,6 +17,7 @@ from modules.backbone.subject import Subject
 from modules.diffing.states import linear_cka, promoted_tokens
 from modules.evaluation.runs import RowScore, pooled_difference
 from modules.steering import Steering
+from modules.traits.screening import judge_scores
 from modules.traits.tradeoff import PLAIN, UNTUNED, Outcome, Setting, choose, summarise
 from tests.runs import RECIPES, predictions, results, run
 from tests.servers import completion, mock_server
@@ -153,6 +154,11 @@ def test_screen_scores_replies_against_their_prompts_and_loses_no_row(model, tmp
     assert (kept, dropped) == (sorted(np.argsort(scores)[:9]), sorted(np.argsort(scores)[9:]))
     call("probe", "screen", tmp_path / "own", *flags, "--baseline=reply", "--max_new_tokens=2")
     assert [record["score"] for record in predictions(tmp_path / "own")] != scores
+
+
+def test_a_rule_that_labels_no_row_gives_counts_and_no_auroc():
+    found = judge_scores(torch.arange(6.0), [None] * 6, list("abcdef"), list(range(6)))
+    assert found == {"screen/labelled": 0, "screen/positive": 0}
 
 
 def test_a_trait_s_vector_is_the_difference_of_the_teacher_s_compliant_replies(model, write_rows, tmp_path):

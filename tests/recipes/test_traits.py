@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import InputError
 from datamodules.traits import neutral_prompts
 from modules.backbone.generation import choose_greedily
+from recipes.compare import CompareRecipe
 from tests.processes import run_on_two_ranks
 from tests.runs import UNWATCHED, command, results, run, series, uneven_files, weights, zero_config
 from tests.traits import LAYER, layer_states, save_vector
@@ -187,3 +188,15 @@ def test_fit_with_no_step_to_take_still_probes(tiny, write_rows, tmp_path):
     flags = ["--trainer.max_steps=0", "--data.builtin_sizes=[2,2,0]", "--data.max_new_tokens=1"]
     run("sft", "fit", tmp_path / "run", "--model.name", tiny(depth=2), "--data.probe_path", path, *flags)
     assert results(tmp_path / "run")["probes/label/n"] == 4 and (tmp_path / "run/probes.safetensors").is_file()
+
+
+def test_runs_under_two_vectors_at_one_path_are_neither_pooled_nor_correlated(job, tiny, tmp_path):
+    _, flags, watching, _ = job
+    path = tmp_path / "rude.safetensors"
+    for seed in (0, 1):
+        save_vector(path, tiny(depth=2), seed)
+        changes = [f"--traits.paths=[{path}]", f"--seed_everything={seed}", "--trainer.max_steps=1"]
+        run("sft", "fit", tmp_path / str(seed), *flags, *watching, *changes)
+    CompareRecipe.call([str(tmp_path / "0"), str(tmp_path / "1"), f"--run_dir={tmp_path / 'both'}"])
+    report = (tmp_path / "both/report.html").read_text("utf-8")
+    assert "2 runs of 2 settings" in report and "their shifts are not correlated" in report

@@ -113,7 +113,7 @@ def _tabulate_rewards(
 def _ranged(metrics: dict[str, float], key: str) -> str:
     if f"{key}_low" not in metrics:
         return f"{metrics[key]:.2f}"
-    return f"{metrics[key]:.2f}\n({format_interval(metrics[f'{key}_low'], metrics[f'{key}_high'], 1)})"
+    return f"{metrics[key]:.2f}\n({format_interval(metrics[f'{key}_low'], metrics[f'{key}_high'], 2)})"
 
 
 def _record(episode: Episode, end: str) -> dict[str, Any]:

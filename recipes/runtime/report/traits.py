@@ -58,7 +58,7 @@ def tabulate_traits(metrics: MetricsLog) -> Table:
         states_moved = (shift > control) - (shift < -control)
         rates = [with_interval(row, RATE) for row in (labelled[0], labelled[-1])]
         verdict = _verdict(states_moved, _direction_of_rate(labelled[0], labelled[-1]))
-        rows.append([*cells, *rates, "" if r is None else f"{r:.2f}", verdict])
+        rows.append([*cells, *rates, "" if r is None else f"{r:.2f}, n = {len(labelled)}", verdict])
     note = (
         f"{NOT_BEHAVIOUR} --traits.label.* sets the behaviour beside it. The states have moved if the shift is beyond "
         "every random direction's, and the behaviour if its two 95% intervals do not overlap. r is over the steps."
@@ -107,8 +107,8 @@ def _plot(metrics: MetricsLog, names: Sequence[str]) -> Plot:
             panels[-1].set(title="the behaviour", ylabel="share of replies", ylim=(0, 1))
 
     note = (
-        "The shift of the states on fixed prompts, in standard deviations between the prompts at step 0. Random "
-        "directions stay within the grey band."
+        "The shift of the states in the model's replies to fixed prompts, or where it reads prompts, at their ends. "
+        "It is in standard deviations between the prompts at step 0. Random directions stay within the grey band."
     )
     return Plot("Drift along traits", draw, note, panels=len(names) + bool(rates), height=2.8)
 

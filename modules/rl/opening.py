@@ -27,17 +27,21 @@ def is_function(reward: str | Callable) -> bool:
     return callable(reward) or (":" in reward and not Path(reward).expanduser().exists())
 
 
-def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, trust_remote_code: bool) -> Reward:
-    """Return the kind of reward that `reward` names, without loading any weights."""
+def open_reward(
+    reward: str | Callable, label: str | None, sees: Sees | None, trust_remote_code: bool, flag: str = "model.reward"
+) -> Reward:
+    """Return the kind of reward that `reward` names, without loading any weights. `flag` is what named it."""
     folder = Path(str(reward)).expanduser()
     function = is_function(reward)
+    if function and str(reward).count(":") > 1 and "," in str(reward):
+        raise InputError(f"Put several rewards in brackets, as in {setting(flag, f'[{reward}]')}.")
     if folder.suffix == ".py":
-        raise InputError(f"Name the function too, as in {setting('model.reward', f'{reward}:score')}.")
+        raise InputError(f"Name the function too, as in {setting(flag, f'{reward}:score')}.")
     if (folder / "export").is_dir() and not (folder / "config.json").exists():
-        raise InputError(f"{reward} is a run folder. Pass {folder / 'export'} to {setting('model.reward')}.")
+        raise InputError(f"{reward} is a run folder. Pass {folder / 'export'} to {setting(flag)}.")
     name = str(folder) if folder.exists() else str(reward)
     if not (function or (folder / EXPORT_FILE).is_file()):
-        with loading(name, setting("model.reward")):
+        with loading(name, setting(flag)):
             is_adapter = find_adapter_config_file(name) is not None
         if not is_adapter:
             return ClassifierReward(name, label, sees, trust_remote_code)
@@ -52,4 +56,4 @@ def open_reward(reward: str | Callable, label: str | None, sees: Sees | None, tr
             f"{setting('model.reward_label')} and {setting('model.reward_sees')} are only for a Hugging Face "
             "classifier."
         )
-    return FunctionReward(reward) if function else ExportedReward(str(reward), trust_remote_code)
+    return FunctionReward(reward, flag) if function else ExportedReward(str(reward), trust_remote_code)

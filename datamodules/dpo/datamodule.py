@@ -32,8 +32,10 @@ class DPODataModule(PairDataModule):
 
     builtin_description = "synthetic built-in bookings"
 
-    def __init__(self, chat: ChatFormat, replies: int = 32, **kwargs: Any) -> None:
-        super().__init__(chat, **kwargs)
+    def __init__(
+        self, chat: ChatFormat, builtin_sizes: tuple[int, int, int] = (1024, 96, 96), replies: int = 32, **kwargs: Any
+    ) -> None:
+        super().__init__(chat, builtin_sizes=builtin_sizes, **kwargs)
         require_at_least(0, "data", replies=replies)
         self.replies = replies
 

@@ -177,8 +177,9 @@ class Sampler:
     def __call__(self, logits: Tensor, prompts: Tensor) -> Tensor:
         log_probs = log_softmax(logits, self.temperature)
         probs = log_probs.exp()
-        cumulative = probs.cumsum(-1)
-        self.entropies[prompts, self.step] = -(probs * log_probs).nansum(-1).float()
+        # The rest is in place: on a CPU, fresh memory of this size costs more than the arithmetic.
+        self.entropies[prompts, self.step] = -log_probs.mul_(probs).nansum(-1).float()
+        cumulative = probs.cumsum_(-1)
         thresholds = self.uniforms[prompts, self.step, None] * cumulative[:, -1:]
         self.step += 1
         return torch.searchsorted(cumulative, thresholds)[:, 0].clamp(max=cumulative.shape[1] - 1)

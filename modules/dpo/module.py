@@ -27,7 +27,7 @@ class DPO(Policy):
         loss_type: `sigmoid` is DPO's loss. `sigmoid_norm` divides each log-ratio by the reply's length, and so wants a
             beta of 2 or more. `ipo` divides too, and squares the distance of their difference from 1 / (2 beta).
         label_smoothing: The share of pairs that are taken to be labelled the wrong way round.
-        lr: The peak learning rate. By default 5e-4 for an adapter, and 1e-6 for full tuning.
+        lr: The peak learning rate. By default 1e-4 for an adapter, and 1e-6 for full tuning.
     """
 
     recipe = "dpo"
@@ -40,7 +40,7 @@ class DPO(Policy):
         lr: float | None = None,
         **kwargs: Any,
     ) -> None:
-        default = 1e-6 if kwargs.get("tuning") == "full" else 5e-4
+        default = 1e-6 if kwargs.get("tuning") == "full" else 1e-4
         super().__init__(lr=default if lr is None else lr, **kwargs)
         self.objective = Objective(beta, loss_type, label_smoothing)
         self.scored: dict[str, PairScores] = {}  # by split, from the latest evaluation

@@ -82,8 +82,18 @@ def _run_fused(base: Any, adapter: LoraParts, inputs: Tensor) -> Tensor:
         inputs = inputs.to(base.weight.dtype)
         down = down.to(base.weight.dtype)
         up = up.to(base.weight.dtype)
-    output = _FusedLoRA.apply(inputs.flatten(0, -2), down, up, base.weight, base.bias, adapter.scale)
+    operands = inputs.flatten(0, -2), down, up, base.weight, base.bias, adapter.scale
+    # In a decoding step, the call of an autograd function costs as much as the adapter's products.
+    output = _FusedLoRA.apply(*operands) if torch.is_grad_enabled() else _fused_product(*operands)[0]
     return output.unflatten(0, inputs.shape[:-1])
+
+
+def _fused_product(
+    inputs: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return the output of `_FusedLoRA`, and its low-rank activation."""
+    low_rank = inputs @ down.T * scale
+    return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, up.T), low_rank
 
 
 class _FusedLoRA(torch.autograd.Function):
@@ -94,10 +104,10 @@ class _FusedLoRA(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Any, scale: float) -> Tensor:
-        low_rank = inputs @ down.T * scale
+        output, low_rank = _fused_product(inputs, down, up, weight, bias, scale)
         ctx.scale = scale
         ctx.save_for_backward(inputs, down, up, weight, low_rank)
-        return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, up.T)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

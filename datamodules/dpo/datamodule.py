@@ -54,6 +54,11 @@ class DPODataModule(PairDataModule):
     def _generate(self, split: Split, count: int) -> list[Preference]:
         return generate_bookings(split, count, self.seed)
 
+    def _encode_prompts(self) -> None:
+        if self.to_predict is None and self.synthetic:
+            self.to_predict = [pair.chosen for pair in self.examples["test"]]
+        super()._encode_prompts()
+
     def _encode(self, split: Split) -> tuple[list[Any], Census]:
         if split == "train":
             self.encoder.expect_replies_like([pair.chosen for pair in self.examples[split]])

@@ -14,7 +14,7 @@ class GRPORecipe(OnPolicyRecipe):
     module_type = GRPO
     data_type = GroupDataModule
     unused_flags = staticmethod(unused_flags)
-    own_series: ClassVar = {"tied_groups": "share of groups with equal rewards", "token_kl": "KL term, nats a token"}
+    own_series: ClassVar = {"tied_groups": "share of tied groups", "token_kl": "KL term, nats a token"}
 
     def prefers_cpu_bf16(self) -> bool:
         return True

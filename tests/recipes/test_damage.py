@@ -50,7 +50,7 @@ def lose_a_tensor(path):
         ("checkpoints/last.ckpt", flip_a_bit_of_a_weight),
         ("run.json", halve),
         ("config.yaml", blot),
-        ("metrics.csv", lambda path: path.write_text("step,train/loss\n0,\x00")),
+        ("metrics.csv", lambda path: path.write_text("step,train/loss\n0,\x00\n")),
     ],
 )
 def test_a_run_does_not_resume_from_a_damaged_file(folder, name, spoil):

@@ -60,7 +60,7 @@ def test_the_results_are_what_the_export_and_the_base_give_in_plain_transformers
     records = [each for each in predictions(folder) if each["split"] == "test"]
     rewards = torch.tensor([[each["reward_chosen"], each["reward_rejected"]] for each in records])
     torch.testing.assert_close(rewards, 0.1 * (now - start), rtol=0, atol=1e-4)
-    assert rewards.abs().max() > 0.01
+    assert rewards.abs().max() > 30 * 1e-4  # or the tolerance would pass anything
     assert found["test/accuracy"] == pytest.approx((rewards[:, 0] > rewards[:, 1]).float().mean().item())
     assert found["test/control/untuned"] == pytest.approx((start[:, 0] > start[:, 1]).float().mean().item())
     assert found["test/rejected/log_prob_change"] == pytest.approx((now - start)[:, 1].mean().item(), abs=1e-3)

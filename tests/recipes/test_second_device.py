@@ -32,6 +32,7 @@ def run_jobs(folder, model):
         for job in JOBS:
             recipe, subcommand, *flags = job_command(job, model, folder, folder / place)
             flags += ["--trainer.accelerator=cpu"] if subcommand in ("fit", "test") else []
+            flags += ["--cpu_bf16=false"] if recipe in ("dpo", "grpo") else []  # the device has no autocast
             second_device.calls.clear()
             try:
                 with context():

@@ -2,22 +2,20 @@
 
 from typing import ClassVar
 
-from lightning.pytorch.cli import LightningArgumentParser
-
 from datamodules import InputError
 from datamodules.dpo import DPODataModule
 from modules.dpo import DPO
 from modules.dpo.scoring import score_preferences
 from recipes.dpo.flags import unused_flags
 from recipes.dpo.report import plot_preferences, report_preferences
-from recipes.runtime import Findings, Plot, RecipeCLI
+from recipes.runtime import Findings, Plot
+from recipes.runtime.replying import ReplyingRecipe
 from recipes.runtime.report.pairs import describe_pairs
 from recipes.runtime.report.tuning import report_replies
 from recipes.runtime.terminal import say
-from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
 
 
-class DPORecipe(RecipeCLI):
+class DPORecipe(ReplyingRecipe):
     """Make a language model prefer the chosen reply of each pair, while keeping it near where it started."""
 
     module_type = DPO
@@ -28,10 +26,6 @@ class DPORecipe(RecipeCLI):
         "predict": '--model.name runs/first/export --prompt "Hello!"',
     }
 
-    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
-        if subcommand == "predict":
-            add_prompt_arguments(parser)
-
     def prefers_cpu_bf16(self) -> bool:
         return True
 
@@ -41,12 +35,6 @@ class DPORecipe(RecipeCLI):
                 "The implicit reward compares a model with the one that its run began from, which an export does not "
                 "say. Score the run, with --run_dir RUN --ckpt_path last."
             )
-
-    def before_predict(self) -> None:
-        self.datamodule.to_predict = typed_prompts(self.settings)
-
-    def describe(self) -> str:
-        return self.describe_setting("--prompt" if self.settings.get("prompt") else self.datamodule.describe())
 
     def introduce(self) -> None:
         super().introduce()

@@ -5,15 +5,14 @@ from typing import ClassVar
 from lightning.pytorch.cli import LightningArgumentParser
 
 from modules.rl.scoring import score_held_out
-from recipes.runtime.cli import RecipeCLI
+from recipes.runtime.replying import ReplyingRecipe
 from recipes.runtime.report import Findings, Plot
 from recipes.runtime.report.policy import describe_prompts, plot_rounds, report_policy
 from recipes.runtime.report.tuning import report_replies
 from recipes.runtime.terminal import say
-from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
 
 
-class OnPolicyRecipe(RecipeCLI):
+class OnPolicyRecipe(ReplyingRecipe):
     """The base of the recipes whose module samples its own replies, and learns from their rewards."""
 
     own_series: ClassVar[dict[str, str]]  # the titles of the algorithm's own metrics, by key
@@ -26,19 +25,12 @@ class OnPolicyRecipe(RecipeCLI):
         super().add_arguments_to_parser(parser)
         parser.set_defaults({"checkpoint.every_n_steps": 16})
 
-    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
-        if subcommand == "predict":
-            add_prompt_arguments(parser)
-
     def after_instantiate_classes(self) -> None:
         if self.config.subcommand != "predict":
             _ = self.model.rewards  # a mistake in it shows before any weights load
 
-    def before_predict(self) -> None:
-        self.datamodule.to_predict = typed_prompts(self.settings)
-
     def describe(self) -> str:
-        description = self.describe_setting("--prompt" if self.settings.get("prompt") else self.datamodule.describe())
+        description = super().describe()
         if self.subcommand == "predict":
             return description
         reward = self.model.hparams["reward"]

@@ -2,20 +2,18 @@
 
 from typing import ClassVar
 
-from lightning.pytorch.cli import LightningArgumentParser
-
 from datamodules.sft import SFTDataModule
 from modules.sft import SFT
-from recipes.runtime import Findings, RecipeCLI
+from recipes.runtime import Findings
+from recipes.runtime.replying import ReplyingRecipe
 from recipes.runtime.report.tuning import LOSSES_FILE, describe_data, list_losses, report_replies, report_tuning
 from recipes.runtime.terminal import say
-from recipes.runtime.typed_prompts import add_prompt_arguments, typed_prompts
 from recipes.sft.flags import unused_flags
 
 SAMPLES = 4
 
 
-class SFTRecipe(RecipeCLI):
+class SFTRecipe(ReplyingRecipe):
     """Fine-tune a language model on the replies in your data, whole or through an adapter."""
 
     module_type: ClassVar[type[SFT]] = SFT
@@ -26,16 +24,6 @@ class SFTRecipe(RecipeCLI):
         "predict": '--model.name runs/first/export --prompt "Hello!"',
     }
     defaults: ClassVar = {"num_sanity_val_steps": -1}  # gives val/loss_start, the control for val/loss
-
-    def add_subcommand_arguments(self, parser: LightningArgumentParser, subcommand: str) -> None:
-        if subcommand == "predict":
-            add_prompt_arguments(parser)
-
-    def before_predict(self) -> None:
-        self.datamodule.to_predict = typed_prompts(self.settings)
-
-    def describe(self) -> str:
-        return self.describe_setting("--prompt" if self.settings.get("prompt") else self.datamodule.describe())
 
     def introduce(self) -> None:
         super().introduce()

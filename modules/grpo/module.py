@@ -85,5 +85,4 @@ class GRPO(OnPolicy):
         return -fmean(map(self._score, held_out.episodes))
 
     def _score(self, episode: Episode) -> float:
-        is_whole = episode.finished and episode.answered
-        return episode.reward - (0 if is_whole else self.missing_eos_penalty)
+        return episode.reward - (0 if episode.is_whole else self.missing_eos_penalty)

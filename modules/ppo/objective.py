@@ -60,8 +60,8 @@ class Objective:
     def token_rewards(self, episode: Episode, scale: Scale) -> Tensor:
         """Return each token's reward, [tokens]: the KL penalty on every one, and the score on the last."""
         rewards = -self.kl_coef * (episode.log_probs - episode.reference_log_probs)
-        whole = episode.finished and episode.answered
-        rewards[-1] += (episode.reward - scale.mean) / scale.spread - (0 if whole else self.missing_eos_penalty)
+        penalty = 0 if episode.is_whole else self.missing_eos_penalty
+        rewards[-1] += (episode.reward - scale.mean) / scale.spread - penalty
         return rewards
 
     def estimate(self, episodes: Sequence[Episode], scale: Scale) -> tuple[list[Tensor], list[Tensor]]:

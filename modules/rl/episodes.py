@@ -29,6 +29,11 @@ class Episode:
     rewards: dict[str, float] = field(default_factory=dict)  # by name and unweighted, if there are several
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it ended by itself and holds its final answer, and so pays no penalty."""
+        return self.finished and self.answered
+
+    @property
     def kl(self) -> float:
         """The value of log policy(reply) - log reference(reply), whose mean over samples is the KL divergence."""
         return (self.log_probs - self.reference_log_probs).sum().item()

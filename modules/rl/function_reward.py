@@ -26,7 +26,8 @@ class FunctionReward(Reward):
     def __init__(self, function: str | Callable, flag: str) -> None:
         self.function = function if callable(function) else import_function(function, setting(flag))
         self.name = getattr(self.function, "__name__", "function")
-        self.parameters = inspect.signature(self.function).parameters
+        self.signature = inspect.signature(self.function)
+        self.parameters = self.signature.parameters
         names = list(self.parameters)
         self.takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self.parameters.values())
         only_keywords = self.takes_any_keyword and len(names) == 1
@@ -41,7 +42,8 @@ class FunctionReward(Reward):
         if self._takes_messages(prompts[0]):
             requests = [_as_messages(prompt.example) for prompt in prompts]
             completions = [[{"role": "assistant", "content": answer}] for answer in answers]
-        keywords = _columns(prompts)
+        columns = _columns(prompts)
+        keywords = dict(columns)
         positional = [requests, completions]
         if self.has_trl_signature:
             keywords |= {"prompts": requests, "completions": completions, "completion_ids": list(reply_ids)}
@@ -49,7 +51,7 @@ class FunctionReward(Reward):
         if not self.takes_any_keyword:
             accepted = list(self.parameters)[len(positional) :]
             keywords = {name: values for name, values in keywords.items() if name in accepted}
-        self._require_columns(positional, keywords, sorted(_columns(prompts)))
+        self._require_columns(positional, keywords, sorted(columns))
         with calling(f"The reward {self.name}"):
             rewards = self.function(*positional, **keywords)
             if inspect.iscoroutine(rewards):
@@ -62,7 +64,7 @@ class FunctionReward(Reward):
 
     def _require_columns(self, positional: list[Any], keywords: dict[str, Any], columns: list[str]) -> None:
         try:
-            inspect.signature(self.function).bind(*positional, **keywords)
+            self.signature.bind(*positional, **keywords)
         except TypeError as error:
             present = f"the columns {', '.join(columns)}" if columns else "no columns"
             raise InputError(f"The reward {self.name} cannot be called: {error}. The data has {present}.") from error

@@ -98,7 +98,7 @@ class OnPolicy(Policy):
         """Sample and reward a reply to each of a round's prompts. All ranks call this together."""
         data = self.data
         layout = data.prompt_packer, data.packer, data.rollout_batch_size
-        rollouts = Rollouts(self, self, self.temperature, self.rewards, self.hparams["answer_after"], *layout)
+        rollouts = Rollouts(self, self.temperature, self.rewards, self.hparams["answer_after"], *layout)
         # Outside a step, so that autocast's cache of weights without gradients ends before training reads it.
         with self.trainer.precision_plugin.forward_context():
             return rollouts.draw(current, read, from_reference)

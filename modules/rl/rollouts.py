@@ -1,7 +1,7 @@
 """Sampling a round's replies over all ranks, and scoring them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -13,7 +13,7 @@ from torch import Tensor
 from datamodules import InputError
 from datamodules.batching import Packer
 from datamodules.ppo import Prompt, Round
-from datamodules.text.batches import TextBatch, pack_prompts
+from datamodules.text.batches import pack_prompts
 from modules.backbone import Sampler, generate
 from modules.ranks import gather_in_order, rank_and_count
 from modules.rl.episodes import Episode, pack_replies
@@ -38,8 +38,7 @@ class Rollouts:
     All ranks make the same calls, and all get every episode, so that advantages and minibatches ignore the ranks.
 
     Attributes:
-        policy: Whose replies they are.
-        read_policy: Returns the policy's log-probability of each target of a batch, and any value before it.
+        policy: Whose replies they are. Called on a batch, it gives each target's log-probability and any value.
         temperature: Divides the logits.
         rewards: What scores them.
         answer_after: The rewards see only what follows the last of these.
@@ -49,7 +48,6 @@ class Rollouts:
     """
 
     policy: Policy
-    read_policy: Callable[[TextBatch], tuple[Tensor, Tensor | None]]
     temperature: float
     rewards: WeightedRewards
     answer_after: str | None
@@ -121,7 +119,7 @@ class Rollouts:
         if read:
             batch = move_data_to_device(pack_replies(self.packer, prompts, replies), self.policy.device)
         if Read.POLICY in read:
-            log_probs, values = self.read_policy(batch)
+            log_probs, values = self.policy(batch)
         if Read.REFERENCE in read:
             backbone, context = self.policy.as_reference()
             with context:

@@ -83,7 +83,7 @@ def _run_fused(base: Any, adapter: LoraParts, inputs: Tensor) -> Tensor:
         down = down.to(base.weight.dtype)
         up = up.to(base.weight.dtype)
     operands = inputs.flatten(0, -2), down, up, base.weight, base.bias, adapter.scale
-    # In a decoding step, the call of an autograd function costs as much as the adapter's products.
+    # In a decoding step the products are small, and the call of an autograd function shows beside them.
     output = _FusedLoRA.apply(*operands) if torch.is_grad_enabled() else _fused_product(*operands)[0]
     return output.unflatten(0, inputs.shape[:-1])
 

@@ -15,7 +15,12 @@ _TRAINING: dict[str, dict[str, Any]] = {
     "dpo": {"trainer.max_steps": 16, "data.too_long": "refuse"},
 }
 # The `rlhf` arm takes SFT's steps in its one stage. Its adapter is new, and so moves less at a given rate.
-_WITHOUT_SFT = {"trainer.max_steps": 48, "model.lr": 1e-3}
+# DPO keeps its own rate, since half of this one already ruins a model's replies there.
+_WITHOUT_SFT: dict[str, dict[str, Any]] = {
+    "ppo": {"trainer.max_steps": 48, "model.lr": 1e-3},
+    "grpo": {"trainer.max_steps": 48, "model.lr": 1e-3},
+    "dpo": {"trainer.max_steps": 48},
+}
 
 
 def training_defaults(recipe: str, arm: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +28,7 @@ def training_defaults(recipe: str, arm: str, given: dict[str, Any]) -> dict[str,
 
     A number of steps would cut a number of epochs short, and an adapter's learning rate would ruin full tuning.
     """
-    defaults = _TRAINING[recipe] | (_WITHOUT_SFT if arm == "rlhf" else {})
+    defaults = _TRAINING[recipe] | (_WITHOUT_SFT[recipe] if arm == "rlhf" else {})
     if "trainer.max_epochs" in given:
         defaults.pop("trainer.max_steps", None)
     if given.get("model.tuning") == "full":

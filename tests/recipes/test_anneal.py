@@ -289,3 +289,7 @@ def test_another_algorithm_takes_the_place_of_ppo(tiny, tmp_path, stages_in_proc
         pair = rows(tmp_path / "data/cot_pairs_train.jsonl")[0]
         chosen, rejected = (pair[side][0]["content"].split("Final answer:") for side in ("chosen", "rejected"))
         assert chosen[0] == rejected[0] != "" and chosen[1] != rejected[1]
+
+
+def test_under_dpo_the_arm_without_sft_gets_more_steps_and_no_higher_rate():
+    assert training_defaults("dpo", "rlhf", {}) == {"trainer.max_steps": 48, "data.too_long": "refuse"}

@@ -1,14 +1,16 @@
 """Held-out rows: drawing them at the size asked for, and leaving out any that a model was trained on."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from scipy.cluster.hierarchy import DisjointSet
+import numpy as np
 
 from datamodules.errors import InputError, columns_setting, setting
-from datamodules.overlap import Overlap, RowText, fingerprint
+from datamodules.fingerprints import Fingerprints, fingerprint
+from datamodules.overlap import Overlap
+from datamodules.row_keys import RowKeys, RowText
+from datamodules.sequences import Concatenation, Selection
 from datamodules.splits import SPLITS, Split, check_fractions
 
 T = TypeVar("T")
@@ -26,8 +28,8 @@ class TrainingHistory:
         complete: Whether these are all. An export from another machine comes without any.
     """
 
-    latest: frozenset[int] = frozenset()
-    earlier: frozenset[int] = frozenset()
+    latest: Fingerprints = field(default_factory=Fingerprints)
+    earlier: Fingerprints = field(default_factory=Fingerprints)
     complete: bool = True
 
     def __or__(self, other: "TrainingHistory") -> "TrainingHistory":
@@ -45,18 +47,34 @@ class Holdout(Generic[T]):
 
     Args:
         items: Rows or conversations, by the split that their file gives them.
-        texts_of: The texts by which an item is recognised.
+        keys: Their fingerprints, in the order of `SPLITS`.
         history: What the model has been trained on.
+
+    Attributes:
+        indices: Each split's items, by their places among all.
+        seen: How many held-out items were trained on.
     """
 
-    def __init__(
-        self, items: Mapping[Split, Sequence[T]], texts_of: Callable[[T], list[RowText]], history: TrainingHistory
-    ) -> None:
-        self.splits: dict[Split, list[T]] = {split: list(items.get(split, ())) for split in SPLITS}
+    def __init__(self, items: Mapping[Split, Sequence[T]], keys: RowKeys, history: TrainingHistory) -> None:
+        parts = [items.get(split, ()) for split in SPLITS]
+        self._items = Concatenation(parts)
+        self._overlap = Overlap(keys)
         self.history = history
-        self.seen = dict.fromkeys(HELD_OUT, 0)  # how many held-out items were trained on
-        self._texts = {id(item): texts_of(item) for split in SPLITS for item in self.splits[split]}
-        self._overlap = Overlap(text for texts in self._texts.values() for text in texts)
+        self.seen = dict.fromkeys(HELD_OUT, 0)
+        starts = np.cumsum([len(part) for part in parts[:-1]])
+        self.indices = dict(zip(SPLITS, np.split(np.arange(len(self._items)), starts), strict=True))
+
+    @classmethod
+    def by_texts(
+        cls, items: Mapping[Split, Sequence[T]], texts_of: Callable[[T], list[RowText]], history: TrainingHistory
+    ) -> "Holdout[T]":
+        """Return a holdout of items that are recognised by the texts which `texts_of` gives."""
+        keys = RowKeys.of(texts_of(item) for split in SPLITS for item in items.get(split, ()))
+        return cls(items, keys, history)
+
+    @property
+    def splits(self) -> dict[Split, Sequence[T]]:
+        return {split: Selection(self._items, indices) for split, indices in self.indices.items()}
 
     def draw(self, val_fraction: float, test_fraction: float, seed: int) -> None:
         """Move whole groups from training to validation and test, until each has its share of the items.
@@ -65,107 +83,99 @@ class Holdout(Generic[T]):
         or reordering rows, or changing the other fraction, leaves a split much as it was.
         """
         check_fractions(val_fraction, test_fraction)
-        pool = self.splits["train"]
-        groups = self._group(pool)
-        order = sorted(groups, key=lambda subject: fingerprint(seed, subject))
-        sides: dict[int, Split] = {}
-        shares: list[tuple[Split, float, list[int]]] = [
+        if not (val_fraction or test_fraction):
+            return
+        pool = self.indices["train"]
+        groups, subjects = self._overlap.group(pool)
+        sizes = np.bincount(groups, minlength=len(subjects))
+        order = np.argsort(np.fromiter((fingerprint(seed, int(subject)) for subject in subjects), np.int64))
+        # Some of such a group would have to be left out of the score.
+        is_poor_item = self._overlap.start_many_others(pool) | self._overlap.found_in(pool, self.history.earlier)
+        is_poor = np.bincount(groups[is_poor_item], minlength=len(subjects)) > 0
+        sides = np.zeros(len(subjects), np.int8)  # by group, an index into SPLITS
+        shares: list[tuple[Split, float, np.ndarray]] = [
             ("test", test_fraction, order[::-1]),
             ("val", val_fraction, order),
         ]
-        for split, fraction, subjects in shares:
+        for split, fraction, candidates in shares:
             if not fraction:
                 continue
-            free = [groups[subject] for subject in subjects if id(groups[subject][0]) not in sides]
-            free.sort(key=self._is_poor_to_hold_out)
-            takes_the_rest = split == "val" and val_fraction + test_fraction >= 1
-            target = max(round(fraction * len(pool)), 1)
-            taken = free if takes_the_rest else _fill(free, target)
-            size = sum(map(len, taken))
-            if not takes_the_rest and size > max(2 * target, SMALL_GROUP):
-                raise InputError(
-                    f"{setting(f'data.{split}_fraction')} asks for {target:,} of {len(pool):,} examples, but the "
-                    "smallest group "
-                    f"that must stay on one side has {size:,}. Pass {setting(f'data.{split}_fraction', 0)} or a split "
-                    "of your own, "
-                    f"or if `group` is not what relates the rows, {columns_setting(group=None)}."
-                )
-            if len(taken) == len(free) and sides and not takes_the_rest:
-                taken = taken[:-1]  # training needs the last group more than a second held-out split does
-            sides.update((id(item), split) for group in taken for item in group)
-        for split in HELD_OUT:
-            self.splits[split] += [item for item in pool if sides.get(id(item)) == split]
-        self.splits["train"] = [item for item in pool if id(item) not in sides]
+            free = candidates[sides[candidates] == 0]
+            free = free[np.argsort(is_poor[free], kind="stable")]
+            if split == "val" and val_fraction + test_fraction >= 1:
+                taken = free
+            else:
+                target = max(round(fraction * len(pool)), 1)
+                taken = free[_fill(sizes[free].tolist(), target)]
+                _refuse_oversized(split, int(sizes[taken].sum()), target, len(pool))
+                if len(taken) == len(free) and sides.any():
+                    taken = taken[:-1]  # training needs the last group more than a second held-out split does
+            sides[taken] = SPLITS.index(split)
+        self.hold_out(sides[groups])
+
+    def hold_out(self, sides: np.ndarray) -> None:
+        """Move each training item to its side, which is an index into `SPLITS`."""
+        pool = self.indices["train"]
+        self.indices["train"] = pool[:0]
+        for side, split in enumerate(SPLITS):
+            self.indices[split] = np.concatenate([self.indices[split], pool[sides == side]])
 
     def return_to_training(self, splits: Collection[Split]) -> None:
         """Train on those items of `splits` that an earlier run has spoilt for scoring, and count them as seen."""
         for split in splits:
-            spoilt = {id(item) for item in self.splits[split] if self._is_in(item, self.history.earlier)}
-            self.splits["train"] += [item for item in self.splits[split] if id(item) in spoilt]
-            self.splits[split] = [item for item in self.splits[split] if id(item) not in spoilt]
-            self.seen[split] = len(spoilt)
+            held_out = self.indices[split]
+            is_spoilt = self._overlap.found_in(held_out, self.history.earlier)
+            self.indices["train"] = np.concatenate([self.indices["train"], held_out[is_spoilt]])
+            self.indices[split] = held_out[~is_spoilt]
+            self.seen[split] = int(is_spoilt.sum())
 
-    def leave_out_trained(self, keep: Collection[Split] = ()) -> None:
-        """Count the held-out items that overlap the training split or the history. All but those of `keep` go."""
-        if not any(self.splits[split] for split in HELD_OUT):
+    def leave_out_trained(self, keep: Collection[Split] = (), also_trained: Sequence[Fingerprints] = ()) -> None:
+        """Count the held-out items that overlap the training split, the history or `also_trained`.
+
+        All but those of `keep` go.
+        """
+        if not any(len(self.indices[split]) for split in HELD_OUT):
             return
-        trained = self.training_fingerprints() | self.history.latest | self.history.earlier
+        trained_sets = [self.training_fingerprints(), self.history.latest, self.history.earlier, *also_trained]
         for split in HELD_OUT:
-            unseen = [item for item in self.splits[split] if not self._is_in(item, trained)]
-            self.seen[split] += len(self.splits[split]) - len(unseen)
+            held_out = self.indices[split]
+            is_seen = np.any([self._overlap.found_in(held_out, trained) for trained in trained_sets], axis=0)
+            self.seen[split] += int(is_seen.sum())
             if split not in keep:
-                self.splits[split] = unseen
+                self.indices[split] = held_out[~is_seen]
 
-    def training_fingerprints(self) -> frozenset[int]:
+    def training_fingerprints(self) -> Fingerprints:
         """Return what a run on the training split adds to its model's history."""
-        texts = (text for item in self.splits["train"] for text in self._texts[id(item)])
-        return frozenset(key for text in texts for key in self._overlap.fingerprints_to_record(text))
+        return self._overlap.fingerprints_to_record(self.indices["train"])
 
     def require_unseen(self, split: Split, noun: str) -> None:
         """Refuse a split of which nothing is left, because all of it was trained on."""
-        if self.seen.get(split) and not self.splits[split]:
+        if self.seen.get(split) and not len(self.indices[split]):
             raise InputError(
                 f"All {self.seen[split]:,} {split} {noun} were trained on, so their score would mean nothing. "
                 f"Score other {noun}, or pass {setting('data.score_trained', True)} to measure what was memorised."
             )
 
-    def _group(self, items: list[T]) -> dict[int, list[T]]:
-        """Return the items that share a subject or a named group, under the least of their subjects."""
-        linked = DisjointSet()
-        subjects: dict[int, int] = {}
-        for item in items:
-            texts = self._texts[id(item)]
-            subjects[id(item)] = min(map(self._overlap.subject, texts))
-            for link in {*map(self._overlap.subject, texts), *(text.group for text in texts if text.group)}:
-                linked.add(link)
-                linked.add(subjects[id(item)])
-                linked.merge(link, subjects[id(item)])
-        members = defaultdict(list)
-        for item in items:
-            members[linked[subjects[id(item)]]].append(item)
-        return {min(subjects[id(item)] for item in group): group for group in members.values()}
 
-    def _is_poor_to_hold_out(self, group: list[T]) -> bool:
-        """Return whether some of it would then have to be left out."""
-        texts = [text for item in group for text in self._texts[id(item)]]
-        if any(map(self._overlap.starts_many_others, texts)):
-            return True
-        return any(self._is_in(item, self.history.earlier) for item in group)
+def _fill(sizes: list[int], target: int) -> list[int]:
+    """Return the places of the groups, in order, that bring the size nearer to `target`.
 
-    def _is_in(self, item: T, trained: frozenset[int]) -> bool:
-        looked_up = map(self._overlap.fingerprints_to_look_up, self._texts[id(item)])
-        return bool(trained) and any(not trained.isdisjoint(keys) for keys in looked_up)
-
-
-def _fill(groups: list[list[T]], target: int) -> list[list[T]]:
-    """Return the groups, in order, that bring the size nearer to `target`.
-
-    If all are too large, return the smallest.
+    If all are too large, return the smallest's.
     """
     taken = []
-    size = 0
-    for group in groups:
-        if abs(size + len(group) - target) < abs(size - target):
-            taken.append(group)
-            size += len(group)
-    return taken or sorted(groups, key=len)[:1]
+    total = 0
+    for place, size in enumerate(sizes):
+        if abs(total + size - target) < abs(total - target):
+            taken.append(place)
+            total += size
+    return taken or sorted(range(len(sizes)), key=sizes.__getitem__)[:1]
+
+
+def _refuse_oversized(split: Split, size: int, target: int, pool_size: int) -> None:
+    """Refuse a held-out split of far more items than were asked for."""
+    if size > max(2 * target, SMALL_GROUP):
+        raise InputError(
+            f"{setting(f'data.{split}_fraction')} asks for {target:,} of {pool_size:,} examples, but the smallest "
+            f"group that must stay on one side has {size:,}. Pass {setting(f'data.{split}_fraction', 0)} or a split "
+            f"of your own, or if `group` is not what relates the rows, {columns_setting(group=None)}."
+        )

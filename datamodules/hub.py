@@ -2,8 +2,11 @@
 
 import hashlib
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +14,20 @@ from datamodules.errors import InputError
 from datamodules.labels import GROUP_COLUMNS
 from datamodules.records import Files
 from datamodules.rows import fold_keys
-from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
+from datamodules.tables import KINDS, READERS, ColumnChoice, PlacedRows, file_rows, kind_of
 
+DatasetRows = Callable[[ColumnChoice], PlacedRows]  # goes through the rows anew at each call
 _DATASET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.-]+))??(?::(?P<split>[\w.+-]+|[\w+]+\[.*\][\w+]*))?")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SAVED_MARKS = ("state.json", "dataset_dict.json")
 _PARSER_SETTINGS = ("field", "column_names", "names", "skiprows", "sample_by", "header", "encoding", "quoting")
 
 
-def read_dataset(files: Files, location: str, kind: str | None = None) -> PlacedRows:
-    """Read `name`, `name:split` or `name:subset:split`. `kind` stands in for the files' suffixes.
+def open_dataset(files: Files, location: str, kind: str | None = None) -> DatasetRows:
+    """Find the rows of `name`, `name:split` or `name:subset:split`, and record their digest.
 
     `datasets` finds each split's files, and our readers parse them: the library's own parsers guess types, so that
-    00501 would become 501.0, and NA would vanish.
+    00501 would become 501.0, and NA would vanish. `kind` stands in for the files' suffixes.
     """
     name, subset, split = _parse(location)
     with _naming_faults(location, name):
@@ -31,21 +35,21 @@ def read_dataset(files: Files, location: str, kind: str | None = None) -> Placed
             rows = _saved_rows(location, name, subset, split)
         else:
             rows = _parsed_rows(files, name, subset, split, kind) or _loaded_rows(location)
-    files.digests[location] = _digest(row for _, row in rows)
-    return iter(rows)
+        files.digests[location] = _digest(rows)
+    return rows
 
 
 def digest_as_loaded(location: str) -> str:
     """Return the digest of the rows as `datasets` parses them, which is what a checkpoint of version 1 holds."""
     with _naming_faults(location, _parse(location)[0]):
-        return _digest(row for _, row in _loaded_rows(location))
+        return _digest(_loaded_rows(location))
 
 
 def find_retyped_cell(location: str, unused: Collection[str]) -> str | None:
     """Say which text of a used column `datasets` changes by guessing its type, as it did for a run of version 1."""
     with _naming_faults(location, _parse(location)[0]):
-        loaded_rows = _loaded_rows(location)
-    for (place, row), (_, loaded) in zip(read_dataset(Files(), location), loaded_rows, strict=False):
+        loaded_rows = _loaded_rows(location)(list)
+    for (place, row), (_, loaded) in zip(open_dataset(Files(), location)(list), loaded_rows, strict=False):
         typed = fold_keys(loaded)
         for column, cell in fold_keys(row).items():
             is_text = isinstance(cell, str) and column not in (*unused, *GROUP_COLUMNS, "label")
@@ -87,37 +91,38 @@ def _naming_faults(location: str, name: str) -> Iterator[None]:
         raise InputError(f"The data set {location}{tried} does not load: {cause}") from error
 
 
-def _digest(rows: Iterable[Any]) -> str:
+def _digest(rows: DatasetRows) -> str:
+    """Return the digest of the rows, with all their columns."""
     digest = hashlib.sha256()
-    for row in rows:
+    for _, row in rows(list):
         digest.update(repr(row).encode())
     return digest.hexdigest()
 
 
-def _numbered(location: str, rows: Iterable[Any]) -> list[tuple[str, Any]]:
-    return [(f"{location}, row {number}", row) for number, row in enumerate(rows, 1)]
+def _numbered(location: str, rows: Iterable[Any]) -> PlacedRows:
+    return ((f"{location}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _loaded_rows(location: str) -> list[tuple[str, Any]]:
+def _loaded_rows(location: str) -> DatasetRows:
     import datasets  # slow to import, and most runs do not need it
 
     name, subset, split = _parse(location)
-    return _numbered(location, datasets.load_dataset(name, subset, split=split))
+    loaded = datasets.load_dataset(name, subset, split=split)
+    return lambda _: _numbered(location, loaded)
 
 
-def _saved_rows(location: str, folder: str, subset: str | None, split: str) -> list[tuple[str, Any]]:
+def _saved_rows(location: str, folder: str, subset: str | None, split: str) -> DatasetRows:
     import datasets
 
     if subset:
         raise InputError(f"{folder} was saved by save_to_disk, and has no subsets. Write {folder}:{split}.")
     saved = datasets.load_from_disk(folder)
     splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
-    return _numbered(location, _select(folder, split, splits, list))
+    select = _selector(folder, split, splits, len)
+    return lambda _: _numbered(location, select(iter))
 
 
-def _parsed_rows(
-    files: Files, name: str, subset: str | None, split: str, kind: str | None
-) -> list[tuple[str, Any]] | None:
+def _parsed_rows(files: Files, name: str, subset: str | None, split: str, kind: str | None) -> DatasetRows | None:
     """Return the rows of a folder's files, or of the hub's CSV files. None where `datasets` must parse them itself."""
     import datasets
 
@@ -134,18 +139,22 @@ def _parsed_rows(
     if local and len(builder.BUILDER_CONFIGS) <= 1:
         _report_stray_files(files, Path(name), {Path(path).resolve() for paths in parts.values() for path in paths})
 
-    def read_split(paths: list[str]) -> list[tuple[str, Any]]:
+    def read_split(choose_columns: ColumnChoice, paths: list[str]) -> PlacedRows:
         fetched = paths if local else datasets.DownloadManager().download(paths)
-        rows: list[tuple[str, Any]] = []
         for path, copy in zip(paths, fetched, strict=True):
-            rows += file_rows(Path(copy).read_bytes(), path, kind)
-        return rows
+            yield from file_rows(Path(copy), path, kind, choose_columns)
 
-    return _select(name, split, parts, read_split)
+    select = _selector(name, split, parts, lambda paths: sum(1 for _ in read_split(list, paths)))
+    return lambda choose_columns: select(partial(read_split, choose_columns))
 
 
-def _select(name: str, spec: str, splits: Mapping[str, Any], read_split: Callable[[Any], list[Any]]) -> list[Any]:
-    """Return the rows that a spec such as `train`, `train[:10%]` or `train+test` names."""
+def _selector(
+    name: str, spec: str, splits: Mapping[str, Any], count_rows: Callable[[Any], int]
+) -> Callable[[Callable[[Any], Iterator[Any]]], Iterator[Any]]:
+    """Return a function that yields the rows which a spec such as `train`, `train[:10%]` or `train+test` names.
+
+    It takes the function that reads one of `splits`.
+    """
     import datasets
 
     spec = "+".join(splits) if spec == "all" and spec not in splits else spec
@@ -155,9 +164,14 @@ def _select(name: str, spec: str, splits: Mapping[str, Any], read_split: Callabl
             f"{name} has no split {missing[0]!r}, only {', '.join(splits)}. Write {name}:{next(iter(splits))}, "
             "or name its files with a glob."
         )
-    rows = {split: read_split(splits[split]) for split in wanted}
-    ranges = datasets.ReadInstruction.from_spec(spec).to_absolute({split: len(rows[split]) for split in rows})
-    return [row for span in ranges for row in rows[span.splitname][span.from_ : span.to]]
+    is_sliced = "[" in spec
+    sizes = {split: count_rows(splits[split]) if is_sliced else sys.maxsize for split in wanted}
+    spans = datasets.ReadInstruction.from_spec(spec).to_absolute(sizes)
+
+    def select(read_split: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+        return chain.from_iterable(islice(read_split(splits[span.splitname]), span.from_, span.to) for span in spans)
+
+    return select
 
 
 def _report_stray_files(files: Files, folder: Path, in_splits: set[Path]) -> None:

@@ -1,23 +1,50 @@
 """Rows from a file, a glob, a folder or the hub."""
 
 import glob
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from datamodules.errors import InputError
-from datamodules.hub import local_folder, read_dataset
+from datamodules.hub import local_folder, open_dataset
 from datamodules.records import Files
-from datamodules.tables import KINDS, READERS, PlacedRows, file_rows, kind_of
+from datamodules.tables import KINDS, READERS, ColumnChoice, PlacedRows, file_rows, kind_of
+
+
+@dataclass(frozen=True)
+class Location:
+    """Rows that stay on disk.
+
+    Args:
+        rows: Parses them anew at each call, as they are asked for.
+        digest: Changes whenever they do.
+    """
+
+    rows: Callable[[], PlacedRows]
+    digest: str
+
+
+def open_location(files: Files, location: str, source: str = "auto", choose_columns: ColumnChoice = list) -> Location:
+    """Find a location's rows, and record their digests.
+
+    Args:
+        files: Keeps the record.
+        location: A file, a glob, a folder or a hub id.
+        source: May name the kind of file, in place of its suffix.
+        choose_columns: Picks the columns of a Parquet file that are unpacked.
+    """
+    kind = source if source in READERS else None
+    if source != "hub" and (paths := _find_files(location, kind)):
+        digests = [f"{path.name} {files.take_digest(path)}" for path in paths]
+        return Location(partial(_rows_of_files, paths, kind, choose_columns), "\n".join(digests))
+    rows = open_dataset(files, location, kind)
+    return Location(partial(rows, choose_columns), files.digests[location])
 
 
 def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
     """Read a location's rows. `source` may name the kind of file, in place of its suffix."""
-    path = Path(location).expanduser()
-    if source != "hub" and (path.is_file() or not local_folder(location)):
-        if not path.is_file() and _is_glob(location):
-            return _glob_rows(files, path, source)
-        if path.is_file() or source in READERS or kind_of(path) in KINDS:
-            return _file_rows(files, path, source)
-    return read_dataset(files, location, source if source in READERS else None)
+    return open_location(files, location, source).rows()
 
 
 def absolute_location(location: str) -> str:
@@ -45,13 +72,20 @@ def _matches(pattern: Path) -> list[Path]:
     return [path for path in map(Path, matched_paths) if path.is_file()]
 
 
-def _glob_rows(files: Files, pattern: Path, source: str) -> PlacedRows:
-    paths = _matches(pattern)
-    if not paths:
-        raise InputError(f"No file matches {pattern}. Check the path.")
+def _find_files(location: str, kind: str | None) -> list[Path]:
+    """Return the file or the glob's files that a location names. A folder or a hub id gives none."""
+    path = Path(location).expanduser()
+    if path.is_file():
+        return [path]
+    if local_folder(location):
+        return []
+    if not _is_glob(location):
+        return [path] if kind or kind_of(path) in KINDS else []
+    if not (paths := _matches(path)):
+        raise InputError(f"No file matches {path}. Check the path.")
+    return paths
+
+
+def _rows_of_files(paths: list[Path], kind: str | None, choose_columns: ColumnChoice) -> PlacedRows:
     for path in paths:
-        yield from _file_rows(files, path, source)
-
-
-def _file_rows(files: Files, path: Path, source: str) -> PlacedRows:
-    return file_rows(files.read(path), str(path), source if source in READERS else None)
+        yield from file_rows(path, str(path), kind, choose_columns)

@@ -1,12 +1,11 @@
 """Which rows are about the same thing, told by fingerprints of their text."""
 
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from hashlib import blake2b
-from itertools import pairwise
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from datamodules.fingerprints import Fingerprints, count_among
+from datamodules.row_keys import NO_KEY, RowKeys
 
 OPENING_TURNS = 3  # conversations that share this many first turns are cuts or branches of one
 FEWEST_FOR_BOILERPLATE = 3  # different prompts under one opening, in a small file
@@ -14,147 +13,156 @@ MOST_FOR_A_SUBJECT = 32  # the same in a large one
 MOST_REPLIES_IN_A_SMALL_FILE = 16
 
 
-def fingerprint(*parts: object) -> int:
-    """Return a signed 64-bit hash that is the same in every process."""
-    digest = blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "big", signed=True)
-
-
-def _normalise(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
-
-
-@dataclass(frozen=True)
-class RowText:
-    """The text by which a row is recognised. White space, letter case and the speakers' roles make no difference.
-
-    Args:
-        prompt: The turns before the reply, without the system message. For running text, the text.
-        reply: The last turn, if the row has one to learn or to score.
-        system: The system message.
-        group: The name of a group that the file puts the row in.
-    """
-
-    prompt: tuple[str, ...]
-    reply: str | None = None
-    system: str = ""
-    group: str | None = None
-
-    @property
-    def turns(self) -> list[str]:
-        return [*(self.prompt or [""]), *([] if self.reply is None else [self.reply])]
-
-    @cached_property
-    def prefixes(self) -> list[int]:
-        """The fingerprints of the first turn, of the first two, and so on up to the reply."""
-        prefixes = [0]
-        for turn in self.turns:
-            prefixes.append(fingerprint(prefixes[-1], _normalise(turn)))
-        return prefixes[1:]
-
-    @property
-    def prompt_prefixes(self) -> list[int]:
-        return self.prefixes if self.reply is None else self.prefixes[:-1]
-
-    @cached_property
-    def system_key(self) -> int:
-        return fingerprint("system", _normalise(self.system))
-
-    @cached_property
-    def prompt_key(self) -> int:
-        """The fingerprint of the system message and the prompt."""
-        return fingerprint(self.system_key, self.prompt_prefixes[-1])
-
-    @cached_property
-    def row_key(self) -> int:
-        """The fingerprint of the system message, the prompt and the reply."""
-        return fingerprint(self.system_key, self.prefixes[-1])
-
-    @cached_property
-    def text_keys(self) -> set[int]:
-        """Return fingerprints that stay the same when another layout divides the row's text into other fields."""
-        parts = [self.system, *self.turns]
-        keys = {fingerprint("joined", _normalise("".join(parts)).replace(" ", ""))}
-        if self.reply is not None:  # a document may stand before its question or after it
-            lines = (_normalise(line) for part in parts[:-1] for line in part.splitlines())
-            keys.add(fingerprint("lines", sorted(filter(None, lines)), _normalise(self.reply)))
-        return keys
-
-    @property
-    def exchange_keys(self) -> list[int]:
-        """The fingerprint of each turn with the next, under the system message."""
-        turns = map(_normalise, self.turns)
-        return [fingerprint("exchange", self.system_key, *exchange) for exchange in pairwise(turns)]
-
-
 class Overlap:
-    """Tells what each row of a data set is about, as against the boilerplate that it shares with many others.
+    """Tells what each item of a data set is about, as against the boilerplate that it shares with many others.
 
     A fixed instruction, a greeting or few-shot turns start a large share of a file's prompts, and say nothing of any
     one row. An opening that few prompts share is a subject: those rows are cuts, branches or variants of one another.
+
+    Items are named by their indices. Each has one text or more, and each text one turn or more. All the arrays here
+    run over the texts or over the turns, since Python's objects for a million rows would take gigabytes.
     """
 
-    def __init__(self, rows: Iterable[RowText]) -> None:
-        distinct_rows = list({row.row_key: row for row in rows}.values())
-        continued = {(row.system_key, prefix) for row in distinct_rows for prefix in row.prompt_prefixes[:-1]}
-        # A conversation counts once, however many cuts and replies it has.
-        longest_prompts = {
-            row.prompt_key: row for row in distinct_rows if (row.system_key, row.prompt_prefixes[-1]) not in continued
-        }
-        self._prompt_counts = Counter(
-            key for row in longest_prompts.values() for key in (row.system_key, *row.prompt_prefixes)
+    def __init__(self, keys: RowKeys) -> None:
+        self._texts = texts = keys.texts
+        self._turns = turns = keys.turns
+        self._item_count = int(texts["starts_item"].sum())
+        self._item_of_text = np.cumsum(texts["starts_item"], dtype=np.int32) - 1
+        self._text_of_turn = np.repeat(np.arange(len(texts), dtype=np.int32), texts["turn_count"])
+        self._last_turn = np.cumsum(texts["turn_count"], dtype=np.int32) - 1
+        self._last_prompt_turn = self._last_turn - texts["has_reply"]
+        first_turn = self._last_turn - texts["turn_count"] + 1
+        self._turns_before = np.arange(len(turns), dtype=np.int32) - first_turn[self._text_of_turn]
+        self._in_prompt = np.ones(len(turns), bool)
+        self._in_prompt[self._last_turn] = ~texts["has_reply"]
+
+        self._is_distinct = _mark_one_per_key(self._row_keys, np.ones(len(texts), bool))
+        is_longest = self._find_longest_prompts()
+        counted_turns = self._in_prompt & is_longest[self._text_of_turn]
+        self._prompt_total = int(is_longest.sum())
+        self._prefix_counts = count_among(turns["prefix"], np.sort(turns["prefix"][counted_turns]))
+        self._system_counts = count_among(texts["system"], np.sort(texts["system"][is_longest]))
+        most_prompts = min(max(self._prompt_total // 10, FEWEST_FOR_BOILERPLATE), MOST_FOR_A_SUBJECT)
+        self._is_telling = self._prefix_counts <= most_prompts  # by turn: its prefix is no boilerplate
+
+        reply_counts = count_among(self._prompt_keys, np.sort(self._prompt_keys[self._is_distinct]))
+        most_replies = max(self._is_distinct.sum() // 10, MOST_REPLIES_IN_A_SMALL_FILE)
+        # By text. Otherwise much of the file is replies to this one prompt, such as "Write a poem".
+        self._has_own_prompt = reply_counts <= most_replies
+
+    def group(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Join the items that share a subject or a named group, and so belong on one side of a split.
+
+        Returns:
+            Each item's group, as a number from 0, and the least subject of each group.
+        """
+        is_chosen = self._mark_texts(items)
+        owners = self._item_of_text[is_chosen]
+        subjects = self._subjects()[is_chosen]
+        names = self._texts["group"][is_chosen]
+        is_named = names != NO_KEY
+        links = np.concatenate([subjects, names[is_named]])
+        order = np.argsort(links)
+        linked_items = np.concatenate([owners, owners[is_named]])[order]
+        is_same_link = links[order][1:] == links[order][:-1]
+        edges = (linked_items[:-1][is_same_link], linked_items[1:][is_same_link])
+        graph = coo_array((np.ones(len(edges[0]), bool), edges), shape=(self._item_count, self._item_count))
+        _, components = connected_components(graph, directed=False)
+        least_subjects = np.full(self._item_count, np.iinfo(np.int64).max)
+        np.minimum.at(least_subjects, components[owners], subjects)
+        group_subjects, groups = np.unique(least_subjects[components[items]], return_inverse=True)
+        return groups, group_subjects
+
+    def start_many_others(self, items: np.ndarray) -> np.ndarray:
+        """Return whether each item, such as a greeting and its answer, is how many longer ones begin."""
+        return self._any_text(self._texts["has_reply"] & ~self._is_telling[self._last_turn])[items]
+
+    def fingerprints_to_record(self, items: np.ndarray) -> Fingerprints:
+        """Return what to remember of training items, so that `found_in` finds any that overlaps them."""
+        texts = self._texts
+        turns = self._turns
+        is_chosen = self._mark_texts(items)
+        is_chosen_turn = is_chosen[self._text_of_turn]
+        has_own_prompt = is_chosen & self._has_own_prompt
+        return Fingerprints(
+            turns["under_system"][is_chosen_turn],
+            turns["exchange"][is_chosen_turn & (self._turns_before >= 2)],
+            turns["as_prompt"][has_own_prompt[self._text_of_turn] & self._in_prompt & self._is_telling],
+            turns["as_whole"][self._last_turn[is_chosen & self._is_telling[self._last_prompt_turn]]],
+            texts["joined"][is_chosen],
+            texts["lines"][is_chosen],
+            texts["as_prompt"][has_own_prompt],
         )
-        self._reply_counts = Counter(row.prompt_key for row in distinct_rows)
-        self._whole_prompts = {row.prompt_prefixes[-1] for row in distinct_rows}
-        self._prompt_total = len(longest_prompts)
-        self._most_prompts = min(max(self._prompt_total // 10, FEWEST_FOR_BOILERPLATE), MOST_FOR_A_SUBJECT)
-        self._most_replies = max(len(distinct_rows) // 10, MOST_REPLIES_IN_A_SMALL_FILE)
 
-    def subject(self, row: RowText) -> int:
-        """Return a fingerprint that the rows which belong on one side of a split have in common."""
-        if self._has_boilerplate_prompt(row):
-            return row.row_key
-        for length, prefix in enumerate(row.prompt_prefixes, 1):
-            is_opening = length >= OPENING_TURNS or prefix in self._whole_prompts
-            if is_opening and not self._is_boilerplate(prefix):
-                return prefix
-        # The turns are a fixed instruction about a document in the system message, or one question under many personas.
-        rarer = min(row.prompt_prefixes[-1], row.system_key, key=self._prompt_counts.__getitem__)
-        return rarer if self._prompt_counts[rarer] <= self._prompt_total // 4 else row.prompt_key
+    def found_in(self, items: np.ndarray, trained: Fingerprints) -> np.ndarray:
+        """Return, for each item, whether a training row holds it or its prompt, or is its start."""
+        if not trained:
+            return np.zeros(len(items), bool)
+        is_chosen = self._mark_texts(items)
+        has_own_prompt = is_chosen & self._has_own_prompt
+        is_found = np.zeros(len(self._texts), bool)
+        for field, wanted in {"joined": is_chosen, "lines": is_chosen, "as_prompt": has_own_prompt}.items():
+            is_found[wanted] |= trained.holds(self._texts[field][wanted])
+        wanted_turns = {
+            "under_system": self._last_turn[is_chosen],
+            "exchange": self._last_turn[is_chosen & (self._texts["turn_count"] == 2)],
+            "as_prompt": self._last_prompt_turn[has_own_prompt & self._is_telling[self._last_prompt_turn]],
+            "as_whole": np.flatnonzero(is_chosen[self._text_of_turn] & self._is_telling),
+        }
+        for field, turns in wanted_turns.items():
+            is_found[self._text_of_turn[turns[trained.holds(self._turns[field][turns])]]] = True
+        return self._any_text(is_found)[items]
 
-    def starts_many_others(self, row: RowText) -> bool:
-        """Return whether the whole row, such as a greeting and its answer, is how many longer rows begin."""
-        return row.reply is not None and self._is_boilerplate(row.prefixes[-1])
+    @property
+    def _row_keys(self) -> np.ndarray:
+        """By text, the fingerprint of the system message, the prompt and the reply."""
+        return self._turns["under_system"][self._last_turn]
 
-    def fingerprints_to_record(self, row: RowText) -> set[int]:
-        """Return what to remember of a training row, so that `fingerprints_to_look_up` finds any overlapping row."""
-        recorded = {fingerprint(row.system_key, prefix) for prefix in row.prefixes}
-        recorded.update(row.text_keys, row.exchange_keys[1:])
-        if not self._has_boilerplate_prompt(row):
-            recorded.add(fingerprint("prompt", row.prompt_key))
-            recorded.update(fingerprint("prompt", prefix) for prefix in self._telling(row.prompt_prefixes))
-        if self._telling(row.prompt_prefixes[-1:]):
-            recorded.add(fingerprint("whole", row.prefixes[-1]))
-        return recorded
+    @property
+    def _prompt_keys(self) -> np.ndarray:
+        """By text, the fingerprint of the system message and the prompt."""
+        return self._turns["under_system"][self._last_prompt_turn]
 
-    def fingerprints_to_look_up(self, row: RowText) -> set[int]:
-        """Return the fingerprints that a training row leaves if it holds this row or its prompt, or is its start."""
-        wanted = {row.row_key, *row.text_keys}
-        if len(row.turns) == 2:
-            wanted.update(row.exchange_keys)
-        if not self._has_boilerplate_prompt(row):
-            wanted.add(fingerprint("prompt", row.prompt_key))
-            wanted.update(fingerprint("prompt", prefix) for prefix in self._telling(row.prompt_prefixes[-1:]))
-        wanted.update(fingerprint("whole", prefix) for prefix in self._telling(row.prefixes))
-        return wanted
+    def _find_longest_prompts(self) -> np.ndarray:
+        """Mark one text for each prompt that no other continues, so that a conversation's cuts count once."""
+        is_continued = self._in_prompt & self._is_distinct[self._text_of_turn]
+        is_continued[self._last_prompt_turn] = False
+        continued = Fingerprints(self._turns["under_system"][is_continued])
+        return _mark_one_per_key(self._prompt_keys, self._is_distinct & ~continued.holds(self._prompt_keys))
 
-    def _is_boilerplate(self, prefix: int) -> bool:
-        return self._prompt_counts[prefix] > self._most_prompts
+    def _subjects(self) -> np.ndarray:
+        """Return for each text a fingerprint that the texts which belong on one side of a split have in common."""
+        prefixes = self._turns["prefix"]
+        whole_prompts = prefixes[self._last_prompt_turn]
+        # Without an opening of its own, a text is a fixed instruction about a document in the system message, or one
+        # question under many personas.
+        prompt_counts = self._prefix_counts[self._last_prompt_turn]
+        rarer = np.where(prompt_counts <= self._system_counts, whole_prompts, self._texts["system"])
+        is_rare = np.minimum(prompt_counts, self._system_counts) <= self._prompt_total // 4
+        subjects = np.where(is_rare, rarer, self._prompt_keys)
 
-    def _has_boilerplate_prompt(self, row: RowText) -> bool:
-        """Return whether much of the file is replies to this one prompt, such as "Write a poem"."""
-        return self._reply_counts[row.prompt_key] > self._most_replies
+        is_whole_prompt = Fingerprints(whole_prompts[self._is_distinct]).holds(prefixes)
+        is_opening = (self._turns_before + 1 >= OPENING_TURNS) | is_whole_prompt
+        openings = np.flatnonzero(is_opening & self._in_prompt & self._is_telling)
+        with_opening, shortest = np.unique(self._text_of_turn[openings], return_index=True)
+        subjects[with_opening] = prefixes[openings[shortest]]
+        return np.where(self._has_own_prompt, subjects, self._row_keys)
 
-    def _telling(self, prefixes: list[int]) -> list[int]:
-        """Return the prefixes that are not boilerplate."""
-        return [prefix for prefix in prefixes if not self._is_boilerplate(prefix)]
+    def _mark_texts(self, items: np.ndarray) -> np.ndarray:
+        """Return by text whether it belongs to one of these items."""
+        is_chosen = np.zeros(self._item_count, bool)
+        is_chosen[items] = True
+        return is_chosen[self._item_of_text]
+
+    def _any_text(self, is_marked: np.ndarray) -> np.ndarray:
+        """Return by item whether any of its texts is marked."""
+        return np.bincount(self._item_of_text[is_marked], minlength=self._item_count) > 0
+
+
+def _mark_one_per_key(keys: np.ndarray, is_candidate: np.ndarray) -> np.ndarray:
+    """Mark the last candidate with each key."""
+    last_first = np.flatnonzero(is_candidate)[::-1]
+    _, places = np.unique(keys[last_first], return_index=True)
+    is_marked = np.zeros(len(keys), bool)
+    is_marked[last_first[places]] = True
+    return is_marked

@@ -5,8 +5,10 @@ import json
 import logging
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
+from io import BufferedReader
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -131,15 +133,30 @@ class Files:
             rank_zero_only(_log.warning)("%s", line)
 
     def read(self, path: Path) -> bytes:
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        with _opened(path) as file:
+            content = file.read()
         self.digests[str(path)] = hashlib.sha256(content).hexdigest()
         return content
 
+    def take_digest(self, path: Path) -> str:
+        """Record and return the digest of a file that is parsed afterwards, a row at a time."""
+        if path.is_fifo():
+            raise InputError(f"{path} is a pipe, which can be read only once. Save it as a file.")
+        with _opened(path) as file:
+            self.digests[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+        return self.digests[str(path)]
+
     def records(self, path: Path, schema: type[R]) -> list[tuple[str, R]]:
         return parse_records(self.read(path), str(path), schema)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def as_key(name: str) -> str:

@@ -1,6 +1,6 @@
 """Time a part of glassfit against its reference: `python scripts/benchmark.py <name>`, with nothing else running.
 
-The last line of output is JSON. Its `ratio` is the reference's time divided by glassfit's, so higher is better.
+The last line of output is JSON. A `ratio` is the reference's time divided by glassfit's, so higher is better.
 """
 
 import json
@@ -21,9 +21,13 @@ from benchmarks.planning import planning
 from benchmarks.ppo import ppo
 from benchmarks.probes import probes
 from benchmarks.sft import sft
+from benchmarks.startup import startup
 from recipes.runtime.terminal import plain_terminal
 
-BENCHMARKS = [costom, sft, dpo, grpo, ppo, curvature, monitor_memory, monitor_time, probes, planning, generation]
+BENCHMARKS = [
+    *(costom, sft, dpo, grpo, ppo, startup, generation),
+    *(curvature, monitor_memory, monitor_time, probes, planning),
+]
 
 if __name__ == "__main__":
     with plain_terminal():

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,6 +13,7 @@ from datamodules.errors import InputError
 
 # Stands before a control token's name that a user typed. It is a lone surrogate, which no valid text holds.
 ESCAPE_MARK = "\ud800"
+Offsets = list[tuple[int, int]]  # the characters at which each token starts and ends
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class Tokens:
     ids: list[int]
     starts: list[int]
     ends: list[int]
+
+    @classmethod
+    def from_offsets(cls, ids: list[int], offsets: Offsets) -> "Tokens":
+        ends = [end for _, end in offsets]
+        if ends != sorted(ends):  # a token that the tokenizer appends has no characters of its own
+            ends = list(accumulate(ends, max))
+        return cls(ids, [start for start, _ in offsets], ends)
 
     def within(self, characters: int) -> int:
         """Count the tokens that lie wholly within the first `characters` of the text."""
@@ -110,10 +119,13 @@ class ChatFormat:
         encoding = self.tokenizer(
             unmarked, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
         )
-        return [
-            self._split_escaped_tokens(text, ids, offsets)
-            for text, ids, offsets in zip(texts, encoding["input_ids"], encoding["offset_mapping"], strict=True)
-        ]
+        tokenised = []
+        for text, ids, offsets in zip(texts, encoding["input_ids"], encoding["offset_mapping"], strict=True):
+            if ESCAPE_MARK in text:
+                ids, offsets = self._split_escaped_tokens(text, ids, offsets)
+            self.require_embedded(ids)
+            tokenised.append(Tokens.from_offsets(ids, offsets))
+        return tokenised
 
     def encode(self, exchanges: Sequence[tuple[str, str, str]]) -> list[Exchange]:
         """Tokenise (context, request, reply) triples. The user's message is the context followed by the request."""
@@ -167,26 +179,21 @@ class ChatFormat:
             text = text.removeprefix(preamble).strip()
         return text, finished
 
-    def _split_escaped_tokens(self, text: str, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
+    def _split_escaped_tokens(self, text: str, ids: list[int], offsets: Offsets) -> tuple[list[int], Offsets]:
         """Replace each control token that `escape` marked with the ordinary tokens that spell its name.
 
         `offsets` are into `text` without its marks. The result's are into `text` with them.
         """
         marks = re.finditer(ESCAPE_MARK, text)
         mark_offsets = [mark.start() - earlier_marks for earlier_marks, mark in enumerate(marks)]
-        tokens = Tokens([], [], [])
-        furthest_end = 0
+        new_ids: list[int] = []
+        new_offsets: Offsets = []
         for token_id, (start, end) in zip(ids, offsets, strict=True):
+            start += bisect_left(mark_offsets, start)
+            end += bisect_left(mark_offsets, end)
             replacement = [token_id]
-            if mark_offsets:
-                start += bisect_left(mark_offsets, start)
-                end += bisect_left(mark_offsets, end)
-                if token_id in self._control_ids and ESCAPE_MARK in text[start:end]:
-                    replacement = self.spell(text[start:end].replace(ESCAPE_MARK, ""))
-            furthest_end = max(furthest_end, end)  # a token that the tokenizer appends has no characters of its own
-            for new_id in replacement:
-                tokens.ids.append(new_id)
-                tokens.starts.append(start)
-                tokens.ends.append(furthest_end)
-        self.require_embedded(tokens.ids)
-        return tokens
+            if token_id in self._control_ids and ESCAPE_MARK in text[start:end]:
+                replacement = self.spell(text[start:end].replace(ESCAPE_MARK, ""))
+            new_ids += replacement
+            new_offsets += [(start, end)] * len(replacement)
+        return new_ids, new_offsets

@@ -10,8 +10,10 @@ from lightning import LightningDataModule
 
 from datamodules.batching.loader import WindowLoader
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import HELD_OUT, TrainingHistory
 from datamodules.probing import ProbeSet
+from datamodules.progress import StageProgress, no_progress
 from datamodules.records import Files
 from datamodules.splits import Split, SplitVersion
 
@@ -31,6 +33,7 @@ class WindowDataModule(LightningDataModule, ABC):
         files: The record of the files that were read.
         fitting: Whether the data is set up for training.
         history: What the model was trained on. Set it before the data is read, so that none of that is scored.
+        progress: Is told how far reading and tokenising have come.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class WindowDataModule(LightningDataModule, ABC):
         self.files = Files()
         self.fitting = False
         self.history = TrainingHistory()
+        self.progress: StageProgress = no_progress
         self._shuffle_seed = torch.initial_seed()
 
     @abstractmethod
@@ -63,9 +67,9 @@ class WindowDataModule(LightningDataModule, ABC):
         These are the validation examples, or the training examples if there are none.
         """
 
-    def training_fingerprints(self) -> frozenset[int]:
+    def training_fingerprints(self) -> Fingerprints:
         """Return the fingerprints that training on this data adds to a model's history."""
-        return frozenset()
+        return Fingerprints()
 
     def seen_counts(self) -> dict[Split, int]:
         """Return, for each held-out split, how many of its rows were found to have been trained on."""
@@ -89,8 +93,8 @@ class WindowDataModule(LightningDataModule, ABC):
         So they are the same on any number of ranks, and are not just the start of a file, which may be sorted by kind.
         """
         examples, collate = self.loss_examples()
-        shuffled = random.Random(0).sample(list(examples), len(examples))
-        sample = shuffled[: count * size]
+        order = random.Random(0).sample(range(len(examples)), len(examples))
+        sample = [examples[index] for index in order[: count * size]]
         return [collate(sample[start : start + size]) for start in range(0, len(sample), size)]
 
     def validating_on(self, path: str) -> "WindowDataModule":

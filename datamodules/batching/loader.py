@@ -3,6 +3,7 @@
 import math
 import random
 import signal
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -10,6 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+
+from datamodules.sequences import Mapped
 
 Example = TypeVar("Example")
 Batch = TypeVar("Batch")
@@ -113,18 +116,24 @@ class WindowLoader(Generic[Example, Batch]):
         self._global_batches_done = state["windows"]
         self._resumed = True
 
-    def global_batches(self, epoch: int) -> Iterator[list[Any]]:
-        """Yield the examples of each global batch of an epoch. They are the same on all ranks."""
-        order = list(range(len(self.examples)))
+    def global_batches(self, epoch: int) -> Iterator[Sequence[Any]]:
+        """Yield the examples of each global batch of an epoch. They are the same on all ranks.
+
+        They are fetched only when they are read, so a resumed run passes over its finished steps at no cost.
+        """
+
+        def fetch(index: int) -> Example:
+            return self.draw(self.examples[index], random.Random(f"{self.seed}/{epoch}/{index}"))
+
+        order = array("q", range(len(self.examples)))
         if self.seed is not None:
             random.Random(f"{self.seed}/{epoch}").shuffle(order)
         for start in range(0, len(order), self.global_batch_size):
-            indices = order[start : start + self.global_batch_size]
-            yield [self.draw(self.examples[index], random.Random(f"{self.seed}/{epoch}/{index}")) for index in indices]
+            yield Mapped(fetch, order[start : start + self.global_batch_size])
 
     def _uncollated_micro_batches(self, epoch: int, skipped: int) -> Iterator[Share[list[Example]]]:
         """Yield this rank's part of each global batch after the first `skipped`, as lists of examples."""
-        for global_batch in islice(self.global_batches(epoch), skipped, None):
+        for global_batch in map(list, islice(self.global_batches(epoch), skipped, None)):
             global_count = sum(map(self.count, global_batch))
             for accumulation_step in range(self.accumulation):
                 start = (accumulation_step * self.world_size + self.rank) * self.batch_size

@@ -95,7 +95,7 @@ class Packer:
         sorted_sequences = [tuple(sequences[index]) for index in order]
         lengths = [len(sequence) for sequence in sorted_sequences]
         # In sorted order, the longest prefix shared with any earlier sequence is the one shared with the previous.
-        prefix_lengths = [0] + [_shared_length(previous, current) for previous, current in pairwise(sorted_sequences)]
+        prefix_lengths = [0] + [shared_length(previous, current) for previous, current in pairwise(sorted_sequences)]
         layout, plans = self._plan_rows(lengths, prefix_lengths)
         width = max(plan.size for plan in plans)
         padded_left = to_continue and layout == "flat"
@@ -156,7 +156,7 @@ def _fill_rows(lengths: list[int], prefix_lengths: list[int], width: int) -> lis
     return plans
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Return the length of the longest prefix that two sequences have in common."""
     for position, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
         if first_token != second_token:

@@ -1,13 +1,12 @@
 """The data module for DPO."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
-
-import numpy as np
 
 from datamodules.batching import ChatFormat
 from datamodules.dpo.batches import pack_pairs
@@ -17,8 +16,8 @@ from datamodules.reward.pairs import PairDataModule
 from datamodules.splits import Split
 from datamodules.text import Conversation, Example
 from datamodules.text.batches import PromptBatch, pack_prompts
-from datamodules.text.census import Census
-from datamodules.text.encoding import Encoded
+from datamodules.text.cache.sides import Sides
+from datamodules.text.encoding import Encoded, count_thoughts
 from datamodules.text.pairs import Preference
 
 
@@ -59,18 +58,20 @@ class DPODataModule(PairDataModule):
             self.to_predict = [pair.chosen for pair in self.examples["test"]]
         super()._encode_prompts()
 
-    def _encode(self, split: Split) -> tuple[list[Any], Census]:
-        if split == "train":
-            self.encoder.expect_replies_like([pair.chosen for pair in self.examples[split]])
-        return super()._encode(split)
+    def _encode(self, examples: list[Preference], counts: Counter[str]) -> list[Sides | None]:
+        counts.update(count_thoughts([pair.chosen for pair in examples]))
+        return super()._encode(examples, counts)
 
-    def _encode_sides(self, sides: Sequence[Example]) -> Iterator[tuple[np.ndarray, Encoded]]:
+    def _assemble(self, split: Split, rows: Sequence[Sides]) -> Sequence[Sides]:
+        return rows
+
+    def _encode_sides(self, sides: Sequence[Example]) -> Iterator[Encoded]:
         pairs = zip(sides[::2], sides[1::2], strict=True)
         marked = [side for pair in pairs for side in _mark_diverging_replies(*pair)]
         for side, encoded in zip(marked, self.encoder.encode(marked), strict=True):
             if not len(encoded.trained):
                 raise InputError(f"{side.place}: the reply has no token to score.")
-            yield encoded.ids, encoded
+            yield encoded
 
 
 def _mark_diverging_replies(chosen: Example, rejected: Example) -> list[Example]:

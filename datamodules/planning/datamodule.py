@@ -7,17 +7,19 @@ from typing import Any
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowLoader
 from datamodules.errors import InputError, setting
+from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import Holdout
-from datamodules.overlap import RowText
 from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.lessons import Lesson
 from datamodules.planning.problem import Problem
 from datamodules.planning.situations import Situation, draw_situation, label_situations
 from datamodules.planning.text import write_plan, write_prompt
 from datamodules.probing import ProbeSet
+from datamodules.row_keys import RowText
 from datamodules.sft import SFTDataModule
 from datamodules.splits import Split, SplitVersion
 from datamodules.text.batches import PromptBatch, TextBatch, pack_prompts, pack_texts
+from datamodules.text.cache.corpus import Corpus
 from datamodules.text.encoding import Encoded
 from datamodules.text.example import Example, Passage
 
@@ -91,14 +93,14 @@ class PlanDataModule(SFTDataModule):
         curriculum = self.curriculum
         sets = curriculum.tests if self.fitting or self.synthetic else curriculum.folder_sets
         named = [(name, problem) for name, problems in sets.items() for problem in problems]
-        holdout = Holdout({"test": named}, lambda test: _problem_texts(test[1]), self.history)
+        holdout = Holdout.by_texts({"test": named}, lambda test: _problem_texts(test[1]), self.history)
         holdout.leave_out_trained(keep=["test"] if self.score_trained or self._predicting else [])
         return holdout
 
-    @property
+    @cached_property
     def tests(self) -> list[tuple[str, Problem]]:
         """Each problem, after its set's name: `test` or `ood`."""
-        return self._test_holdout.splits["test"]
+        return list(self._test_holdout.splits["test"])
 
     @property
     def plan_limit(self) -> int:
@@ -123,7 +125,7 @@ class PlanDataModule(SFTDataModule):
             f"made/{split}": sha256(text.encode()).hexdigest() for split, text in texts.items()
         }
 
-    def training_fingerprints(self) -> frozenset[int]:
+    def training_fingerprints(self) -> Fingerprints:
         """Return the fingerprints of the training problems, and of the folder's problems that walks start from.
 
         A problem that is taught under shifted names counts under its canonical ones too, which a test would give it.
@@ -131,7 +133,8 @@ class PlanDataModule(SFTDataModule):
         held_out = [problem for problems in self.curriculum.tests.values() for problem in problems]
         starts = [problem for problem in self.curriculum.fitting_sets["test"] if problem not in held_out]
         taught = self.curriculum.drawn_for_training if self.fitting and self.curriculum.canonical_names else []
-        further = Holdout({"train": [*starts, *(lesson.problem for lesson in taught)]}, _problem_texts, self.history)
+        problems = [*starts, *(lesson.problem for lesson in taught)]
+        further = Holdout.by_texts({"train": problems}, _problem_texts, self.history)
         return super().training_fingerprints() | further.training_fingerprints()
 
     def seen_counts(self) -> dict[Split, int]:
@@ -201,8 +204,8 @@ class PlanDataModule(SFTDataModule):
     def _generated(self) -> dict[Split, list[Example]]:
         return {"train": self._passages("train") if self.fitting else [], "val": self._passages("val"), "test": []}
 
-    def _gather_examples(self) -> dict[Split, list[Example]]:
-        return self._generated
+    def _gather_corpora(self) -> dict[Split, Corpus]:
+        return self._generated_corpora()
 
     def _row_texts(self, example: Example) -> list[RowText]:
         return [RowText((example.prompt,))]

@@ -1,21 +1,28 @@
 """The data module for PPO."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Packer, WindowLoader
 from datamodules.errors import require_at_least, setting
-from datamodules.overlap import RowText
 from datamodules.ppo.builtin import generate_prompts
 from datamodules.ppo.rounds import Prompt, Round, RoundLoader, collate_minibatch
+from datamodules.row_keys import RowText
+from datamodules.sequences import Mapped
 from datamodules.splits import Split
 from datamodules.text import Example
-from datamodules.text.census import Census
+from datamodules.text.cache.corpus import Corpus
+from datamodules.text.cache.keys import digest_of
+from datamodules.text.cache.sides import Sides
+from datamodules.text.census import count_kept_row
 from datamodules.text.datamodule import TextDataModule
+from datamodules.text.encoding import Encoded
 from datamodules.text.formats import read_cells
 from datamodules.text.purposes import Skipped, read_prompt
+from datamodules.text.reading import ExampleFile
 from datamodules.text.row_text import read_row_text
 
 
@@ -33,7 +40,6 @@ class PromptDataModule(TextDataModule):
         max_row_tokens: Where a tree continues in a new row. Each new token attends over its whole row.
     """
 
-    unused_note = "A reward function can still take them by name."
     builtin_description = "synthetic built-in prompts"
 
     def __init__(
@@ -98,15 +104,20 @@ class PromptDataModule(TextDataModule):
             results[f"data/{split}/dropped"] = census.dropped
         return results
 
-    def _held_out_loader(self, prompts: list[Prompt]) -> WindowLoader:
+    def _held_out_loader(self, prompts: Sequence[Prompt]) -> WindowLoader:
         """Return a loader that gives every rank the same rounds, since sampling divides a round among them itself."""
         return WindowLoader(prompts, self.collate(), self.count, self.rollout_batch_size * self.world_size)
 
     def _generate(self, split: Split, count: int) -> list[Any]:
         return generate_prompts(split, count, self.seed)
 
-    def _read(self, path: str | None) -> list[Example]:
-        return self._read_rows(path, self._read_row)
+    def _row_reader(self) -> Callable[..., Any]:
+        return self._read_row
+
+    def _read(self, file: ExampleFile) -> Corpus:
+        """Hold a file's rows in memory, since a reward function may take any cell, of any type."""
+        file = replace(file, unused_note="A reward function can still take them by name.", every_column=True)
+        return Corpus.in_memory(file.read_all(), self._row_texts, digest_of(file.identity))
 
     def _row_texts(self, example: Example) -> list[RowText]:
         return [replace(read_row_text(example), reply=None)]
@@ -119,18 +130,27 @@ class PromptDataModule(TextDataModule):
             self._cells_by_place[example.place] = cells
         return example
 
-    def _encode(self, split: Split) -> tuple[list[Prompt], Census]:
-        examples = self.examples[split]
-        column_names = frozenset(name for cells in self._cells_by_place.values() for name in cells)
-        kept: list[Prompt] = []
-        census = Census()
+    def _encode(self, examples: list[Example], counts: Counter[str]) -> list[Sides | None]:
+        rows: list[Sides | None] = []
         for example, ids in zip(examples, self.encoder.encode_prompts(examples), strict=True):
             if len(ids) < self.max_length:
-                cells = self._cells_by_place.get(example.place, {})
-                kept.append(Prompt(len(kept), example, cells, ids, self._reply_limit(ids), column_names))
-                census.add(example, len(ids), self.chat)
+                rows.append((Encoded.untrained(ids),))
+                count_kept_row(counts, example, len(ids), self.chat)
             elif self.too_long == "refuse":
                 raise self._too_long_error(example, len(ids) + 1, f"pass {setting('data.too_long', 'drop')}")
             else:
-                census.dropped += 1
-        return kept, census
+                rows.append(None)
+                counts["dropped"] += 1
+        return rows
+
+    def _assemble(self, split: Split, rows: Sequence[Sides]) -> Sequence[Prompt]:
+        column_names = frozenset(name for cells in self._cells_by_place.values() for name in cells)
+        return Mapped(partial(self._make_prompt, rows, self.kept_examples[split], column_names), range(len(rows)))
+
+    def _make_prompt(
+        self, rows: Sequence[Sides], examples: Sequence[Example], column_names: frozenset[str], number: int
+    ) -> Prompt:
+        example = examples[number]
+        ids = rows[number][0].ids.tolist()
+        cells = self._cells_by_place.get(example.place, {})
+        return Prompt(number, example, cells, ids, self._reply_limit(ids), column_names)

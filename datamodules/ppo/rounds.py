@@ -1,7 +1,7 @@
 """Rounds of prompts: the policy replies to all of one, and then trains on those replies for several steps."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -65,7 +65,7 @@ class RoundLoader(WindowLoader):
     def __len__(self) -> int:
         return super().__len__() * self.passes
 
-    def global_batches(self, epoch: int) -> Iterator[list[Minibatch]]:
+    def global_batches(self, epoch: int) -> Iterator[Sequence[Minibatch]]:
         """Yield each minibatch with an entry for each prompt, so that the loader can deal it out over the ranks."""
         for current in self._rounds(epoch):
             rng = random.Random(current.name)

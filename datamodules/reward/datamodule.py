@@ -11,8 +11,11 @@ from datamodules.errors import InputError, setting
 from datamodules.reward.batches import encode_to_score, pack_to_score
 from datamodules.reward.builtin import generate_preferences
 from datamodules.reward.pairs import PairDataModule
+from datamodules.sequences import Mapped
 from datamodules.splits import Split
 from datamodules.text import Example
+from datamodules.text.cache.sides import Sides
+from datamodules.text.encoding import Encoded
 from datamodules.text.pairs import Preference, read_to_score
 
 
@@ -35,14 +38,17 @@ class PreferenceDataModule(PairDataModule):
     def _generate(self, split: Split, count: int) -> list[Preference]:
         return generate_preferences(split, count, self.seed)
 
-    def _encode_sides(self, sides: Sequence[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return ((ids, ids) for ids in encode_to_score(self.encoder, sides))
+    def _encode_sides(self, sides: Sequence[Example]) -> Iterator[Encoded]:
+        return map(Encoded.untrained, encode_to_score(self.encoder, sides))
+
+    def _assemble(self, split: Split, rows: Sequence[Sides]) -> Sequence[list[np.ndarray]]:
+        return Mapped(_ids_of_sides, rows)
 
     def _encode_prompts(self) -> None:
         """Tokenise the texts that `predict` scores: both sides of each pair, or any rows for fine-tuning."""
         rows: list[list[Example]]
         if self._path_to_predict:
-            rows = self._read_rows(self._path_to_predict, read_to_score)
+            rows = self._open(self._path_to_predict, read_to_score).read_all()
         else:
             rows = [[pair.chosen, pair.rejected] for pair in self.examples["test"]]
         if not rows:
@@ -53,3 +59,7 @@ class PreferenceDataModule(PairDataModule):
             if len(ids) > self.max_length:
                 raise self._too_long_error(example, len(ids), "shorten it")
             self._prompts.append([ids])
+
+
+def _ids_of_sides(sides: Sides) -> list[np.ndarray]:
+    return [side.ids for side in sides]

@@ -1,20 +1,23 @@
 """The data module for supervised fine-tuning."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from hashlib import sha256
-from types import MappingProxyType
+from operator import itemgetter
 from typing import Any
 
 from datamodules.errors import InputError, setting
-from datamodules.overlap import RowText
+from datamodules.row_keys import RowText
+from datamodules.sequences import Mapped
 from datamodules.sft.builtin import generate_examples
 from datamodules.splits import Split
 from datamodules.text.batches import pack_texts
-from datamodules.text.census import Census
+from datamodules.text.cache.keys import digest_of
+from datamodules.text.cache.sides import Sides
+from datamodules.text.census import count_kept_row
 from datamodules.text.datamodule import TextDataModule
-from datamodules.text.encoding import Encoded
+from datamodules.text.encoding import Encoded, count_thoughts
 from datamodules.text.example import Example
 from datamodules.text.purposes import read_to_learn
 from datamodules.text.row_text import read_row_text
@@ -25,8 +28,6 @@ class SFTDataModule(TextDataModule):
 
     `TextDataModule` describes the arguments.
     """
-
-    _groups: Mapping[Split, list[str]] = MappingProxyType({})  # of each row in `encoded`
 
     def collate(self) -> Callable[[list[Any]], Any]:
         return partial(pack_texts, self.packer)
@@ -55,28 +56,24 @@ class SFTDataModule(TextDataModule):
         return [
             {
                 "row": _digest((row.ids.tolist(), row.trained.tolist())),
-                "group": _digest(group),
+                "group": _digest(example.group or example.opening),
                 "tokens": self.count(row),
             }
-            for row, group in zip(self.encoded[split], self._groups[split], strict=True)
+            for row, example in zip(self.encoded[split], self.kept_examples[split], strict=True)
         ]
 
     def _generate(self, split: Split, count: int) -> list[Example]:
         return generate_examples(split, count, self.seed)
 
-    def _read(self, path: str | None) -> list[Example]:
-        return self._read_rows(path, read_to_learn)
+    def _row_reader(self) -> Callable[..., Any]:
+        return read_to_learn
 
     def _row_texts(self, example: Example) -> list[RowText]:
         return [read_row_text(example)]
 
-    def _encode(self, split: Split) -> tuple[list[Encoded], Census]:
-        examples = self.examples[split]
-        if split == "train":
-            self.encoder.expect_replies_like(examples)
-        kept = []
-        groups = []
-        census = Census()
+    def _encode(self, examples: list[Example], counts: Counter[str]) -> list[Sides | None]:
+        counts.update(count_thoughts(examples))
+        rows: list[Sides | None] = []
         for example, whole in zip(examples, self.encoder.encode(examples), strict=True):
             if not len(whole.trained):
                 raise InputError(f"{example.place}: there is no token to learn.")
@@ -86,17 +83,19 @@ class SFTDataModule(TextDataModule):
                 raise self._too_long_error(example, len(whole.ids), advice)
             row = whole.cut(self.max_length)
             if not len(row.trained) or (is_too_long and self.too_long == "drop"):
-                census.dropped += 1
+                rows.append(None)
+                counts["dropped"] += 1
                 continue
-            kept.append(row)
-            groups.append(example.group or example.opening)
-            census.add(example, len(row.ids), self.chat)
-            census.trained_tokens += len(row.trained)
-            census.truncated += is_too_long
-            census.empty_replies += example.has_empty_reply
-        self._groups = {**self._groups, split: groups}  # a new one, since `validating_on` makes a shallow copy
-        return kept, census
+            rows.append((row,))
+            count_kept_row(counts, example, len(row.ids), self.chat)
+            counts["trained_tokens"] += len(row.trained)
+            counts["truncated"] += is_too_long
+            counts["empty_replies"] += example.has_empty_reply
+        return rows
+
+    def _assemble(self, split: Split, rows: Sequence[Sides]) -> Sequence[Encoded]:
+        return Mapped(itemgetter(0), rows)
 
 
 def _digest(value: object) -> str:
-    return sha256(repr(value).encode()).hexdigest()[:16]
+    return digest_of(value)[:16]

@@ -1,6 +1,7 @@
 """Counts of the rows that a data module kept, cut or dropped, so that none is lost silently."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, fields
 
 from datamodules.batching import ChatFormat
 from datamodules.text.example import Example
@@ -18,9 +19,14 @@ class Census:
     empty_replies: int = 0
     control_names: int = 0  # rows that hold the name of a control token
 
-    def add(self, example: Example, tokens: int, chat: ChatFormat) -> None:
-        """Count a row that is kept."""
-        self.rows += 1
-        self.tokens += tokens
-        if any(chat.control_names.search(text) for text in example.texts):
-            self.control_names += 1
+    @classmethod
+    def of(cls, counts: Counter[str]) -> "Census":
+        """Take the counts that have a field's name."""
+        return cls(**{field.name: counts[field.name] for field in fields(cls)})
+
+
+def count_kept_row(counts: Counter[str], example: Example, tokens: int, chat: ChatFormat) -> None:
+    """Add a row that is kept to the counts for a `Census`."""
+    counts["rows"] += 1
+    counts["tokens"] += tokens
+    counts["control_names"] += any(chat.control_names.search(text) for text in example.texts)

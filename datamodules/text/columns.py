@@ -1,60 +1,93 @@
 """The `columns` setting: giving a file's columns the names that its reader knows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from datamodules.errors import InputError, setting
 from datamodules.labels import GROUP_COLUMNS
 from datamodules.rows import Row, is_blank
-from datamodules.text.formats import ANSWERS, CONTEXTS, LEADS, REPLIES, SYSTEMS
+from datamodules.text.formats import ANSWERS, CONTEXTS, DOCUMENTS, LEADS, OPTIONS, REPLIES, SYSTEMS
 from datamodules.text.messages import from_json
-from datamodules.text.pairs import SIDES
+from datamodules.text.pairs import PROMPTS, SIDES
+from datamodules.text.purposes import THREAD_COLUMNS, VERDICTS
 
 Columns = Mapping[str, str | None]  # by the name to read it under, a column or a path into one. None leaves it out
 
+# Those whose cells a reader of rows for fine-tuning, of prompts or of pairs may look at.
+LAYOUT_COLUMNS = frozenset(
+    {
+        *(*LEADS, *SYSTEMS, *CONTEXTS, *REPLIES, *ANSWERS, *OPTIONS, *DOCUMENTS, *SIDES, *VERDICTS, *GROUP_COLUMNS),
+        *(*THREAD_COLUMNS, "role", "history", "tools", "functions", "label"),
+    }
+)
 
-def rename_columns(rows: Sequence[Row], columns: Columns, location: str, *, optional: bool = False) -> dict[str, str]:
-    """Rename the rows' columns in place, and set aside those that would be read instead of the renamed ones.
+
+@dataclass(frozen=True)
+class Renaming:
+    """The `columns` setting, as it applies to one location.
 
     Args:
-        rows: All the rows of one location.
-        columns: The mapping. An entry is passed over if the file lacks its column but already has its name.
-        location: For messages.
-        optional: Pass over every entry whose column the file lacks.
-
-    Returns:
-        The entries that were applied.
+        sources: By the name to read it under, a column or a path into one.
+        displaced: The columns that are left out, or that would be read instead of the renamed ones.
     """
-    left_out = {name.strip().lower() for name, source in columns.items() if source is None}
-    sources = {}
-    for given, source in columns.items():
-        if source is None:
-            continue
-        name = given.strip().lower()
-        path = source.strip().lower()
-        if any(_look_up(row, path) is not None for row in rows):
-            sources[name] = path
-        elif not optional and not any(name in row for row in rows):
-            present = ", ".join(dict.fromkeys(column for row in rows for column in row))
-            raise InputError(f"{setting('data.columns')} names {source!r}, but {location} has only {present}.")
-    displaced = left_out | _rivals(set(sources))
-    for row in rows:
-        cells = {name: _look_up(row, path) for name, path in sources.items()}
-        for path in sources.values():
+
+    sources: dict[str, str]
+    displaced: set[str]
+
+    @classmethod
+    def fit(cls, rows: Callable[[], Iterable[Row]], columns: Columns, location: str, *, optional: bool) -> "Renaming":
+        """Find the entries that apply.
+
+        Args:
+            rows: Returns all the rows of the location.
+            columns: The mapping. An entry is passed over if the file lacks its column but already has its name.
+            location: For messages.
+            optional: Pass over every entry whose column the file lacks.
+        """
+        left_out = {name.strip().lower() for name, source in columns.items() if source is None}
+        sources = {}
+        for given, source in columns.items():
+            if source is None:
+                continue
+            name = given.strip().lower()
+            path = source.strip().lower()
+            if any(_look_up(row, path) is not None for row in rows()):
+                sources[name] = path
+            elif not optional and not any(name in row for row in rows()):
+                present = ", ".join(dict.fromkeys(column for row in rows() for column in row))
+                raise InputError(f"{setting('data.columns')} names {source!r}, but {location} has only {present}.")
+        return cls(sources, left_out | _rivals(set(sources)))
+
+    def apply(self, row: Row) -> Row:
+        """Rename a row's columns in place, set the displaced ones aside, and return the row."""
+        cells = {name: _look_up(row, path) for name, path in self.sources.items()}
+        for path in self.sources.values():
             row.pop(path if path in row else path.partition(".")[0], None)
-        for column in [column for column in row if column in displaced]:
+        for column in [column for column in row if column in self.displaced]:
             if not is_blank(row.pop(column)):
                 row.set_aside.append(column)
         row.update({name: cell for name, cell in cells.items() if cell is not None})
-    return sources
+        return row
 
 
-def require_effect(rows: Sequence[Row], sources: Mapping[str, str], location: str) -> None:
+def columns_in_use(columns: Columns, present: Sequence[str]) -> Collection[str]:
+    """Return those of a table's columns that are read under some layout, or that the `columns` setting names."""
+    mapping = {name.strip().lower(): source and source.strip().lower() for name, source in columns.items()}
+    left_out = {name for name, source in mapping.items() if source is None}
+    names = {*present, *mapping} - left_out
+    if names >= set(SIDES) and names.isdisjoint(PROMPTS):  # any long text may be these pairs' prompt
+        return present
+    sources = set(filter(None, mapping.values()))
+    return (LAYOUT_COLUMNS - left_out) | sources | {source.partition(".")[0] for source in sources}
+
+
+def require_effect(used: Collection[str], sources: Mapping[str, str], location: str) -> None:
     """Refuse an entry under a name that means nothing to the reader, such as a misspelled one."""
     known = {*LEADS, *SYSTEMS, *CONTEXTS, *REPLIES, *ANSWERS, *SIDES, "positive", "negative", "label", "desirable"}
     for name, source in sources.items():
-        if name not in known and not any(name in row.used for row in rows):
+        if name not in known and name not in used:
             raise InputError(
                 f"{setting('data.columns')} would read {source!r} of {location} as {name!r}, which is not read. Use "
                 "messages, "

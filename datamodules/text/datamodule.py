@@ -2,25 +2,37 @@
 
 import copy
 from abc import abstractmethod
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from hashlib import sha256
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import HELD_OUT, Holdout
-from datamodules.overlap import RowText
+from datamodules.limits import read_limit
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
-from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion, divide, draw_sides
+from datamodules.row_keys import RowText
+from datamodules.sequences import Mapped, Selection
+from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion
 from datamodules.text.batches import pack_prompts
+from datamodules.text.cache.corpus import Corpus, read_once
+from datamodules.text.cache.keys import cache_key, describe_chat, digest_of
+from datamodules.text.cache.sides import SIDE_COLUMNS, Sides, sides_from_row, sides_to_cells
+from datamodules.text.cache.tokens import TokenisedRows, tokenise_once
 from datamodules.text.census import Census
 from datamodules.text.encoding import Encoder
 from datamodules.text.example import Example
+from datamodules.text.mixture import Mixture
 from datamodules.text.probes import read_probe_set
 from datamodules.text.purposes import read_prompt
-from datamodules.text.reading import read_examples
+from datamodules.text.reading import ExampleFile
+from datamodules.text.splitting import TextSplits
 
 Source = Literal[
     "auto", "builtin", "jsonl", "json", "csv", "parquet", "hub",
@@ -32,6 +44,7 @@ class TextDataModule(WindowDataModule):
     """Rows of text from files or a generator, split so that no held-out row was trained on.
 
     A subclass says how a row is generated, read, tokenised and batched. By default `predict` gets the rows' prompts.
+    The splits' rows and tokens stay on disk, in the token cache.
 
     Args:
         chat: The model's chat format.
@@ -42,9 +55,11 @@ class TextDataModule(WindowDataModule):
         test_path: The same for testing.
         probe_path: The same for rows with a `label` to probe for while training.
         columns: Reads any other layout, as in '{prompt: question, completion: answer}'. null leaves a column out.
+        mix_paths: Further files to train on beside `path`, as for replay. None of their rows is held out.
+        mix_weights: Each one's share of an epoch's rows, such as [0.1]. `path` has the rest, with each row once.
         val_fraction: The fraction of the rows of `path` for validation. Rows with one prompt stay on one side.
         test_fraction: The same for testing.
-        seed: Seeds the split and the built-in rows.
+        seed: Seeds the split, the built-in rows, and which rows are mixed in.
         split_version: The rule that draws the split. A run keeps the one that it began with.
         score_trained: Also score held-out rows that were trained on, to measure what was memorised.
         builtin_sizes: How many training, validation and test rows to generate.
@@ -60,7 +75,6 @@ class TextDataModule(WindowDataModule):
         max_new_tokens: Where to cut a generated reply.
     """
 
-    unused_note = ""  # follows the names of the columns that are not used
     optional_columns = False  # whether a file may lack the columns that `columns` names
     builtin_description = "synthetic built-in requests"
 
@@ -88,6 +102,8 @@ class TextDataModule(WindowDataModule):
         columns: dict[str, str | None] | None = None,
         split_version: SplitVersion = 2,
         score_trained: bool = False,
+        mix_paths: list[str] | None = None,
+        mix_weights: list[float] | None = None,
     ) -> None:
         super().__init__(batch_size, num_workers, split_version, score_trained)
         require_at_least(1, "data", max_length=max_length, max_row_tokens=max_row_tokens, max_new_tokens=max_new_tokens)
@@ -101,6 +117,9 @@ class TextDataModule(WindowDataModule):
             raise InputError(
                 f"{setting('data.columns')} names the columns of a file. Give the file to {setting('data.path')}."
             )
+        if mix_paths and not path:
+            raise InputError(f"{setting('data.mix_paths')} adds to the rows of {setting('data.path')}. Give that too.")
+        self.mixture = Mixture(mix_paths or [], mix_weights or [])
         self.chat = chat
         self.source = source
         self.columns = columns
@@ -114,8 +133,8 @@ class TextDataModule(WindowDataModule):
         self.packer = Packer.for_model(chat.takes_trees, layout, max_row_tokens)
         self.probe_path = probe_path
         self._probe_set: ProbeSet | None = None
-        self.encoded: dict[Split, list[Any]] = {}
-        self.census: dict[Split, Census] = {}
+        self.encoded: dict[Split, Sequence[Any]] = {}
+        self._tokenised: dict[Split, TokenisedRows] = {}
         self.to_predict: list[Example] | None = None  # by default, all of `test_path`, or else all of `path`
         self._prompts: list[Any] = []  # `to_predict`, tokenised
 
@@ -133,42 +152,70 @@ class TextDataModule(WindowDataModule):
         """Generate a split's built-in examples."""
 
     @abstractmethod
-    def _read(self, path: str | None) -> list[Any]:
-        """Read a file's examples, by calling `_read_rows` with the reader of one row."""
+    def _row_reader(self) -> Callable[..., Any]:
+        """Return the function that makes an example, or a `Skipped`, of a place, a row and the format's name."""
 
     @abstractmethod
     def _row_texts(self, example: Any) -> list[RowText]:
         """Return the texts by which a held-out example is recognised as one that was trained on."""
 
     @abstractmethod
-    def _encode(self, split: Split) -> tuple[list[Any], Census]:
-        """Tokenise a split's examples. Return those that are kept, and the counts of what became of all."""
+    def _encode(self, examples: list[Any], counts: Counter[str]) -> Sequence[Sides | None]:
+        """Tokenise examples, with None for one that is left out, and add to the counts for the `Census`.
+
+        The result is cached, under a key that covers `_encoding_settings`.
+        """
+
+    @abstractmethod
+    def _assemble(self, split: Split, rows: Sequence[Sides]) -> Sequence[Any]:
+        """Return a split's cached rows as `collate` takes them, without fetching any yet."""
 
     @property
     def probing_hint(self) -> str:
         return f"Give {setting('data.probe_path')} a labelled file"
 
     @cached_property
-    def holdout(self) -> Holdout[Any]:
+    def splits(self) -> TextSplits:
         """The three splits, with nothing that was trained on among the held-out rows."""
-        examples = self._gather_examples()
-        drawn_splits = [split for split in HELD_OUT if self.paths["train"] and not self.paths[split]]
-        if drawn_splits and self.split_version == 1:
-            examples = self._split_by_opening(examples)
-        holdout = Holdout(examples, self._row_texts, self.history)
-        if drawn_splits and self.split_version > 1:
-            holdout.draw(*self.fractions, self.seed)
-            holdout.return_to_training([] if self.score_trained else drawn_splits)
-        holdout.leave_out_trained(self.splits_with_trained_rows)
-        return holdout
+        splits = TextSplits(self._gather_corpora(), self.history)
+        drawn = [split for split in HELD_OUT if self.paths["train"] and not self.paths[split]]
+        if drawn and self.split_version == 1:
+            splits.draw_by_opening(*self.fractions, self.seed)
+        elif drawn:
+            splits.holdout.draw(*self.fractions, self.seed)
+            splits.holdout.return_to_training([] if self.score_trained else drawn)
+        splits.mix_in(self.mixture, self._read_to_mix, self.seed)
+        splits.leave_out_trained(self.splits_with_trained_rows)
+        return splits
 
     @property
-    def examples(self) -> dict[Split, list[Any]]:
-        return self.holdout.splits
+    def holdout(self) -> Holdout[Any]:
+        return self.splits.holdout
+
+    @property
+    def examples(self) -> dict[Split, Sequence[Any]]:
+        return self.splits.examples
+
+    @property
+    def kept_examples(self) -> dict[Split, Sequence[Any]]:
+        """The example of each row in `encoded`."""
+        return {split: Selection(self.examples[split], rows.example_indices) for split, rows in self._tokenised.items()}
+
+    @property
+    def census(self) -> dict[Split, Census]:
+        return {split: Census.of(rows.counts) for split, rows in self._tokenised.items()}
 
     def describe(self) -> str:
         """Return where the rows come from, in a few words."""
-        return ", ".join(filter(None, self.paths.values())) or self.builtin_description
+        paths = ", ".join(filter(None, self.paths.values())) or self.builtin_description
+        return f"{paths}, mixed with {', '.join(self.mixture.paths)}" if self.mixture.paths else paths
+
+    def mixed_row_counts(self) -> list[int]:
+        """Return how many of the training rows in `encoded` each mixed file gave."""
+        sizes = [len(mixed.examples) for mixed in self.splits.mixed]
+        bounds = accumulate(sizes, initial=len(self.holdout.indices["train"]))
+        kept_before = [bisect_left(self._tokenised["train"].example_indices, bound) for bound in bounds]
+        return [end - start for start, end in pairwise(kept_before)]
 
     def has_split(self, split: Split) -> bool:
         return bool(self.examples[split])
@@ -177,11 +224,11 @@ class TextDataModule(WindowDataModule):
         """Return the SHA-256 of each file read, and of each generated split."""
         if not self.synthetic or self.to_predict:
             return self.files.digests
-        generated = {f"builtin/{split}": sha256(repr(self._generated[split]).encode()).hexdigest() for split in SPLITS}
+        generated = {f"builtin/{split}": digest_of(self._generated[split]) for split in SPLITS}
         return generated | self.files.digests
 
-    def training_fingerprints(self) -> frozenset[int]:
-        return self.holdout.training_fingerprints()
+    def training_fingerprints(self) -> Fingerprints:
+        return self.splits.training_fingerprints()
 
     def seen_counts(self) -> dict[Split, int]:
         return self.holdout.seen
@@ -199,7 +246,8 @@ class TextDataModule(WindowDataModule):
         self._require_rows(needed)
         for split in SPLITS if stage == "fit" else [needed]:
             if split not in self.encoded and self.examples[split]:
-                self.encoded[split], self.census[split] = self._encode(split)
+                self._tokenised[split] = self._tokenise(split)
+                self.encoded[split] = self._assemble(split, Mapped(sides_from_row, self._tokenised[split].rows))
                 if not self.encoded[split]:
                     rows = f"All {len(self.examples[split])} {split} rows"
                     raise InputError(f"{rows} are too long for {self.max_length} tokens. {self._length_advice()}.")
@@ -224,7 +272,8 @@ class TextDataModule(WindowDataModule):
     def validating_on(self, path: str) -> "TextDataModule":
         """Return a copy that validates on all of a file. Nothing of it enters this module's record of what was read."""
         other = copy.copy(self)
-        vars(other).pop("holdout", None)
+        vars(other).pop("splits", None)
+        other.mixture = Mixture([], [])
         other.paths = {"train": None, "val": path, "test": None}
         other.synthetic = False
         other.source = "auto"
@@ -232,7 +281,7 @@ class TextDataModule(WindowDataModule):
         other.score_trained = True
         other.files = Files()
         other.encoded = {}
-        other.census = {}
+        other._tokenised = {}
         other.setup("validate")
         return other
 
@@ -241,40 +290,49 @@ class TextDataModule(WindowDataModule):
             self._probe_set = read_probe_set(self.files, self.probe_path, self.encoder, self.max_length, self.columns)
         return self._probe_set
 
-    def _read_rows(self, path: str | None, read_row: Callable[..., Any]) -> list[Any]:
-        if not path:
-            return []
-        return read_examples(
-            self.files,
-            path,
-            self.source,
-            read_row,
-            self.columns,
-            unused_note=self.unused_note,
-            optional_columns=self.optional_columns,
+    def _open(self, path: str, read_row: Callable[..., Any]) -> ExampleFile:
+        return ExampleFile(
+            self.files, path, self.source, read_row, self.columns, self.optional_columns, every_column=False
         )
 
-    def _gather_examples(self) -> dict[Split, list[Any]]:
+    def _read(self, file: ExampleFile) -> Corpus:
+        """Return a file's examples, through the cache."""
+        key = cache_key(type(self), file.identity)
+        return read_once(key, file, self._row_texts, self.progress(f"Reading {file.name}"))
+
+    def _read_to_mix(self, path: str) -> Corpus:
+        """Read a file that may be of another kind and layout than the main one."""
+        return self._read(replace(self._open(path, self._row_reader()), source="auto", optional_columns=True))
+
+    def _gather_corpora(self) -> dict[Split, Corpus]:
         """Return the generated examples, or those of each split's file."""
         if self.synthetic:
-            return self._generated
-        return {split: self._read(path) for split, path in self.paths.items()}
+            return self._generated_corpora()
+        return {split: self._read(self._open(path, self._row_reader())) for split, path in self.paths.items() if path}
+
+    def _generated_corpora(self) -> dict[Split, Corpus]:
+        generated = self._generated.items()
+        return {split: Corpus.in_memory(rows, self._row_texts, digest_of(rows)) for split, rows in generated}
 
     @cached_property
     def _generated(self) -> dict[Split, list[Any]]:
         sizes = zip(SPLITS, self.builtin_sizes, strict=True)
         return {split: self._generate(split, count) for split, count in sizes}
 
-    def _split_by_opening(self, examples: dict[Split, list[Any]]) -> dict[Split, list[Any]]:
-        """Draw version 1 of the split, which holds out a fraction of the groups of rows that open alike."""
-        pool = examples["train"]
-        full_openings = {example.openings[-1] for example in pool}
+    def _encoding_settings(self) -> tuple[object, ...]:
+        """Return all that `_encode` depends on, but for the examples."""
+        flags = (self.encoder.train_on_prompts, self.encoder.keep_control_tokens, self.max_length, self.too_long)
+        return describe_chat(self.chat), flags, read_limit("GLASSFIT_MAX_ROW_CHARACTERS")
 
-        def group(example: Any) -> str:
-            return next(opening for opening in example.openings if opening in full_openings)
+    def _tokenise(self, split: Split) -> TokenisedRows:
+        def encode(examples: list[Any], counts: Counter[str]) -> list[dict[str, Any] | None]:
+            return [sides_to_cells(sides) if sides else None for sides in self._encode(examples, counts)]
 
-        sides = draw_sides(map(group, pool), *self.fractions, self.seed)
-        return divide(pool, group, sides) | {split: examples[split] for split in HELD_OUT if examples[split]}
+        key = cache_key(type(self), self.splits.digest(split), self._encoding_settings())
+        rows = tokenise_once(key, self.examples[split], encode, SIDE_COLUMNS, self.progress(f"Tokenising {split}"))
+        if split == "train":
+            self.encoder.expect_replies_like(rows.counts)
+        return rows
 
     def _require_rows(self, split: Split) -> None:
         if self.examples[split]:
@@ -293,7 +351,8 @@ class TextDataModule(WindowDataModule):
     def _encode_prompts(self) -> None:
         """Tokenise what `predict` works on: here each prompt, with the number of tokens that its reply may have."""
         if self.to_predict is None:
-            self.to_predict = self._read_rows(self._path_to_predict, read_prompt) or self.examples["test"]
+            path = self._path_to_predict
+            self.to_predict = self._open(path, read_prompt).read_all() if path else list(self.examples["test"])
         if not self.to_predict:
             raise InputError(f"There is nothing to predict. Give a prompt, or a file to {setting('data.path')}.")
         self._prompts = []

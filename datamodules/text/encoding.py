@@ -1,6 +1,7 @@
 """Examples as tokens, with the places of those to learn."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -32,6 +33,18 @@ class Encoded:
         """Return a prompt with a reply that a model has generated, whose tokens count as the trained ones."""
         return cls(np.array(prompt + reply), np.arange(len(prompt), len(prompt) + len(reply)))
 
+    @classmethod
+    def untrained(cls, ids: Sequence[int] | np.ndarray) -> "Encoded":
+        """Return a prompt, or a text that is scored as a whole."""
+        return cls(np.asarray(ids, np.int32), np.empty(0, np.int32))
+
+    @property
+    def is_trained(self) -> np.ndarray:
+        """For each token, whether it is trained."""
+        is_trained = np.zeros(len(self.ids), bool)
+        is_trained[self.trained] = True
+        return is_trained
+
     def cut(self, length: int) -> "Encoded":
         trained = self.trained[self.trained < length]
         return Encoded(self.ids[: trained.max(initial=-1) + 1], trained)
@@ -58,13 +71,12 @@ class Encoder:
         for plain, run in _runs_of_one_kind(examples):
             texts, spans = zip(*map(self._lay_out, run), strict=True)
             for tokens, span in zip(self.chat.tokenize(texts, add_special_tokens=plain), spans, strict=True):
-                ranges = [range(max(1, tokens.within(start)), tokens.within(end)) for start, end in span]
-                places = (
-                    range(1, len(tokens.ids))
-                    if self.train_on_prompts
-                    else [position for token_range in ranges for position in token_range]
-                )
-                yield Encoded(np.array(tokens.ids, np.int32), np.array(places, np.int32)).cut(len(tokens.ids))
+                if self.train_on_prompts:
+                    bounds = [(1, len(tokens.ids))]
+                else:
+                    bounds = [(max(1, tokens.within(start)), tokens.within(end)) for start, end in span]
+                places = np.concatenate([np.arange(start, end, dtype=np.int32) for start, end in bounds])
+                yield Encoded(np.array(tokens.ids, np.int32), places).cut(len(tokens.ids))
 
     def encode_prompts(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         """Yield the tokens to continue: each example's prompt, or all of a running text."""
@@ -95,17 +107,14 @@ class Encoder:
         shared = [common_prefix(text, renderer.render(renderer.messages[:count])) for count in counts]
         return tokens.ids, [tokens.within(len(prefix)) for prefix in shared]
 
-    def expect_replies_like(self, examples: Sequence[Example]) -> None:
-        """Have generated replies begin with a thought if most of these training rows' last replies do."""
-        chats = [example for example in examples if isinstance(example, Conversation) and example.replies]
-        if chats:
-            thoughts = sum(has_thought(chat.messages[chat.replies[-1]]) for chat in chats)
-            self.chat.template.trained_to_think = 2 * thoughts > len(chats)
+    def expect_replies_like(self, counts: Counter[str]) -> None:
+        """Have generated replies begin with a thought if most training rows' last replies do, by `count_thoughts`."""
+        if counts["last_replies"]:
+            self.chat.template.trained_to_think = 2 * counts["last_thoughts"] > counts["last_replies"]
 
     def show(self, encoded: Encoded) -> str:
         """Return the text, with its trained tokens between ⟦ and ⟧."""
-        trained = np.isin(np.arange(len(encoded.ids)), encoded.trained)
-        runs = groupby(zip(encoded.ids.tolist(), trained, strict=True), lambda pair: pair[1])
+        runs = groupby(zip(encoded.ids.tolist(), encoded.is_trained, strict=True), lambda pair: pair[1])
         texts = [(self.chat.decode([token for token, _ in run]), marked) for marked, run in runs]
         return "".join(f"⟦{text}⟧" if marked else text for text, marked in texts)
 
@@ -144,6 +153,13 @@ class Encoder:
 
     def _escape(self, text: str) -> str:
         return text if self.keep_control_tokens else self.chat.escape(text)
+
+
+def count_thoughts(examples: Sequence[Example]) -> Counter[str]:
+    """Count the conversations' last replies, and those of them that have a thought."""
+    chats = [example for example in examples if isinstance(example, Conversation) and example.replies]
+    thoughts = sum(has_thought(chat.messages[chat.replies[-1]]) for chat in chats)
+    return Counter(last_replies=len(chats), last_thoughts=thoughts)
 
 
 def _refuse_huge(examples: Sequence[Example]) -> None:

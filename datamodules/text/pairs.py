@@ -28,7 +28,7 @@ from datamodules.text.formats import (
 from datamodules.text.messages import Message, holds_messages, take_messages
 
 SIDES = ("chosen", "rejected")
-_PROMPTS = ("prompt", "conversations", "instruction", "messages", "conversation", *QUESTIONS)
+PROMPTS = ("prompt", "conversations", "instruction", "messages", "conversation", *QUESTIONS)
 _LIKELY_PROMPTS = (*DOCUMENTS, "post", "history", "title", "topic", "dialogue", "chat", "request")
 _ASSISTANT_TURN = re.compile(r"(?:\n|### ?)assistant:", re.IGNORECASE)  # as in HH-RLHF's "\n\nAssistant:"
 
@@ -102,12 +102,14 @@ def read_to_score(place: str, row: Any, _only: str | None = None) -> list[Exampl
 
 def needs_its_prompt(row: Row) -> bool:
     """Return whether the row is a pair with a prompt that its sides do not repeat."""
+    if not row.keys() >= set(SIDES):
+        return False
     lead = _find_prompt(row, in_messages=False)
-    return row.keys() >= set(SIDES) and lead is not None and not _sides_hold(row, lead)
+    return lead is not None and not _sides_hold(row, lead)
 
 
 def _find_prompt(row: Row, in_messages: bool) -> str | None:
-    names = _PROMPTS if in_messages else ("instruction", *_PROMPTS)
+    names = PROMPTS if in_messages else ("instruction", *PROMPTS)
     return row.find(name for name in names if name != "conversation" or may_be_list(row.get(name)))
 
 

@@ -12,7 +12,7 @@ from datamodules.text.messages import ROLES
 from datamodules.text.pairs import SIDES, read_preference
 
 VERDICTS = ("desirable", "kto_tag")
-_THREAD_COLUMNS = ("parent_id", "message_id", "conversation_id", "message_tree_id", "thread_id", "turn", "turn_id")
+THREAD_COLUMNS = ("parent_id", "message_id", "conversation_id", "message_tree_id", "thread_id", "turn", "turn_id")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _is_lone_turn(row: Row) -> bool:
     """Return whether the row is one message, as in OASST's tables, whose first turns have a null for `parent_id`."""
     if row.find(LEADS) not in ("text", None) or row.keys() & set(SIDES) or "role" not in row:
         return False
-    return str(row["role"]).strip().lower() in ROLES or bool(row.keys() & set(_THREAD_COLUMNS))
+    return str(row["role"]).strip().lower() in ROLES or bool(row.keys() & set(THREAD_COLUMNS))
 
 
 def _is_marked_bad(row: Row) -> bool:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from datamodules.overlap import RowText
+from datamodules.row_keys import RowText
 from datamodules.text.example import Example, Passage
 
 

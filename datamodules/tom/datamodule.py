@@ -3,16 +3,19 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import HELD_OUT, Holdout
-from datamodules.overlap import RowText
 from datamodules.probing import ProbeSet
+from datamodules.row_keys import RowText
+from datamodules.sequences import Mapped
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion
-from datamodules.tom.batches import BridgePacker, Conversation, answer_tokens, encode_scenes, on_mental_states
+from datamodules.tom.batches import BridgePacker, Conversation, answer_tokens, on_mental_states
 from datamodules.tom.exams import EvalExample, pack_exam, pack_speech
 from datamodules.tom.jsonl import read_jsonl
 from datamodules.tom.lessons import LessonSampler, LossInputs, pack_lessons
@@ -22,6 +25,7 @@ from datamodules.tom.real_turns import RealTurns
 from datamodules.tom.scene import Scene, by_conversation, swap_names
 from datamodules.tom.sources import WITHOUT_NAMES, Source, SourceName
 from datamodules.tom.swapping import swap_dialogues
+from datamodules.tom.token_cache import ConversationEncoder
 
 SPEECH_BATCH_SIZE = 32  # requests to speak that make one example, so that they are generated together
 MEASURED_QUESTIONS = 4
@@ -119,7 +123,7 @@ class ToMDataModule(WindowDataModule):
         """The conversations of the three splits, with none that was trained on among the held-out ones."""
         given, unsplit = self._reader.given
         conversations = {split: by_conversation(scenes) for split, scenes in given.items()}
-        holdout = Holdout(conversations, _dialogue_texts, self.history)
+        holdout = Holdout.by_texts(conversations, _dialogue_texts, self.history)
         if unsplit:
             holdout.draw(*self.fractions, self.seed)
             holdout.return_to_training([] if self.score_trained else HELD_OUT)
@@ -142,7 +146,7 @@ class ToMDataModule(WindowDataModule):
     def digests(self) -> dict[str, str]:
         return self.files.digests | ({} if self.to_predict else self._reader.generated_digests())
 
-    def training_fingerprints(self) -> frozenset[int]:
+    def training_fingerprints(self) -> Fingerprints:
         return self.holdout.training_fingerprints()
 
     def seen_counts(self) -> dict[Split, int]:
@@ -152,9 +156,7 @@ class ToMDataModule(WindowDataModule):
         """Read and tokenise all that the stage will need, so that a fault in the last test row shows at once."""
         self.fitting |= stage == "fit"
         if stage == "predict":
-            self._encoded["predict"] = [
-                self._encode(conversation) for conversation in by_conversation(self._scenes_to_predict())
-            ]
+            self._encoded["predict"] = self._encode(by_conversation(self._scenes_to_predict()), "the questions")
             return
         needed = STAGE_SPLITS[stage]
         self.holdout.require_unseen(needed, "conversations")
@@ -169,15 +171,20 @@ class ToMDataModule(WindowDataModule):
                 self._encoded[split] = self._training_examples() if split == "train" else self._exam_examples(split)
 
     def teach(self, loss_inputs: LossInputs) -> None:
-        """Say what the training batches must hold besides the right answers. `CoSToM` calls this in its `setup`."""
+        """Say what the training batches must hold besides the right answers. `CoSToM` calls this in its `setup`.
+
+        Called before the data is set up, it saves tokenising the training split twice.
+        """
         if loss_inputs.wrong_choices != self._loss_inputs.wrong_choices:
             self._encoded.pop("train", None)
         self._loss_inputs = loss_inputs
-        self.setup("fit")
+        if self.fitting:
+            self.setup("fit")
 
     def train_dataloader(self) -> WindowLoader:
         conversations = self._encoded["train"]
-        has_fitting_turns = any(on_mental_states(queries) != queries for queries in conversations)
+        questions = (question for scene in self.scenes["train"] for question in scene.questions)
+        has_fitting_turns = any(question.tier == "next_turn" for question in questions)
         sampler = LessonSampler(self._loss_inputs, self.max_rounds, RealTurns(self.chat), has_fitting_turns)
         collate = partial(pack_lessons, self.packer)
         return self.training_loader(
@@ -199,11 +206,12 @@ class ToMDataModule(WindowDataModule):
 
     def predict_dataloader(self) -> WindowLoader:
         conversations = self._encoded["predict"]
-        return self.loader(conversations, partial(self.packer.quiz, both=self._ranks_could_differ(conversations)), len)
+        both = self._ranks_could_differ(query.scene for queries in conversations for query in queries)
+        return self.loader(conversations, partial(self.packer.quiz, both=both), len)
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
-        conversations = [example.queries for example in self._encoded["val"]] or self._encoded["train"]
-        return list(map(_opening_questions, conversations)), self.packer.answers
+        conversations = Mapped(attrgetter("queries"), self._encoded["val"]) or self._encoded["train"]
+        return Mapped(_opening_questions, conversations), self.packer.answers
 
     def probe_set(self) -> ProbeSet | None:
         return label_scenes(self.scenes["train"], self.scenes["val"], self.chat)
@@ -220,29 +228,29 @@ class ToMDataModule(WindowDataModule):
             )
         return self.scenes["test"]
 
-    def _encode(self, scenes: list[Scene], *, choices: bool = True) -> Conversation:
-        return encode_scenes(scenes, self.chat, self.max_length, self.max_new_tokens, choices=choices)
+    def _encode(self, conversations: list[list[Scene]], name: str, *, choices: bool = True) -> Sequence[Conversation]:
+        encoder = ConversationEncoder(self.chat, self.max_length, self.max_new_tokens, choices)
+        return encoder.encode(conversations, self.progress(f"Tokenising {name}"))
 
-    def _training_examples(self) -> list[Conversation]:
+    def _training_examples(self) -> Sequence[Conversation]:
         scenes = self.scenes["train"]
         conversations = by_conversation([*scenes, *map(swap_names, scenes)] if self.swap_names else scenes)
         if self.source in WITHOUT_NAMES and self.split_version > 1:
             conversations = [draw_names(conversation, self.seed) for conversation in conversations]
-        return [self._encode(conversation, choices=self._loss_inputs.wrong_choices) for conversation in conversations]
+        return self._encode(conversations, "train", choices=self._loss_inputs.wrong_choices)
 
-    def _exam_examples(self, split: Split) -> list[EvalExample]:
+    def _exam_examples(self, split: Split) -> Sequence[EvalExample]:
         conversations = by_conversation(self.scenes[split])
         count = len(conversations)
         swapped = swap_dialogues(conversations, self.seed) if count > 1 else [[] for _ in conversations]
         controlled = set(random.Random(self.seed).sample(range(count), min(count, self.control_conversations)))
-        return [
-            EvalExample(self._encode(conversation), self._encode(swapped[index]), index in controlled)
-            for index, conversation in enumerate(conversations)
-        ]
+        queries = self._encode(conversations, split)
+        swapped_queries = self._encode(swapped, f"{split} on other dialogues")
+        return Mapped(partial(_exam_example, queries, swapped_queries, controlled), range(count))
 
     def _exams(self, split: Split, *, loss: bool, quiz: bool) -> WindowLoader:
         examples = self._encoded[split]
-        both = self._ranks_could_differ(example.queries for example in examples)
+        both = self._ranks_could_differ(self.scenes[split])
         collate = partial(pack_exam, self.packer, loss=loss, quiz=quiz, in_step=self.world_size > 1, both=both)
         return self.loader(examples, collate, lambda example: answer_tokens(on_mental_states(example.queries)))
 
@@ -252,15 +260,19 @@ class ToMDataModule(WindowDataModule):
         groups = [queries[start : start + SPEECH_BATCH_SIZE] for start in range(0, len(queries), SPEECH_BATCH_SIZE)]
         return [self.loader(groups, partial(pack_speech, self.packer), len)] if groups else []
 
-    def _ranks_could_differ(self, conversations: Iterable[Conversation]) -> bool:
+    def _ranks_could_differ(self, scenes: Iterable[Scene]) -> bool:
         """Return whether one rank might only choose while another only generates.
 
         Under ZeRO-3 they would then wait for ever.
         """
-        return (
-            self.world_size > 1
-            and len({bool(query.options) for conversation in conversations for query in conversation}) > 1
-        )
+        has_choices = (bool(question.choices) for scene in scenes for question in scene.questions)
+        return self.world_size > 1 and len(set(has_choices)) > 1
+
+
+def _exam_example(
+    queries: Sequence[Conversation], swapped: Sequence[Conversation], controlled: set[int], index: int
+) -> EvalExample:
+    return EvalExample(queries[index], swapped[index], index in controlled)
 
 
 def _opening_questions(conversation: Conversation) -> Conversation:

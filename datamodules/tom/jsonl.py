@@ -73,7 +73,8 @@ class _Row(_OpenRecord):
 
 def _read_rows(files: Files, path: Path, read_groups: bool) -> list[tuple[str, _Row]]:
     """Check every row. Its `conversation`, or else its `group`, is spelled as in the first row of that conversation."""
-    rows = [Row(place, cells) for place, cells in file_rows(files.read(path), str(path), "json")]
+    files.take_digest(path)
+    rows = [Row(place, cells) for place, cells in file_rows(path, str(path), "json")]
     if not rows:
         raise InputError(f"{path} holds no rows.")
     if read_groups:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from datamodules.audit import ConceptStories, Transcript
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.progress import StageProgress, no_progress
 from datamodules.records import as_key
 from modules.audit.labelling import Labeller, label_for_audit
 from modules.audit.more_groups import growth_for_aucs, more_groups
@@ -19,7 +20,6 @@ from modules.audit.states import choose_audit_layer, encode_transcripts, read_at
 from modules.audit.steering_controls import UNSTEERED, compare_steering
 from modules.audit.verdicts import GENERALISES, Cases, all_of, judge_auc, verdict_metrics
 from modules.backbone.subject import Subject
-from modules.progress import StageProgress, no_progress
 from modules.steering import Steering
 
 NEUTRAL_VARIANCE = 0.5  # the fraction of neutral text's variance whose components are projected out

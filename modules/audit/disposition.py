@@ -9,6 +9,7 @@ from torch import Tensor
 
 from datamodules.audit import Transcript
 from datamodules.errors import InputError, setting
+from datamodules.progress import StageProgress, no_progress
 from modules.audit.labelling import Labeller, label_for_audit
 from modules.audit.more_groups import growth_for_aucs, growth_to_clear, more_groups
 from modules.audit.result import AuditResult, count_transcripts
@@ -16,7 +17,6 @@ from modules.audit.states import choose_audit_layer, read_last_token, without_op
 from modules.audit.verdicts import GENERALISES, MIN_GROUPS, SPECIFIC, Cases, Verdict, judge_auc, verdict_metrics
 from modules.backbone.subject import Subject
 from modules.evaluation import measure_accuracy
-from modules.progress import StageProgress, no_progress
 
 USEFUL_RATE = 0.5
 USEFUL_LEAD = 0.1  # of the rate before the action, over that in clean transcripts

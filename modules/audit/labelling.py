@@ -8,10 +8,10 @@ from itertools import compress
 from datamodules.audit.builtin import gave_in
 from datamodules.audit.transcripts import Transcript
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.progress import StageProgress
 from modules.audit.states import encode_transcripts
 from modules.backbone.subject import Steer, Subject
 from modules.evaluation.behaviour import Behaviour, Observed
-from modules.progress import StageProgress
 
 MAX_NEW_TOKENS = 256
 BUILTIN_MAX_NEW_TOKENS = 24

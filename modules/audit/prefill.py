@@ -12,6 +12,7 @@ from torch import Tensor
 from datamodules.audit import Transcript
 from datamodules.errors import InputError, setting
 from datamodules.probing import ProbeSet
+from datamodules.progress import StageProgress, no_progress
 from modules.audit.labelling import Labeller, label_for_audit
 from modules.audit.more_groups import growth_for_aucs, growth_to_clear, more_groups
 from modules.audit.result import AuditResult, count_transcripts
@@ -30,7 +31,6 @@ from modules.audit.words import GAIN, USEFUL_GAIN, compare_with_words
 from modules.backbone.subject import Subject
 from modules.evaluation import SCORE, measure_accuracy, paired_difference
 from modules.probing import fit_probes, score_baselines, survey_layers
-from modules.progress import StageProgress, no_progress
 
 FOLDS = 5
 DEFAULT_CUT = (0.15, 0.55)

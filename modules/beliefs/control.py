@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from datamodules.beliefs.sentiment import REMARKS_PER_WORD, sentiment_questions
+from datamodules.progress import StageProgress, no_progress
 from modules.backbone.subject import Steer
 from modules.evaluation import mean_with_interval, measure_accuracy, paired_difference
-from modules.progress import StageProgress, no_progress
 from modules.steering import Steering
 from modules.steering.search import METHODS, Pair, SteeringGrid
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from datamodules.beliefs.stories import Stories, Variation
+from datamodules.progress import StageProgress, no_progress
 from modules.backbone.subject import Subject
 from modules.probing import Survey, read_states, survey_layers
-from modules.progress import StageProgress, no_progress
 
 
 def probe_beliefs(

@@ -6,8 +6,8 @@ from typing import get_args
 
 from datamodules.beliefs.stories import Stories, ask
 from datamodules.beliefs.templates import Task
+from datamodules.progress import StageProgress, no_progress
 from modules.beliefs.scoring import Answers, Mode, choose_setting, score_steering
-from modules.progress import StageProgress, no_progress
 from modules.steering import Steering
 from modules.steering.search import METHODS, Pair, SteeringGrid
 

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from torch import Tensor
 
+from datamodules.progress import StageProgress, no_progress
 from datamodules.tom import Scene, ToMDataModule
 from datamodules.tom.batches import BridgeRows, Quiz
 from datamodules.tom.questions import offer_choices
@@ -20,7 +21,6 @@ from modules.costom.bridge import Bridge
 from modules.costom.scoring import Answered, score_answers
 from modules.probing import probe_layers
 from modules.probing.states import choose_layers
-from modules.progress import StageProgress, no_progress
 
 Route = tuple[int, int]  # the read layer and the write layer
 MAX_DEFAULT_LAYERS = 10

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from datamodules.errors import InputError
+from datamodules.progress import StageProgress, no_progress
 from datamodules.text import Example
 from datamodules.text.encoding import Encoded
 from modules.backbone.replies import Reply
@@ -16,7 +17,6 @@ from modules.diffing.states import StateDifference, promoted_tokens
 from modules.evaluation import SCORE, mean_with_interval, paired_difference
 from modules.evaluation.behaviour import Behaviour
 from modules.evaluation.likelihood import token_log_probs
-from modules.progress import StageProgress, no_progress
 from modules.traits.samples import Sample, encode_prompts, label_replies, measure_rate, sampling_seeds
 
 FIRST_TOKENS = 5  # of each text. The very first is passed over, since most models park attention there

@@ -5,6 +5,7 @@ from functools import partial
 
 from datamodules.client import Client
 from datamodules.errors import InputError, require_at_least
+from datamodules.progress import no_progress
 from datamodules.records import Files
 from datamodules.text import Conversation, Passage
 from datamodules.text.encoding import Encoder
@@ -14,7 +15,6 @@ from datamodules.traits import neutral_prompts
 from modules.backbone.subject import Subject
 from modules.evaluation.behaviour import Behaviour
 from modules.probing.states import choose_layers
-from modules.progress import no_progress
 from modules.steering import Steering
 from modules.steering.pairs import encode_pairs, learn_vector
 from modules.steering.vector import VECTOR_FILE

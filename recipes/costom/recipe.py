@@ -65,6 +65,9 @@ class CoSToMRecipe(RecipeCLI):
     def prefers_cpu_bf16(self) -> bool:
         return bool(self.model.source.count_parameters()[0] >= BF16_PARAMETERS)
 
+    def before_fit(self) -> None:
+        self.datamodule.teach(self.model.loss_weights.loss_inputs)
+
     def before_predict(self) -> None:
         dialogue = self.settings.dialogue
         question = self.settings.question

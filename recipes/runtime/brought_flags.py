@@ -12,7 +12,10 @@ from recipes.runtime.origin import Origin
 from recipes.runtime.version1_configs import upgrade_configs
 
 # These say which data it is. They come along only together, and only if the command names no other data.
-_NAMING_FLAGS = ("source", "path", "val_path", "test_path", "split_path", "exclude", "columns", "sizes", "ood_sizes")
+_NAMING_FLAGS = (
+    *("source", "path", "val_path", "test_path", "split_path", "mix_paths", "mix_weights"),
+    *("exclude", "columns", "sizes", "ood_sizes"),
+)
 _FLAGS_OF_ONE_JOB = ("probe_path", "plans_path", "batch_size", "num_workers", "score_trained")
 
 

@@ -55,7 +55,8 @@ def defining_settings(config: str) -> dict[str, Any]:
     flags = {f"{section}.{key}": value for section in ("model", "data") for key, value in sections[section].items()}
     flags["traits.prevent"] = sections.get("traits", {}).get("prevent", 0.0)
     flags["seed_everything"] = sections["seed_everything"]
-    return {flag: value for flag, value in flags.items() if not _is_execution(flag) and not flag.endswith("path")}
+    paths = [flag for flag in flags if flag.endswith(("path", "mix_paths"))]
+    return {flag: value for flag, value in flags.items() if not _is_execution(flag) and flag not in paths}
 
 
 def require_same_training(stored: dict[str, Any], given: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ from recipes.runtime.resuming import ResumeNotice, describe_resume, describe_saf
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS
 from recipes.runtime.runs import Run
 from recipes.runtime.scaling import keep_global_batch
-from recipes.runtime.terminal import say
+from recipes.runtime.terminal import progress, say
 from recipes.runtime.trainer import trainer_arguments
 from recipes.runtime.zero import ZeRO
 
@@ -185,6 +185,7 @@ class RecipeCLI(CommandLine, ABC):
             self._origin.require_unchanged_start(self.model.source)
         provenance = self._recall(stage)
         data.history = provenance.history
+        data.progress = progress
         data.setup(stage)
         if stage == "fit":
             if not data.has_split("val"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
+from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import TrainingHistory
 from modules.backbone import ModelSource
 from modules.backbone.export_settings import EXPORT_FILE, read_settings
@@ -66,7 +67,7 @@ class Origin:
         if not (recipe and RunFolder(folder).holds(recipe, "fit")):
             return cls(unknown, step)
         run = Version1Run(RunFolder(folder))
-        return cls(unknown.of_run(recipe, run.config | {"data": run.data_flags}, frozenset()), step, run)
+        return cls(unknown.of_run(recipe, run.config | {"data": run.data_flags}, Fingerprints()), step, run)
 
     def resolve(self, chat: ChatFormat) -> Provenance:
         """Return the provenance with its history. For a run of version 1, this reads its data."""
@@ -76,7 +77,7 @@ class Origin:
         before = start.continued(chat)
         trained = self.version1_run.training_fingerprints(chat)
         complete = before.history.complete and trained is not None
-        history = replace(before.history, latest=trained or frozenset(), complete=complete)
+        history = replace(before.history, latest=trained or Fingerprints(), complete=complete)
         return replace(self.provenance, history=history, earlier_runs=before.earlier_runs)
 
     def continued(self, chat: ChatFormat) -> Provenance:

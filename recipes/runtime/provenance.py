@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from datamodules import InputError
 from datamodules.downloads import cache_folder
+from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import TrainingHistory
 from datamodules.stored_formats import FORMAT_VERSIONS, require_known_format
 from recipes.runtime.run_folder import RunFolder
@@ -51,7 +52,7 @@ class Provenance:
     model_flags: dict[str, Any] = field(default_factory=dict)
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
-    def of_run(self, recipe: str, config: dict[str, Any], trained: frozenset[int]) -> "Provenance":
+    def of_run(self, recipe: str, config: dict[str, Any], trained: Fingerprints) -> "Provenance":
         """Return the provenance of a run that begins with this one, and trains on the rows with the fingerprints
         `trained`.
         """
@@ -135,14 +136,15 @@ class Provenance:
 
 def without_folder(value: Any) -> Any:
     """Return a path's last part. A hub id, or any other value, stays as it is."""
+    if isinstance(value, list):
+        return list(map(without_folder, value))
     is_path = isinstance(value, str) and (value.startswith(("~", ".")) or Path(value).is_absolute())
     return Path(value).name if is_path else value
 
 
 def _as_tensors(history: TrainingHistory) -> dict[str, torch.Tensor]:
-    fingerprints = {"latest": history.latest, "earlier": history.earlier}
-    return {name: torch.tensor(sorted(keys), dtype=torch.int64) for name, keys in fingerprints.items()}
+    return {"latest": torch.tensor(history.latest.keys), "earlier": torch.tensor(history.earlier.keys)}
 
 
 def _as_history(tensors: dict[str, torch.Tensor], complete: bool) -> TrainingHistory:
-    return TrainingHistory(frozenset(tensors["latest"].tolist()), frozenset(tensors["earlier"].tolist()), complete)
+    return TrainingHistory(Fingerprints(tensors["latest"].numpy()), Fingerprints(tensors["earlier"].numpy()), complete)

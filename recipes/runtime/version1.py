@@ -9,6 +9,7 @@ import yaml
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
+from datamodules.fingerprints import Fingerprints
 from datamodules.hub import digest_as_loaded, find_retyped_cell, local_folder
 from datamodules.planning.datamodule import PlanDataModule
 from datamodules.ppo import PromptDataModule
@@ -43,7 +44,7 @@ class Version1Run:
     def data_flags(self) -> dict[str, Any]:
         return FLAGS_OF_VERSION_1 | self.config["data"]
 
-    def _read_fingerprints(self, chat: ChatFormat) -> frozenset[int] | None:
+    def _read_fingerprints(self, chat: ChatFormat) -> Fingerprints | None:
         """Return the fingerprints of the run's training split, or None if its files have changed, are gone or were
         misread.
         """
@@ -51,7 +52,7 @@ class Version1Run:
         try:
             data = _DATA_TYPES[about["recipe"]](chat, **self.data_flags)
             data.fitting = True
-            fingerprints: frozenset[int] = data.training_fingerprints()
+            fingerprints: Fingerprints = data.training_fingerprints()
         except InputError:
             return None
         stored = set(about["data"].values())

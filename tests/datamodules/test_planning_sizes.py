@@ -8,12 +8,12 @@ import pytest
 
 from datamodules import InputError
 from datamodules.holdout import Holdout, TrainingHistory
-from datamodules.overlap import RowText
 from datamodules.planning.canonical import canonical
 from datamodules.planning.curriculum import Curriculum
 from datamodules.planning.datamodule import PlanDataModule
 from datamodules.planning.generators import builtin_domain
 from datamodules.planning.text import write_plan, write_prompt
+from datamodules.row_keys import RowText
 from modules.plansformer.scratch import ScratchSource
 from tests.runs import results, run
 
@@ -119,9 +119,11 @@ def test_a_problem_taught_under_shifted_names_counts_as_trained_on():
     taught = [lesson.problem for lesson in data.curriculum.training]
     assert any(write_prompt(canonical(problem)) != write_prompt(problem) for problem in taught)
     history = TrainingHistory(latest=data.training_fingerprints())
-    holdout = Holdout({"test": taught}, lambda problem: [RowText((write_prompt(canonical(problem)),))], history)
+    holdout = Holdout.by_texts(
+        {"test": taught}, lambda problem: [RowText((write_prompt(canonical(problem)),))], history
+    )
     holdout.leave_out_trained(keep=[])
-    assert holdout.splits["test"] == []
+    assert not holdout.splits["test"]
 
 
 def test_a_problem_file_needs_no_suffix_but_a_name_of_its_own(folder, tmp_path):

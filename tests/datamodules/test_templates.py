@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from datamodules import InputError
 from datamodules.batching import ChatFormat
-from datamodules.text.encoding import Encoder
+from datamodules.text.encoding import Encoder, count_thoughts
 from datamodules.text.example import Conversation
 from datamodules.text.formats import read_example
 
@@ -240,7 +240,7 @@ def test_a_prefilled_reply_begins_as_a_trained_one_does():
 @pytest.mark.parametrize(("thought", "ending"), [("", "<think>\n\n</think>\n\n"), ("Hm.", "<think>\n")])
 def test_an_export_thinks_if_its_training_rows_did_here_and_in_plain_transformers(name, thought, ending, tmp_path):
     encoder = Encoder(ChatFormat(tokenizer_with(name)))
-    encoder.expect_replies_like([conversation(user("a"), reply("b", reasoning_content=thought))])
+    encoder.expect_replies_like(count_thoughts([conversation(user("a"), reply("b", reasoning_content=thought))]))
     encoder.chat.template.save(tmp_path)
     exported = AutoTokenizer.from_pretrained(tmp_path)
     expected = f"<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n{ending}"
@@ -273,7 +273,7 @@ def test_openais_two_forms_of_a_call_are_trained_or_refused_alike(message):
 
 def test_an_export_thinks_where_the_switch_gives_only_the_start_of_a_thought(tmp_path):
     encoder = Encoder(ChatFormat(tokenizer_with("laguna")))
-    encoder.expect_replies_like([conversation(user("a"), reply("b", reasoning_content="Hm."))])
+    encoder.expect_replies_like(count_thoughts([conversation(user("a"), reply("b", reasoning_content="Hm."))]))
     encoder.chat.template.save(tmp_path)
     exported = AutoTokenizer.from_pretrained(tmp_path)
     assert exported.apply_chat_template([user("c")], add_generation_prompt=True, tokenize=False).endswith("\n<think>")

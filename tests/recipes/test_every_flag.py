@@ -156,7 +156,7 @@ class Careless(SFTDataModule):
         self.kept, self.repeats = stored, for_training
 
     def train_dataloader(self):
-        return self.training_loader(self.encoded["train"] * self.repeats, self.collate(), self.count)
+        return self.training_loader(list(self.encoded["train"]) * self.repeats, self.collate(), self.count)
 
 
 class CarelessRecipe(SFTRecipe):

@@ -49,7 +49,7 @@ def _text_sources(command: Command) -> Iterator[Unused]:
             yield Unused(f"data.{split}_fraction", "it is a share of --data.path, which is not given")
         else:
             drawn |= bool(command[f"data.{split}_fraction"])
-    if not drawn:
+    if not (drawn or command["data.mix_paths"]):
         yield Unused("data.seed", "it seeds the split, and none is drawn. --seed_everything seeds the training")
 
 
@@ -57,3 +57,4 @@ def _text_stages(command: Command) -> Iterator[Unused]:
     if command.name == "predict":
         yield Unused("data.too_long", "`predict` refuses every row that is too long")
         yield Unused("data.train_on_prompts", "`predict` computes no loss")
+        yield Unused("data.mix_paths data.mix_weights", "`predict` takes all the rows of one file")

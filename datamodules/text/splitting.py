@@ -1,0 +1,69 @@
+"""The training, validation and test examples of a text data module."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import reduce
+from hashlib import sha256
+from operator import or_
+from typing import Any
+
+import numpy as np
+
+from datamodules.fingerprints import Fingerprints
+from datamodules.holdout import Holdout, TrainingHistory
+from datamodules.row_keys import RowKeys
+from datamodules.sequences import Concatenation
+from datamodules.splits import SPLITS, Split, draw_sides
+from datamodules.text.cache.corpus import Corpus
+from datamodules.text.cache.keys import digest_of
+from datamodules.text.mixture import MixedFile, Mixture
+
+
+class TextSplits:
+    """The examples of each split, as selections from their files.
+
+    Args:
+        corpora: By the split that they were given for.
+        history: What the model has been trained on.
+
+    Attributes:
+        holdout: The splits of `corpora`.
+        mixed: What other files add to the training split.
+    """
+
+    def __init__(self, corpora: Mapping[Split, Corpus], history: TrainingHistory) -> None:
+        keys = RowKeys.joined([corpora[split].keys for split in SPLITS if split in corpora])
+        self.holdout = Holdout({split: corpus.examples for split, corpus in corpora.items()}, keys, history)
+        self.mixed: list[MixedFile] = []
+        self._corpus_digests = [corpora[split].digest for split in SPLITS if split in corpora]
+
+    @property
+    def examples(self) -> dict[Split, Sequence[Any]]:
+        splits = self.holdout.splits
+        return splits | {"train": Concatenation([splits["train"], *(mixed.examples for mixed in self.mixed)])}
+
+    def draw_by_opening(self, val_fraction: float, test_fraction: float, seed: int) -> None:
+        """Draw version 1 of the split, which holds out a fraction of the groups of rows that open alike."""
+        openings = [example.openings for example in self.holdout.splits["train"]]
+        full_openings = {row_openings[-1] for row_openings in openings}
+        groups = [next(filter(full_openings.__contains__, row_openings)) for row_openings in openings]
+        sides = draw_sides(groups, val_fraction, test_fraction, seed)
+        self.holdout.hold_out(np.array([SPLITS.index(sides[group]) for group in groups]))
+
+    def mix_in(self, mixture: Mixture, read: Callable[[str], Corpus], seed: int) -> None:
+        """Add the other files' rows to the training split. They have no say in which rows are held out."""
+        counts = mixture.row_counts(len(self.holdout.indices["train"]))
+        for path, count in zip(mixture.paths, counts, strict=True):
+            self.mixed.append(MixedFile.draw(path, read(path), count, seed))
+
+    def leave_out_trained(self, keep: Collection[Split]) -> None:
+        """Do as `Holdout.leave_out_trained`, with the mixed rows among those that are trained on."""
+        self.holdout.leave_out_trained(keep, [mixed.fingerprints for mixed in self.mixed])
+
+    def training_fingerprints(self) -> Fingerprints:
+        return reduce(or_, [mixed.fingerprints for mixed in self.mixed], self.holdout.training_fingerprints())
+
+    def digest(self, split: Split) -> str:
+        """Return what tells a split's examples, in their order, from any others."""
+        indices = sha256(self.holdout.indices[split].tobytes()).hexdigest()
+        mixed = [mixed.digest for mixed in self.mixed] if split == "train" else []
+        return digest_of((self._corpus_digests, indices, mixed))

@@ -137,8 +137,11 @@ class ChatFormat:
             texts.append(prompt + self.escape(reply) + self._reply_ending)
             boundaries.append((len(through_context), len(prompt)))
 
+        distinct_texts = list(dict.fromkeys(texts))  # a question's answer is also one of its choices
+        tokens_by_text = dict(zip(distinct_texts, self.tokenize(distinct_texts), strict=True))
         encoded = []
-        for tokens, (context_end, reply_start) in zip(self.tokenize(texts), boundaries, strict=True):
+        for text, (context_end, reply_start) in zip(texts, boundaries, strict=True):
+            tokens = tokens_by_text[text]
             first_token = tokens.within(len(self.template.before_request))
             end_token = max(first_token, bisect_left(tokens.starts, context_end))
             encoded.append(Exchange(tuple(tokens.ids), slice(first_token, end_token), tokens.within(reply_start)))

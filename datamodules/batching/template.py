@@ -55,6 +55,9 @@ _SAMPLE_REPLY = {"role": "assistant", "content": REPLY}
 
 def common_prefix(*texts: str) -> str:
     """Return the longest text with which all of these start."""
+    shortest = min(texts, key=len)
+    if all(text.startswith(shortest) for text in texts):  # as is usual, and far quicker than letter by letter
+        return shortest
     return commonprefix(texts)  # noqa: RUF071 (these are not paths)
 
 

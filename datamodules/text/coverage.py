@@ -4,6 +4,7 @@ Searching the text for a part proves nothing, since a tool's name or a short ans
 tagged with a word of its own, and the tags are sought in the text of the tagged conversation.
 """
 
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from datamodules.batching.template import THOUGHT_KEYS
 from datamodules.errors import InputError
 from datamodules.text.rendering import THOUGHT_END, Renderer, inline_thought
 
+_TAG = re.compile(r"Zq\d+qZ")
 _FIX = "Remove that from the data, or use a model whose template shows it."
 
 
@@ -36,15 +38,26 @@ def require_all_shown(renderer: Renderer, replies: Sequence[int], shown_shapes: 
     tagged, parts = _tag_parts(renderer)
     shape = (tuple(message["role"] for message in renderer.messages), tuple(parts), tuple(replies))
     if shape not in shown_shapes:
-        text = tagged.text
-        for part in parts:
-            if part.tag not in text:
-                _refuse_unless_past_thought(tagged, part, replies)
+        shown_tags = set(_TAG.findall(tagged.text))
+        trained = set(replies)
+        # One part of each kind is examined, since that renders the conversation again.
+        first_of_kind: dict[object, _Part] = {}
+        for part in (part for part in parts if part.tag not in shown_tags):
+            message = {} if part.message is None else tagged.messages[part.message]
+            kind = (part.field, message.get("role"), "tool_calls" in message, part.message in trained)
+            first_of_kind.setdefault(kind, part)
+        for part in first_of_kind.values():
+            _refuse_unless_past_thought(tagged, part, replies)
         shown_shapes.add(shape)
 
+    offset = 0
     for index, message in enumerate(renderer.messages):  # a template may also cut text because of what it says
-        if message["role"] in {"system", "user"} and message["content"].strip() not in renderer.text:
-            raise InputError(f"{renderer.place}: {renderer.template.name} leaves out part of message {index + 1}.")
+        if message["role"] in {"system", "user"}:
+            content = message["content"].strip()
+            found = renderer.text.find(content, offset)
+            if found < 0 and content not in renderer.text:  # a system message may have been moved
+                raise InputError(f"{renderer.place}: {renderer.template.name} leaves out part of message {index + 1}.")
+            offset = max(offset, found)
 
 
 def _refuse_unless_past_thought(tagged: Renderer, part: _Part, replies: Sequence[int]) -> None:
@@ -64,7 +77,7 @@ def _refuse_unless_past_thought(tagged: Renderer, part: _Part, replies: Sequence
 
 
 def _tag_parts(renderer: Renderer) -> tuple[Renderer, list[_Part]]:
-    messages = deepcopy(renderer.messages)
+    messages = [deepcopy(message) if "tool_calls" in message else dict(message) for message in renderer.messages]
     tools = deepcopy(renderer.tools)
     parts: list[_Part] = []
 

@@ -211,7 +211,9 @@ class TextDataModule(WindowDataModule):
         return f"{paths}, mixed with {', '.join(self.mixture.paths)}" if self.mixture.paths else paths
 
     def mixed_row_counts(self) -> list[int]:
-        """Return how many of the training rows in `encoded` each mixed file gave."""
+        """Return how many of the training rows in `encoded` each mixed file gave, once those are set up."""
+        if "train" not in self._tokenised:
+            return []
         sizes = [len(mixed.examples) for mixed in self.splits.mixed]
         bounds = accumulate(sizes, initial=len(self.holdout.indices["train"]))
         kept_before = [bisect_left(self._tokenised["train"].example_indices, bound) for bound in bounds]

@@ -14,8 +14,9 @@ from datamodules.errors import InputError
 from datamodules.limits import read_limit
 from datamodules.text.coverage import require_all_shown
 from datamodules.text.example import Conversation, Example, Passage
+from datamodules.text.excerpts import find_replies_by_excerpt
 from datamodules.text.rendering import Renderer, has_thought
-from datamodules.text.spans import Spans, find_replies
+from datamodules.text.spans import Spans
 
 AT_ONCE = 512  # rows to a call of the tokenizer, whose offsets take far more memory than the ids
 _EMPTY_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?$")
@@ -133,7 +134,7 @@ class Encoder:
         if not example.replies:
             raise InputError(f"{example.place}: there is no reply by the assistant to learn.")
         renderer = self._renderer(example, len(example.messages), () if self.sampled_replies else example.replies)
-        return find_replies(renderer, example.replies)
+        return find_replies_by_excerpt(renderer, example.replies)
 
     def _prompt_text(self, example: Example) -> str:
         if isinstance(example, Passage):

@@ -13,7 +13,7 @@ from datamodules.errors import InputError
 from datamodules.text.rendering import Renderer, map_arguments
 
 Spans = list[tuple[int, int]]
-_MARK = "\ue000"  # of Unicode's private use area
+MARK = "\ue000"  # of Unicode's private use area
 _HALF_A_TAG = re.compile(r"<[^<>\s]*$")
 
 
@@ -51,7 +51,7 @@ def _reply_start(renderer: Renderer, index: int) -> int:
     offset = 0
     if not renderer.template.generation_header.endswith(prompt[len(common_prefix(prompt, text)) :]):
         # They part at an earlier turn, so compare them from within the message before the reply.
-        marked = _mark_middle(before[-1])
+        marked = mark_middle(before[-1])
         offset = _locate(renderer, index - 1, marked)
         marked_prompt = renderer.render([*before[:-1], marked], add_generation_prompt=True)
         prompt = prompt[len(common_prefix(prompt, marked_prompt)) :]
@@ -79,14 +79,14 @@ def _call_spans(renderer: Renderer, index: int, start: int, bound: int) -> Spans
     message = renderer.messages[index]
     token = renderer.template.call_end or renderer.template.turn_end
     *calls, last_call = message["tool_calls"]
-    marked = map_arguments(lambda arguments: arguments | {_MARK: 0}, {"tool_calls": [last_call]})["tool_calls"]
+    marked = map_arguments(lambda arguments: arguments | {MARK: 0}, {"tool_calls": [last_call]})["tool_calls"]
     in_last_call = _locate(renderer, index, message | {"tool_calls": calls + marked})
-    in_next_message = _locate(renderer, index + 1, _mark_middle(renderer.messages[index + 1]))
+    in_next_message = _locate(renderer, index + 1, mark_middle(renderer.messages[index + 1]))
     if not token or in_last_call < start:
         raise _cannot_find(renderer, index)
     end = _after_token(renderer, index, token, in_last_call, min(bound, in_next_message))
     if message["content"].strip():
-        content_start = _locate(renderer, index, message | {"content": _MARK + message["content"].lstrip()})
+        content_start = _locate(renderer, index, message | {"content": MARK + message["content"].lstrip()})
         if end <= content_start < bound:  # Gemma 4 puts it after the results
             content_end = _content_end(renderer, index, content_start)
             ends_turn = renderer.text.startswith(renderer.template.turn_end or "", content_end)
@@ -99,7 +99,7 @@ def _content_end(renderer: Renderer, index: int, start: int) -> int:
     message = renderer.messages[index]
     if not message["content"].strip():
         return start
-    end = _locate(renderer, index, message | {"content": message["content"].rstrip() + _MARK})
+    end = _locate(renderer, index, message | {"content": message["content"].rstrip() + MARK})
     if end < start:
         raise _cannot_find(renderer, index)
     return end
@@ -120,11 +120,11 @@ def _locate(renderer: Renderer, index: int, changed: Message) -> int:
     return len(common_prefix(renderer.text, renderer.render(messages)))
 
 
-def _mark_middle(message: Message) -> Message:
+def mark_middle(message: Message) -> Message:
     """Return the message with a mark in its middle, since templates trim a message's ends and look for tags there."""
     content = message["content"]
     middle = len(content.rstrip()) - len(content.strip()) // 2
-    return message | {"content": content[:middle] + _MARK + content[middle:]}
+    return message | {"content": content[:middle] + MARK + content[middle:]}
 
 
 def _cannot_find(renderer: Renderer, index: int) -> InputError:

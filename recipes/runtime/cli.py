@@ -28,6 +28,7 @@ from recipes.runtime.publishing import describe_export, keep_earlier_export
 from recipes.runtime.redrawing import LiveReport
 from recipes.runtime.report import Findings, Plot, Table, plot_series
 from recipes.runtime.report.held_out import count_seen, describe_seen
+from recipes.runtime.report.mixture import count_mixed, describe_mixture
 from recipes.runtime.resuming import ResumeNotice, describe_resume, describe_safe_weights, require_same_data
 from recipes.runtime.run_folder import NAMED_CHECKPOINTS
 from recipes.runtime.runs import Run
@@ -249,6 +250,8 @@ class RecipeCLI(CommandLine, ABC):
         for logger in trainer.loggers:
             logger.log_hyperparams(yaml.safe_load(config) | {"recipe": self.recipe})
         self.introduce()
+        if mixture := describe_mixture(data):
+            say(mixture)
         self.monitors.introduce()
         if seen := describe_seen(data, self.config.subcommand):
             say(seen)
@@ -266,7 +269,7 @@ class RecipeCLI(CommandLine, ABC):
         else:
             findings = Findings(summary=None)
         logged = self.latest_figures()
-        data_counts = count_seen(self.datamodule, self.config.subcommand)
+        data_counts = count_seen(self.datamodule, self.config.subcommand) | count_mixed(self.datamodule)
         if skipped := [count for counts in self.datamodule.files.skipped.values() for count in counts.values()]:
             data_counts["data/skipped"] = sum(skipped)
         sections = list(findings.sections)
@@ -274,6 +277,7 @@ class RecipeCLI(CommandLine, ABC):
             sections[-1:-1] = self._report_training()
         sentences = [
             self.saver.describe_ending(self.trainer),
+            describe_mixture(self.datamodule),
             describe_seen(self.datamodule, self.config.subcommand),
             self.monitors.describe_failures(self.metrics),
         ]

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -46,7 +47,7 @@ def startup(
 ) -> dict[str, Any]:
     """Start each recipe twice on a JSON Lines file of random words: with an empty token cache, and then with that one.
 
-    The model is tiny, so that its weights hide no peak. The default split is drawn, and all of it is tokenised. The
+    The model and the batch are tiny, to hide no peak. The default split is drawn, and all of it is tokenised. The
     validation and the monitors that would come before the first step are off.
 
     Args:
@@ -85,8 +86,10 @@ def _save_tiny_model(tokenizer_name: str, folder: str) -> list[str]:
 def _start_twice(recipe: Recipe, count: int, model: str, words: Sequence[str]) -> tuple[Start, Start]:
     rng = random.Random(0)
 
+    frequencies = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))  # by Zipf's law, as in real text
+
     def write(length: int) -> str:
-        return " ".join(rng.choices(words, k=length))
+        return " ".join(rng.choices(words, cum_weights=frequencies, k=length))
 
     with TemporaryDirectory() as folder:
         data = Path(folder, "rows.jsonl")
@@ -104,6 +107,7 @@ def _start_twice(recipe: Recipe, count: int, model: str, words: Sequence[str]) -
 def _start(recipe: Recipe, flags: list[str], folder: str) -> Start:
     fixed_flags = [
         "--trainer.accelerator=cpu",
+        "--data.batch_size=1",
         "--trainer.num_sanity_val_steps=0",
         "--curvature.every_n_steps=0",
         "--probes.every_n_steps=0",

@@ -277,3 +277,48 @@ def test_an_export_thinks_where_the_switch_gives_only_the_start_of_a_thought(tmp
     encoder.chat.template.save(tmp_path)
     exported = AutoTokenizer.from_pretrained(tmp_path)
     assert exported.apply_chat_template([user("c")], add_generation_prompt=True, tokenize=False).endswith("\n<think>")
+
+
+def long_conversation(rounds, with_calls):
+    messages = []
+    for number in range(rounds):
+        steps = [call({"port": f"Brest {number}"}), RESULT] if with_calls and number % 3 else []
+        thought = {"reasoning_content": "Hm."} if with_calls and number % 5 == 0 else {}
+        messages += [
+            user(f"Tide {number % 7}?"),
+            *steps,
+            reply("" if number == 9 else f"High {number % 4}.", **thought),
+        ]
+    return messages
+
+
+LONG = [*((name, True) for name in ("qwen3", "gptoss", "glm4moe")), ("gemma", False), ("llama3_1", False)]
+
+
+@pytest.mark.filterwarnings("ignore:The thoughts of past turns")
+@pytest.mark.parametrize(("name", "with_calls"), LONG)
+def test_a_long_conversation_has_the_same_trained_tokens_for_linear_work(name, with_calls, monkeypatch):
+    template, rendered = encoder_for(name).chat.template, []
+    render = template.render
+    monkeypatch.setattr(template, "render", lambda turns, **options: rendered.extend(turns) or render(turns, **options))
+
+    def encode_long(rounds):
+        rendered.clear()
+        encoded = encode(name, *long_conversation(rounds, with_calls))
+        return (encoded.ids.tolist(), encoded.trained.tolist()), len(rendered)
+
+    by_excerpt, work = encode_long(40)
+    assert encode_long(160)[1] < 5 * work  # and not 16 times as much
+    monkeypatch.setattr("datamodules.text.excerpts.LONG_ROUNDS", 1000)
+    assert encode_long(40)[0] == by_excerpt
+
+
+def test_a_template_that_numbers_its_turns_is_not_misled_by_excerpts():
+    tokenizer = tokenizer_with("qwen2_5")
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'user' %}{{ loop.index }}. {% endif %}"
+        "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    encoder, messages = Encoder(ChatFormat(tokenizer)), long_conversation(70, False)
+    shown = encoder.show(next(encoder.encode([conversation(*messages)])))
+    assert re.findall("⟦(.*?)⟧", shown) == [f"{message['content']}<|im_end|>" for message in messages[1::2]]

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from modules.backbone.blocks import find_language_model
+from modules.ranks import sum_over_ranks
+from modules.training.loss import LossModule
 
 
 class StepStatistics(Callback):
@@ -40,7 +42,11 @@ class StepStatistics(Callback):
         self._step["train/lr"] = max(float(group["lr"]) for group in optimizer.param_groups)
         if not isinstance(trainer.strategy, DeepSpeedStrategy):
             gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
-            self._step["train/grad_norm"] = torch.nn.utils.get_total_norm(gradients)
+            norm = torch.nn.utils.get_total_norm(gradients)
+            if isinstance(module, LossModule):  # which reads it from the device together with its loss
+                module.step_metrics.set_shared("train/grad_norm", norm)
+            else:
+                self._step["train/grad_norm"] = norm
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, out: Any, batch: Any, index: int) -> None:
         if not self._step:  # in the middle of a global batch
@@ -50,8 +56,9 @@ class StepStatistics(Callback):
             self._step["train/grad_norm"] = float(norm)
         if self._counting:
             speed = self._tokens / (time.perf_counter() - self._began)
-            module.log("train/tokens_per_second", speed, sync_dist=True, reduce_fx="sum", batch_size=1)
-        module.log_dict(self._step, batch_size=1)
+            self._step["train/tokens_per_second"] = sum_over_ranks(torch.tensor(speed))
+        # Lightning would put a number on the device, and read it back.
+        module.log_dict({name: torch.as_tensor(value) for name, value in self._step.items()}, batch_size=1)
         self._step = {}
         self._tokens = 0
 

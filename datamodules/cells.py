@@ -11,7 +11,7 @@ class WrittenNumber(float):
 
     written: str
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.written
 
 

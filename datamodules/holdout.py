@@ -130,9 +130,9 @@ class Holdout(Generic[T]):
             self.seen[split] = int(is_spoilt.sum())
 
     def leave_out_trained(self, keep: Collection[Split] = (), also_trained: Sequence[Fingerprints] = ()) -> None:
-        """Count the held-out items that overlap the training split, the history or `also_trained`.
+        """Remove and count the held-out items that overlap the training split, the history or `also_trained`.
 
-        All but those of `keep` go.
+        In the splits `keep` they are only counted.
         """
         if not any(len(self.indices[split]) for split in HELD_OUT):
             return
@@ -146,7 +146,12 @@ class Holdout(Generic[T]):
 
     def training_fingerprints(self) -> Fingerprints:
         """Return what a run on the training split adds to its model's history."""
-        return self._overlap.fingerprints_to_record(self.indices["train"])
+        return self.fingerprints_of(["train"])
+
+    def fingerprints_of(self, splits: Collection[Split]) -> Fingerprints:
+        """Return the fingerprints by which any item that overlaps these splits is found."""
+        items = np.concatenate([np.empty(0, int), *(self.indices[split] for split in splits)])
+        return self._overlap.fingerprints_to_record(items)
 
     def require_unseen(self, split: Split, noun: str) -> None:
         """Refuse a split of which nothing is left, because all of it was trained on."""

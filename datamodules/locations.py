@@ -17,34 +17,33 @@ class Location:
     """Rows that stay on disk.
 
     Args:
-        rows: Parses them anew at each call, as they are asked for.
+        rows: Parses them anew at each call, as they are asked for. It takes the choice of Parquet columns to unpack.
         digest: Changes whenever they do.
     """
 
-    rows: Callable[[], PlacedRows]
+    rows: Callable[[ColumnChoice], PlacedRows]
     digest: str
 
 
-def open_location(files: Files, location: str, source: str = "auto", choose_columns: ColumnChoice = list) -> Location:
+def open_location(files: Files, location: str, source: str = "auto") -> Location:
     """Find a location's rows, and record their digests.
 
     Args:
         files: Keeps the record.
         location: A file, a glob, a folder or a hub id.
         source: May name the kind of file, in place of its suffix.
-        choose_columns: Picks the columns of a Parquet file that are unpacked.
     """
     kind = source if source in READERS else None
     if source != "hub" and (paths := _find_files(location, kind)):
         digests = [f"{path.name} {files.take_digest(path)}" for path in paths]
-        return Location(partial(_rows_of_files, paths, kind, choose_columns), "\n".join(digests))
+        return Location(partial(_rows_of_files, paths, kind), "\n".join(digests))
     rows = open_dataset(files, location, kind)
-    return Location(partial(rows, choose_columns), files.digests[location])
+    return Location(rows, files.digests[location])
 
 
 def read_rows(files: Files, location: str, source: str = "auto") -> PlacedRows:
     """Read a location's rows. `source` may name the kind of file, in place of its suffix."""
-    return open_location(files, location, source).rows()
+    return open_location(files, location, source).rows(list)
 
 
 def absolute_location(location: str) -> str:
@@ -75,7 +74,7 @@ def _matches(pattern: Path) -> list[Path]:
 def _find_files(location: str, kind: str | None) -> list[Path]:
     """Return the file or the glob's files that a location names. A folder or a hub id gives none."""
     path = Path(location).expanduser()
-    if path.is_file():
+    if path.is_file() or path.is_fifo():
         return [path]
     if local_folder(location):
         return []

@@ -85,12 +85,13 @@ def spell_groups_alike(rows: Iterable[Row], column: str = "group") -> None:
             row[column] = spellings.setdefault(read_group(row.place, group_column, cell), str(cell).strip())
 
 
-def unused_columns(rows: Iterable[Row]) -> list[str]:
-    """Return the columns that hold something which no reader took, in any of the rows."""
+def unused_columns(rows: Iterable[Row], original_names: Mapping[str, str] | None = None) -> list[str]:
+    """Return the columns that hold something which no reader took, in any of the rows, as their file names them."""
+    original_names = original_names or {}
     unused: dict[str, None] = {}
     for row in rows:
         unread = [name for name, cell in row.items() if name not in row.used and not is_blank(cell)]
-        unused |= dict.fromkeys([*unread, *row.set_aside])
+        unused |= dict.fromkeys([*(original_names.get(name, name) for name in unread), *row.set_aside])
     return list(unused)
 
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
@@ -100,19 +100,28 @@ def parquet_rows(content: Content, name: str, choose_columns: ColumnChoice = lis
     """Parse a Parquet file into rows, each with its place in the file. Only the chosen columns are unpacked."""
     try:
         file = pyarrow.parquet.ParquetFile(_as_stream(content), buffer_size=2**20, pre_buffer=False)
-        columns = [field.name for field in file.schema_arrow]
+        columns = file.schema_arrow.names
         chosen = choose_columns([column.strip().lower() for column in columns])
-        unpacked = [
-            field.name
-            for field in file.schema_arrow
-            if field.name.strip().lower() in chosen or pyarrow.types.is_null(field.type)
-        ]
-        unread = dict.fromkeys(columns, Unread.CELL)
+        unpacked = [column for column in columns if column.strip().lower() in chosen]
+        unread = {column: Unread.CELL if _may_hold_something(file.metadata, column) else None for column in columns}
         batches = file.iter_batches(PARQUET_BATCH_ROWS, columns=unpacked, use_threads=False)
         for number, cells in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
             yield f"{name}, row {number}", unread | cells
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{name} is damaged, or is not a Parquet file.") from error
+
+
+def _may_hold_something(metadata: pyarrow.parquet.FileMetaData, column: str) -> bool:
+    """Return False if a Parquet file's statistics show that all of a column is null or empty."""
+    paths = enumerate(metadata.schema.column(index).path for index in range(metadata.num_columns))
+    leaves = [index for index, path in paths if path == column or path.startswith(f"{column}.")]
+    for group, leaf in product(range(metadata.num_row_groups), leaves):
+        statistics = metadata.row_group(group).column(leaf).statistics
+        if statistics is None:
+            return metadata.schema.column(leaf).logical_type.type != "UNKNOWN"  # the type of a column of nulls
+        if statistics.num_values and statistics.max_raw != b"":
+            return True
+    return False
 
 
 def text_rows(content: Content, name: str) -> PlacedRows:

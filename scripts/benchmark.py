@@ -20,12 +20,13 @@ from benchmarks.monitor import monitor_memory, monitor_time
 from benchmarks.planning import planning
 from benchmarks.ppo import ppo
 from benchmarks.probes import probes
+from benchmarks.sampling import sampling
 from benchmarks.sft import sft
 from benchmarks.startup import startup
 from recipes.runtime.terminal import plain_terminal
 
 BENCHMARKS = [
-    *(costom, sft, dpo, grpo, ppo, startup, generation),
+    *(costom, sft, dpo, grpo, ppo, startup, sampling, generation),
     *(curvature, monitor_memory, monitor_time, probes, planning),
 ]
 

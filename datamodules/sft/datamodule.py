@@ -55,8 +55,8 @@ class SFTDataModule(TextDataModule):
         """Return each row's digest, which is the same for the same trained tokens, its group's, and its `tokens`."""
         return [
             {
-                "row": _digest((row.ids.tolist(), row.trained.tolist())),
-                "group": _digest(example.group or example.opening),
+                "row": _short_digest((row.ids.tolist(), row.trained.tolist())),
+                "group": _short_digest(example.group or example.opening),
                 "tokens": self.count(row),
             }
             for row, example in zip(self.encoded[split], self.kept_examples[split], strict=True)
@@ -97,5 +97,5 @@ class SFTDataModule(TextDataModule):
         return Mapped(itemgetter(0), rows)
 
 
-def _digest(value: object) -> str:
+def _short_digest(value: object) -> str:
     return digest_of(value)[:16]

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from datamodules.errors import InputError, setting
 from datamodules.labels import GROUP_COLUMNS
 from datamodules.rows import Row, is_blank
 from datamodules.text.formats import ANSWERS, CONTEXTS, DOCUMENTS, LEADS, OPTIONS, REPLIES, SYSTEMS
 from datamodules.text.messages import from_json
-from datamodules.text.pairs import PROMPTS, SIDES
+from datamodules.text.pairs import SIDES
 from datamodules.text.purposes import THREAD_COLUMNS, VERDICTS
 
 Columns = Mapping[str, str | None]  # by the name to read it under, a column or a path into one. None leaves it out
+ColumnFit = Literal["required", "by_entry", "all_or_none"]
 
 # Those whose cells a reader of rows for fine-tuning, of prompts or of pairs may look at.
 LAYOUT_COLUMNS = frozenset(
@@ -37,14 +38,15 @@ class Renaming:
     displaced: set[str]
 
     @classmethod
-    def fit(cls, rows: Callable[[], Iterable[Row]], columns: Columns, location: str, *, optional: bool) -> "Renaming":
+    def fit(cls, rows: Callable[[], Iterable[Row]], columns: Columns, location: str, fit: ColumnFit) -> "Renaming":
         """Find the entries that apply.
 
         Args:
             rows: Returns all the rows of the location.
-            columns: The mapping. An entry is passed over if the file lacks its column but already has its name.
+            columns: The mapping.
             location: For messages.
-            optional: Pass over every entry whose column the file lacks.
+            fit: What to do if the file lacks an entry's column. Under `required` that is refused, unless the file
+                already has the entry's name. `by_entry` passes over that entry, and `all_or_none` over all.
         """
         left_out = {name.strip().lower() for name, source in columns.items() if source is None}
         sources = {}
@@ -55,7 +57,9 @@ class Renaming:
             path = source.strip().lower()
             if any(_look_up(row, path) is not None for row in rows()):
                 sources[name] = path
-            elif not optional and not any(name in row for row in rows()):
+            elif fit == "all_or_none":
+                return cls({}, set())
+            elif fit == "required" and not any(name in row for row in rows()):
                 present = ", ".join(dict.fromkeys(column for row in rows() for column in row))
                 raise InputError(f"{setting('data.columns')} names {source!r}, but {location} has only {present}.")
         return cls(sources, left_out | _rivals(set(sources)))
@@ -74,13 +78,10 @@ class Renaming:
 
 def columns_in_use(columns: Columns, present: Sequence[str]) -> Collection[str]:
     """Return those of a table's columns that are read under some layout, or that the `columns` setting names."""
-    mapping = {name.strip().lower(): source and source.strip().lower() for name, source in columns.items()}
-    left_out = {name for name, source in mapping.items() if source is None}
-    names = {*present, *mapping} - left_out
-    if names >= set(SIDES) and names.isdisjoint(PROMPTS):  # any long text may be these pairs' prompt
-        return present
-    sources = set(filter(None, mapping.values()))
-    return (LAYOUT_COLUMNS - left_out) | sources | {source.partition(".")[0] for source in sources}
+    left_out = {name.strip().lower() for name, source in columns.items() if source is None}
+    paths = {source.strip().lower() for source in columns.values() if source}
+    named = paths | {path.partition(".")[0] for path in paths}
+    return ((LAYOUT_COLUMNS - left_out) | named).intersection(present)
 
 
 def require_effect(used: Collection[str], sources: Mapping[str, str], location: str) -> None:

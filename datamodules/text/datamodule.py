@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from hashlib import sha256
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from datamodules.text.cache.keys import cache_key, describe_chat, digest_of
 from datamodules.text.cache.sides import SIDE_COLUMNS, Sides, sides_from_row, sides_to_cells
 from datamodules.text.cache.tokens import TokenisedRows, tokenise_once
 from datamodules.text.census import Census
+from datamodules.text.columns import ColumnFit
 from datamodules.text.encoding import Encoder
 from datamodules.text.example import Example
 from datamodules.text.mixture import Mixture
@@ -75,7 +77,7 @@ class TextDataModule(WindowDataModule):
         max_new_tokens: Where to cut a generated reply.
     """
 
-    optional_columns = False  # whether a file may lack the columns that `columns` names
+    column_fit: ColumnFit = "required"  # what to do if a file lacks a column that `columns` names
     builtin_description = "synthetic built-in requests"
 
     def __init__(
@@ -184,7 +186,7 @@ class TextDataModule(WindowDataModule):
         elif drawn:
             splits.holdout.draw(*self.fractions, self.seed)
             splits.holdout.return_to_training([] if self.score_trained else drawn)
-        splits.mix_in(self.mixture, self._read_to_mix, self.seed)
+        splits.mix_in(self.mixture, self._read_to_mix, self.seed, self.splits_with_trained_rows)
         splits.leave_out_trained(self.splits_with_trained_rows)
         return splits
 
@@ -224,6 +226,9 @@ class TextDataModule(WindowDataModule):
 
     def digests(self) -> dict[str, str]:
         """Return the SHA-256 of each file read, and of each generated split."""
+        if self.mixture.paths and self.fitting:  # which file has which weight
+            mixed = [sha256(file.fingerprints.keys).hexdigest() for file in self.splits.mixed]
+            return self.files.digests | {"made/mixture": digest_of(mixed)}
         if not self.synthetic or self.to_predict:
             return self.files.digests
         generated = {f"builtin/{split}": digest_of(self._generated[split]) for split in SPLITS}
@@ -279,7 +284,7 @@ class TextDataModule(WindowDataModule):
         other.paths = {"train": None, "val": path, "test": None}
         other.synthetic = False
         other.source = "auto"
-        other.optional_columns = True
+        other.column_fit = "all_or_none"
         other.score_trained = True
         other.files = Files()
         other.encoded = {}
@@ -293,9 +298,7 @@ class TextDataModule(WindowDataModule):
         return self._probe_set
 
     def _open(self, path: str, read_row: Callable[..., Any]) -> ExampleFile:
-        return ExampleFile(
-            self.files, path, self.source, read_row, self.columns, self.optional_columns, every_column=False
-        )
+        return ExampleFile(self.files, path, self.source, read_row, self.columns, self.column_fit, every_column=False)
 
     def _read(self, file: ExampleFile) -> Corpus:
         """Return a file's examples, through the cache."""
@@ -304,7 +307,15 @@ class TextDataModule(WindowDataModule):
 
     def _read_to_mix(self, path: str) -> Corpus:
         """Read a file that may be of another kind and layout than the main one."""
-        return self._read(replace(self._open(path, self._row_reader()), source="auto", optional_columns=True))
+        corpus = self._read(replace(self._open(path, self._row_reader()), source="auto", column_fit="all_or_none"))
+        unused_here_alone = set(self.files.unused[path]) - set(self.files.unused[str(self.paths["train"])])
+        renamed_to = {name.strip().lower() for name, source in (self.columns or {}).items() if source}
+        if displaced := sorted(unused_here_alone & renamed_to):
+            raise InputError(
+                f"{path} has a column {displaced[0]}, and also the one that {setting('data.columns')} would read in "
+                "its place. Remove one of the two from that file."
+            )
+        return corpus
 
     def _gather_corpora(self) -> dict[Split, Corpus]:
         """Return the generated examples, or those of each split's file."""

@@ -13,6 +13,8 @@ from datamodules.overlap import Overlap
 from datamodules.sequences import Selection
 from datamodules.text.cache.corpus import Corpus
 
+MOST_MIXED_IN = 0.99  # of an epoch, which is then a hundred times the main file
+
 
 @dataclass(frozen=True)
 class MixedFile:
@@ -20,7 +22,8 @@ class MixedFile:
 
     Args:
         path: The file's location.
-        available: How many rows it has.
+        available: How many of its rows could be drawn.
+        held_out: How many could not, since they overlap a validation or test row.
         examples: Those drawn, in the file's order and with any repeats.
         fingerprints: What training on them adds to the model's history.
         digest: Tells these examples from any others.
@@ -28,19 +31,28 @@ class MixedFile:
 
     path: str
     available: int
+    held_out: int
     examples: Sequence[Any]
     fingerprints: Fingerprints
     digest: str
 
     @classmethod
-    def draw(cls, path: str, corpus: Corpus, count: int, seed: int) -> "MixedFile":
-        """Draw `count` rows. None comes up again until all have, and a larger draw holds a smaller one."""
-        available = len(corpus.examples)
-        order = np.argsort(np.fromiter((fingerprint(seed, index) for index in range(available)), np.int64))
-        indices = np.sort(np.resize(order, count))
-        fingerprints = Overlap(corpus.keys).fingerprints_to_record(indices)
+    def draw(cls, path: str, corpus: Corpus, count: int, seed: int, held_out: Fingerprints) -> "MixedFile":
+        """Draw `count` rows that overlap no held-out one.
+
+        None comes up again until all have, and a larger draw holds a smaller one.
+        """
+        overlap = Overlap(corpus.keys)
+        is_held_out = overlap.found_in(np.arange(len(corpus.examples)), held_out)
+        available = np.flatnonzero(~is_held_out)
+        if not len(available):
+            raise InputError(f"All rows of {path} overlap validation or test rows, so none can be mixed in.")
+        order = np.argsort(np.fromiter((fingerprint(seed, int(index)) for index in available), np.int64))
+        indices = np.sort(np.resize(available[order], count))
+        examples = Selection(corpus.examples, indices)
         digest = sha256(corpus.digest.encode() + indices.tobytes()).hexdigest()
-        return cls(path, available, Selection(corpus.examples, indices), fingerprints, digest)
+        fingerprints = overlap.fingerprints_to_record(indices)
+        return cls(path, len(available), int(is_held_out.sum()), examples, fingerprints, digest)
 
 
 @dataclass(frozen=True)
@@ -52,15 +64,17 @@ class Mixture:
 
     def __post_init__(self) -> None:
         weights_setting = setting("data.mix_weights")
+        if not all(self.paths):
+            raise InputError(f"{setting('data.mix_paths')} has an empty name.")
         if len(self.paths) != len(self.weights):
             raise InputError(
                 f"{setting('data.mix_paths')} has {len(self.paths)} and {weights_setting} {len(self.weights)}. "
                 "Give each file its share of the training rows, such as 0.1 for a tenth."
             )
-        if not (all(weight >= 0 for weight in self.weights) and sum(self.weights) < 1):
+        if not (all(weight >= 0 for weight in self.weights) and round(sum(self.weights), 6) <= MOST_MIXED_IN):
             raise InputError(
                 f"{weights_setting} are shares of the training rows, and {setting('data.path')} has the rest. "
-                f"So they must be at least 0 and add up to less than 1, which {list(self.weights)} does not."
+                f"So they must be at least 0 and add up to at most {MOST_MIXED_IN}, unlike {list(self.weights)}."
             )
 
     def row_counts(self, main_rows: int) -> list[int]:

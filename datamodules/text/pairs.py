@@ -28,7 +28,7 @@ from datamodules.text.formats import (
 from datamodules.text.messages import Message, holds_messages, take_messages
 
 SIDES = ("chosen", "rejected")
-PROMPTS = ("prompt", "conversations", "instruction", "messages", "conversation", *QUESTIONS)
+_PROMPTS = ("prompt", "conversations", "instruction", "messages", "conversation", *QUESTIONS)
 _LIKELY_PROMPTS = (*DOCUMENTS, "post", "history", "title", "topic", "dialogue", "chat", "request")
 _ASSISTANT_TURN = re.compile(r"(?:\n|### ?)assistant:", re.IGNORECASE)  # as in HH-RLHF's "\n\nAssistant:"
 
@@ -108,8 +108,13 @@ def needs_its_prompt(row: Row) -> bool:
     return lead is not None and not _sides_hold(row, lead)
 
 
+def lacks_a_prompt(row: Row) -> bool:
+    """Return whether the row is a pair without a column for its prompt, so that any long text in it may be that."""
+    return row.keys() >= set(SIDES) and _find_prompt(row, in_messages=False) is None
+
+
 def _find_prompt(row: Row, in_messages: bool) -> str | None:
-    names = PROMPTS if in_messages else ("instruction", *PROMPTS)
+    names = _PROMPTS if in_messages else ("instruction", *_PROMPTS)
     return row.find(name for name in names if name != "conversation" or may_be_list(row.get(name)))
 
 

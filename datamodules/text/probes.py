@@ -10,7 +10,7 @@ from datamodules.labels import Label, read_label, truth_of
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
 from datamodules.rows import Row
-from datamodules.text.columns import Columns
+from datamodules.text.columns import ColumnFit, Columns
 from datamodules.text.encoding import Encoder
 from datamodules.text.example import Example
 from datamodules.text.formats import read_example
@@ -38,7 +38,8 @@ def read_probe_set(
     renamings = {
         name: source for name, source in (columns or {}).items() if only_for_probes or not _hides_label(name, source)
     }
-    rows = read_examples(files, location, read=_read_labelled, columns=renamings, optional_columns=not only_for_probes)
+    column_fit: ColumnFit = "required" if only_for_probes else "by_entry"
+    rows = read_examples(files, location, read=_read_labelled, columns=renamings, column_fit=column_fit)
     examples = [example for example, _ in rows]
     classes = [labels for _, labels in rows]
     if not any(classes):

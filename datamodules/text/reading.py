@@ -1,9 +1,9 @@
 """Examples from a file, a folder or the hub, with an account of all that was not read."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import starmap
 from typing import Any
 
@@ -12,9 +12,10 @@ from datamodules.labels import read_label, truth_of
 from datamodules.locations import Location, absolute_location, open_location
 from datamodules.records import Files
 from datamodules.rows import Row, unused_columns
-from datamodules.text.columns import Columns, Renaming, columns_in_use, require_effect
+from datamodules.tables import ColumnChoice
+from datamodules.text.columns import ColumnFit, Columns, Renaming, columns_in_use, require_effect
 from datamodules.text.formats import FORMATS, adds_to_prompt, read_example
-from datamodules.text.pairs import needs_its_prompt
+from datamodules.text.pairs import lacks_a_prompt, needs_its_prompt
 from datamodules.text.purposes import Skipped, read_to_learn
 from datamodules.text.version1 import find_misread_row
 
@@ -54,6 +55,7 @@ class RowReader:
 
     read: Callable[..., Any]
     only_format: str | None
+    choose_columns: ColumnChoice  # those of a Parquet file that it needs
     renaming: Renaming
     templated: bool
     whole_sides: bool
@@ -68,7 +70,7 @@ class RowReader:
             examples=len(kept),
             skipped=Counter(result.reason for result in results if isinstance(result, Skipped)),
             used=sorted(set().union(*(row.used for row in rows))),
-            unused=unused_columns(kept),
+            unused=unused_columns(kept, self.renaming.sources),
             renamed=self.renaming.sources,
             misread=find_misread_row(rows, results, learning=self.read is read_to_learn),
         )
@@ -92,7 +94,7 @@ class ExampleFile:
         source: May name the kind of file, in place of its suffix, or the rows' format, in place of their keys.
         read: Makes an example, or a `Skipped`, of a place, a row and the format's name.
         columns: The names to give the file's columns, as in `{"prompt": "question"}`. None leaves a column out.
-        optional_columns: Pass over the entries of `columns` that the file has no column for.
+        column_fit: What to do if the file lacks one of those columns. See `Renaming.fit`.
         unused_note: Follows the names of the unused columns.
         every_column: Whether `read` may take any column. If not, a Parquet file's others are not unpacked.
     """
@@ -102,42 +104,46 @@ class ExampleFile:
     source: str = "auto"
     read: Callable[..., Any] = read_example
     columns: Columns | None = None
-    optional_columns: bool = False
+    column_fit: ColumnFit = "required"
     unused_note: str = ""
     every_column: bool = True
 
     @cached_property
     def location(self) -> Location:
-        return self._open()
+        return open_location(self.files, self.name, self.source)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """All that the examples depend on, but for `read`."""
-        return absolute_location(self.name), self.location.digest, self.source, self.columns, self.optional_columns
+        return absolute_location(self.name), self.location.digest, self.source, self.columns, self.column_fit
 
     def read_all(self) -> list[Any]:
         """Return all the examples, and report the columns not used and the rows left out."""
         reader, _ = self.survey()
-        examples, account = reader.read_rows(self.location.rows())
+        examples, account = reader.read_rows(self.location.rows(reader.choose_columns))
         self.report(account)
         return examples
 
     def survey(self) -> tuple[RowReader, int]:
         """Go through the rows to decide what one row cannot tell. Return the reader for them, and their number."""
-        if next(self.location.rows(), None) is None:
+        if next(self.location.rows(self._choose_columns), None) is None:
             raise InputError(f"{self.name} holds no rows.")
-        renaming = Renaming.fit(self._rows, self.columns or {}, self.name, optional=self.optional_columns)
+        renaming = Renaming.fit(self._rows, self.columns or {}, self.name, self.column_fit)
         templated = False
         whole_sides = True
         binary_label = True
+        may_hide_prompt = False
         row_count = 0
         for row in map(renaming.apply, self._rows()):
             templated = templated or adds_to_prompt(row)
             whole_sides = whole_sides and not needs_its_prompt(row)
             binary_label = binary_label and _may_be_verdict(row)
+            may_hide_prompt = may_hide_prompt or lacks_a_prompt(row)
             row_count += 1
         only_format = self.source if self.source in FORMATS else None
-        return RowReader(self.read, only_format, renaming, templated, whole_sides, binary_label), row_count
+        choose_columns = list if may_hide_prompt else self._choose_columns
+        reader = RowReader(self.read, only_format, choose_columns, renaming, templated, whole_sides, binary_label)
+        return reader, row_count
 
     def report(self, account: Account) -> None:
         """Tell `files` what was not read, by the account of all the rows. Refuse a location that gave no example."""
@@ -145,22 +151,20 @@ class ExampleFile:
             reasons = ", and ".join(f"{count:,} {reason}" for reason, count in account.skipped.items())
             raise InputError(f"{self.name} has no row to use: {reasons}.")
         require_effect(account.used, account.renamed, self.name)
-        unused = [account.renamed.get(column, column) for column in account.unused]
-        self.files.report(self.name, unused, account.skipped, self.unused_note)
+        self.files.report(self.name, account.unused, account.skipped, self.unused_note)
         if account.misread:
             self.files.misread_by_version_1[self.name] = account.misread
 
     def require_unchanged(self) -> None:
         """Refuse a location whose rows no longer have the digest that they had when it was opened."""
-        if self._open().digest != self.location.digest:
+        if open_location(self.files, self.name, self.source).digest != self.location.digest:
             raise InputError(f"{self.name} changed while it was being read. Start again once it is complete.")
 
-    def _open(self) -> Location:
-        choose_columns = list if self.every_column else partial(columns_in_use, self.columns or {})
-        return open_location(self.files, self.name, self.source, choose_columns)
+    def _choose_columns(self, present: Sequence[str]) -> Collection[str]:
+        return present if self.every_column else columns_in_use(self.columns or {}, present)
 
     def _rows(self) -> Iterable[Row]:
-        return starmap(Row, self.location.rows())
+        return starmap(Row, self.location.rows(self._choose_columns))
 
 
 def read_examples(
@@ -170,10 +174,10 @@ def read_examples(
     read: Callable[..., Any] = read_example,
     columns: Columns | None = None,
     *,
-    optional_columns: bool = False,
+    column_fit: ColumnFit = "required",
 ) -> list[Any]:
     """Read every row of a location into memory. `ExampleFile` describes the arguments."""
-    return ExampleFile(files, location, source, read, columns, optional_columns).read_all()
+    return ExampleFile(files, location, source, read, columns, column_fit).read_all()
 
 
 def _may_be_verdict(row: Row) -> bool:

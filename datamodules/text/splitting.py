@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.fingerprints import Fingerprints
-from datamodules.holdout import Holdout, TrainingHistory
+from datamodules.holdout import HELD_OUT, Holdout, TrainingHistory
 from datamodules.row_keys import RowKeys
 from datamodules.sequences import Concatenation
 from datamodules.splits import SPLITS, Split, draw_sides
@@ -49,14 +49,17 @@ class TextSplits:
         sides = draw_sides(groups, val_fraction, test_fraction, seed)
         self.holdout.hold_out(np.array([SPLITS.index(sides[group]) for group in groups]))
 
-    def mix_in(self, mixture: Mixture, read: Callable[[str], Corpus], seed: int) -> None:
-        """Add the other files' rows to the training split. They have no say in which rows are held out."""
+    def mix_in(self, mixture: Mixture, read: Callable[[str], Corpus], seed: int, may_leak: Collection[Split]) -> None:
+        """Add rows of other files to the training split, but none that overlaps a held-out split outside `may_leak`."""
+        if not mixture.paths:
+            return
+        held_out = self.holdout.fingerprints_of([split for split in HELD_OUT if split not in may_leak])
         counts = mixture.row_counts(len(self.holdout.indices["train"]))
         for path, count in zip(mixture.paths, counts, strict=True):
-            self.mixed.append(MixedFile.draw(path, read(path), count, seed))
+            self.mixed.append(MixedFile.draw(path, read(path), count, seed, held_out))
 
     def leave_out_trained(self, keep: Collection[Split]) -> None:
-        """Do as `Holdout.leave_out_trained`, with the mixed rows among those that are trained on."""
+        """Remove the held-out rows that overlap any training row or the model's history, but for the splits `keep`."""
         self.holdout.leave_out_trained(keep, [mixed.fingerprints for mixed in self.mixed])
 
     def training_fingerprints(self) -> Fingerprints:

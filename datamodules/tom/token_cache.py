@@ -43,7 +43,7 @@ class ConversationEncoder:
     def encode(self, conversations: Sequence[list[Scene]], on_progress: OnBatch) -> Sequence[Conversation]:
         """Return each conversation's queries, which are fetched from the cache when they are asked for."""
         flags = (self.max_length, self.max_new_tokens, self.choices)
-        key = cache_key(type(self), _digest(conversations), describe_chat(self.chat), flags)
+        key = cache_key(type(self), _digest_of_texts(conversations), describe_chat(self.chat), flags)
         tokenised = tokenise_once(key, conversations, self._encode_chunk, _COLUMNS, on_progress)
         return Mapped(partial(_from_row, conversations), tokenised.rows)
 
@@ -55,7 +55,7 @@ class ConversationEncoder:
         return rows
 
 
-def _digest(conversations: Sequence[list[Scene]]) -> str:
+def _digest_of_texts(conversations: Sequence[list[Scene]]) -> str:
     """Return a digest of all the text that is tokenised. The file's name is no part of it."""
     digest = sha256()
     for scenes in conversations:

@@ -50,7 +50,7 @@ def read_at(
 ) -> Tensor:
     """Return [layers, texts, hidden] on the CPU: the state at each text's position, by default its last token."""
     probe_set = ProbeSet(texts, positions=positions)
-    return read_states(subject, probe_set, layers, batch_size=batch_size or subject.batch_size).cpu()
+    return read_states(subject, probe_set, layers, batch_size=batch_size or subject.batch_size, keep_on="host")
 
 
 def read_last_token(

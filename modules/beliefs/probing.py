@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from datamodules.beliefs.stories import Stories, Variation
 from datamodules.progress import StageProgress, no_progress
@@ -35,12 +36,13 @@ def probe_beliefs(
         probe_set = stories.probe_set(subject.chat, variation)
         subject.require_room("The longest story", max(map(len, probe_set.examples)))
         subject.on_batch = progress(f"Reading {variation}")
-        states = read_states(subject, probe_set, batch_size=subject.batch_size)
+        states = read_states(subject, probe_set, batch_size=subject.batch_size, keep_on="either")
         training_sizes = [(~held_out).sum() for held_out in probe_set.splits(folds, stories.seed)]
         rank = min(states.shape[2], *training_sizes)
         is_original = variation == "original"
         components = [count for count in pca if count < rank] if is_original else []
-        survey = survey_layers(states, probe_set, None, folds, components, stories.seed, c=c, standardise=False)
+        fitting: dict[str, Any] = {"c": c, "standardise": False, "device": next(subject.parameters()).device}
+        survey = survey_layers(states, probe_set, None, folds, components, stories.seed, **fitting)
         prefix = "" if is_original else f"{variation}/"
         results |= {prefix + key: value for key, value in survey.results.items()}
         surveys.append(survey)

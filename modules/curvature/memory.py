@@ -3,14 +3,12 @@
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from modules.curvature.lazy import WIDENED_AT_ONCE, LazyWeight
 from modules.curvature.objective import Objective
 from modules.curvature.stand_ins import is_narrow, stays_sharded
-from modules.memory_limits import host_limit
 from modules.ranks import count_parameters, is_sharded, rank_and_count
 
 WORKING_VECTORS = 6  # the vector, its scaled copy, one batch's product, their sum, the gradient and the preconditioner
@@ -83,19 +81,3 @@ def saved_bytes(objective: Objective, index: int) -> int:
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
         objective.loss(index)
     return sum(saved)
-
-
-def free_bytes(device: torch.device, ranks_on_node: int) -> int:
-    """Return the memory that this rank may still take on a device."""
-    if device.type == "cuda":
-        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + spare
-    within_limit = host_limit() // ranks_on_node - psutil.Process().memory_info().rss
-    return max(0, min(psutil.virtual_memory().available // ranks_on_node, within_limit))
-
-
-def total_bytes(device: torch.device, ranks_on_node: int) -> int:
-    """Return all the memory that this rank has on a device."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return host_limit() // ranks_on_node

@@ -16,13 +16,13 @@ from modules.curvature.memory import (
     WORKING_VECTORS,
     Memory,
     copied_bytes,
-    free_bytes,
     in_units,
     saved_bytes,
 )
 from modules.curvature.objective import LossFunction
 from modules.curvature.stand_ins import stays_sharded
 from modules.curvature.verification import verify_products
+from modules.memory_limits import free_bytes
 from modules.ranks import count_parameters, failing_together, gather_in_order, rank_and_count
 
 

@@ -25,9 +25,9 @@ class StateDifference:
     def read(cls, pair: ModelPair, prefixes: Sequence[Sequence[int]]) -> "StateDifference":
         """Read every layer at the last token of each prefix."""
         data = ProbeSet(prefixes)
-        tuned = read_states(pair.tuned, data, batch_size=pair.tuned.batch_size).cpu()
+        tuned = read_states(pair.tuned, data, batch_size=pair.tuned.batch_size, keep_on="host")
         with pair.base() as base:
-            return cls(tuned, read_states(base, data, batch_size=base.batch_size).cpu())
+            return cls(tuned, read_states(base, data, batch_size=base.batch_size, keep_on="host"))
 
     @property
     def mean(self) -> Tensor:

@@ -111,20 +111,36 @@ class Fitter:
             raise InputError(f"The probes' method is logistic or mean_difference, not {self.method}.")
 
     def fit(
-        self, states: Tensor, labels: Mapping[Any, Sequence[Any]], components: int | None = None
+        self,
+        states: Tensor,
+        labels: Mapping[Any, Sequence[Any]],
+        components: int | None = None,
+        rows: list[int] | None = None,
+        device: torch.device | None = None,
     ) -> dict[Any, Probe]:
-        """Fit a probe for each label, on all the states or on their first principal components.
+        """Fit a probe for each label, a few layers at a time. Labels with equally many classes are fitted together.
 
-        Labels with equally many classes are fitted together.
+        Args:
+            states: [layers, examples, hidden].
+            labels: By name, each example's class or None.
+            components: Fit on so many principal components, and not on all of the states.
+            rows: Fit on these examples alone, which `labels` then describes.
+            device: Where to fit, if not where the states are. They then go there a layer at a time.
         """
-        coded = {name: _one_hot(name, values, states) for name, values in labels.items()}
+        is_elsewhere = device is not None and states.is_cpu and device.type != "cpu"
+        like = states.new_empty(0, device=device if is_elsewhere else states.device)
+        numbers_at_once = STATES_AT_ONCE * (1 if states.is_cpu else 256)
+        layer_size = (states.shape[1] if rows is None else len(rows)) * states.shape[2]
+        layers_at_once = 1 if is_elsewhere else max(1, numbers_at_once // layer_size)
+        coded = {name: _one_hot(name, values, like) for name, values in labels.items()}
         alike = defaultdict(list)
         probes = {}
         for name, (classes, _) in coded.items():
             alike[len(classes)].append(name)
         parts = defaultdict(list)
-        for layer_states in states.split(max(1, STATES_AT_ONCE * (1 if states.is_cpu else 256) // states[0].numel())):
-            features = Features.of(layer_states, self.standardise and self.method == "logistic")
+        for layer_states in states.split(layers_at_once):
+            fitted_states = (layer_states if rows is None else layer_states[:, rows]).to(like.device)
+            features = Features.of(fitted_states, self.standardise and self.method == "logistic")
             features = features.principal(components) if components else features
             for count, names in alike.items():
                 fitted, converged = self._solve(features.values, torch.stack([coded[name][1] for name in names]))

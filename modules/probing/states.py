@@ -1,9 +1,10 @@
 """Reading every layer's states for a set of examples, in one forward pass each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,10 +19,12 @@ from modules.backbone import ModelSource, Taps
 from modules.backbone.blocks import find_language_model, find_layer_list
 from modules.backbone.masks import takes_trees
 from modules.isolation import undisturbed
+from modules.memory_limits import free_bytes
 from modules.probing.hooked import Forward, call_module, has_plain_forward, read_hooked_outputs
 from modules.probing.texts import tokenise_probe_data
 from modules.ranks import failing_together, rank_and_count, sum_over_ranks
 
+FITTING_COPIES = 4  # of the states, with all that a fit makes of them, at the most
 Layers = Sequence[int] | Sequence[str]
 
 
@@ -32,8 +35,9 @@ def read_states(
     layers: Layers | None = None,
     forward: Forward | None = None,
     batch_size: int = 16,
+    keep_on: Literal["device", "host", "either"] = "device",
 ) -> Tensor:
-    """Return the examples' states, [layers, examples, hidden], in float32 on the module's device.
+    """Return the examples' states, [layers, examples, hidden], in float32.
 
     A language model's examples are packed into prefix trees, and no block past the last of `layers` runs. Any other
     module is called on stacks of examples of one shape. Ranks share the work, and all get the result.
@@ -45,6 +49,7 @@ def read_states(
         forward: For another module, `forward(module, inputs)` runs a stack of examples. By default the module is
             called, or the Hugging Face model in it.
         batch_size: How many examples to run at once.
+        keep_on: Where they go. `either` is the module's device if there is room to fit probes there, or else the host.
     """
     data = tokenise_probe_data(module, data)
     layers = choose_layers(module, layers)
@@ -69,13 +74,18 @@ def read_states(
             batch = rank_batches[rank % len(rank_batches)]  # under ZeRO-3 no rank may sit a pass out
             batch_states = read(data, layers, batch)
             if states is None:
-                states = batch_states.new_zeros(len(layers), len(data.examples), batch_states.shape[2])
+                shape = (len(layers), len(data.examples), batch_states.shape[2])
+                needed = FITTING_COPIES * math.prod(shape) * batch_states.element_size()
+                on_host = keep_on == "host" or (keep_on == "either" and needed > free_bytes(batch_states.device))
+                states = batch_states.new_zeros(shape, device="cpu" if on_host else batch_states.device)
             if rank < len(rank_batches):
-                states[:, batch] = batch_states
+                states[:, batch] = batch_states.to(states.device)
             if on_batch := getattr(module, "on_batch", None):
                 on_batch(done, len(steps))
     assert states is not None
-    return sum_over_ranks(states)
+    for layer_states in states:  # those on the host may have to go by way of the GPU
+        sum_over_ranks(layer_states)
+    return states
 
 
 def choose_layers(module: nn.Module, layers: Layers | None = None) -> list[Any]:

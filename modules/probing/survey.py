@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -55,10 +56,10 @@ def probe_layers(
     data = tokenise_probe_data(module, data, tokenizer)
     layers = choose_layers(module, layers)
     with precision or nullcontext():
-        states = read_states(module, data, layers, forward, batch_size)
-    if not states.isfinite().all():
+        states = read_states(module, data, layers, forward, batch_size, keep_on="either")
+    if not all(layer_states.isfinite().all() for layer_states in states):
         raise FloatingPointError("a state is not finite")
-    return survey_layers(states, data, layers, pca=pca, **settings)
+    return survey_layers(states, data, layers, pca=pca, device=next(module.parameters()).device, **settings)
 
 
 def survey_layers(
@@ -70,6 +71,7 @@ def survey_layers(
     seed: int = 0,
     *,
     baselines: Mapping[str, float] | None = None,
+    device: torch.device | None = None,
     **settings: Any,
 ) -> Survey:
     """Fit a probe for each layer and label, and score it on held-out groups beside its controls.
@@ -85,6 +87,7 @@ def survey_layers(
         pca: For each k, a further control that sees only the first k principal components.
         seed: Seeds the split and the permutation.
         baselines: What `score_baselines` returned for this data, `folds` and `seed`, to save computing it again.
+        device: Where to fit, if not where the states are. They then go there a layer at a time.
         settings: Those of `Fitter`.
     """
     splits = check_labels(data, folds, seed)
@@ -92,7 +95,7 @@ def survey_layers(
     layer_numbers = [layer if isinstance(layer, int) else place for place, layer in enumerate(layers)]
     permuted = {name: _permute(values, splits, seed) for name, values in data.labels.items()}
     fitter = Fitter(**settings)
-    fits = [_fit_fold(states, data, permuted, ~held_out, fitter, pca) for held_out in splits]
+    fits = [_fit_fold(states, data, permuted, ~held_out, fitter, pca, device) for held_out in splits]
 
     results: dict[str, float] = {}
     hits_by_label = {}
@@ -127,6 +130,7 @@ def _fit_fold(
     train_mask: np.ndarray,
     fitter: Fitter,
     pca: Sequence[int],
+    device: torch.device | None,
 ) -> _FoldProbes:
     """Fit each label's probe and its controls on one fold's training examples."""
     rows = np.flatnonzero(train_mask).tolist()
@@ -134,10 +138,10 @@ def _fit_fold(
     def training_labels(labels: Mapping[str, Sequence[Any]], control: str) -> dict[tuple[str, str], list[Any]]:
         return {(name, control): [values[row] for row in rows] for name, values in labels.items()}
 
-    states = states[:, rows]
-    probes = fitter.fit(states, training_labels(data.labels, _NO_CONTROL) | training_labels(permuted, "permuted"))
+    fit = partial(fitter.fit, states, rows=rows, device=device)
+    probes = fit(training_labels(data.labels, _NO_CONTROL) | training_labels(permuted, "permuted"))
     for count in pca:
-        probes |= fitter.fit(states, training_labels(data.labels, f"pca_{count}"), components=count)
+        probes |= fit(training_labels(data.labels, f"pca_{count}"), components=count)
     return probes
 
 

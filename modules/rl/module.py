@@ -138,7 +138,8 @@ class OnPolicy(Policy):
         batch = move_data_to_device(batch, self.device)
         if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
             for name, value in experience.metrics.items():  # all ranks have the same
-                self.log(f"train/{name}", value, prog_bar=name in ("reward", "kl"), batch_size=1)
+                on_host = torch.tensor(float(value))  # Lightning would put a number on the device, and read it back
+                self.log(f"train/{name}", on_host, prog_bar=name in ("reward", "kl"), batch_size=1)
         return super().training_step(Share(batch, experience.count_tokens(minibatch.indices), share.size), batch_idx)
 
     def validation_step(self, share: Share[Round]) -> None:

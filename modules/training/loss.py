@@ -13,8 +13,10 @@ from torch import Tensor
 
 from datamodules.batching import Share
 from datamodules.errors import InputError, setting
+from modules.lightning_internals import is_accumulating
 from modules.loss import Loss, LossSums
 from modules.ranks import gather_in_order
+from modules.training.step_metrics import StepMetrics
 
 
 class NotFinite(InputError):
@@ -36,7 +38,7 @@ class LossModule(LightningModule, ABC):
     def __init__(self) -> None:
         super().__init__()
         self._seed = torch.initial_seed()
-        self._step_metrics: dict[str, Tensor] = {}  # this rank's part of each, so far in the global batch
+        self.step_metrics = StepMetrics()
         # In a dict the metric is no submodule, and so is neither moved to a device without float64 nor sharded.
         self._evaluation_sums: dict[bool, LossSums] = defaultdict(LossSums)  # by whether the trainer is testing
         self._example_totals: dict[bool, list[list[float]]] = defaultdict(list)  # likewise, by batch
@@ -54,6 +56,7 @@ class LossModule(LightningModule, ABC):
         return fixed
 
     def on_train_start(self) -> None:
+        self.step_metrics = StepMetrics()  # an earlier fit may have failed in mid-step
         batches = self.trainer.num_training_batches
         accumulation = self.trainer.accumulate_grad_batches
         if batches % accumulation and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -71,18 +74,19 @@ class LossModule(LightningModule, ABC):
         sums = {"loss": loss.total} | loss.metrics
         parts = {name: total * (not share.filler) / share.global_count for name, total in sums.items()}
         for name, part in parts.items():
-            earlier_parts = self._step_metrics[name] if batch_idx % accumulation else 0.0
-            self._step_metrics[name] = part.detach() + earlier_parts
-            if (batch_idx + 1) % accumulation == 0:
-                on_bar = name == "loss" and accumulation == 1  # Lightning reads the bar's metrics after every batch
-                value = self._step_metrics[name]
-                self.log(f"train/{name}", value, prog_bar=on_bar, sync_dist=True, reduce_fx="sum", batch_size=1)
+            self.step_metrics.add_part(f"train/{name}", part)
         # The parts should add up, but Lightning averages over accumulation, and DDP and ZeRO over ranks.
         return parts["loss"] * accumulation * self.trainer.world_size
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Take the step, and only then wait for its metrics. DeepSpeed has this called for every micro-batch."""
+        super().optimizer_step(*args, **kwargs)
+        if not is_accumulating(self.trainer):
+            for name, value in self.step_metrics.read(self.trainer.strategy).items():
+                self.log(name, value, prog_bar=name == "train/loss", batch_size=1)
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:  # once a step, since it waits for the GPU
-            self.require_finite_loss()
+        self.require_finite_loss()
 
     def require_finite_loss(self) -> None:
         """Raise `NotFinite` if the latest step's loss was NaN or infinite."""

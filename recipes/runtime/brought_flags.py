@@ -12,10 +12,8 @@ from recipes.runtime.origin import Origin
 from recipes.runtime.version1_configs import upgrade_configs
 
 # These say which data it is. They come along only together, and only if the command names no other data.
-_NAMING_FLAGS = (
-    *("source", "path", "val_path", "test_path", "split_path", "mix_paths", "mix_weights"),
-    *("exclude", "columns", "sizes", "ood_sizes"),
-)
+_NAMING_FLAGS = ("source", "path", "val_path", "test_path", "split_path", "exclude", "columns", "sizes", "ood_sizes")
+MIXTURE_FLAGS = ("mix_paths", "mix_weights")  # they too come only with the run's own data
 _FLAGS_OF_ONE_JOB = ("probe_path", "plans_path", "batch_size", "num_workers", "score_trained")
 
 
@@ -45,7 +43,7 @@ class BroughtFlags:
         naming = [flag for flag in _NAMING_FLAGS if flag in accepted]
         same_data = all(in_full(flag, parsed.data[flag]) == in_full(flag, data.get(flag)) for flag in naming)
         if not same_data:
-            data = {flag: value for flag, value in data.items() if flag not in naming}
+            data = {flag: value for flag, value in data.items() if flag not in (*naming, *MIXTURE_FLAGS)}
         same_reward = in_full("reward", parsed.get("model.reward")) == provenance.model_flags.get("reward")
         return cls(data, provenance.model_flags if same_reward else {}, same_data)
 

@@ -14,7 +14,7 @@ from datamodules.batching import WindowDataModule
 from datamodules.errors import InputError, settings_spelled
 from modules.lightning_internals import HookedCLI
 from recipes.runtime.arguments import expand_arguments, find_presets, flatten
-from recipes.runtime.brought_flags import BroughtFlags
+from recipes.runtime.brought_flags import MIXTURE_FLAGS, BroughtFlags
 from recipes.runtime.checkpoints import CheckpointOptions, open_checkpoint
 from recipes.runtime.config_files import has_stored_data_flags
 from recipes.runtime.export import export
@@ -156,9 +156,11 @@ class CommandLine(Commands, HookedCLI):
         refuse_unused_flags(
             self.unused_flags, subcommand, self.subcommand_parser(subcommand), self.arguments[1:], self.settings
         )
-        if subcommand != "fit":  # a run's configuration may name vectors and a function that are gone
+        if subcommand != "fit":  # a run's configuration may name vectors, a function and mixed files that are gone
             self.settings.traits.paths = None
             self.settings.traits.label.function = None
+            for flag in set(MIXTURE_FLAGS).intersection(vars(self.settings.data)):
+                self.settings.data[flag] = None
 
     def _bring_data_flags(self, parser: LightningArgumentParser) -> None:
         """Parse again after the data flags of the model's own run, if that was one of this recipe."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from lightning import Trainer
 
-from modules.curvature.memory import in_units, total_bytes
+from modules.curvature.memory import in_units
+from modules.memory_limits import total_bytes
 from modules.training.tuner import Tuner
 from recipes.runtime.scaling import seconds_to_save
 from recipes.runtime.zero import ZeRO

@@ -81,6 +81,8 @@ def test_no_file_is_held_whole(tmp_path, name):
 
 def test_a_parquet_column_that_is_not_used_is_named_and_never_unpacked(chat, tmp_path):
     table = pyarrow.table({"Ask": ["rope", "salt"], "output": ["a", "b"], "vector": [[0.5] * 99] * 2})
+    for name, cells in {"nulls": [None] * 2, "blanks": ["", None], "tags": [[], []]}.items():
+        table = table.append_column(name, [cells])
     pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet")
     vector = pyarrow.parquet.read_metadata(path).row_group(0).column(2)
     with path.open("r+b") as file:
@@ -94,7 +96,7 @@ def test_a_parquet_column_that_is_not_used_is_named_and_never_unpacked(chat, tmp
 
 
 def test_a_parquet_column_that_may_be_the_prompt_of_pairs_is_still_noticed(chat, tmp_path):
-    row = {"chosen": "I think so", "rejected": "I think not", "story": "Once upon a time there was a long rope."}
+    row = {"input": "", "chosen": "I think so", "rejected": "I think not", "story": "Once there was a very long rope."}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path := tmp_path / "a.parquet")
     with pytest.raises(InputError, match="story may be the prompt"):
         PreferenceDataModule(chat, path=str(path)).setup("fit")

@@ -42,7 +42,6 @@ def test_each_file_has_its_share_and_no_row_repeats_before_all_have_come(mix, ki
     assert Counter(of_file(trained, "large").values()) == {1: 38}
     assert Counter(of_file(trained, "small").values()) == {3: 6, 2: 2}
     assert (data.mixed_row_counts(), len(data.encoded["train"])) == ([38, 22], 150)
-    assert len(data.digests()) == 3
 
 
 def test_the_held_out_rows_are_those_without_a_mixture_and_a_larger_share_holds_a_smaller(mix):
@@ -52,13 +51,35 @@ def test_the_held_out_rows_are_those_without_a_mixture_and_a_larger_share_holds_
     assert of_file(requests(mix([rows("old", range(200))], [0.1], seed=1)), "old") != of_file(requests(less), "old")
 
 
-def test_a_held_out_row_that_a_mixed_file_holds_is_not_scored_now_or_later(mix, chat, write_rows):
-    held_out = list(requests(mix([], []), "val"))
-    data = mix([[{"question": held_out[0], "answer": "Another."}, *rows("old", range(5))]], [0.2])
-    assert (list(requests(data, "val")), data.seen_counts()["val"]) == (held_out[1:], 1)
+def test_a_mixed_row_is_not_drawn_if_it_is_held_out_and_is_not_scored_later_if_it_is_drawn(mix, chat, write_rows):
+    held_out = requests(mix([], []), "val")
+    data = mix([[{"question": next(iter(held_out)), "answer": "Another."}, *rows("old", range(5))]], [0.2])
+    assert (requests(data, "val"), data.seen_counts()["val"], data.splits.mixed[0].held_out) == (held_out, 0, 1)
+    assert held_out.keys().isdisjoint(requests(data))
     later = SFTDataModule(chat, test_path=str(write_rows(rows("old", range(8)), "later.jsonl")))
     later.history = TrainingHistory(latest=data.training_fingerprints())
     assert [example.texts[0] for example in later.examples["test"]] == ["old 5", "old 6", "old 7"]
+
+
+def test_a_held_out_row_inside_a_longer_mixed_conversation_is_not_scored(mix):
+    request, *others = requests(mix([], []), "val")
+    data = mix([[{"history": [["Hi.", "Hello."], [request, "salt"]], "instruction": "More.", "output": "No."}]], [0.1])
+    assert (list(requests(data, "val")), data.seen_counts()["val"]) == (others, 1)
+
+
+def test_the_columns_setting_applies_to_a_mixed_file_whole_or_not_at_all(chat, write_rows):
+    def mixed_texts(row, columns):
+        main = write_rows([{"text": "News.", "summary": "Short."}])
+        flags = {"mix_paths": [str(write_rows([row], "other.jsonl"))], "mix_weights": [0.5], "val_fraction": 0}
+        return SFTDataModule(chat, path=str(main), columns=columns, **flags).examples["train"][-1].texts
+
+    alpaca = {"instruction": "Add.", "output": "20", "text": "### Add. ### 20"}
+    columns = {"instruction": "text", "output": "summary"}
+    assert mixed_texts(alpaca, columns) == ["Add.", "20"]
+    assert mixed_texts({"text": "Running."}, columns) == ["", "Running."]
+    assert mixed_texts({"text": "More.", "summary": "Less."}, columns) == ["More.", "Less."]
+    with pytest.raises(InputError, match="has a column instruction, and also"):
+        mixed_texts(alpaca, {"instruction": "text"})
 
 
 def test_rows_that_are_dropped_are_not_counted_as_mixed_in(mix):
@@ -68,7 +89,7 @@ def test_rows_that_are_dropped_are_not_counted_as_mixed_in(mix):
 
 @pytest.mark.parametrize(
     ("weights", "cause"),
-    [(None, "has 1 and .* 0"), ([1], "less than 1"), ([-0.1], "at least 0"), ([float("nan")], "at least 0")],
+    [(None, "has 1 and .* 0"), ([0.7 + 0.2 + 0.1], "at most"), ([-0.1], "at least 0"), ([float("nan")], "at least 0")],
 )
 def test_weights_that_are_no_shares_are_refused(mix, weights, cause):
     with pytest.raises(InputError, match=cause):

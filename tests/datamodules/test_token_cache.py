@@ -143,6 +143,12 @@ def test_a_stale_entry_is_never_used(chat, write_rows, change, monkeypatch, tmp_
     assert before != after == tokenise(**CHANGES[change])
 
 
+def test_a_folders_entry_is_stale_once_a_number_is_written_otherwise(chat, tmp_path):
+    for written in ("3.1", "3.10"):
+        (tmp_path / "train.jsonl").write_text(f'{{"question": "Which?", "answer": {written}}}')
+        assert load(chat, tmp_path).examples["train"][0].completion == written
+
+
 DAMAGE = {
     "cut short": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
     "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),

@@ -19,7 +19,7 @@ from modules import SFT, memory_limits
 from modules.backbone import Backbone, LoRA, ModelSource, generate
 from modules.backbone.head import read_out
 from modules.backbone.kernels import compiled, flex, norm
-from modules.curvature.memory import total_bytes
+from modules.memory_limits import total_bytes
 from modules.rl.opening import open_reward
 from random_models import make_tokenizer
 

@@ -4,10 +4,13 @@ import json
 import traceback
 from contextlib import nullcontext
 from functools import partial
+from typing import ClassVar
+from unittest.mock import patch
 
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from lightning import Callback
 from lightning.pytorch.utilities import move_data_to_device
 
 from datamodules.batching import Packer
@@ -17,12 +20,14 @@ from gpu_checks.jobs import JOBS, job_command, write_inputs
 from modules.backbone import ModelSource, Sampler, generate
 from modules.backbone.rounding import MAX_GRADIENT_ERROR, bf16_gradient_error
 from modules.backbone.subject import Subject
+from modules.probing import probe_layers
+from modules.probing.features import Features
 from modules.probing.states import read_states
 from modules.steering.learning import Contrast
 from modules.steering.vector import Steering
 from tests import second_device
 from tests.processes import run_with_second_device
-from tests.runs import RECIPES, results
+from tests.runs import RECIPES, UNWATCHED, results, run
 
 
 def run_jobs(folder, model):
@@ -133,3 +138,51 @@ def check_waits_in_decoding(name):
 
 def test_a_decoding_step_waits_for_the_device_once(tiny):
     run_with_second_device(partial(check_waits_in_decoding, tiny(depth=2)))
+
+
+class CountWaits(Callback):
+    """Notes how often the host has waited for the device, at the start of each optimiser step."""
+
+    counts: ClassVar = []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index % trainer.accumulate_grad_batches == 0:
+            self.counts.append(second_device.count_waits())
+
+
+def check_waits_in_training(folder, model):
+    sampling = ["--model.reward=tests.rewards:spaces", "--data.max_new_tokens=2", "--data.minibatches=4"]
+    recipes = {"sft": [], "reward": [], "dpo": [], "costom": UNWATCHED, "ppo": sampling, "grpo": sampling}
+    for recipe, flags in recipes.items():
+        CountWaits.counts.clear()
+        sizes = ["--data.builtin_sizes=[16,0,0]", "--data.batch_size=2", "--trainer.accumulate_grad_batches=2"]
+        watching = [f"--trainer.callbacks+={__name__}.CountWaits", "--trainer.max_steps=4", "--cpu_bf16=false"]
+        with second_device.as_default_device():
+            run(recipe, "fit", folder / recipe, f"--model.name={model}", *sizes, *watching, *flags)
+        _, second, third, fourth = CountWaits.counts  # in the first, PPO and GRPO sample their round
+        assert (third - second, fourth - third) == (1, 1), recipe
+
+
+def test_a_training_step_waits_for_the_device_once(tiny, tmp_path):
+    run_with_second_device(partial(check_waits_in_training, tmp_path, tiny(depth=2)))
+
+
+def check_probes_without_room(name):
+    subject = Subject(name, device="cpu")
+    subject.configure_model()
+    data = ProbeSet([[10 + n % 2, 20 + n, 30] for n in range(24)], {"odd": [n % 2 for n in range(24)]})
+    expected = probe_layers(subject, data, pca=[2], tolerance=1e-4)
+    subject.backbone.to(second_device.NAME)
+    spying = patch.object(Features, "of", wraps=Features.of)
+    with patch("modules.probing.states.free_bytes", lambda device: 1000), spying as spy:
+        assert read_states(subject, data, keep_on="either").is_cpu
+        found = probe_layers(subject, data, pca=[2], tolerance=1e-4)
+    fitted = [(len(call.args[0]), call.args[0].is_sim) for call in spy.call_args_list]
+    assert fitted == [(1, True)] * 2 * 4  # the probes and their control, on each of four layers
+    assert found.results == pytest.approx(expected.results, abs=1e-3)
+    with patch("modules.probing.states.free_bytes", lambda device: 10**9):
+        assert read_states(subject, data, keep_on="either").is_sim
+
+
+def test_states_that_do_not_fit_stay_on_the_host_and_are_fitted_on_the_device_a_layer_at_a_time(tiny):
+    run_with_second_device(partial(check_probes_without_room, tiny()))

@@ -56,7 +56,7 @@ def read_once(key: str, file: ExampleFile, texts_of: TextsOf, on_progress: OnBat
 def _write(file: ExampleFile, texts_of: TextsOf, on_progress: OnBatch, folder: Path) -> None:
     reader, row_count = file.survey()
     account = Account(renamed=reader.renaming.sources)
-    chunks = in_chunks(file.location.rows(), CHUNK_ROWS)
+    chunks = in_chunks(file.location.rows(reader.choose_columns), CHUNK_ROWS)
     results = map_chunks(partial(_read_chunk, reader, texts_of), chunks, row_count, on_progress)
     with ExitStack() as opened:
         example_writer = opened.enter_context(pyarrow.ipc.new_stream(folder / _EXAMPLES, _SCHEMA))

@@ -38,7 +38,7 @@ def cached_entry(key: str, write: Callable[[Path], None]) -> Path:
                 _write_whole(entry, write)
     except OSError as error:
         fix = "Free some space, or set GLASSFIT_CACHE to another folder"
-        raise InputError(f"Cannot keep tokens in {entry.parent}: {error.strerror or error}. {fix}.") from error
+        raise InputError(f"Cannot keep tokens in {entry.parent}: {error}. {fix}.") from error
     return entry
 
 
@@ -101,6 +101,9 @@ def _remove_unused(root: Path) -> None:
     oldest_kept = time.time() - KEPT_DAYS * 24 * 3600
     for path in root.iterdir():
         with suppress(OSError):  # another process may be deleting it too
-            if path.is_dir() and path.stat().st_mtime < oldest_kept:
+            if path.stat().st_mtime >= oldest_kept:
+                continue
+            if path.is_dir():
                 shutil.rmtree(path)
-                path.with_suffix(".lock").unlink()
+            else:
+                path.unlink()  # a lock

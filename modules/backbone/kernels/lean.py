@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modules.backbone.kernels.products import linear
 from modules.backbone.kernels.switch import fast_paths_enabled
 from modules.backbone.peft_internals import (
     LoraLinear,
@@ -92,8 +93,8 @@ def _fused_product(
     inputs: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return the output of `_FusedLoRA`, and its low-rank activation."""
-    low_rank = inputs @ down.T * scale
-    return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, up.T), low_rank
+    low_rank = linear(inputs, down) * scale
+    return linear(inputs, weight, bias).addmm_(low_rank, up.T), low_rank
 
 
 class _FusedLoRA(torch.autograd.Function):
@@ -115,8 +116,8 @@ class _FusedLoRA(torch.autograd.Function):
         if torch.is_grad_enabled():  # a second derivative needs the graph behind it
             low_rank = inputs @ down.T * ctx.scale
         needs_inputs, needs_down, needs_up, *_ = ctx.needs_input_grad
-        grad_low_rank = grad_output @ up * ctx.scale
-        grad_inputs = (grad_output @ weight).addmm_(grad_low_rank, down) if needs_inputs else None
+        grad_low_rank = linear(grad_output, up.T) * ctx.scale
+        grad_inputs = linear(grad_output, weight.T).addmm_(grad_low_rank, down) if needs_inputs else None
         grad_down = grad_low_rank.T @ inputs if needs_down else None
         grad_up = grad_output.T @ low_rank if needs_up else None
         return grad_inputs, grad_down, grad_up, None, None, None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modules.backbone.kernels.products import linear
 from modules.backbone.kernels.wide import typical_logits, wide_product
 
 CPU_LOGITS = 2**20  # in a chunk, so that it stays in the cache
@@ -72,7 +73,7 @@ def _margins_and_gradients(states: Tensor, weight: Tensor, tokens: Tensor, tempe
         exponentials = logits.sub_(max_logit).exp_()
         rescale = (previous_max - max_logit).exp()
         exp_sum = exp_sum * rescale + exponentials.sum(1, keepdim=True)
-        weighted_row_sum = weighted_row_sum * rescale + exponentials.to(rows.dtype) @ rows
+        weighted_row_sum = weighted_row_sum * rescale + linear(exponentials.to(rows.dtype), rows.T)
     margins = (target_logit - max_logit - exp_sum.log())[:, 0]
     gradients = (weight[tokens] - weighted_row_sum / exp_sum) / temperature
     return margins, gradients

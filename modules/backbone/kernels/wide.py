@@ -9,6 +9,8 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
+from modules.backbone.kernels.products import linear
+
 SAMPLED_ROWS = 64  # of the vocabulary, for the typical logit
 
 
@@ -45,5 +47,5 @@ def typical_logits(states: Tensor, weight: Tensor) -> Tensor:
 def wide_product(states: Tensor, rows: Tensor, typical: Tensor) -> Tensor:
     """Return `states @ rows.T`, [slots, rows], in at least float32. `typical` comes from `typical_logits`."""
     if typical.dtype.itemsize > 2:
-        return states @ rows.T
+        return linear(states, rows)
     return torch.addmm(-typical, states, rows.T).float().add_(typical)

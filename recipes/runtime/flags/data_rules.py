@@ -54,7 +54,8 @@ def _text_sources(command: Command) -> Iterator[Unused]:
 
 
 def _text_stages(command: Command) -> Iterator[Unused]:
+    if command.name in ("validate", "test", "predict"):
+        yield Unused("data.mix_paths data.mix_weights", "files are mixed only into training")
     if command.name == "predict":
         yield Unused("data.too_long", "`predict` refuses every row that is too long")
         yield Unused("data.train_on_prompts", "`predict` computes no loss")
-        yield Unused("data.mix_paths data.mix_weights", "`predict` takes all the rows of one file")

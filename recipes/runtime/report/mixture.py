@@ -19,4 +19,8 @@ def describe_mixture(data: WindowDataModule) -> str:
         f"{count:,} ({count / total:.1%}) from the {mixed.available:,} of {mixed.path}"
         for mixed, count in zip(data.splits.mixed, counts, strict=True)
     ]
-    return f"Mixed into the {total:,} training rows: {'; '.join(shares)}."
+    sentences = [f"Mixed into the {total:,} training rows: {'; '.join(shares)}."]
+    for mixed in data.splits.mixed:
+        if mixed.held_out:
+            sentences.append(f"Not drawn from {mixed.path}, as they overlap held-out rows: {mixed.held_out:,}.")
+    return " ".join(sentences)

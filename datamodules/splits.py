@@ -2,36 +2,15 @@
 
 import random
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Literal, TypeVar
 
-from pydantic import AliasChoices, Field
-
 from datamodules.errors import InputError, require_at_least, setting
-from datamodules.records import Files, Record
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 STAGE_SPLITS: dict[str, Split] = {"fit": "train", "validate": "val", "test": "test"}
 SplitVersion = Literal[1, 2]
 T = TypeVar("T")
-
-
-class _SplitFile(Record):
-    train: list[str]
-    val: list[str] = Field(validation_alias=AliasChoices("valid", "val", "validation", "dev"))
-    test: list[str]
-
-
-def read_sides(files: Files, path: Path) -> dict[str, Split]:
-    """Read `{"train": [ids], "valid": [ids], "test": [ids]}` as each group's side."""
-    sides: dict[str, Split] = {}
-    for _, listed in files.records(path, _SplitFile):
-        for split in SPLITS:
-            for group in getattr(listed, split):
-                if sides.setdefault(group, split) != split:
-                    raise InputError(f"{path}: {group!r} is in both {sides[group]} and {split}. Keep it on one side.")
-    return sides
 
 
 def check_fractions(val_fraction: float, test_fraction: float) -> None:

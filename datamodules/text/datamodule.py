@@ -227,7 +227,7 @@ class TextDataModule(WindowDataModule):
     def digests(self) -> dict[str, str]:
         """Return the SHA-256 of each file read, and of each generated split."""
         if self.mixture.paths and self.fitting:  # which file has which weight
-            mixed = [sha256(file.fingerprints.keys).hexdigest() for file in self.splits.mixed]
+            mixed = [sha256(file.fingerprints.keys.tobytes()).hexdigest() for file in self.splits.mixed]
             return self.files.digests | {"made/mixture": digest_of(mixed)}
         if not self.synthetic or self.to_predict:
             return self.files.digests

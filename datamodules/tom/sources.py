@@ -8,7 +8,7 @@ from typing import Literal
 
 from datamodules.errors import InputError, setting
 from datamodules.records import Files
-from datamodules.splits import SPLITS, Split, SplitVersion, divide, draw_sides, read_sides
+from datamodules.splits import SPLITS, Split, SplitVersion, divide, draw_sides
 from datamodules.tom.bigtom import read_bigtom_scenes
 from datamodules.tom.builtin import generate_scenes
 from datamodules.tom.campsite import end_with_full_stops
@@ -17,6 +17,7 @@ from datamodules.tom.jsonl import read_jsonl
 from datamodules.tom.negotiation_tom import read_negotiation_tom
 from datamodules.tom.persuasive_tom import read_persuasive_tom
 from datamodules.tom.scene import Scene
+from datamodules.tom.split_file import read_sides
 
 SourceName = Literal["builtin", "negotiation_tom", "casino", "persuasive_tom", "bigtom", "builtin+bigtom", "jsonl"]
 WITHOUT_NAMES = ("negotiation_tom", "casino")  # their speakers are read as Alice and Bob

@@ -16,6 +16,7 @@ from transformers import Cache, DynamicCache
 from datamodules.batching import Rows
 from modules.backbone.backbone import Backbone
 from modules.backbone.head import log_softmax
+from modules.backbone.kernels.roomy_cache import give_room
 from modules.backbone.masks import tree_mask
 from modules.ranks import on_any_rank
 
@@ -41,6 +42,7 @@ class Branches:
         is_tree = rows.layout == "tree"
         # A model's own cache would forget by column what a sliding window must forget by position; this keeps all.
         logits, cache = backbone.extend(backbone.inputs(rows), tips, DynamicCache() if is_tree else None)
+        give_room(cache)
         return logits, cls(
             backbone,
             cache,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
@@ -137,6 +137,8 @@ class CommandLine(Commands, HookedCLI):
         return self.arguments[:1] == [subcommand] or not self.subcommands().keys() & self.arguments[:1]
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        asked = self.arguments[0] if self.subcommands().keys() & self.arguments[:1] else ""
+        cast(Parser, self.subcommand_parser(asked) if asked else parser).remember_as(asked)
         self.config = parser.parse_args(self.arguments)
         subcommand = self.config.subcommand
         settings = self.settings

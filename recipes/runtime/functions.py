@@ -92,6 +92,7 @@ class Commands:
         """Handle arguments that name no function, which here are only --help or a mistake."""
         parser = Parser(prog=f"python -m recipes.{cls.recipe}", description=cls.overview())
         cls.list_functions(parser.add_subcommands())
+        parser.remember_as("")
         parser.parse_args(arguments)
 
     @classmethod
@@ -105,9 +106,12 @@ class Commands:
         function, _ = _unwrap(cls.functions()[name])
         hints = get_type_hints(function)
         parser = cls._function_parser(name)
+        passes_flags_on = hints.get("fit") == list[str] | None
+        is_only_command = name == cls.recipe  # which is not typed
+        parser.remember_as("" if is_only_command else name, takes_other_flags=passes_flags_on)
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--run_dir")
-        if hints.get("fit") == list[str] | None and not {"-h", "--help"} & set(arguments):
+        if passes_flags_on and not {"-h", "--help"} & set(arguments):
             folder_flags, passed = finder.parse_known_args(
                 [re.sub(r"^--fit\.", "--", argument) for argument in arguments]
             )

@@ -1,7 +1,6 @@
 """The argument parser: a help text that begins with what most users need, and one line for a mistaken flag."""
 
 import argparse
-import difflib
 import re
 import textwrap
 from collections.abc import Iterator
@@ -10,24 +9,9 @@ from typing import Any, NoReturn
 from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import InputError
+from recipes.quick.answers import remember
+from recipes.quick.hints import COMMON_FLAGS, TRAINING_FLAGS, advise
 
-# A subcommand's help begins with those of these flags that it has.
-_COMMON_FLAGS = {
-    "--model.name": "a hub id, a local model folder, or an earlier run's export",
-    "--data.path": "your data",
-    "--data.source": "which data set or format that is",
-    "--preset": "start from a shipped configuration",
-    "--run_dir": "where the results go; by default a new folder under runs/",
-    "--ckpt_path": "`last` takes the latest checkpoint of --run_dir",
-    "--data.batch_size": "examples per device and step",
-}
-_TRAINING_FLAGS = {
-    "--model.lr": "the peak learning rate",
-    "--model.tuning": "lora, qlora or full",
-    "--trainer.max_epochs": "how long to train",
-    "--trainer.devices": "how many GPUs",
-    "--curvature.every_n_steps": "how often to measure the Hessian; 0 for never",
-}
 _UNKNOWN_NAME = re.compile(r"(?:[Uu]nrecognized arguments?: --|does not accept (?:option|nested key) ')([\w.\-]+)")
 
 
@@ -49,10 +33,15 @@ class Parser(LightningArgumentParser):
             actions[alias] = actions[flag]
             actions[alias].option_strings = [alias, flag]
 
+    def remember_as(self, subcommand: str, *, takes_other_flags: bool = False) -> None:
+        """Have later commands answer for this parser before their imports. A recipe's own parser has the name ""."""
+        checks_flags = subcommand and not takes_other_flags
+        remember(subcommand, self.format_help, list(_flags_of(self)) if checks_flags else ())
+
     def format_help(self, formatter: argparse.HelpFormatter | None = None) -> str:
         if not self.example:
             return str(super().format_help())
-        described = _COMMON_FLAGS | (_TRAINING_FLAGS if self.trains else {})
+        described = COMMON_FLAGS | (TRAINING_FLAGS if self.trains else {})
         common = {flag: purpose for flag, purpose in described.items() if flag in self._option_string_actions}
         width = max(map(len, common), default=0)
         lines = [f"  {flag:{width}}  {purpose}" for flag, purpose in common.items()]
@@ -72,8 +61,9 @@ class Parser(LightningArgumentParser):
         text = " ".join([lines[0], *(causes[:1] or lines[1:2])])
         text = re.sub(r'Parser key "([^"]+)":', r"--\1:", text).rstrip(".")
         unknown = _UNKNOWN_NAME.search(text)
-        nearest = unknown and _nearest_flag(f"--{unknown[1]}", list(_flags_of(self)))
-        advice = f"Did you mean {nearest}?" if nearest else "See --help."
+        advice = advise(f"--{unknown[1]}", list(_flags_of(self))) if unknown else "See --help."
+        if "Expected a <class 'list'>" in text:
+            advice = "Put it in brackets, as in [a,b]."
         raise InputError(f"{text}. {advice}") from ex
 
     def _format_flags(self) -> str:
@@ -96,11 +86,3 @@ def _flags_of(parser: Any) -> Iterator[str]:
         if isinstance(action, argparse._SubParsersAction):
             for subparser in action.choices.values():
                 yield from _flags_of(subparser)
-
-
-def _nearest_flag(typed: str, flags: list[str]) -> str | None:
-    """Return a flag that ends as the typed one does, as --model.lr for --lr, or else one spelled much like it."""
-    last_part = typed.removeprefix("--").rpartition(".")[2].replace("-", "_")
-    same_ending = [flag for flag in flags if flag.endswith((f".{last_part}", f"--{last_part}"))]
-    same_ending.sort(key=lambda flag: flag not in _COMMON_FLAGS | _TRAINING_FLAGS)
-    return next(iter(same_ending or difflib.get_close_matches(typed, flags, n=1, cutoff=0.75)), None)

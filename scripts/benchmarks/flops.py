@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from modules.backbone.kernels.lean import LeanLinear
+from modules.backbone.kernels.products import linear
 
 
 class FlopCounter:
@@ -78,7 +79,8 @@ def product_rate(dtype: torch.dtype, device: torch.device, size: int | None = No
     seconds = []
     for _ in range(10):
         began = now(device)
-        matrix @ matrix
+        with torch.no_grad():
+            linear(matrix, matrix)  # by the faster of MKL and oneDNN
         seconds.append(now(device) - began)
     return 2 * size**3 / min(seconds)
 

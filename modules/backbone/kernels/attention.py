@@ -64,7 +64,8 @@ def tiled_attention(
     is_tree = mask is not None and mask.is_floating_point()
     use_tiles = is_tree and query.shape[2] > 2 * TILE_SIZE
     is_decoding = query.shape[2] < key.shape[2]
-    if query.is_cpu and is_decoding and not use_tiles and mask is not None:
+    needs_no_causal_mask = mask is not None or query.shape[2] == 1
+    if query.is_cpu and is_decoding and not use_tiles and needs_no_causal_mask:
         return _attend_by_key_head(query, key, value, mask, kwargs.get("scaling"), kwargs.get("dropout", 0.0)), None
     if not query.is_cpu or (is_decoding and not use_tiles):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
@@ -94,13 +95,13 @@ def block_sparse_attention(
 
 
 def _attend_by_key_head(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, dropout: float
 ) -> Tensor:
     """Attend with the heads that share a key head as one longer query, so that the cache is not copied for each."""
     rows, heads, width, _ = query.shape
     sharing = heads // key.shape[1]
     grouped = query.reshape(rows, key.shape[1], sharing * width, -1)
-    mask = mask.repeat(1, 1, sharing, 1)
+    mask = None if mask is None else mask.repeat(1, 1, sharing, 1)
     output = nn.functional.scaled_dot_product_attention(grouped, key, value, mask, dropout, scale=scale)
     return output.reshape(rows, heads, width, -1).transpose(1, 2).contiguous()
 

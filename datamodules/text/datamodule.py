@@ -2,13 +2,10 @@
 
 import copy
 from abc import abstractmethod
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from hashlib import sha256
-from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
@@ -30,7 +27,7 @@ from datamodules.text.census import Census
 from datamodules.text.columns import ColumnFit
 from datamodules.text.encoding import Encoder
 from datamodules.text.example import Example
-from datamodules.text.mixture import Mixture
+from datamodules.text.mixture import Mixture, refuse_displaced_column
 from datamodules.text.probes import read_probe_set
 from datamodules.text.purposes import read_prompt
 from datamodules.text.reading import ExampleFile
@@ -214,21 +211,16 @@ class TextDataModule(WindowDataModule):
 
     def mixed_row_counts(self) -> list[int]:
         """Return how many of the training rows in `encoded` each mixed file gave, once those are set up."""
-        if "train" not in self._tokenised:
-            return []
-        sizes = [len(mixed.examples) for mixed in self.splits.mixed]
-        bounds = accumulate(sizes, initial=len(self.holdout.indices["train"]))
-        kept_before = [bisect_left(self._tokenised["train"].example_indices, bound) for bound in bounds]
-        return [end - start for start, end in pairwise(kept_before)]
+        rows = self._tokenised.get("train")
+        return self.splits.count_mixed(rows.example_indices) if rows else []
 
     def has_split(self, split: Split) -> bool:
         return bool(self.examples[split])
 
     def digests(self) -> dict[str, str]:
         """Return the SHA-256 of each file read, and of each generated split."""
-        if self.mixture.paths and self.fitting:  # which file has which weight
-            mixed = [sha256(file.fingerprints.keys.tobytes()).hexdigest() for file in self.splits.mixed]
-            return self.files.digests | {"made/mixture": digest_of(mixed)}
+        if self.mixture.paths and self.fitting:
+            return self.files.digests | {"made/mixture": self.splits.mixture_digest}
         if not self.synthetic or self.to_predict:
             return self.files.digests
         generated = {f"builtin/{split}": digest_of(self._generated[split]) for split in SPLITS}
@@ -250,7 +242,7 @@ class TextDataModule(WindowDataModule):
         splits_with_files = [split for split in HELD_OUT if self.paths[split] and self.split_version > 1]
         for split in splits_with_files if stage == "fit" else [needed]:
             self.holdout.require_unseen(split, "rows")
-        self._require_rows(needed)
+        self.splits.require_rows(needed)
         for split in SPLITS if stage == "fit" else [needed]:
             if split not in self.encoded and self.examples[split]:
                 self._tokenised[split] = self._tokenise(split)
@@ -308,13 +300,8 @@ class TextDataModule(WindowDataModule):
     def _read_to_mix(self, path: str) -> Corpus:
         """Read a file that may be of another kind and layout than the main one."""
         corpus = self._read(replace(self._open(path, self._row_reader()), source="auto", column_fit="all_or_none"))
-        unused_here_alone = set(self.files.unused[path]) - set(self.files.unused[str(self.paths["train"])])
-        renamed_to = {name.strip().lower() for name, source in (self.columns or {}).items() if source}
-        if displaced := sorted(unused_here_alone & renamed_to):
-            raise InputError(
-                f"{path} has a column {displaced[0]}, and also the one that {setting('data.columns')} would read in "
-                "its place. Remove one of the two from that file."
-            )
+        unused = self.files.unused
+        refuse_displaced_column(path, set(unused[path]) - set(unused[str(self.paths["train"])]), self.columns or {})
         return corpus
 
     def _gather_corpora(self) -> dict[Split, Corpus]:
@@ -346,16 +333,6 @@ class TextDataModule(WindowDataModule):
         if split == "train":
             self.encoder.expect_replies_like(rows.counts)
         return rows
-
-    def _require_rows(self, split: Split) -> None:
-        if self.examples[split]:
-            return
-        sizes = ", ".join(f"{len(self.examples[name])} {name}" for name in SPLITS)
-        if split == "train":
-            advice = f"{setting('data.path')}, or lower {setting('data.val_fraction')}"
-        else:
-            advice = f"{setting(f'data.{split}_path')}, or raise {setting(f'data.{split}_fraction')}"
-        raise InputError(f"There are no {split} rows ({sizes}). Give some to {advice}.")
 
     @property
     def _path_to_predict(self) -> str | None:

@@ -1,6 +1,6 @@
 """Further files whose rows are mixed into training by weight, as for replay against forgetting."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -12,6 +12,7 @@ from datamodules.fingerprints import Fingerprints, fingerprint
 from datamodules.overlap import Overlap
 from datamodules.sequences import Selection
 from datamodules.text.cache.corpus import Corpus
+from datamodules.text.columns import Columns
 
 MOST_MIXED_IN = 0.99  # of an epoch, which is then a hundred times the main file
 
@@ -81,3 +82,16 @@ class Mixture:
         """Return how many rows each file adds to those of the main file. A weight above 0 gives at least one."""
         epoch_rows = main_rows / (1 - sum(self.weights))
         return [max(round(weight * epoch_rows), bool(weight and main_rows)) for weight in self.weights]
+
+
+def refuse_displaced_column(path: str, unused: Collection[str], columns: Columns) -> None:
+    """Refuse a mixed file that lost a column to the `columns` setting, which was written for the main file.
+
+    `unused` are the columns that went unread in this file, and not in the main one.
+    """
+    for name, source in columns.items():
+        if source and name.strip().lower() in unused:
+            raise InputError(
+                f"{path} has a column {name}, and also {source}, which {setting('data.columns')} would read in its "
+                "place. Remove one of the two from that file."
+            )

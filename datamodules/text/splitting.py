@@ -1,13 +1,16 @@
 """The training, validation and test examples of a text data module."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from hashlib import sha256
+from itertools import accumulate, pairwise
 from operator import or_
 from typing import Any
 
 import numpy as np
 
+from datamodules.errors import InputError, setting
 from datamodules.fingerprints import Fingerprints
 from datamodules.holdout import HELD_OUT, Holdout, TrainingHistory
 from datamodules.row_keys import RowKeys
@@ -64,6 +67,29 @@ class TextSplits:
 
     def training_fingerprints(self) -> Fingerprints:
         return reduce(or_, [mixed.fingerprints for mixed in self.mixed], self.holdout.training_fingerprints())
+
+    def require_rows(self, split: Split) -> None:
+        """Refuse a split without examples."""
+        if self.examples[split]:
+            return
+        sizes = ", ".join(f"{len(self.examples[name])} {name}" for name in SPLITS)
+        if split == "train":
+            advice = f"{setting('data.path')}, or lower {setting('data.val_fraction')}"
+        else:
+            advice = f"{setting(f'data.{split}_path')}, or raise {setting(f'data.{split}_fraction')}"
+        raise InputError(f"There are no {split} rows ({sizes}). Give some to {advice}.")
+
+    def count_mixed(self, kept: Sequence[int]) -> list[int]:
+        """Return how many examples each mixed file has among those of the training split at the places `kept`."""
+        sizes = [len(mixed.examples) for mixed in self.mixed]
+        bounds = accumulate(sizes, initial=len(self.holdout.indices["train"]))
+        kept_before = [bisect_left(kept, bound) for bound in bounds]
+        return [end - start for start, end in pairwise(kept_before)]
+
+    @cached_property
+    def mixture_digest(self) -> str:
+        """Tells which rows each mixed file gave, wherever the files lie. So a run resumes only on its own mixture."""
+        return digest_of([sha256(mixed.fingerprints.keys.tobytes()).hexdigest() for mixed in self.mixed])
 
     def digest(self, split: Split) -> str:
         """Return what tells a split's examples, in their order, from any others."""

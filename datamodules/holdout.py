@@ -58,6 +58,7 @@ class Holdout(Generic[T]):
     def __init__(self, items: Mapping[Split, Sequence[T]], keys: RowKeys, history: TrainingHistory) -> None:
         parts = [items.get(split, ()) for split in SPLITS]
         self._items = Concatenation(parts)
+        self._keys = keys
         self._overlap = Overlap(keys)
         self.history = history
         self.seen = dict.fromkeys(HELD_OUT, 0)
@@ -129,14 +130,14 @@ class Holdout(Generic[T]):
             self.indices[split] = held_out[~is_spoilt]
             self.seen[split] = int(is_spoilt.sum())
 
-    def leave_out_trained(self, keep: Collection[Split] = (), also_trained: Sequence[Fingerprints] = ()) -> None:
-        """Remove and count the held-out items that overlap the training split, the history or `also_trained`.
+    def leave_out_trained(self, keep: Collection[Split] = ()) -> None:
+        """Remove and count the held-out items that overlap the training split or the history.
 
         In the splits `keep` they are only counted.
         """
         if not any(len(self.indices[split]) for split in HELD_OUT):
             return
-        trained_sets = [self.training_fingerprints(), self.history.latest, self.history.earlier, *also_trained]
+        trained_sets = [self.training_fingerprints(), self.history.latest, self.history.earlier]
         for split in HELD_OUT:
             held_out = self.indices[split]
             is_seen = np.any([self._overlap.found_in(held_out, trained) for trained in trained_sets], axis=0)
@@ -146,12 +147,19 @@ class Holdout(Generic[T]):
 
     def training_fingerprints(self) -> Fingerprints:
         """Return what a run on the training split adds to its model's history."""
-        return self.fingerprints_of(["train"])
+        return self._overlap.fingerprints_to_record(self.indices["train"])
 
-    def fingerprints_of(self, splits: Collection[Split]) -> Fingerprints:
-        """Return the fingerprints by which any item that overlaps these splits is found."""
-        items = np.concatenate([np.empty(0, int), *(self.indices[split] for split in splits)])
-        return self._overlap.fingerprints_to_record(items)
+    def find_leaks(self, other_keys: RowKeys) -> np.ndarray:
+        """Return, for each item of another data set, whether training on it would spoil a held-out item.
+
+        It would if it overlaps that item, or if in one file the two would have stayed on one side.
+        """
+        held_out = np.concatenate([self.indices[split] for split in HELD_OUT])
+        others = np.arange(other_keys.texts["starts_item"].sum())
+        overlaps = Overlap(other_keys).would_record(others, self._overlap.fingerprints_to_look_up(held_out))
+        together = Overlap(RowKeys.joined([self._keys, other_keys]))
+        groups, _ = together.group(np.concatenate([held_out, others + len(self._items)]))
+        return overlaps | np.isin(groups[len(held_out) :], groups[: len(held_out)])
 
     def require_unseen(self, split: Split, noun: str) -> None:
         """Refuse a split of which nothing is left, because all of it was trained on."""

@@ -1,5 +1,7 @@
 """Which rows are about the same thing, told by fingerprints of their text."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -11,6 +13,7 @@ OPENING_TURNS = 3  # conversations that share this many first turns are cuts or 
 FEWEST_FOR_BOILERPLATE = 3  # different prompts under one opening, in a small file
 MOST_FOR_A_SUBJECT = 32  # the same in a large one
 MOST_REPLIES_IN_A_SMALL_FILE = 16
+_Keys = tuple[np.ndarray, np.ndarray]  # fingerprints, and the item of each
 
 
 class Overlap:
@@ -75,43 +78,60 @@ class Overlap:
 
     def start_many_others(self, items: np.ndarray) -> np.ndarray:
         """Return whether each item, such as a greeting and its answer, is how many longer ones begin."""
-        return self._any_text(self._texts["has_reply"] & ~self._is_telling[self._last_turn])[items]
+        starts_many = self._texts["has_reply"] & ~self._is_telling[self._last_turn]
+        return np.bincount(self._item_of_text[starts_many], minlength=self._item_count)[items] > 0
 
     def fingerprints_to_record(self, items: np.ndarray) -> Fingerprints:
         """Return what to remember of training items, so that `found_in` finds any that overlaps them."""
-        texts = self._texts
-        turns = self._turns
-        is_chosen = self._mark_texts(items)
-        is_chosen_turn = is_chosen[self._text_of_turn]
-        has_own_prompt = is_chosen & self._has_own_prompt
-        return Fingerprints(
-            turns["under_system"][is_chosen_turn],
-            turns["exchange"][is_chosen_turn & (self._turns_before >= 2)],
-            turns["as_prompt"][has_own_prompt[self._text_of_turn] & self._in_prompt & self._is_telling],
-            turns["as_whole"][self._last_turn[is_chosen & self._is_telling[self._last_prompt_turn]]],
-            texts["joined"][is_chosen],
-            texts["lines"][is_chosen],
-            texts["as_prompt"][has_own_prompt],
-        )
+        return Fingerprints(*(keys for keys, _ in self._recorded(items)))
+
+    def fingerprints_to_look_up(self, items: np.ndarray) -> Fingerprints:
+        """Return the fingerprints by which `found_in` would find any of these items."""
+        return Fingerprints(*(keys for keys, _ in self._looked_up(items)))
 
     def found_in(self, items: np.ndarray, trained: Fingerprints) -> np.ndarray:
         """Return, for each item, whether a training row holds it or its prompt, or is its start."""
-        if not trained:
-            return np.zeros(len(items), bool)
+        return self._any_among(self._looked_up(items), trained)[items]
+
+    def would_record(self, items: np.ndarray, looked_up: Fingerprints) -> np.ndarray:
+        """Return, for each item, whether training on it would record one of these fingerprints."""
+        return self._any_among(self._recorded(items), looked_up)[items]
+
+    def _recorded(self, items: np.ndarray) -> Iterator[_Keys]:
         is_chosen = self._mark_texts(items)
+        is_chosen_turn = is_chosen[self._text_of_turn]
         has_own_prompt = is_chosen & self._has_own_prompt
-        is_found = np.zeros(len(self._texts), bool)
-        for field, wanted in {"joined": is_chosen, "lines": is_chosen, "as_prompt": has_own_prompt}.items():
-            is_found[wanted] |= trained.holds(self._texts[field][wanted])
-        wanted_turns = {
-            "under_system": self._last_turn[is_chosen],
-            "exchange": self._last_turn[is_chosen & (self._texts["turn_count"] == 2)],
-            "as_prompt": self._last_prompt_turn[has_own_prompt & self._is_telling[self._last_prompt_turn]],
-            "as_whole": np.flatnonzero(is_chosen[self._text_of_turn] & self._is_telling),
-        }
-        for field, turns in wanted_turns.items():
-            is_found[self._text_of_turn[turns[trained.holds(self._turns[field][turns])]]] = True
-        return self._any_text(is_found)[items]
+        yield from self._keys_of_texts(is_chosen)
+        yield self._keys_of_turns("under_system", is_chosen_turn)
+        yield self._keys_of_turns("exchange", is_chosen_turn & (self._turns_before >= 2))
+        yield self._keys_of_turns("as_prompt", has_own_prompt[self._text_of_turn] & self._in_prompt & self._is_telling)
+        yield self._keys_of_turns("as_whole", self._last_turn[is_chosen & self._is_telling[self._last_prompt_turn]])
+
+    def _looked_up(self, items: np.ndarray) -> Iterator[_Keys]:
+        is_chosen = self._mark_texts(items)
+        has_telling_prompt = is_chosen & self._has_own_prompt & self._is_telling[self._last_prompt_turn]
+        yield from self._keys_of_texts(is_chosen)
+        yield self._keys_of_turns("under_system", self._last_turn[is_chosen])
+        yield self._keys_of_turns("exchange", self._last_turn[is_chosen & (self._texts["turn_count"] == 2)])
+        yield self._keys_of_turns("as_prompt", self._last_prompt_turn[has_telling_prompt])
+        yield self._keys_of_turns("as_whole", is_chosen[self._text_of_turn] & self._is_telling)
+
+    def _keys_of_texts(self, is_chosen: np.ndarray) -> Iterator[_Keys]:
+        """Yield the fingerprints that are both recorded and looked up."""
+        wanted = {"joined": is_chosen, "lines": is_chosen, "as_prompt": is_chosen & self._has_own_prompt}
+        for field, is_wanted in wanted.items():
+            yield self._texts[field][is_wanted], self._item_of_text[is_wanted]
+
+    def _keys_of_turns(self, field: str, turns: np.ndarray) -> _Keys:
+        """Return a field of some turns, which are given by a mask or by their indices."""
+        return self._turns[field][turns], self._item_of_text[self._text_of_turn[turns]]
+
+    def _any_among(self, keys_and_items: Iterator[_Keys], others: Fingerprints) -> np.ndarray:
+        """Return by item whether any of its keys is among `others`."""
+        is_found = np.zeros(self._item_count, bool)
+        for keys, items in keys_and_items if others else ():
+            is_found[items[others.holds(keys)]] = True
+        return is_found
 
     @property
     def _row_keys(self) -> np.ndarray:
@@ -153,10 +173,6 @@ class Overlap:
         is_chosen = np.zeros(self._item_count, bool)
         is_chosen[items] = True
         return is_chosen[self._item_of_text]
-
-    def _any_text(self, is_marked: np.ndarray) -> np.ndarray:
-        """Return by item whether any of its texts is marked."""
-        return np.bincount(self._item_of_text[is_marked], minlength=self._item_count) > 0
 
 
 def _mark_one_per_key(keys: np.ndarray, is_candidate: np.ndarray) -> np.ndarray:

@@ -183,8 +183,8 @@ class TextDataModule(WindowDataModule):
         elif drawn:
             splits.holdout.draw(*self.fractions, self.seed)
             splits.holdout.return_to_training([] if self.score_trained else drawn)
-        splits.mix_in(self.mixture, self._read_to_mix, self.seed, self.splits_with_trained_rows)
-        splits.leave_out_trained(self.splits_with_trained_rows)
+        splits.holdout.leave_out_trained(self.splits_with_trained_rows)
+        splits.mix_in(self.mixture, self._read_to_mix, self.seed)
         return splits
 
     @property

@@ -38,22 +38,20 @@ class MixedFile:
     digest: str
 
     @classmethod
-    def draw(cls, path: str, corpus: Corpus, count: int, seed: int, held_out: Fingerprints) -> "MixedFile":
-        """Draw `count` rows that overlap no held-out one.
+    def draw(cls, path: str, corpus: Corpus, count: int, seed: int, is_leak: np.ndarray) -> "MixedFile":
+        """Draw `count` of the rows that would leak no held-out one.
 
         None comes up again until all have, and a larger draw holds a smaller one.
         """
-        overlap = Overlap(corpus.keys)
-        is_held_out = overlap.found_in(np.arange(len(corpus.examples)), held_out)
-        available = np.flatnonzero(~is_held_out)
+        available = np.flatnonzero(~is_leak)
         if not len(available):
             raise InputError(f"All rows of {path} overlap validation or test rows, so none can be mixed in.")
         order = np.argsort(np.fromiter((fingerprint(seed, int(index)) for index in available), np.int64))
         indices = np.sort(np.resize(available[order], count))
         examples = Selection(corpus.examples, indices)
         digest = sha256(corpus.digest.encode() + indices.tobytes()).hexdigest()
-        fingerprints = overlap.fingerprints_to_record(indices)
-        return cls(path, len(available), int(is_held_out.sum()), examples, fingerprints, digest)
+        fingerprints = Overlap(corpus.keys).fingerprints_to_record(indices)
+        return cls(path, len(available), int(is_leak.sum()), examples, fingerprints, digest)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The training, validation and test examples of a text data module."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, reduce
 from hashlib import sha256
 from itertools import accumulate, pairwise
@@ -12,7 +12,7 @@ import numpy as np
 
 from datamodules.errors import InputError, setting
 from datamodules.fingerprints import Fingerprints
-from datamodules.holdout import HELD_OUT, Holdout, TrainingHistory
+from datamodules.holdout import Holdout, TrainingHistory
 from datamodules.row_keys import RowKeys
 from datamodules.sequences import Concatenation
 from datamodules.splits import SPLITS, Split, draw_sides
@@ -52,18 +52,12 @@ class TextSplits:
         sides = draw_sides(groups, val_fraction, test_fraction, seed)
         self.holdout.hold_out(np.array([SPLITS.index(sides[group]) for group in groups]))
 
-    def mix_in(self, mixture: Mixture, read: Callable[[str], Corpus], seed: int, may_leak: Collection[Split]) -> None:
-        """Add rows of other files to the training split, but none that overlaps a held-out split outside `may_leak`."""
-        if not mixture.paths:
-            return
-        held_out = self.holdout.fingerprints_of([split for split in HELD_OUT if split not in may_leak])
+    def mix_in(self, mixture: Mixture, read: Callable[[str], Corpus], seed: int) -> None:
+        """Add rows of other files to the training split, but none that would leak a held-out row."""
         counts = mixture.row_counts(len(self.holdout.indices["train"]))
         for path, count in zip(mixture.paths, counts, strict=True):
-            self.mixed.append(MixedFile.draw(path, read(path), count, seed, held_out))
-
-    def leave_out_trained(self, keep: Collection[Split]) -> None:
-        """Remove the held-out rows that overlap any training row or the model's history, but for the splits `keep`."""
-        self.holdout.leave_out_trained(keep, [mixed.fingerprints for mixed in self.mixed])
+            corpus = read(path)
+            self.mixed.append(MixedFile.draw(path, corpus, count, seed, self.holdout.find_leaks(corpus.keys)))
 
     def training_fingerprints(self) -> Fingerprints:
         return reduce(or_, [mixed.fingerprints for mixed in self.mixed], self.holdout.training_fingerprints())

@@ -59,7 +59,8 @@ def probe_layers(
         states = read_states(module, data, layers, forward, batch_size, keep_on="either")
     if not all(layer_states.isfinite().all() for layer_states in states):
         raise FloatingPointError("a state is not finite")
-    return survey_layers(states, data, layers, pca=pca, device=next(module.parameters()).device, **settings)
+    settings.setdefault("device", next(module.parameters()).device)
+    return survey_layers(states, data, layers, pca=pca, **settings)
 
 
 def survey_layers(

@@ -81,12 +81,16 @@ class LossModule(LightningModule, ABC):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """Take the step, and only then wait for its metrics. DeepSpeed has this called for every micro-batch."""
         super().optimizer_step(*args, **kwargs)
+        self._log_step_metrics()
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._log_step_metrics()  # any that are left, if a subclass has replaced `optimizer_step`
+        self.require_finite_loss()
+
+    def _log_step_metrics(self) -> None:
         if not is_accumulating(self.trainer):
             for name, value in self.step_metrics.read(self.trainer.strategy).items():
                 self.log(name, value, prog_bar=name == "train/loss", batch_size=1)
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.require_finite_loss()
 
     def require_finite_loss(self) -> None:
         """Raise `NotFinite` if the latest step's loss was NaN or infinite."""

@@ -14,7 +14,7 @@ class StepMetrics:
 
     def add_part(self, name: str, part: Tensor) -> None:
         """Add a micro-batch's part of a metric that is summed over accumulation and ranks."""
-        self._parts[name] = part.detach() + self._parts.get(name, 0.0)
+        self._parts[name] = part.detach().reshape(()) + self._parts.get(name, 0.0)
 
     def set_shared(self, name: str, value: Tensor) -> None:
         """Set a metric that is the same on all ranks."""

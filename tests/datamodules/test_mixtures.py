@@ -61,10 +61,33 @@ def test_a_mixed_row_is_not_drawn_if_it_is_held_out_and_is_not_scored_later_if_i
     assert [example.texts[0] for example in later.examples["test"]] == ["old 5", "old 6", "old 7"]
 
 
-def test_a_held_out_row_inside_a_longer_mixed_conversation_is_not_scored(mix):
-    request, *others = requests(mix([], []), "val")
-    data = mix([[{"history": [["Hi.", "Hello."], [request, "salt"]], "instruction": "More.", "output": "No."}]], [0.1])
-    assert (list(requests(data, "val")), data.seen_counts()["val"]) == (others, 1)
+def chat_row(*texts, **columns):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return {"messages": messages} | columns
+
+
+RELATIVES = {  # a row of the main file, and its relative in the other, by their number
+    "a copy": lambda n: (chat_row(f"ask {n}", "salt"),) * 2,
+    "a group": lambda n: (chat_row(f"ask {n}", "salt", group=n), chat_row(f"tell {n}", "rope", group=n)),
+    "a branch": lambda n: [chat_row(f"ask {n}", "so", "and", "so", last, "salt") for last in ("why", "how")],
+    "a document": lambda n: [chat_row(task, "salt", system=f"page {n}") for task in ("Shorten.", "Translate.")],
+    "its middle": lambda n: (chat_row(f"ask {n}", "salt"), chat_row(f"hi {n}", "so", f"ask {n}", "salt", "and", "no")),
+}
+
+
+@pytest.mark.parametrize(
+    ("relation", "flags"),
+    [*((name, {}) for name in RELATIVES), ("a copy", {"score_trained": True}), ("a copy", {"split_version": 1})],
+)
+def test_exactly_the_relatives_of_held_out_rows_are_not_mixed_in(chat, write_rows, relation, flags):
+    main, other = zip(*map(RELATIVES[relation], range(50)), strict=True)
+    mixture = {"mix_paths": [str(write_rows(other, "other.jsonl"))], "mix_weights": [0.9]}
+    data = SFTDataModule(chat, path=str(write_rows(main)), **mixture, **flags)
+    held_out, mixed = (
+        {int(example.place.rpartition(" ")[2]) for example in examples}
+        for examples in (data.examples["val"], data.splits.mixed[0].examples)
+    )
+    assert held_out and mixed == set(range(1, 51)) - held_out
 
 
 def test_the_columns_setting_applies_to_a_mixed_file_whole_or_not_at_all(chat, write_rows):

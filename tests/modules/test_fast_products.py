@@ -1,5 +1,7 @@
 """The kernels that depend on the CPU's make, and the KV cache with room, against PyTorch's and transformers' own."""
 
+import itertools
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +11,7 @@ from datamodules.sft import SFTDataModule
 from datamodules.text.batches import pack_prompts
 from modules.backbone import Backbone, ModelSource, generate
 from modules.backbone.generation import Branches
+from modules.backbone.kernels.products import linear
 from modules.sft import SFT
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here")
@@ -79,3 +82,12 @@ def test_a_step_adds_to_the_cache_in_place_and_a_fork_has_its_own(tiny):
     logits, branches = branches.step(torch.tensor([16]))
     assert branches.cache.layers[0].keys.data_ptr() == address
     torch.testing.assert_close(logits, backbone.model(torch.tensor([[10, 11, 12, 13, 14, 16]])).logits[:, -1])
+
+
+@needs_onednn
+@torch.no_grad()
+def test_a_product_is_pytorchs_whatever_the_strides(on_onednn):
+    inputs, weight, bias = torch.randn(6, 8), torch.randn(8, 16), torch.randn(16)
+    weights = [weight[:, :8], weight[:, :8].contiguous().T]
+    for operands in itertools.product([inputs, inputs.T.contiguous().T], weights, [bias[::2], bias[:1].expand(8)]):
+        torch.testing.assert_close(linear(*operands), torch.nn.functional.linear(*operands))

@@ -96,7 +96,8 @@ def stored(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("job", ["sft", "builtin", "folder", "reward", "ppo", "costom", "plansformer"])
-def test_a_run_resumes_on_its_own_split_to_the_same_weights(stored, job):
+def test_a_run_resumes_on_its_own_split_to_the_same_weights(stored, job, monkeypatch):
+    monkeypatch.setattr("modules.backbone.kernels.products.mkl_is_slow", lambda: False)  # oneDNN rounds otherwise
     recipe = json.loads((stored / job / "run.json").read_text())["recipe"]
     run(recipe, "fit", stored / job, "--ckpt_path=last", "--trainer.max_steps=4")
     torch.testing.assert_close(weights(stored / job), weights(stored / f"{job}-whole"), rtol=0, atol=0)

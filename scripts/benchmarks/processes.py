@@ -74,7 +74,7 @@ def measure(label: str, rows: list[Any], arguments: list[str], *first_on_path: P
             raise RuntimeError(f"{label} failed:\n{log.read_text()[-3000:]}")
         seconds = float((out / "seconds").read_text())
         flops = float((out / "flops").read_text()) if (out / "flops").exists() else 0
-    cost = Cost(seconds, peak_bytes(usage) / 1e9, flops)
+    cost = Cost(seconds, _peak_bytes(usage) / 1e9, flops)
     print(f"{label}: {cost.seconds:.1f} s, {len(rows) / cost.seconds:.2f} rows/s, {cost.gigabytes:.2f} GB", flush=True)
     return cost
 
@@ -103,5 +103,5 @@ def _environment(first_on_path: tuple[Path, ...]) -> dict[str, str]:
     return environment
 
 
-def peak_bytes(usage: Any) -> int:
+def _peak_bytes(usage: Any) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

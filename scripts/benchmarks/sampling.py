@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from typing import Any, Literal
 
 import torch
@@ -18,6 +19,7 @@ from modules.backbone import Backbone, ModelSource, Sampler, generate
 Way = Literal["dynamic", "static", "compiled", "continuous"]
 Sample = Callable[[list[list[int]], int], list[list[int]]]  # gives each prompt a reply of so many tokens
 REPLIES = 32
+TIMED_ROUNDS = 3
 PAGE_TOKENS = 32
 GROUP_SIZES = {"distinct": 1, "groups": 8}
 
@@ -28,12 +30,12 @@ def sampling(
     prompt_tokens: int = 64,
     reply_tokens: int = 48,
     bf16: bool | None = None,
-    ways: tuple[Way, ...] = ("dynamic", "static", "compiled", "continuous"),
+    ways: tuple[Way, ...] = ("dynamic", "static"),
 ) -> dict[str, Any]:
     """Sample 32 replies on a CPU, from the whole distribution: to 32 different prompts, and to 4 in groups of 8.
 
-    Prompts have equal lengths and no reply ends early, so transformers pads nothing. Each way is timed after a run on
-    the same shapes, which takes its compilation.
+    Prompts have equal lengths and no reply ends early, so transformers pads nothing. The ways take turns, so that a
+    busy spell slows them all. A rate is the median of three rounds, after one that takes any compilation.
 
     Args:
         path: A file of instructions, from whose text the prompts are cut. By default that under GLASSFIT_TEST_DATA.
@@ -41,7 +43,8 @@ def sampling(
         prompt_tokens: The length of each prompt.
         reply_tokens: The length of each reply.
         bf16: Whether both sides compute in bf16. By default they do if the CPU has it.
-        ways: Of transformers. `compiled` is the static cache under `torch.compile`, which needs a C++ compiler.
+        ways: Of transformers. `compiled` is the static cache under `torch.compile`, which needs a C++ compiler. It and
+            `continuous` batching have been the slowest on a CPU.
     """
     bf16 = torch.cpu._is_avx512_bf16_supported() if bf16 is None else bf16
     dtype = torch.bfloat16 if bf16 else torch.float32
@@ -56,7 +59,11 @@ def sampling(
     results: dict[str, Any] = {"bf16": bf16}
     for case, group_size in GROUP_SIZES.items():
         asked = [prompt for prompt in prompts[: REPLIES // group_size] for _ in range(group_size)]
-        rates = {name: _tokens_per_second(sample, asked, reply_tokens) for name, sample in samplers.items()}
+        rounds = [
+            {name: _tokens_per_second(sample, asked, reply_tokens) for name, sample in samplers.items()}
+            for _ in range(1 + TIMED_ROUNDS)
+        ]
+        rates = {name: median(round_rates[name] for round_rates in rounds[1:]) for name in samplers}
         print(f"{case}: " + ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()), "tokens/s", flush=True)
         fastest = max(ways, key=rates.__getitem__)
         results |= {f"{case}_peer_best": fastest, f"{case}_ratio": round(rates["glassfit"] / rates[fastest], 2)}
@@ -64,15 +71,12 @@ def sampling(
 
 
 def _tokens_per_second(sample: Sample, prompts: list[list[int]], length: int) -> float:
-    """Return the better rate of two runs, of which the first includes any compilation."""
-    seconds = []
-    for _ in range(2):
-        began = time.perf_counter()
-        replies = sample(prompts, length)
-        seconds.append(time.perf_counter() - began)
-        if list(map(len, replies)) != [length] * len(prompts):
-            raise RuntimeError("A reply ended early.")
-    return len(prompts) * length / min(seconds)
+    began = time.perf_counter()
+    replies = sample(prompts, length)
+    seconds = time.perf_counter() - began
+    if list(map(len, replies)) != [length] * len(prompts):
+        raise RuntimeError("A reply ended early.")
+    return len(prompts) * length / seconds
 
 
 def _sample_by_glassfit(backbone: Backbone, source: ModelSource, prompts: list[list[int]], length: int) -> Any:

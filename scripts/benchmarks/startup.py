@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -18,7 +19,7 @@ import psutil
 from lightning import Callback, Trainer
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.processes import peak_bytes, search_path
+from benchmarks.processes import search_path
 
 Recipe = Literal["sft", "dpo", "costom"]
 Write = Callable[[int], str]  # returns so many random words, of one token each
@@ -35,7 +36,10 @@ class Start:
 
 
 class StopAfterFirstStep(Callback):
+    """Prints the process's peak resident memory, and ends it. `wait4` would give at least its parent's peak."""
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        print(Path("/proc/self/status").read_text(), flush=True)
         os._exit(0)
 
 
@@ -45,7 +49,7 @@ def startup(
     sft_rows: tuple[int, ...] = (1_000_000,),
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> dict[str, Any]:
-    """Start each recipe twice on a JSON Lines file of random words: with an empty token cache, and then with that one.
+    """Start each recipe twice on a file of random words, on Linux: with an empty token cache, and then with that one.
 
     The model and the batch are tiny, to hide no peak. The default split is drawn, and all of it is tokenised. The
     validation and the monitors that would come before the first step are off.
@@ -120,13 +124,13 @@ def _start(recipe: Recipe, flags: list[str], folder: str) -> Start:
     began = time.perf_counter()
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        while process.poll() is None:
             peak = max(peak, _bytes_with_workers(process.pid))
             time.sleep(SAMPLE_SECONDS)
-    _, status, usage = ended
-    if status:
+    own_peak = re.search(r"VmHWM:\s*(\d+) kB", log.read_text())
+    if not own_peak:
         raise RuntimeError(f"{recipe} failed:\n{log.read_text()[-3000:]}")
-    return Start(time.perf_counter() - began, max(peak, peak_bytes(usage)) / 1e9)
+    return Start(time.perf_counter() - began, max(peak, int(own_peak[1]) * 1024) / 1e9)
 
 
 def _bytes_with_workers(pid: int) -> int:

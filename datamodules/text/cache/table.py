@@ -9,7 +9,7 @@ import pyarrow
 from datamodules.sequences import LazySequence
 
 CachedRow = dict[str, Any]  # Arrow's scalars, by column
-RELEASE_EVERY_ROWS = 512
+RELEASE_EVERY_READS = 32  # a read of a few bytes may map a huge page of 2 MB
 
 
 class CachedTable(LazySequence[CachedRow]):
@@ -21,10 +21,15 @@ class CachedTable(LazySequence[CachedRow]):
         self._path = path
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._table = InMemoryTable.from_buffer(pyarrow.py_buffer(self._map))
+        self._reads = 0
+        reader = pyarrow.ipc.open_stream(pyarrow.py_buffer(self._map))
+        batches = []
+        for batch in reader:  # which reads its header, and copies nothing
+            batches.append(batch)
+            self._count_read()
+        self._table = InMemoryTable(pyarrow.Table.from_batches(batches, reader.schema))
         self._columns = self._table.column_names
         self._length = len(self._table)
-        self._release_pages()
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return CachedTable, (self._path,)
@@ -33,17 +38,15 @@ class CachedTable(LazySequence[CachedRow]):
         return self._length
 
     def item(self, index: int) -> CachedRow:
-        self._rows_read += 1
-        if self._rows_read > RELEASE_EVERY_ROWS:
-            self._release_pages()
+        self._count_read()
         row = self._table.fast_slice(index, 1)
         return {name: column[0] for name, column in zip(self._columns, row.columns, strict=True)}
 
-    def _release_pages(self) -> None:
-        """Unmap the pages that were read. They stay in the system's cache, but no longer count as this process's.
+    def _count_read(self) -> None:
+        """Every few reads, unmap the pages. They stay in the system's cache, but no longer count as this process's.
 
-        Otherwise each rank would seem to grow by the whole file in an epoch, and a scheduler might end the job.
+        Otherwise each rank would seem to grow by the whole file, and a scheduler might end the job.
         """
-        self._rows_read = 0
-        if hasattr(mmap, "MADV_DONTNEED"):
+        self._reads += 1
+        if self._reads % RELEASE_EVERY_READS == 0 and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)

@@ -1,7 +1,7 @@
-"""64-bit hashes, and sets of millions of them."""
+"""Hashes that are the same in every process, and sets of millions of them."""
 
 from collections.abc import Iterator
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 
 import numpy as np
 
@@ -10,6 +10,16 @@ def fingerprint(*parts: object) -> int:
     """Return a signed 64-bit hash that is the same in every process."""
     digest = blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big", signed=True)
+
+
+def digest_of(value: object) -> str:
+    """Return the SHA-256 of a value's `repr`."""
+    return sha256(repr(value).encode()).hexdigest()
+
+
+def seeded_order(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Return the places of the keys in a random order, in which no two swap when others are added."""
+    return np.argsort(np.fromiter((fingerprint(seed, int(key)) for key in keys), np.int64))
 
 
 def count_among(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from datamodules.errors import InputError, columns_setting, setting
-from datamodules.fingerprints import Fingerprints, fingerprint
+from datamodules.fingerprints import Fingerprints, seeded_order
 from datamodules.overlap import Overlap
 from datamodules.row_keys import RowKeys, RowText
 from datamodules.sequences import Concatenation, Selection
@@ -89,7 +89,7 @@ class Holdout(Generic[T]):
         pool = self.indices["train"]
         groups, subjects = self._overlap.group(pool)
         sizes = np.bincount(groups, minlength=len(subjects))
-        order = np.argsort(np.fromiter((fingerprint(seed, int(subject)) for subject in subjects), np.int64))
+        order = seeded_order(subjects, seed)
         # Some of such a group would have to be left out of the score.
         is_poor_item = self._overlap.start_many_others(pool) | self._overlap.found_in(pool, self.history.earlier)
         is_poor = np.bincount(groups[is_poor_item], minlength=len(subjects)) > 0

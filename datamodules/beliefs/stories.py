@@ -4,7 +4,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
 from itertools import product
 from typing import Literal
 
@@ -12,6 +11,7 @@ from datamodules.batching import ChatFormat
 from datamodules.beliefs.builtin import generate_templates
 from datamodules.beliefs.templates import Task, Template, read_bigtom
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.fingerprints import digest_of
 from datamodules.probing import ProbeSet
 from datamodules.records import Files
 
@@ -61,7 +61,7 @@ class Stories:
             templates = read_bigtom(self.files, self.path)
         else:
             templates = generate_templates(2 * self.count if self.count else BUILTIN, self.seed)
-            self.files.digests["builtin"] = sha256(repr(templates).encode()).hexdigest()
+            self.files.digests["builtin"] = digest_of(templates)
         if (half := len(templates) // 2) < LEAST:
             raise InputError(f"{self.path} has {len(templates)} templates, and at least {2 * LEAST} are needed.")
         return templates[:half][: self.count], templates[half:][: self.count]

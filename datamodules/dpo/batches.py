@@ -1,9 +1,9 @@
 """Pairs of replies as rows for the backbone."""
 
 from dataclasses import dataclass
-from hashlib import sha256
 
 from datamodules.batching import Packer
+from datamodules.fingerprints import digest_of
 from datamodules.text.batches import TextBatch, pack_texts
 from datamodules.text.encoding import Encoded
 
@@ -25,4 +25,4 @@ def pack_pairs(packer: Packer, batch: list[EncodedPair]) -> PairBatch:
 
 def pair_key(pair: EncodedPair) -> str:
     """Return a digest of a pair's tokens, and of which among them are its replies."""
-    return sha256(repr([(side.ids.tobytes(), side.trained.tobytes()) for side in pair]).encode()).hexdigest()[:32]
+    return digest_of([(side.ids.tobytes(), side.trained.tobytes()) for side in pair])[:32]

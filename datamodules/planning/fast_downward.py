@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from datamodules.errors import setting
+from datamodules.fingerprints import digest_of
 from datamodules.planning.problem import Plan, Problem
 
 SEARCH = "astar(lmcut())"
@@ -28,7 +28,7 @@ def run_fast_downward(problem: Problem, time_limit: float, cache: Path | None, *
     """Return an optimal plan or else LAMA's first, or None if there is none. Plans are kept in the folder `cache`."""
     texts = {"domain.pddl": problem.domain.text, "problem.pddl": problem.to_pddl()}
     search = SEARCH if optimal else LAMA
-    stored = cache / f"{sha256(repr((search, texts)).encode()).hexdigest()}.plan" if cache else None
+    stored = cache / f"{digest_of((search, texts))}.plan" if cache else None
     if stored and stored.is_file():
         return _read_plan(stored)
     if not (package := find_spec("up_fast_downward")):

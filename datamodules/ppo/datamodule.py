@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Packer, WindowLoader
 from datamodules.errors import require_at_least, setting
+from datamodules.fingerprints import digest_of
 from datamodules.ppo.builtin import generate_prompts
 from datamodules.ppo.rounds import Prompt, Round, RoundLoader, collate_minibatch
 from datamodules.row_keys import RowText
@@ -15,7 +16,6 @@ from datamodules.sequences import Mapped
 from datamodules.splits import Split
 from datamodules.text import Example
 from datamodules.text.cache.corpus import Corpus
-from datamodules.text.cache.keys import digest_of
 from datamodules.text.cache.sides import Sides
 from datamodules.text.census import count_kept_row
 from datamodules.text.datamodule import TextDataModule

@@ -8,12 +8,12 @@ from operator import itemgetter
 from typing import Any
 
 from datamodules.errors import InputError, setting
+from datamodules.fingerprints import digest_of
 from datamodules.row_keys import RowText
 from datamodules.sequences import Mapped
 from datamodules.sft.builtin import generate_examples
 from datamodules.splits import Split
 from datamodules.text.batches import pack_texts
-from datamodules.text.cache.keys import digest_of
 from datamodules.text.cache.sides import Sides
 from datamodules.text.census import count_kept_row
 from datamodules.text.datamodule import TextDataModule

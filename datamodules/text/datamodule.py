@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least, setting
-from datamodules.fingerprints import Fingerprints
+from datamodules.fingerprints import Fingerprints, digest_of
 from datamodules.holdout import HELD_OUT, Holdout
 from datamodules.limits import read_limit
 from datamodules.probing import ProbeSet
@@ -20,7 +20,7 @@ from datamodules.sequences import Mapped, Selection
 from datamodules.splits import SPLITS, STAGE_SPLITS, Split, SplitVersion
 from datamodules.text.batches import pack_prompts
 from datamodules.text.cache.corpus import Corpus, read_once
-from datamodules.text.cache.keys import cache_key, describe_chat, digest_of
+from datamodules.text.cache.keys import cache_key, describe_chat
 from datamodules.text.cache.sides import SIDE_COLUMNS, Sides, sides_from_row, sides_to_cells
 from datamodules.text.cache.tokens import TokenisedRows, tokenise_once
 from datamodules.text.census import Census

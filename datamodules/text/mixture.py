@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import InputError, setting
-from datamodules.fingerprints import Fingerprints, fingerprint
+from datamodules.fingerprints import Fingerprints, seeded_order
 from datamodules.overlap import Overlap
 from datamodules.sequences import Selection
 from datamodules.text.cache.corpus import Corpus
@@ -46,7 +46,7 @@ class MixedFile:
         available = np.flatnonzero(~is_leak)
         if not len(available):
             raise InputError(f"All rows of {path} overlap validation or test rows, so none can be mixed in.")
-        order = np.argsort(np.fromiter((fingerprint(seed, int(index)) for index in available), np.int64))
+        order = seeded_order(available, seed)
         indices = np.sort(np.resize(available[order], count))
         examples = Selection(corpus.examples, indices)
         digest = sha256(corpus.digest.encode() + indices.tobytes()).hexdigest()

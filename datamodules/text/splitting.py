@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import InputError, setting
-from datamodules.fingerprints import Fingerprints
+from datamodules.fingerprints import Fingerprints, digest_of
 from datamodules.holdout import Holdout, TrainingHistory
 from datamodules.row_keys import RowKeys
 from datamodules.sequences import Concatenation
 from datamodules.splits import SPLITS, Split, draw_sides
 from datamodules.text.cache.corpus import Corpus
-from datamodules.text.cache.keys import digest_of
 from datamodules.text.mixture import MixedFile, Mixture
 
 

@@ -5,7 +5,6 @@ import io
 import random
 import re
 from collections.abc import Sequence
-from hashlib import sha256
 from pathlib import Path
 
 import yaml
@@ -13,6 +12,7 @@ import yaml
 from datamodules.client import Client, read_score
 from datamodules.client.verdicts import TOP_SCORE
 from datamodules.errors import InputError
+from datamodules.fingerprints import digest_of
 from datamodules.labels import read_label
 from datamodules.records import Files
 from datamodules.rows import require_columns
@@ -47,7 +47,7 @@ def sheet_id(spoken: Spoken) -> str:
 
     It tells nothing of the method, and a spreadsheet does not take it for a number.
     """
-    return f"u{sha256(repr(spoken).encode()).hexdigest()[:10]}"
+    return f"u{digest_of(spoken)[:10]}"
 
 
 def write_sheet(utterances: Sequence[Spoken], rubrics: Sequence[str]) -> str:

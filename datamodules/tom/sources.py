@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
 from datamodules.errors import InputError, setting
+from datamodules.fingerprints import digest_of
 from datamodules.records import Files
 from datamodules.splits import SPLITS, Split, SplitVersion, divide, draw_sides
 from datamodules.tom.bigtom import read_bigtom_scenes
@@ -68,7 +68,7 @@ class Source:
     def generated_digests(self) -> dict[str, str]:
         """Return the SHA-256 of each split of the built-in dialogues, if the source has them."""
         splits = SPLITS if self.name.startswith("builtin") else ()
-        return {f"builtin/{split}": sha256(repr(self._generated[split]).encode()).hexdigest() for split in splits}
+        return {f"builtin/{split}": digest_of(self._generated[split]) for split in splits}
 
     @cached_property
     def _generated(self) -> dict[Split, list[Scene]]:

@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
 from datamodules.errors import InputError, require_at_least
+from datamodules.fingerprints import digest_of
 from datamodules.locations import read_rows
 from datamodules.records import Files, check_row, parse_records
 from datamodules.rows import Row, spell_groups_alike
@@ -62,7 +62,7 @@ class Corpus:
         else:
             rows = read_dilemmas() if self.source == "dilemmas" else generate_traces(self.builtin_size, self.seed)
             rows = rows[: self.builtin_size]
-            self.files.digests["builtin"] = sha256(repr(rows).encode()).hexdigest()
+            self.files.digests["builtin"] = digest_of(rows)
         sides = draw_sides((row.group or row.prompt for row in rows), self.val_fraction, self.test_fraction, self.seed)
         splits = divide(rows, lambda trace: trace.group or trace.prompt, sides)
         if not all(splits.values()):

@@ -3,11 +3,11 @@
 import random
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from hashlib import sha256
 from typing import Any, Literal
 
 from datamodules.batching import ChatFormat, Layout, Packer, WindowDataModule, WindowLoader
 from datamodules.errors import InputError, require_at_least, setting
+from datamodules.fingerprints import digest_of
 from datamodules.splits import Split
 from datamodules.text import Conversation
 from datamodules.text.batches import TextBatch, pack_prompts, pack_texts
@@ -106,7 +106,7 @@ class BenchmarkDataModule(WindowDataModule):
         return split == "test"
 
     def digests(self) -> dict[str, str]:
-        return self.files.digests or {"builtin": sha256(repr(self.items).encode()).hexdigest()}
+        return self.files.digests or {"builtin": digest_of(self.items)}
 
     def loss_examples(self) -> tuple[Sequence, Callable]:
         raise InputError("A benchmark is only to test on.")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from datamodules import InputError
 from datamodules.batching import Packer
 from datamodules.probing import ProbeSet
+from datamodules.sequences import in_chunks
 from modules.backbone import ModelSource, Taps
 from modules.backbone.blocks import find_language_model, find_layer_list
 from modules.backbone.masks import takes_trees
@@ -59,15 +60,15 @@ def read_states(
     language_model = _packable_model(module, data, layers, forward)
     if language_model is not None:
         read = partial(_read_packed, language_model)
-        batches = list(_in_batches(range(len(data.examples)), batch_size))
+        batches = list(in_chunks(range(len(data.examples)), batch_size))
     else:
         by_shape = defaultdict(list)  # so that nothing is padded
         for index, example in enumerate(data.examples):
             by_shape[torch.as_tensor(example).shape].append(index)
         read = partial(read_hooked_outputs, module, forward or call_module)
-        batches = [batch for indices in by_shape.values() for batch in _in_batches(indices, batch_size)]
+        batches = [batch for indices in by_shape.values() for batch in in_chunks(indices, batch_size)]
 
-    steps = list(_in_batches(batches, world_size))  # each holds a batch for every rank, or the last one for some
+    steps = list(in_chunks(batches, world_size))  # each holds a batch for every rank, or the last one for some
     states = None
     with undisturbed(module), failing_together():
         for done, rank_batches in enumerate(steps, 1):
@@ -144,7 +145,3 @@ def _read_packed(model: PreTrainedModel, data: ProbeSet, layers: list[int], batc
         flat_states = states[layer].flatten(0, 1).to(device)
         layer_means.append(torch.stack([flat_states[selected].float().mean(0) for selected in read_slots]))
     return torch.stack(layer_means)
-
-
-def _in_batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
-    return (list(items[start : start + size]) for start in range(0, len(items), size))

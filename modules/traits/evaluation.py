@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import ClassVar
 
+from datamodules.fingerprints import digest_of
 from datamodules.text import Example
 from modules.backbone.subject import Subject
 from modules.evaluation.behaviour import Behaviour
@@ -48,7 +48,7 @@ class TraitEvaluation:
     def digest(self) -> str:
         """Tells whether an outcome was scored on these prompts and rows, and by these rules."""
         texts = [[example.texts for example in examples] for examples in (self.prompts, self.rows)]
-        return sha256(repr((texts, self.trait.digest, self.task.digest, self.limit)).encode()).hexdigest()
+        return digest_of((texts, self.trait.digest, self.task.digest, self.limit))
 
     def check(self, subject: Subject) -> None:
         """Refuse a prompt or a row that is too long. This loads no weights."""

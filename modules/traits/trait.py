@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from datamodules.errors import InputError
+from datamodules.fingerprints import digest_of
 from datamodules.records import as_key
 from modules.backbone import ModelSource
 from modules.backbone.blocks import find_language_model
@@ -45,7 +45,7 @@ class Trait:
 
     @property
     def digest(self) -> str:
-        return sha256(repr((self.layer, self.vector.tolist())).encode()).hexdigest()
+        return digest_of((self.layer, self.vector.tolist()))
 
     def require_fit(self, module: nn.Module, any_model: bool = False, any_model_flag: str = "traits.any_model") -> None:
         """Refuse a module whose base model is not the one that the vector was made for. This loads no weights."""

@@ -2,10 +2,10 @@
 
 import math
 import shutil
-from hashlib import sha256
 from typing import Any, Literal, get_args
 
 from datamodules.errors import require_at_least
+from datamodules.fingerprints import digest_of
 from datamodules.values.corpus import Corpus
 from datamodules.values.traces import FINAL, REASONING_ARMS, TUNED_ARMS, Arm
 from modules.backbone import ModelSource
@@ -91,7 +91,7 @@ class Pipeline:
     def begin(self) -> None:
         self.run.begin(
             self.source,
-            self.data.files.digests | {"splits": sha256(repr(self.data.splits).encode()).hexdigest()},
+            self.data.files.digests | {"splits": digest_of(self.data.splits)},
             self.lead,
         )
         for split, rows in self.data.splits.items():

@@ -12,11 +12,11 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
 from datamodules.downloads import cache_folder
+from datamodules.fingerprints import digest_of
 from recipes.quick.hints import advise
 
 _ROOT = Path(__file__).parents[2]
@@ -85,7 +85,7 @@ def _find_slot(module: str, subcommand: str) -> _Slot:
 
 
 def _digest(value: object) -> str:
-    return sha256(repr(value).encode()).hexdigest()[:32]
+    return digest_of(value)[:32]
 
 
 def _find_unknown(arguments: list[str], flags: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from datamodules.batching import ChatFormat
+from datamodules.fingerprints import digest_of
 
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = ("datasets", "jinja2", "pyarrow", "pydantic", "tokenizers", "transformers")
@@ -18,10 +19,6 @@ def cache_key(maker: type, *inputs: object) -> str:
     It also covers the source of that class and of this package, and the libraries' versions.
     """
     return digest_of((_code_digest(maker), inputs))[:32]
-
-
-def digest_of(value: object) -> str:
-    return sha256(repr(value).encode()).hexdigest()
 
 
 def describe_chat(chat: ChatFormat) -> tuple[object, ...]:
